@@ -1,0 +1,1 @@
+"""Message passing for graph neural networks in JAX."""

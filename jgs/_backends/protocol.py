@@ -1,0 +1,89 @@
+"""What a back end provides: forward kernels only, as functions of JAX arrays.
+
+Kernels are called while a primitive is lowered, so they never meet a transform. No size is zero. Operands
+are float16, bfloat16, float32, float64 or 32- or 64-bit integers. They may differ in type within a call,
+but share one accumulator type (`jgs._dtypes.accumulator`), in which all arithmetic is done.
+`jgs._structure` gives the shapes and the meaning of padding.
+"""
+
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from jax import Array, lax
+
+from jgs._structure import AttentionInputs, Edges, Reduce, Score, Winners
+
+
+class Backend(Protocol):
+    """The kernels that every back end has. All operations and their derivatives can be built on them."""
+
+    def unavailable(self, platform: str) -> str | None:
+        """Why this cannot run on `platform` ("cpu", "cuda", ...), with the remedy; None if it can."""
+
+    def aggregate(
+        self,
+        edges: Edges,
+        x: Array | None,
+        weight: Array | None,
+        winners: Winners | None,
+        *,
+        reduce: Reduce,
+        empty_value: float,
+        count_ties: bool,
+        dtype: np.dtype,
+    ) -> tuple[Array, Array | None]:
+        """SpMM: reduces `x[source, h, d] * weight[edge, h]` to `[destinations, H, D]` of `dtype`.
+
+        A factor that is None is 1; without `x`, D is 1. A row without edges is `empty_value`. `winners`
+        comes with a floating-point sum only, and a mean is always of floats. With `count_ties`, for a
+        floating-point max or min, the second result counts in the accumulator's type the terms that equal
+        the first; its value is free for rows that are empty or NaN.
+        """
+
+    def edge_dot(
+        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None, *, dtype: np.dtype
+    ) -> Array:
+        """SDDMM: sums `a[source, h, d] * b[destination, h, d]` over d, to `[E, H]`; 0 for padding.
+
+        Without `a`, D is 1 and this gathers `b`.
+        """
+
+
+@runtime_checkable
+class FusesAttention(Protocol):
+    """Optional. A back end without these has attention composed from `Backend`'s kernels."""
+
+    def attend(self, edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, Array]:
+        """The result `[destinations, H, D]` and the scores' log-sum-exp `[destinations, H, 1]`.
+
+        Both have the accumulator's type. A row with no edges, or only scores of -inf, gives 0 with a
+        log-sum-exp of +inf, so that recomputed probabilities are 0. A score of NaN or +inf gives NaN.
+        """
+
+    def attend_backward(
+        self, edges: Edges, inputs: AttentionInputs, out: Array, lse: Array, cotangent: Array, *, score: Score
+    ) -> AttentionInputs:
+        """The gradient of each input that is not None, in the accumulator's type; 0 for padding.
+
+        That of `att` is left as `[destinations, H, D]`, for the caller to sum.
+        """
+
+
+@runtime_checkable
+class FusesMatmul(Protocol):
+    """Optional. A back end without this aggregates and multiplies in two steps."""
+
+    def aggregate_matmul(
+        self,
+        edges: Edges,
+        x: Array,
+        weight: Array | None,
+        kernel: Array,
+        *,
+        reduce: Reduce,
+        precision: lax.Precision,
+    ) -> Array:
+        """Aggregates floating-point `x` `[sources, 1, D]` and multiplies by `kernel` `[D, K]`.
+
+        `weight` is `[E, 1]` and empty rows are 0. The result is `[destinations, K]`, of `x`'s type.
+        """

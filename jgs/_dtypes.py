@@ -1,0 +1,17 @@
+"""Which types are computed in which."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+
+def is_float(dtype: DTypeLike) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def accumulator(dtype: DTypeLike) -> np.dtype:
+    """The type that sums of `dtype` are kept in: at least 32 bits of the same kind."""
+    dtype = np.dtype(dtype)
+    if dtype.itemsize >= 4:
+        return dtype
+    return np.dtype("f4" if is_float(dtype) else f"{dtype.kind}4")

@@ -1,0 +1,151 @@
+"""The arrays that primitives and back ends pass to each other.
+
+Every operand lives on the source nodes, the destination nodes or the edges, and has a head axis second.
+Node operands are `[nodes, H, D]` and edge weights `[E, H]`: one weight for each edge has H = 1, and one
+for each feature has D = 1. Edge operands are always in the caller's edge order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax import Array
+
+Reduce = Literal["sum", "mean", "max", "min"]
+
+
+def static(**options: Any) -> Any:
+    """Marks a dataclass field as part of the pytree's structure rather than a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+class Ordering(NamedTuple):
+    """The edges grouped by one of their ends, the row, in a stable order. All arrays are int32.
+
+    Row `r` owns the positions `start[r] <= k < stop[r]`. `start` never decreases and rows do not overlap,
+    but positions between rows may belong to none. `stop[r] < start[r]` marks a false `sorted=True`: such a
+    row's floating-point results are NaN.
+    """
+
+    start: Array  # [rows]
+    stop: Array  # [rows]
+    row: Array  # [E] the row that owns each position; out of range where none does
+    # [E] the edge's other end. Out of range means that the edge is padding, even inside a row.
+    # None where edges have one end only, as segment ids do.
+    column: Array | None
+    edge: Array | None  # [E] each position's place in the caller's order; None where that is the same
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Edges:
+    """An edge list with its orderings, if it has any. Without them, back ends scatter atomically."""
+
+    senders: Array | None  # [E] int32, -1 for padding; None for segment ids
+    receivers: Array  # [E] int32, -1 for padding
+    in_degree: Array  # [destinations] int32, -1 after a false `sorted=True`
+    out_degree: Array | None
+    by_destination: Ordering | None
+    by_source: Ordering | None
+    num_sources: int = static()
+    num_destinations: int = static()
+    # Whether the orderings are already paid for. If not, they are computed only when a kernel reads them,
+    # so a kernel that can do without should.
+    prepared: bool = static()
+
+    @property
+    def num_edges(self) -> int:
+        return self.receivers.shape[-1]
+
+    @property
+    def T(self) -> Edges:
+        assert self.senders is not None and self.out_degree is not None
+        return Edges(
+            senders=self.receivers,
+            receivers=self.senders,
+            in_degree=self.out_degree,
+            out_degree=self.in_degree,
+            by_destination=self.by_source,
+            by_source=self.by_destination,
+            num_sources=self.num_destinations,
+            num_destinations=self.num_sources,
+            prepared=self.prepared,
+        )
+
+    def walk(self) -> tuple[Array | None, Array, Array | None]:
+        """Sources, destinations and caller's places in the cheapest order for a kernel with no rows.
+
+        An edge is padding if either end is out of range. Places are None where nothing is reordered.
+        """
+        if self.prepared and self.by_destination is not None:
+            return self.by_destination.column, self.by_destination.row, self.by_destination.edge
+        return self.senders, self.receivers, None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Winners:
+    """Limits a sum to the terms that won a max or a min, which gives the derivatives of both.
+
+    The term of edge `e`, head `h` and feature `d` counts where `x[source, h, d] * weight[e, h]`, computed
+    in the accumulator's type, equals `best[destination, h, d]`. The others are left out, not multiplied
+    by zero. With `flipped`, `x` is read at the destination and `best` at the source.
+    """
+
+    x: Array | None
+    weight: Array | None
+    best: Array
+    flipped: bool = static(default=False)
+
+    @property
+    def T(self) -> Winners:
+        return dataclasses.replace(self, flipped=not self.flipped)
+
+
+class AttentionInputs(NamedTuple):
+    """The operands of attention, or their gradients. Each has rank 3, `[place, H, D or 1]`.
+
+    ========  ===============================================================  ===================
+    score     before `bias`                                                    message
+    ========  ===============================================================  ===================
+    gat       leaky_relu(key + query + features), each of width 1              value
+    gatv2     sum(att * leaky_relu(key + query + features))                    key
+    dot       constant * sum(query * (key + features))                         value + features
+    ========  ===============================================================  ===================
+
+    The result is the sum over a destination's edges of `softmax(score + bias) * scale * message`.
+    """
+
+    key: Array  # [sources, H, D or 1]
+    value: Array | None  # [sources, H, D]; None for gatv2
+    query: Array  # [destinations, H, D or 1]
+    att: Array | None  # [1, H, D], for gatv2
+    features: Array | None  # [E, H, D or 1]
+    bias: Array | None  # [E, H, 1]
+    scale: Array | None  # [E, H, 1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """Which row of the table in `AttentionInputs` applies, and its one constant."""
+
+    kind: Literal["gat", "gatv2", "dot"]
+    constant: float  # the LeakyReLU's negative slope, or the dot product's scale
+
+    def __call__(self, at_edge: AttentionInputs) -> tuple[Array, Array]:
+        """Scores `[..., H, 1]` and messages `[..., H, D]` from operands that are gathered to the edges."""
+        key, value, query, att, features, bias, _ = at_edge
+        shifted = key if features is None else key + features
+        if self.kind == "dot":
+            assert value is not None
+            score = (query * shifted).sum(-1, keepdims=True) * self.constant
+            message = value if features is None else value + features
+        else:
+            mixed = shifted + query
+            score = jax.numpy.where(mixed > 0, mixed, mixed * self.constant)
+            if att is not None:
+                score = (att * score).sum(-1, keepdims=True)
+            message = key if value is None else value
+        return (score if bias is None else score + bias), message
