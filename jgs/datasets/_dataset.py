@@ -1,0 +1,82 @@
+"""The record that every loader returns, and what the loaders share."""
+
+import dataclasses
+import importlib
+from types import ModuleType
+
+import numpy as np
+
+# Node and edge counts stay below this, so that every index fits int32.
+COUNT_LIMIT = 2**31
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Dataset:
+    """A graph as NumPy arrays. What the source does not have is `None`.
+
+    Attributes:
+      edge_index: int32 `[2, E]`; row 0 holds sources, row 1 destinations.
+      num_nodes: the number of nodes, N.
+      x: `[N, F]` node features, as the source has them (not normalised).
+      y: `[N]` labels; -1 where a node has none.
+      train_mask: bool `[N]`, the training nodes.
+      val_mask: bool `[N]`, the validation nodes.
+      test_mask: bool `[N]`, the test nodes.
+      edge_weight: `[E]` weights, in the order of `edge_index`.
+      node_ids: `[N]`, present if nodes were relabelled: the file calls node `i` `node_ids[i]`.
+      name: the dataset's name, or the file's without its extensions.
+      synthetic: whether the graph was generated.
+    """
+
+    edge_index: np.ndarray
+    num_nodes: int
+    x: np.ndarray | None = None
+    y: np.ndarray | None = None
+    train_mask: np.ndarray | None = None
+    val_mask: np.ndarray | None = None
+    test_mask: np.ndarray | None = None
+    edge_weight: np.ndarray | None = None
+    node_ids: np.ndarray | None = None
+    name: str = ""
+    synthetic: bool = False
+
+    def __repr__(self) -> str:
+        fields = [
+            f"{field}={value.dtype}{list(value.shape)}" if hasattr(value, "shape") else f"{field}={value!r}"
+            for field, value in vars(self).items()
+            if value is not None
+        ]
+        return f"Dataset({', '.join(fields)})"
+
+
+def check_count(count: int, what: str) -> None:
+    """Refuses a number of nodes or edges that jgs cannot index."""
+    if not 0 <= count < COUNT_LIMIT:
+        raise ValueError(f"{what} is {count:,}, but jgs takes node and edge counts from 0 to 2^31 - 1.")
+
+
+def sorted_edges(sources: np.ndarray, destinations: np.ndarray, *, unique: bool = False) -> np.ndarray:
+    """Returns an `edge_index` sorted by destination, then source."""
+    keys = pack_edges(sources, destinations)
+    return unpack_edges(np.unique(keys) if unique else np.sort(keys))
+
+
+def pack_edges(sources: np.ndarray, destinations: np.ndarray) -> np.ndarray:
+    """Returns one 64-bit key per edge, ordered by destination, then source."""
+    return (destinations.astype(np.int64) << 32) | sources
+
+
+def unpack_edges(keys: np.ndarray) -> np.ndarray:
+    """Returns the `edge_index` of keys from `pack_edges`."""
+    return np.ascontiguousarray(keys.astype("<i8", copy=False).view("<i4").reshape(-1, 2).T, np.int32)
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    """Imports a package of the `datasets` extra, or says how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}, which cannot be imported. "
+            f"Install jgs with its `datasets` extra, or run `pip install {module}`."
+        ) from error
