@@ -18,7 +18,7 @@ _NODE_ARRAYS = ("x", "y", *_MASKS, "node_ids")
 def read_npz(path: Path) -> Dataset:
     """Reads either layout, checking the sizes that the file claims before any array is loaded."""
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             shapes = _claimed_shapes(arrays.zip, path)
             if "edge_index" in shapes:
                 return _from_arrays(arrays, shapes, path)

@@ -1,0 +1,92 @@
+"""Parses the rows of an edge list with pandas, and traces a faulty row back to its line."""
+
+import io
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jgs.datasets._dataset import import_extra
+from jgs.datasets._layout import Layout
+from jgs.datasets._rows import WHITESPACE, Row, as_row, lines, split, without_first_lines
+from jgs.datasets._text import fault
+
+
+class Table:
+    """The rows of edges, parsed by pandas. It finds the line of a row only when one is at fault."""
+
+    def __init__(self, text: bytes, path: Path, layout: Layout) -> None:
+        self.pandas = import_extra("pandas", "Reading an edge list")
+        self.path, self.layout = path, layout
+        self.text = without_first_lines(text, layout.first_row.line - 1)
+
+        self.frame = self._parse(as_text=layout.columns[:2] if layout.named else ())
+        if max(layout.columns) >= self.frame.shape[1]:
+            raise self.fault(0, f"has no field at position {max(layout.columns)}. Correct it, or columns=.")
+        # pandas reads on to the next quote, however many edges lie between.
+        if b'"' in self.text and len(self.frame) != sum(1 for _ in lines(self.text)):
+            raise self._misshapen_row("a quoted field spans lines")
+        # Whatever pandas did not take for integer ids or float weights is judged from its spelling.
+        kinds = ("O" if layout.named else "i",) * 2 + ("iuf",)
+        unclear = tuple(
+            column
+            for column, kind in zip(layout.columns, kinds, strict=False)
+            if self.frame[column].dtype.kind not in kind
+        )
+        if unclear:
+            self.frame = self._parse(as_text=unclear + (layout.columns[:2] if layout.named else ()))
+
+    def _parse(self, as_text: tuple[int, ...]) -> Any:
+        try:
+            return self.pandas.read_csv(
+                io.BytesIO(self.text),
+                sep=r"\s+" if self.layout.delimiter == WHITESPACE else self.layout.delimiter,
+                header=None,
+                dtype=dict.fromkeys(as_text, object),
+                na_filter=False,
+                skipinitialspace=True,
+                low_memory=False,
+            )
+        except self.pandas.errors.ParserError as error:
+            raise self._misshapen_row(str(error)) from error
+
+    def _misshapen_row(self, otherwise: str) -> ValueError:
+        delimiter, first = self.layout.delimiter, self.layout.first_row
+        # A field put after the line's end makes empty ones before it count.
+        width = len(split(f"{first.text}{delimiter}end", delimiter))
+        for number, line in lines(self.text):
+            found = len(split(f"{line.decode()}{delimiter}end", delimiter))
+            if line.count(b'"') % 2:
+                cause = "has a quote that is not closed on its line. Close or remove it."
+            elif found > width:
+                cause = f"has {found - 1} fields, but line {first.line} has {width - 1}. Make them agree."
+            else:
+                continue
+            return fault(self.path, number, f"{as_row(number, line, delimiter).quoted} {cause}")
+        return ValueError(f"{self.path}: {otherwise}")
+
+    def row(self, index: int) -> Row:
+        """Returns the line of an edge."""
+        return as_row(*next(itertools.islice(lines(self.text), index, None)), self.layout.delimiter)
+
+    def fault(self, index: int, cause: str) -> ValueError:
+        """Returns the error for a fault in one edge."""
+        row = self.row(index)
+        return fault(self.path, row.line, f"{row.quoted} {cause}")
+
+    def convert(
+        self, fields: np.ndarray, convert: Callable[[str], Any], what: str
+    ) -> tuple[np.ndarray, list]:
+        """Converts each distinct field once. Returns the values, after each row's index into them."""
+        codes, distinct = self.pandas.factorize(fields)
+        values = []
+        for code, field in enumerate(distinct):
+            try:
+                if not field.strip():
+                    raise ValueError(f"has no {what}. The line is incomplete, or the file truncated.")
+                values.append(convert(field.strip()))
+            except ValueError as error:
+                raise self.fault(int((codes == code).argmax()), str(error)) from None
+        return codes, values
