@@ -1,1 +1,53 @@
-"""Message passing for graph neural networks in JAX."""
+"""Fast, deterministic message passing for graph neural networks in JAX."""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from jgs._backends import available_backends
+from jgs._export import export_safety_checks
+from jgs._graph import Graph, check_edges, prepare
+from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
+from jgs._ops.matmul import gather_segment_matmul
+from jgs._ops.message_passing import edge_dot, gather_scatter, gather_segment_reduce
+from jgs._ops.segments import (
+    gather,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_reduce,
+    segment_softmax,
+    segment_sum,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Graph",
+    "available_backends",
+    "check_edges",
+    "dot_product_attention",
+    "edge_dot",
+    "export_safety_checks",
+    "gat_attention",
+    "gather",
+    "gather_scatter",
+    "gather_segment_matmul",
+    "gather_segment_reduce",
+    "gatv2_attention",
+    "prepare",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_reduce",
+    "segment_softmax",
+    "segment_sum",
+]
+
+# Imported on first use, since some need packages that are optional or slow to load.
+_MODULES = ("datasets", "distributed", "hlo", "linen", "nn")
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _MODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,6 +15,9 @@ from jax import Array
 
 Reduce = Literal["sum", "mean", "max", "min"]
 
+# Nodes and edges are numbered in int32.
+MAX_COUNT = 2**31 - 1
+
 
 def static(**options: Any) -> Any:
     """Marks a dataclass field as part of the pytree's structure rather than a leaf."""
@@ -54,10 +57,16 @@ class Edges:
     # Whether the orderings are already paid for. If not, they are computed only when a kernel reads them,
     # so a kernel that can do without should.
     prepared: bool = static()
+    promised: bool = static(default=False)  # whether an ordering rests on `sorted=True`
 
     @property
     def num_edges(self) -> int:
         return self.receivers.shape[-1]
+
+    @property
+    def exists(self) -> Array:
+        """`[E]`, False for padding."""
+        return self.receivers >= 0
 
     @property
     def T(self) -> Edges:
@@ -72,14 +81,20 @@ class Edges:
             num_sources=self.num_destinations,
             num_destinations=self.num_sources,
             prepared=self.prepared,
+            promised=self.promised,
         )
+
+    @property
+    def ascends(self) -> bool:
+        """Whether `walk` goes by ascending destination, which it does if that costs no sort."""
+        return self.by_destination is not None and (self.prepared or self.by_destination.edge is None)
 
     def walk(self) -> tuple[Array | None, Array, Array | None]:
         """Sources, destinations and caller's places in the cheapest order for a kernel with no rows.
 
         An edge is padding if either end is out of range. Places are None where nothing is reordered.
         """
-        if self.prepared and self.by_destination is not None:
+        if self.by_destination is not None and self.ascends:
             return self.by_destination.column, self.by_destination.row, self.by_destination.edge
         return self.senders, self.receivers, None
 

@@ -15,7 +15,10 @@ from jgs._structure import AttentionInputs, Edges, Reduce, Score, Winners
 
 
 class Backend(Protocol):
-    """The kernels that every back end has. All operations and their derivatives can be built on them."""
+    """The kernels that every back end has. All operations and their derivatives can be built on them.
+
+    One may also have `while_lowering()`, a context manager that is held while its kernels are lowered.
+    """
 
     def unavailable(self, platform: str) -> str | None:
         """Why this cannot run on `platform` ("cpu", "cuda", ...), with the remedy; None if it can."""
@@ -72,6 +75,9 @@ class FusesAttention(Protocol):
 @runtime_checkable
 class FusesMatmul(Protocol):
     """Optional. A back end without this aggregates and multiplies in two steps."""
+
+    def fusion_pays(self, edges: Edges, x: Array, kernel: Array) -> bool:
+        """Whether `aggregate_matmul` beats the two steps, judged by shapes and types alone."""
 
     def aggregate_matmul(
         self,

@@ -1,0 +1,84 @@
+"""The registry of back ends, and the rule by which `auto` picks one."""
+
+import functools
+import importlib
+import warnings
+
+import jax
+
+from jgs._backends.protocol import Backend
+
+# Name -> "module" or "module:attribute". Modules are imported on first use.
+_REGISTRY = {
+    "xla": "xla",
+    "cpu": "cpu",
+    "pallas": "pallas:COMPILED",
+    "pallas_interpret": "pallas:INTERPRETED",
+}
+
+# What `auto` tries on each platform, in order, before it settles for XLA.
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("pallas",)}
+
+
+def names() -> tuple[str, ...]:
+    return tuple(_REGISTRY)
+
+
+def load(name: str) -> Backend:
+    module_name, _, attribute = _REGISTRY[name].partition(":")
+    module = importlib.import_module(f"{__name__}.{module_name}")
+    return getattr(module, attribute) if attribute else module  # type: ignore[return-value]
+
+
+def check_name(name: object, *, atomic: bool = False) -> None:
+    """Refuses what can be refused before the platform is known. `atomic` means the scatter family."""
+    if not isinstance(name, str) or (name != "auto" and name not in _REGISTRY):
+        raise ValueError(
+            f"Unknown backend {name!r}. Use one of {', '.join(map(repr, ('auto', *_REGISTRY)))}."
+        )
+    if atomic and name == "cpu":
+        raise ValueError(
+            "backend='cpu' has no scatter kernels. Use backend='auto' or 'xla', or gather_segment_reduce."
+        )
+
+
+def select(name: str, platform: str, *, atomic: bool = False) -> Backend:
+    """The back end that runs on `platform`, which is known only once the program is lowered."""
+    if name != "auto":
+        if reason := load(name).unavailable(platform):
+            raise RuntimeError(f"backend={name!r} cannot run on {platform}: {reason}")
+        return load(name)
+    reasons = []
+    for candidate in () if atomic else _PREFERRED.get(platform, ()):
+        if not (reason := load(candidate).unavailable(platform)):
+            return load(candidate)
+        reasons.append(f"{candidate}: {reason}")
+    if reasons:
+        _warn_once(f"jgs falls back to backend='xla' on {platform}, which is slower. {' '.join(reasons)}")
+    return load("xla")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def default_platform() -> str:
+    """The platform of JAX's default device, by the name that lowering uses for it."""
+    platform = jax.default_backend()
+    if platform != "gpu":
+        return platform
+    return "rocm" if "rocm" in jax.devices()[0].client.platform_version.lower() else "cuda"
+
+
+def available_backends(platform: str | None = None) -> tuple[str, ...]:
+    """The values of `backend=`, besides "auto", that can run on a platform.
+
+    Args:
+        platform: "cpu", "cuda", ...; by default that of JAX's default device.
+
+    >>> "xla" in jgs.available_backends()
+    True
+    """
+    platform = platform or default_platform()
+    return tuple(name for name in _REGISTRY if load(name).unavailable(platform) is None)

@@ -1,0 +1,90 @@
+"""Plain JAX: the two baselines, and the fallback on platforms without a kernel.
+
+Edges whose ordering is already paid for go through `jax.ops.segment_*` with `indices_are_sorted=True`.
+All others are scattered as they come.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jgs._dtypes import accumulator, identity, is_float
+from jgs._structure import Edges, Reduce, Winners
+
+_SEGMENT_OPS = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
+
+
+def unavailable(platform: str) -> str | None:
+    return None
+
+
+def _take(array: Array, indices: Array) -> Array:
+    # Padding reads some row or other, and is dropped by whoever uses the result.
+    return array.at[indices].get(mode="clip", wrap_negative_indices=False).astype(accumulator(array.dtype))
+
+
+def _terms(x: Array | None, weight: Array | None, nodes: Array | None, places: Array | None) -> Array:
+    """`x[nodes] * weight[places]` as `[E, H, D]`."""
+    factors = []
+    if x is not None:
+        assert nodes is not None
+        factors.append(_take(x, nodes))
+    if weight is not None:
+        factors.append((weight if places is None else _take(weight, places))[..., None])
+    first, *rest = (factor.astype(accumulator(factor.dtype)) for factor in factors)
+    return first * rest[0] if rest else first
+
+
+def _keep_winners(
+    terms: Array, winners: Winners | None, sources: Array | None, destinations: Array, places: Array | None
+) -> Array:
+    if winners is None:
+        return terms
+    x_at, best_at = (destinations, sources) if winners.flipped else (sources, destinations)
+    assert best_at is not None
+    return jnp.where(
+        _terms(winners.x, winners.weight, x_at, places) == _take(winners.best, best_at), terms, 0
+    )
+
+
+def aggregate(
+    edges: Edges,
+    x: Array | None,
+    weight: Array | None,
+    winners: Winners | None,
+    *,
+    reduce: Reduce,
+    empty_value: float,
+    count_ties: bool,
+    dtype: np.dtype,
+) -> tuple[Array, Array | None]:
+    sources, destinations, places = edges.walk()
+    is_sorted = edges.ascends
+
+    def reduce_rows(values: Array, how: str) -> Array:
+        if is_sorted and sources is not None:  # an ordering can hold padding inside a row
+            values = jnp.where((sources >= 0)[:, None, None], values, identity(how, values.dtype))
+        return _SEGMENT_OPS[how](values, destinations, edges.num_destinations, indices_are_sorted=is_sorted)
+
+    terms = _keep_winners(_terms(x, weight, sources, places), winners, sources, destinations, places)
+    out = reduce_rows(terms, "sum" if reduce == "mean" else reduce)
+    ties = None
+    if count_ties:
+        ties = reduce_rows((terms == _take(out, destinations)).astype(out.dtype), "sum")
+    degree = edges.in_degree[:, None, None]
+    if reduce == "mean":
+        out = out / jnp.maximum(degree, 1).astype(out.dtype)
+    elif reduce != "sum":
+        out = jnp.where(degree == 0, np.asarray(empty_value, out.dtype), out)
+    if edges.promised and is_float(dtype):
+        out = jnp.where(degree < 0, jnp.nan, out)
+    return out.astype(dtype), ties
+
+
+def edge_dot(edges: Edges, a: Array | None, b: Array, winners: Winners | None, *, dtype: np.dtype) -> Array:
+    terms = _take(b, edges.receivers)
+    if a is not None:
+        terms *= _terms(a, None, edges.senders, None)
+    terms = _keep_winners(terms, winners, edges.senders, edges.receivers, None)
+    return jnp.where(edges.exists[:, None], terms.sum(-1, dtype=terms.dtype), 0).astype(dtype)

@@ -1,0 +1,22 @@
+"""What `jax.export` needs to be told about jgs's kernels."""
+
+import jax
+
+# The custom calls through which Pallas and jax-triton launch GPU kernels.
+_GPU_TARGETS = ("__gpu$xla.gpu.triton", "triton_kernel_call", "triton_kernel_call_ffi")
+
+
+def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The custom calls that jgs makes, as `disabled_checks` for `jax.export.export`.
+
+    JAX makes no promise that a custom call stays compatible. Load an exported program with the same
+    versions of jgs and JAX, and call `jgs.available_backends()` first, which registers the kernels.
+
+    >>> function = jax.jit(lambda x: jgs.segment_sum(x, jnp.array([0, 0]), 1))
+    >>> exported = jax.export.export(function, disabled_checks=jgs.export_safety_checks())(jnp.ones(2))
+    >>> exported.call(jnp.ones(2)).tolist()
+    [2.0]
+    """
+    from jgs._backends.cpu_library import TARGETS
+
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in (*TARGETS, *_GPU_TARGETS)]

@@ -1,0 +1,1 @@
+"""The public functions: they check arguments, flatten shapes and choose types, once for all back ends."""

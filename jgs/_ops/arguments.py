@@ -1,0 +1,156 @@
+"""Checks and conversions that the public functions share."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jgs import _edges
+from jgs._dtypes import accumulator, is_float
+from jgs._structure import Reduce
+
+_REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def on_edges(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Compiles `function(edges, *arrays, **static)` together with the sorting of raw edges.
+
+    Even outside `jit`, an ordering that the call does not read is then never built.
+    """
+    parameters = inspect.signature(function).parameters.values()
+
+    def run(edges: Any, *arrays: Any, **static: Any) -> Array:
+        return function(_edges.build(edges), *arrays, **static)
+
+    run.__name__ = run.__qualname__ = f"jgs_{function.__name__.lstrip('_')}"
+    return jax.jit(run, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY])
+
+
+def as_reduce(reduce: Any) -> Reduce:
+    if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
+        raise ValueError(f"Unknown reduce {reduce!r}. Use one of {', '.join(map(repr, _REDUCTIONS))}.")
+    return _REDUCTIONS[reduce]
+
+
+def as_data(value: Any, name: str) -> Array:
+    """An array with at least one axis. NumPy arrays are left for `jit` to move."""
+    try:
+        array: Any = value if isinstance(value, (jax.Array, np.ndarray)) else jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}.") from error
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have a row for each node or edge, got a scalar.")
+    return array
+
+
+def common_type(**arrays: Array | None) -> np.dtype:
+    """The type of the arrays' product, if the kernels take it."""
+    given = {name: array for name, array in arrays.items() if array is not None}
+    described = " and ".join(f"{name} ({array.dtype})" for name, array in given.items())
+    try:
+        dtype = jnp.result_type(*given.values())
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"No common type for {described}: {error}") from None
+    if dtype.name not in _FLOATS and not np.issubdtype(dtype, np.integer):
+        raise TypeError(
+            f"{described} must be of an integer type or {', '.join(_FLOATS)}. Convert booleans with "
+            ".astype, and give complex numbers a last axis of real and imaginary parts."
+        )
+    return dtype
+
+
+def floating(dtype: np.dtype) -> np.dtype:
+    """The type of a mean or a softmax."""
+    return dtype if is_float(dtype) else np.dtype(np.float32)
+
+
+def as_constant(value: Any, name: str) -> int | float:
+    """A number that is known while tracing."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced. Pass a Python number, static under jit.")
+    array = np.asarray(value)
+    if array.ndim or not (array.dtype.kind in "biu" or is_float(array.dtype) or isinstance(value, int)):
+        raise TypeError(f"{name} must be a real number, got {value!r}.")
+    number = float(array) if is_float(array.dtype) else int(array)
+    return math.nan if number != number else number  # one NaN object, so that caches recognise it
+
+
+def as_empty_value(value: Any, reduce: Reduce, dtype: np.dtype) -> int | float:
+    """What a row without edges gets."""
+    number = as_constant(value, "empty_value")
+    finite = isinstance(number, int) or math.isfinite(number)
+    if is_float(dtype):
+        fits = not finite or abs(number) <= float(jnp.finfo(dtype).max)
+    else:
+        fits = finite and number == int(number) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    if not fits:
+        raise ValueError(
+            f"empty_value={value!r} does not fit {dtype}, the result's type. Choose one that does."
+        )
+    if reduce in ("sum", "mean"):
+        return 0
+    return number if is_float(dtype) else int(number)
+
+
+def check_weight(weight: Array, x_shape: tuple[int, ...], num_edges: int) -> None:
+    message_shape = (num_edges, *x_shape[1:])
+    trailing = zip(weight.shape[1:], x_shape[1:], strict=False)
+    if (
+        len(weight) != num_edges
+        or weight.ndim > len(x_shape)
+        or any(own not in (1, full) for own, full in trailing)
+    ):
+        choices = " or ".join(str(message_shape[:rank]) for rank in range(1, len(x_shape) + 1))
+        raise ValueError(
+            f"edge_weight has shape {weight.shape}, which does not align with the leading axes of the "
+            f"messages, {message_shape}. Pass shape {choices}."
+        )
+
+
+def split_heads(x: Array, weight: Array | None) -> tuple[Array, Array | None]:
+    """`x` as `[N, H, D]` and `weight` as `[E, H]`, where H covers the axes on which the weight varies."""
+    rank = (
+        1
+        if weight is None
+        else max(axis + 1 for axis, size in enumerate(weight.shape) if size != 1 or not axis)
+    )
+    heads = math.prod(x.shape[1:rank])
+    if weight is not None:
+        weight = jnp.broadcast_to(weight.reshape(weight.shape[:rank]), (len(weight), *x.shape[1:rank]))
+        weight = weight.reshape(len(weight), heads)
+    return x.reshape(len(x), heads, math.prod(x.shape[rank:])), weight
+
+
+def flatten_rows(array: Array) -> Array:
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+class Widening:
+    """Carries integers of 8 and 16 bits through the kernels, which take 32 and 64.
+
+    One factor of each product is moved to the top bits, where it wraps and compares as the narrow type does.
+    Other types pass unchanged.
+    """
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.narrow = dtype
+        self.wide = dtype if is_float(dtype) else accumulator(dtype)
+        self.shift = 8 * (self.wide.itemsize - dtype.itemsize)
+
+    def factor(self, array: Array | None) -> Any:
+        return None if array is None else array.astype(self.narrow).astype(self.wide)
+
+    def lift(self, array: Array) -> Array:
+        return self.factor(array) << self.shift if self.shift else self.factor(array)
+
+    def lift_constant(self, number: float) -> float:
+        return int(number) << self.shift if self.shift else number
+
+    def lower(self, array: Array) -> Array:
+        return (array >> self.shift).astype(self.narrow) if self.shift else array

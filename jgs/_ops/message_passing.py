@@ -1,0 +1,168 @@
+"""Functions of node arrays and edges with two ends."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jgs import _backends
+from jgs._graph import EdgeIndex, read_edges
+from jgs._ops import arguments
+from jgs._primitives import sparse
+from jgs._structure import Edges, Reduce
+
+
+def gather_segment_reduce(
+    x: ArrayLike,
+    edge_index: EdgeIndex,
+    reduce: str = "sum",
+    *,
+    edge_weight: ArrayLike | None = None,
+    num_segments: int | None = None,
+    sorted: bool = False,
+    empty_value: float = 0,
+    backend: str = "auto",
+) -> Array:
+    """Reduces each node's incoming messages: `out[d] = reduce(x[s] * edge_weight[e] for e = (s, d))`.
+
+    The messages are never stored, and the result has the same bits on every run.
+
+    Args:
+        x: `[N, ...]` source features.
+        edge_index: `[2, E]` (row 0 sources, row 1 destinations), a pair `(senders, receivers)`, or a `Graph`.
+            An edge with either end out of range is padding.
+        reduce: "sum" (or "add"), "mean", "max" or "min".
+        edge_weight: aligned on the leading axes of the messages: `[E]`, `[E, H]` for `x` of `[N, H, D]`, or
+            the whole `[E, ...]`.
+        num_segments: the number of destinations; by default the `Graph`'s, else `len(x)`.
+        sorted: promises that destinations never decrease, which saves the sort.
+        empty_value: the max or min of a node without edges. Its sum and mean are 0.
+        backend: "auto", or one of `available_backends()`.
+
+    Returns:
+        `[num_segments, ...]`, of the type of `x * edge_weight`; float32 for the mean of integers.
+
+    >>> x = jnp.array([1.0, 2.0, 4.0])
+    >>> jgs.gather_segment_reduce(x, jnp.array([[0, 1, 2], [1, 0, 0]])).tolist()
+    [6.0, 1.0, 0.0]
+    """
+    *operands, options = read_messages(
+        x, edge_index, reduce, edge_weight, num_segments, empty_value, backend, sorted
+    )
+    return _reduce_messages(*operands, **options)
+
+
+def gather_scatter(
+    x: ArrayLike,
+    edge_index: EdgeIndex,
+    reduce: str = "sum",
+    *,
+    edge_weight: ArrayLike | None = None,
+    num_segments: int | None = None,
+    empty_value: float = 0,
+    backend: str = "auto",
+) -> Array:
+    """`gather_segment_reduce` by atomic scatter: no sort, but on a GPU the rounding differs from run to run.
+
+    >>> x = jnp.array([1.0, 2.0, 4.0])
+    >>> jgs.gather_scatter(x, jnp.array([[0, 1, 2], [1, 0, 0]]), "max").tolist()
+    [4.0, 1.0, 0.0]
+    """
+    *operands, options = read_messages(
+        x, edge_index, reduce, edge_weight, num_segments, empty_value, backend, atomic=True
+    )
+    return _reduce_messages(*operands, **options)
+
+
+def read_messages(
+    x: ArrayLike,
+    edge_index: EdgeIndex,
+    reduce: str,
+    edge_weight: ArrayLike | None,
+    num_segments: int | None,
+    empty_value: float,
+    backend: str,
+    sorted: bool = False,
+    atomic: bool = False,
+) -> tuple[Any, Array, Array | None, dict[str, Any]]:
+    """Checks the arguments, and returns those of `reduce_messages`."""
+    _backends.check_name(backend, atomic=atomic)
+    reduce = arguments.as_reduce(reduce)
+    x = arguments.as_data(x, "x")
+    edges = read_edges(edge_index, len(x), num_segments, sorted=sorted, backend=backend, atomic=atomic)
+    weight = None if edge_weight is None else arguments.as_data(edge_weight, "edge_weight")
+    if weight is not None:
+        arguments.check_weight(weight, x.shape, edges.num_edges)
+    dtype = arguments.common_type(x=x, edge_weight=weight)
+    if reduce == "mean":
+        dtype = arguments.floating(dtype)
+    empty_value = arguments.as_empty_value(empty_value, reduce, dtype)
+    return (
+        edges,
+        x,
+        weight,
+        {"reduce": reduce, "empty_value": empty_value, "dtype": dtype, "backend": backend},
+    )
+
+
+def reduce_messages(
+    edges: Edges,
+    x: Array,
+    weight: Array | None,
+    *,
+    reduce: Reduce,
+    empty_value: float,
+    dtype: np.dtype,
+    backend: str,
+) -> Array:
+    types = arguments.Widening(dtype)
+    out = sparse.aggregate(
+        edges,
+        *arguments.split_heads(types.lift(x), types.factor(weight)),
+        reduce=reduce,
+        empty_value=types.lift_constant(empty_value),
+        dtype=types.wide,
+        backend=backend,
+    )
+    return types.lower(out).reshape(len(out), *x.shape[1:])
+
+
+_reduce_messages = arguments.on_edges(reduce_messages)
+
+
+def edge_dot(a: ArrayLike, b: ArrayLike, edge_index: EdgeIndex, *, backend: str = "auto") -> Array:
+    """The dot product of each edge's ends (SDDMM): `sum(a[source] * b[destination], -1)`.
+
+    Args:
+        a: `[sources, ..., D]`.
+        b: `[destinations, ..., D]`.
+        edge_index: as for `gather_segment_reduce`.
+        backend: "auto", or one of `available_backends()`.
+
+    Returns:
+        `[E, ...]` in the caller's edge order, with 0 for padding.
+
+    >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> jgs.edge_dot(x, x, jnp.array([[0, 1], [1, 1]])).tolist()
+    [11.0, 25.0]
+    """
+    _backends.check_name(backend)
+    a, b = arguments.as_data(a, "a"), arguments.as_data(b, "b")
+    if a.ndim < 2 or a.shape[1:] != b.shape[1:]:
+        raise ValueError(
+            f"a and b must be [nodes, ..., D] with equal trailing axes, got shapes {a.shape} and {b.shape}."
+        )
+    edges = read_edges(edge_index, len(a), len(b), backend=backend)
+    return _edge_dot(edges, a, b, dtype=arguments.common_type(a=a, b=b), backend=backend)
+
+
+@arguments.on_edges
+def _edge_dot(edges: Edges, a: Array, b: Array, *, dtype: np.dtype, backend: str) -> Array:
+    *heads, width = a.shape[1:]
+    types = arguments.Widening(dtype)
+    a, b = (array.reshape(len(array), math.prod(heads), width) for array in (types.lift(a), types.factor(b)))
+    return types.lower(sparse.edge_dot(edges, a, b, dtype=types.wide, backend=backend)).reshape(
+        edges.num_edges, *heads
+    )

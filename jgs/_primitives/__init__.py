@@ -1,0 +1,1 @@
+"""The primitives: derivative, batching and lowering rules, written once for all back ends."""

@@ -1,0 +1,189 @@
+"""Fused attention as three primitives: its value, its tangent, and the tangent's transpose.
+
+The value and the transpose are the fused kernels. The tangent, and any derivative of the other two, is
+composed from the sparse primitives, as is everything on a back end without fused attention. The saved
+result and log-sum-exp are only a short cut for the fused backward kernel: nothing is differentiated in them.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgs._backends.protocol import Backend, FusesAttention
+from jgs._dtypes import accumulator
+from jgs._primitives import folding
+from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, jvp_through, vmap_through
+from jgs._primitives.softmax import softmax
+from jgs._primitives.sparse import aggregate, edge_dot, reduce_edges, spread_to_edges
+from jgs._structure import AttentionInputs, Edges, Score
+
+
+def attend(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
+    """`[destinations, H, D]` in the accumulator's type. See `AttentionInputs`."""
+    if backend == "xla" or edges.by_destination is None:
+        return _composed(edges, inputs, score=score, backend=backend)
+    return _attend.bind(_Operands(edges, inputs), score=score, backend=backend)[0]
+
+
+def _composed(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
+    """Attention from the sparse primitives. `att` may also have a row for each destination."""
+    wide = accumulator(inputs.key.dtype)
+    key, value, query, att, *per_edge = jax.tree.map(lambda array: array.astype(wide), inputs)
+    features, bias, scale = jax.tree.map(
+        lambda array: jnp.where(edges.exists[:, None, None], array, 0), per_edge
+    )
+    spread = functools.partial(spread_to_edges, backend=backend)
+    if score.kind == "dot" and features is None:
+        scores = edge_dot(edges, key, query, dtype=wide, backend=backend)[..., None] * score.constant
+        scores = scores if bias is None else scores + bias
+    else:
+        at_edge = AttentionInputs(
+            key=spread(edges.T, key),
+            value=None if value is None else spread(edges.T, value),
+            query=spread(edges, query),
+            att=att if att is None or len(att) == 1 else spread(edges, att),
+            features=features,
+            bias=bias,
+            scale=None,
+        )
+        scores, messages = score(at_edge)
+    weights = softmax(edges, scores[..., 0], backend)
+    if scale is not None:
+        weights *= scale[..., 0]
+    if score.kind == "dot" and features is not None:
+        _, heads, width = key.shape
+        terms = (weights[..., None] * messages).reshape(edges.num_edges, heads * width)
+        return reduce_edges(edges, terms, backend=backend).reshape(edges.num_destinations, heads, width)
+    return aggregate(edges, key if value is None else value, weights, dtype=wide, backend=backend)
+
+
+class _Operands(NamedTuple):
+    edges: Edges
+    inputs: AttentionInputs
+    saved: Any = None  # the result and the log-sum-exp
+    linear: Any = None  # the inputs' tangents, or the result's cotangent
+
+
+def _composed_tangent(operands: _Operands, **params: Any) -> list[Array]:
+    return [
+        jvp_through(functools.partial(_composed, operands.edges, **params), operands.inputs, operands.linear)[
+            1
+        ]
+    ]
+
+
+def _composed_gradients(operands: _Operands, **params: Any) -> list[Array]:
+    edges, inputs, _, cotangent = operands
+    inputs = jax.tree.map(lambda array: array.astype(cotangent.dtype), inputs)
+    if inputs.att is not None:
+        inputs = inputs._replace(att=jnp.zeros_like(inputs.query) + inputs.att)
+    return jax.tree.leaves(jax.vjp(functools.partial(_composed, edges, **params), inputs)[1](cotangent))
+
+
+def _result_shape(operands: _Operands) -> tuple[int, ...]:
+    key, value, *_ = operands.inputs
+    return (operands.edges.num_destinations, *(key if value is None else value).shape[-2:])
+
+
+class _Fused(TreePrimitive[_Operands]):
+    """What the two fused kernels share: the batching rule."""
+
+    def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
+        edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
+        if axis == 0 and batched.inputs.att:
+            # One launch has one `att`, so graphs that each bring their own take turns.
+            return lax.map(functools.partial(self.bind, **params), folding.broadcast(operands, batched, size))
+        inputs, saved, linear = folding.fold(operands[1:], batched[1:], size, axis)
+        if axis == 0:
+            inputs = inputs._replace(att=operands.inputs.att)
+        one = jax.tree.map(
+            lambda leaf, has: jax.ShapeDtypeStruct(leaf.shape[has:], leaf.dtype), operands, batched
+        )
+        results = self.bind(_Operands(edges, inputs, saved, linear), **params)
+        return [
+            folding.unfold(result, size, axis, shape[axis])
+            for result, (shape, _) in zip(results, self.shapes(one), strict=True)
+        ]
+
+
+class _Attend(_Fused):
+    def shapes(self, operands: _Operands, **params: Any) -> Shapes:
+        shape, wide = _result_shape(operands), accumulator(operands.inputs.key.dtype)
+        return [(shape, wide), ((*shape[:2], 1), wide)]
+
+    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
+        if isinstance(kernels, FusesAttention):
+            return kernels.attend(operands.edges, operands.inputs, score=params["score"])
+        unused_lse = jnp.zeros(*self.shapes(operands)[1])
+        return [_composed(operands.edges, operands.inputs, **params), unused_lse]
+
+    def jvp(
+        self, operands: _Operands, tangents: _Operands, **params: Any
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        results = self.bind(operands, **params)
+        moved = operands._replace(saved=lax.stop_gradient(results), linear=tangents.inputs)
+        return results, [*_tangent.bind(moved, **params), None]
+
+
+class _Tangent(TreePrimitive[_Operands]):
+    def shapes(self, operands: _Operands, **params: Any) -> Shapes:
+        return [(_result_shape(operands), accumulator(operands.inputs.key.dtype))]
+
+    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
+        return _composed_tangent(operands, **params)
+
+    def jvp(
+        self, operands: _Operands, tangents: _Operands, **params: Any
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        return jvp_through(functools.partial(_composed_tangent, **params), operands, tangents)
+
+    def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
+        flat = _backward.bind(operands._replace(linear=cotangents[0]), **params)
+        gradients = jax.tree.structure(operands.inputs).unflatten(flat)
+        if gradients.att is not None:
+            gradients = gradients._replace(att=gradients.att.sum(0, keepdims=True))
+        pairs = zip(operands.linear, gradients, strict=True)
+        return [
+            (tangent, gradient.astype(tangent.aval.dtype))
+            for tangent, gradient in pairs
+            if is_linear(tangent)
+        ]
+
+    def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
+        return vmap_through(functools.partial(_composed_tangent, **params), operands, batched)
+
+
+class _Backward(_Fused):
+    def shapes(self, operands: _Operands, **params: Any) -> Shapes:
+        inputs = operands.inputs
+        like = inputs if inputs.att is None else inputs._replace(att=inputs.query)
+        return [(array.shape, accumulator(array.dtype)) for array in like if array is not None]
+
+    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
+        if not isinstance(kernels, FusesAttention):
+            return _composed_gradients(operands, **params)
+        edges, inputs, (out, lse), cotangent = operands
+        return jax.tree.leaves(
+            kernels.attend_backward(edges, inputs, out, lse, cotangent, score=params["score"])
+        )
+
+    def jvp(
+        self, operands: _Operands, tangents: _Operands, **params: Any
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        _, moved = jvp_through(functools.partial(_composed_gradients, **params), operands, tangents)
+        return self.bind(operands, **params), moved
+
+    def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
+        def gradients(cotangent: Array) -> list[Array]:
+            return _composed_gradients(operands._replace(linear=cotangent), **params)
+
+        return [(operands.linear, jax.linear_transpose(gradients, operands.saved[0])(list(cotangents))[0])]
+
+
+_attend = _Attend("jgs_attend")
+_tangent = _Tangent("jgs_attend_tangent")
+_backward = _Backward("jgs_attend_backward")

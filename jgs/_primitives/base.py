@@ -1,0 +1,150 @@
+"""A JAX primitive whose operands are a pytree, so that its rules can use names instead of positions."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jgs import _backends
+from jgs._backends.protocol import Backend
+
+Operands = TypeVar("Operands")
+Shapes = list[tuple[tuple[int, ...], Any]]
+# Each operand that the primitive is linear in, with its cotangent.
+Cotangents = list[tuple[Any, Array]]
+
+
+class TreePrimitive(abc.ABC, Generic[Operands]):
+    """Subclasses give the rules. Each gets the operands as they were bound, and the keyword parameters."""
+
+    def __init__(self, name: str) -> None:
+        self.primitive = primitive = Primitive(name)
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        ad.primitive_jvps[primitive] = self._jvp
+        ad.primitive_transposes[primitive] = self._transpose
+        batching.primitive_batchers[primitive] = self._batch
+        for platform in ("cpu", "cuda", None):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
+
+    def bind(self, operands: Operands, **params: Any) -> list[Array]:
+        leaves, tree = jax.tree.flatten(operands)
+        return self.primitive.bind(*_vary_alike(leaves), tree=tree, **params)
+
+    @abc.abstractmethod
+    def shapes(self, operands: Operands, **params: Any) -> Shapes:
+        """The shape and type of each result."""
+
+    @abc.abstractmethod
+    def run(self, kernels: Backend, operands: Operands, **params: Any) -> Sequence[Array]:
+        """Computes the results with the back end that was chosen for the platform."""
+
+    @abc.abstractmethod
+    def batch(self, operands: Operands, size: int, batched: Operands, **params: Any) -> Sequence[Array]:
+        """Results with a batch axis in front. So have the operands whose leaf in `batched` is True."""
+
+    def jvp(
+        self, operands: Operands, tangents: Operands, **params: Any
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        """Results and their tangents. None stands for a zero tangent, on the way in and out."""
+        raise NotImplementedError(f"{self.primitive} has no derivative.")
+
+    def transpose(self, cotangents: Sequence[Array], operands: Operands, **params: Any) -> Cotangents:
+        raise NotImplementedError(f"{self.primitive} is not linear.")
+
+    def choose(self, platform: str, operands: Operands, **params: Any) -> Backend:
+        """The back end to run on. Kernels need not handle arrays of size zero."""
+        atomic = operands.edges.by_destination is None  # type: ignore[attr-defined]
+        kernels = _backends.select(params["backend"], platform, atomic=atomic)
+        return _backends.load("xla") if is_degenerate(operands) else kernels
+
+    def _abstract_eval(self, *avals: Any, tree: Any, **params: Any) -> list[Any]:
+        like = avals[0]
+        whole = like.sharding.update(spec=jax.P())
+        return [
+            like.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+            for shape, dtype in self.shapes(tree.unflatten(avals), **params)
+        ]
+
+    def _jvp(self, primals: Any, tangents: Any, *, tree: Any, **params: Any) -> tuple[list[Array], list[Any]]:
+        tangents = [None if type(tangent) is ad.Zero else tangent for tangent in tangents]
+        results, result_tangents = self.jvp(tree.unflatten(primals), tree.unflatten(tangents), **params)
+        return list(results), [
+            ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+            for result, tangent in zip(results, result_tangents, strict=True)
+        ]
+
+    def _transpose(self, cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> list[Array | None]:
+        if all(type(cotangent) is ad.Zero for cotangent in cotangents):
+            return [None] * len(leaves)
+        cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+        # A fresh marker for each place, since one variable can be two operands.
+        leaves = tuple(ad.UndefinedPrimal(leaf.aval) if is_linear(leaf) else leaf for leaf in leaves)
+        found = {
+            id(leaf): value for leaf, value in self.transpose(cotangents, tree.unflatten(leaves), **params)
+        }
+        return [found.get(id(leaf)) for leaf in leaves]
+
+    def _batch(self, leaves: Any, axes: Any, *, tree: Any, **params: Any) -> tuple[list[Array], list[int]]:
+        pairs = list(zip(leaves, axes, strict=True))
+        size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
+        fronted = [leaf if axis is None else jax.numpy.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
+        batched = [axis is not None for axis in axes]
+        results = list(self.batch(tree.unflatten(fronted), size, tree.unflatten(batched), **params))
+        return results, [0] * len(results)
+
+    def _lower(self, platform: str | None, ctx: Any, *values: Any, tree: Any, **params: Any) -> Any:
+        platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
+        kernels = self.choose(platform, tree.unflatten(ctx.avals_in), **params)
+
+        def run(*leaves: Array) -> Sequence[Array]:
+            return self.run(kernels, tree.unflatten(leaves), **params)
+
+        with getattr(kernels, "while_lowering", contextlib.nullcontext)():
+            return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
+
+
+def is_linear(operand: Any) -> bool:
+    """In a transpose rule, whether a cotangent is wanted for this operand."""
+    return ad.is_undefined_primal(operand)
+
+
+def is_degenerate(operands: Any) -> bool:
+    return any(leaf.size == 0 for leaf in jax.tree.leaves(operands))
+
+
+def _vary_alike(leaves: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, marks every operand as varying over all axes that any of them varies over."""
+    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(leaf, tuple(sorted(union - own, key=str)), to="varying") if own != union else leaf
+        for leaf, own in zip(leaves, varying, strict=True)
+    ]
+
+
+def jvp_through(function: Callable[[Any], Any], operands: Any, tangents: Any) -> tuple[Any, Any]:
+    """`jax.jvp` of `function(operands)`, in those leaves only whose tangent is not None."""
+    leaves, tree = jax.tree.flatten(operands)
+    moving = {
+        place: tangent for place, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None
+    }
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        return function(tree.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))
+
+
+def vmap_through(function: Callable[[Any], Any], operands: Any, batched: Any) -> Any:
+    """`jax.vmap` of `function(operands)`, over the front axis of the leaves that `batched` marks."""
+    leaves, tree = jax.tree.flatten(operands)
+    axes = [0 if flag else None for flag in jax.tree.leaves(batched)]
+    return jax.vmap(lambda *values: function(tree.unflatten(values)), in_axes=axes)(*leaves)

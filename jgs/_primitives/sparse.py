@@ -1,0 +1,218 @@
+"""SpMM (`aggregate`) and SDDMM (`edge_dot`), which transpose into each other.
+
+Both are derivatives of the form `sum(x[source] * weight[edge] * y[destination])`: SpMM in `y`, SpMM over the
+reversed edges in `x`, and SDDMM in `weight`. So two forward kernels give every derivative of every order.
+Leaving out `x` makes them a segment reduction and a gather. A max or a min is differentiated as the same
+form limited to its `Winners`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jgs._backends.protocol import Backend
+from jgs._dtypes import accumulator
+from jgs._primitives import folding
+from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_degenerate, is_linear
+from jgs._structure import Edges, Reduce, Winners
+
+
+def aggregate(
+    edges: Edges,
+    x: Array | None,
+    weight: Array | None,
+    winners: Winners | None = None,
+    *,
+    reduce: Reduce = "sum",
+    empty_value: float = 0,
+    dtype: DTypeLike,
+    backend: str,
+) -> Array:
+    """See `Backend.aggregate`."""
+    [out] = _aggregate.bind(
+        _Spmm(edges, x, weight, winners),
+        reduce=reduce,
+        empty_value=empty_value,
+        count_ties=False,
+        dtype=np.dtype(dtype),
+        backend=backend,
+    )
+    return out
+
+
+def edge_dot(
+    edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: DTypeLike, backend: str
+) -> Array:
+    """See `Backend.edge_dot`."""
+    [out] = _edge_dot.bind(_Sddmm(edges, a, b, winners), dtype=np.dtype(dtype), backend=backend)
+    return out
+
+
+def reduce_edges(edges: Edges, data: Array, *, reduce: Reduce = "sum", backend: str) -> Array:
+    """`[E, H]` to `[destinations, H]`."""
+    return aggregate(edges, None, data, reduce=reduce, dtype=data.dtype, backend=backend)[..., 0]
+
+
+def spread_to_edges(edges: Edges, rows: Array, *, backend: str) -> Array:
+    """`[destinations, ...]` to `[E, ...]`, with zeros for padding."""
+    flat = rows.reshape(len(rows), int(np.prod(rows.shape[1:])), 1)
+    return edge_dot(edges, None, flat, dtype=rows.dtype, backend=backend).reshape(
+        edges.num_edges, *rows.shape[1:]
+    )
+
+
+class _Spmm(NamedTuple):
+    edges: Edges
+    x: Any
+    weight: Any
+    winners: Winners | None
+
+
+class _Sddmm(NamedTuple):
+    edges: Edges
+    a: Any
+    b: Any
+    winners: Winners | None
+
+
+def _product_rule(
+    product: Callable[..., Array], primals: tuple[Any, Any], tangents: tuple[Any, Any], dtype: np.dtype
+) -> Array | None:
+    """The tangent of a bilinear `product(left, right, dtype)`, rounded once."""
+    terms = [(tangents[0], primals[1])] * (tangents[0] is not None)
+    terms += [(primals[0], tangents[1])] * (tangents[1] is not None)
+    if len(terms) < 2:
+        return product(*terms[0], dtype) if terms else None
+    return (product(*terms[0], accumulator(dtype)) + product(*terms[1], accumulator(dtype))).astype(dtype)
+
+
+def _flip(winners: Winners | None) -> Winners | None:
+    return None if winners is None else winners.T
+
+
+class _Aggregate(TreePrimitive[_Spmm]):
+    def shapes(self, operands: _Spmm, **params: Any) -> Shapes:
+        edges, x, weight, _ = operands
+        shape = (edges.num_destinations, *((weight.shape[1], 1) if x is None else x.shape[1:]))
+        return [(shape, params["dtype"])] + [(shape, accumulator(params["dtype"]))] * params["count_ties"]
+
+    def run(self, kernels: Backend, operands: _Spmm, **params: Any) -> Sequence[Array]:
+        if is_degenerate(operands):
+            shapes = self.shapes(operands, **params)
+            return [jnp.full(shape, np.asarray(params["empty_value"], dtype)) for shape, dtype in shapes]
+        del params["backend"]
+        out, ties = kernels.aggregate(*operands, **params)
+        return [out] if ties is None else [out, ties]
+
+    def jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[Sequence[Array], Sequence[Any]]:
+        if params["reduce"] in ("max", "min"):
+            return self._extremum_jvp(operands, tangents, **params)
+
+        def product(x: Any, weight: Any, dtype: np.dtype) -> Array:
+            return self.bind(operands._replace(x=x, weight=weight), **params | {"dtype": dtype})[0]
+
+        tangent = _product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
+        return self.bind(operands, **params), [tangent]
+
+    def _extremum_jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[list[Array], list[Any]]:
+        edges, x, weight, _ = operands
+        dtype, wide = params["dtype"], accumulator(params["dtype"])
+        # Winners are found by equality, so a product must not be rounded before that.
+        exact = dtype if x is None or weight is None else wide
+        best, ties = self.bind(operands, **params | {"count_ties": True, "dtype": exact})
+        winners = lax.stop_gradient(Winners(x, weight, best))
+
+        def product(x: Any, weight: Any, dtype: np.dtype) -> Array:
+            return aggregate(edges, x, weight, winners, dtype=dtype, backend=params["backend"])
+
+        weight_tangent = tangents.weight
+        if weight_tangent is not None and edges.promised:
+            # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
+            weight_tangent *= jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, 1).astype(weight_tangent.dtype)
+        total = _product_rule(product, (x, weight), (tangents.x, weight_tangent), wide)
+        tangent = None if total is None else (total / jnp.where(ties > 1, ties, 1)).astype(dtype)
+        count = 1 + params["count_ties"]
+        return [best.astype(dtype), ties][:count], [tangent, None][:count]
+
+    def transpose(self, cotangents: Sequence[Array], operands: _Spmm, **params: Any) -> Cotangents:
+        edges, x, weight, winners = operands
+        if params["reduce"] in ("max", "min") or (is_linear(x) and is_linear(weight)):
+            raise ValueError(
+                "Only a sum or a mean can be transposed, in x or in edge_weight but not in both."
+            )
+        [cotangent], backend = cotangents, params["backend"]
+        if params["reduce"] == "mean":
+            wide = accumulator(cotangent.dtype)
+            count = jnp.where(edges.in_degree < 0, jnp.nan, jnp.maximum(edges.in_degree, 1).astype(wide))
+            cotangent = cotangent.astype(wide) / count[:, None, None]
+        if is_linear(x):
+            return [
+                (
+                    x,
+                    aggregate(
+                        edges.T, cotangent, weight, _flip(winners), dtype=x.aval.dtype, backend=backend
+                    ),
+                )
+            ]
+        return [(weight, edge_dot(edges, x, cotangent, winners, dtype=weight.aval.dtype, backend=backend))]
+
+    def batch(self, operands: _Spmm, size: int, batched: _Spmm, **params: Any) -> Sequence[Array]:
+        edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
+        winners = operands.winners
+        weights_batched = batched.weight or (batched.winners and batched.winners.weight)
+        if axis and operands.x is not None and not weights_batched:
+            # The batch shares its weights, so it becomes more features and they are not copied.
+            axis = 2
+            x, weight = folding.fold(operands.x, batched.x, size, axis), operands.weight
+            if winners is not None and batched.winners is not None:
+                rows = (winners.x, winners.best), (batched.winners.x, batched.winners.best)
+                winners_x, best = folding.fold(*rows, size, axis)
+                winners = Winners(winners_x, winners.weight, best, winners.flipped)
+        else:
+            x, weight, winners = folding.fold(operands[1:], batched[1:], size, axis)
+        if operands.x is None:
+            lengths = (operands.edges.num_destinations, operands.weight.shape[-1])
+        else:
+            lengths = (operands.edges.num_destinations, *operands.x.shape[-2:])
+        results = self.bind(_Spmm(edges, x, weight, winners), **params)
+        return [folding.unfold(result, size, axis, lengths[axis]) for result in results]
+
+
+class _EdgeDot(TreePrimitive[_Sddmm]):
+    def shapes(self, operands: _Sddmm, **params: Any) -> Shapes:
+        return [((operands.edges.num_edges, operands.b.shape[1]), params["dtype"])]
+
+    def run(self, kernels: Backend, operands: _Sddmm, **params: Any) -> Sequence[Array]:
+        if is_degenerate(operands):
+            return [jnp.zeros(*self.shapes(operands, **params)[0])]
+        return [kernels.edge_dot(*operands, dtype=params["dtype"])]
+
+    def jvp(self, operands: _Sddmm, tangents: _Sddmm, **params: Any) -> tuple[Sequence[Array], Sequence[Any]]:
+        def product(a: Any, b: Any, dtype: np.dtype) -> Array:
+            return self.bind(operands._replace(a=a, b=b), **params | {"dtype": dtype})[0]
+
+        tangent = _product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
+        return self.bind(operands, **params), [tangent]
+
+    def transpose(self, cotangents: Sequence[Array], operands: _Sddmm, **params: Any) -> Cotangents:
+        edges, a, b, winners = operands
+        if is_linear(a) and is_linear(b):
+            raise ValueError("edge_dot can be transposed in a or in b, but not in both.")
+        if is_linear(a):
+            edges, a, b, winners = edges.T, b, a, _flip(winners)
+        return [
+            (b, aggregate(edges, a, cotangents[0], winners, dtype=b.aval.dtype, backend=params["backend"]))
+        ]
+
+    def batch(self, operands: _Sddmm, size: int, batched: _Sddmm, **params: Any) -> Sequence[Array]:
+        edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
+        [out] = self.bind(_Sddmm(edges, *folding.fold(operands[1:], batched[1:], size, axis)), **params)
+        return [folding.unfold(out, size, axis, (operands.edges.num_edges, operands.b.shape[-2])[axis])]
+
+
+_aggregate = _Aggregate("jgs_aggregate")
+_edge_dot = _EdgeDot("jgs_edge_dot")

@@ -1,0 +1,1 @@
+"""jgs's GPU kernels. Private to jgs, which they never import."""

@@ -1,0 +1,103 @@
+"""Each reduction, described once: a state, its identity, and how several states merge into one.
+
+`merge` is written against a `Fold`, so the same lines join the edges of one step, the pieces of a cut row,
+and the lanes of a tile.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+State = tuple[Array, ...]
+Extreme = Literal["max", "min"]
+
+
+class Fold(NamedTuple):
+    sum: Callable[[Sequence[Array]], Array]
+    extreme: Callable[[Sequence[Array], Extreme], Array]  # NaN wins, which Triton's own max does not promise
+
+
+def _is_float(values: Array | np.ndarray) -> bool:
+    return bool(jnp.issubdtype(values.dtype, jnp.floating))
+
+
+def _extreme_of_parts(parts: Sequence[Array], which: Extreme) -> Array:
+    def pick(held: Array, new: Array) -> Array:
+        better = new > held if which == "max" else new < held
+        return jnp.where(better | (new != new) if _is_float(new) else better, new, held)
+
+    return functools.reduce(pick, parts)
+
+
+def _extreme_of_lanes(parts: Sequence[Array], which: Extreme) -> Array:
+    [values] = parts
+    best = getattr(values, which)(0, keepdims=True)
+    if not _is_float(values):
+        return best
+    return jnp.where((values != values).astype(jnp.int32).max(0, keepdims=True) > 0, jnp.nan, best)
+
+
+ELEMENTWISE = Fold(functools.partial(functools.reduce, operator.add), _extreme_of_parts)
+ACROSS_LANES = Fold(lambda parts: parts[0].sum(0, keepdims=True, dtype=parts[0].dtype), _extreme_of_lanes)
+
+
+class Reduction(Protocol):
+    def identity(self, dtype: np.dtype) -> Sequence[float]:
+        """One value for each array of the state."""
+
+    def merge(self, parts: Sequence[State], fold: Fold) -> State: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    """Of `count` arrays side by side."""
+
+    count: int = 1
+
+    def identity(self, dtype: np.dtype) -> Sequence[float]:
+        return (0,) * self.count
+
+    def merge(self, parts: Sequence[State], fold: Fold) -> State:
+        return tuple(fold.sum(terms) for terms in zip(*parts, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Extremum:
+    """The best value and, with `count_ties`, how many terms have it."""
+
+    which: Extreme
+    count_ties: bool
+
+    def identity(self, dtype: np.dtype) -> Sequence[float]:
+        lowest, highest = (
+            (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
+        return (lowest if self.which == "max" else highest, 0)[: 1 + self.count_ties]
+
+    def merge(self, parts: Sequence[State], fold: Fold) -> State:
+        best = fold.extreme([part[0] for part in parts], self.which)
+        if not self.count_ties:
+            return (best,)
+        return best, fold.sum([jnp.where(value == best, ties, 0) for value, ties in parts])
+
+
+class SoftmaxSum:
+    """An online softmax: the top score, and the sums of `exp(score - top)` and of that times the message."""
+
+    def identity(self, dtype: np.dtype) -> Sequence[float]:
+        return -np.inf, 0, 0
+
+    def merge(self, parts: Sequence[State], fold: Fold) -> State:
+        top = fold.extreme([part[0] for part in parts], "max")
+        shift = jnp.where(top == -np.inf, 0, top)
+        factors = [jnp.exp(part[0] - shift) for part in parts]
+        sums = (
+            fold.sum([part[i] * factor for part, factor in zip(parts, factors, strict=True)]) for i in (1, 2)
+        )
+        return top, *sums

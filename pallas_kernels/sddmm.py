@@ -1,0 +1,78 @@
+"""SDDMM: the dot product of each edge's ends, for each head.
+
+Edges are independent, so a program takes a tile of consecutive edges whatever rows they are in, and the
+load is balanced by construction. It adds up the products of a few slabs of features element by element and
+reduces across threads only once. Where edges are sorted by row, the row's features come from the L1 cache.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.messages import Winners, keep_winners, product
+from pallas_kernels.plan import Tiling
+from pallas_kernels.tile import Index, Tile, launch, per_lane
+
+
+def sddmm(
+    columns: Array,
+    rows: Array,
+    places: Array | None,
+    a: Array,
+    b: Array,
+    winners: Winners,
+    *,
+    flipped: bool,
+    accumulator: np.dtype,
+    dtype: np.dtype,
+    tiling: Tiling,
+    interpret: bool,
+) -> Array:
+    """`out[places[k], h] = sum(a[columns[k], h] * b[rows[k], h])`, and 0 if either index is out of range."""
+    num_edges, (_, heads, width) = len(rows), a.shape
+
+    def body(tile: Tile, refs: Any, out: Any) -> None:
+        columns, rows, places, a, b, winners = refs
+        at = pl.program_id(0) * tiling.lanes + tile.lanes
+        position = Index(at, at < num_edges)
+        edge = position if places is None else Index(position.read(places), position.live).within(num_edges)
+        column = Index(position.read(columns), edge.live).within(a.shape[0])
+        row = Index(position.read(rows), column.live).within(b.shape[0])
+        column = column.where(row.live)
+        x_at, best_at = (row, column) if flipped else (column, row)
+        weight = tile.load(winners.weight, edge)
+
+        def add_slab(total: Array, block: Array | int) -> Array:
+            slab = tile.at_width_block(block)
+            loaded = Winners(slab.load(winners.x, x_at), weight, slab.load(winners.best, best_at))
+            return total + keep_winners(product(accumulator, slab.load(a, column), slab.load(b, row)), loaded)
+
+        def step(number: Array, total: Array) -> Array:
+            for offset in range(tiling.unroll):
+                total = add_slab(total, number * tiling.unroll + offset)
+            return total
+
+        blocks = pl.cdiv(width, tiling.width)
+        steps = (blocks - 1) // tiling.unroll
+        total = jnp.zeros(tile.shape_of(a), accumulator)
+        if steps:
+            total = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, total)
+        for block in range(steps * tiling.unroll, blocks):
+            total = add_slab(total, block)
+        total = total.sum(2, keepdims=True, dtype=accumulator) if width > 1 else total
+        tile.store(out, edge, jnp.where(per_lane(row.live), total, 0))
+
+    return launch(
+        "jgs_sddmm",
+        body,
+        (columns, rows, places, a, b, winners),
+        jax.ShapeDtypeStruct((num_edges, heads, 1), dtype),
+        programs=pl.cdiv(num_edges, tiling.lanes),
+        shape=(heads, 1),
+        tiling=tiling,
+        interpret=interpret,
+    )[..., 0]

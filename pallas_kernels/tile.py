@@ -1,0 +1,137 @@
+"""Masked access to `[rows, H, D]` arrays from inside a kernel, and the launch of a kernel."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from pallas_kernels.plan import Tiling
+
+Ref = Any
+
+_MAX_GRID_Y = 65535  # CUDA's limit
+
+
+class Index(NamedTuple):
+    """A row or an edge for each lane. Lanes that are not live read 0 and write nothing."""
+
+    at: Array  # [lanes] int32
+    live: Array  # [lanes] bool
+
+    def within(self, count: int) -> "Index":
+        return Index(self.at, self.live & (self.at >= 0) & (self.at < count))
+
+    def where(self, condition: Array) -> "Index":
+        return Index(self.at, self.live & condition)
+
+    def read(self, ref: Ref) -> Array:
+        """From a 1-D array."""
+        return plt.load(ref.at[self.at], mask=self.live, other=0)
+
+
+def per_lane(values: Array) -> Array:
+    """Lines up `[lanes]` with a tile."""
+    return values[:, None, None]
+
+
+class Tile:
+    """This program's heads and features. An array whose H or D is 1 is broadcast along that axis."""
+
+    def __init__(self, tiling: Tiling, head_block: Array | int, width_block: Array | int) -> None:
+        self.tiling, self._head_block = tiling, head_block
+        self.lanes = lax.iota(jnp.int32, tiling.lanes)
+        self._heads = (head_block * tiling.heads + lax.iota(jnp.int32, tiling.heads))[None, :, None]
+        self._features = (width_block * tiling.width + lax.iota(jnp.int32, tiling.width))[None, None, :]
+
+    def at_width_block(self, block: Array | int) -> "Tile":
+        return Tile(self.tiling, self._head_block, block)
+
+    def shape_of(self, ref: Ref) -> tuple[int, int, int]:
+        _, heads, width = ref.shape
+        return self.tiling.lanes, self.tiling.heads if heads > 1 else 1, self.tiling.width if width > 1 else 1
+
+    def load(self, ref: Ref | None, index: Index, *, feature: int | None = None) -> Any:
+        """The tile of the indexed rows, or just one `feature` of each head. None gives None."""
+        if ref is None:
+            return None
+        indices, mask = self._address(ref, index, feature)
+        return plt.load(ref.at[indices], mask=mask, other=0)
+
+    def store(self, ref: Ref | None, index: Index, value: Array | None) -> None:
+        if ref is None or value is None:
+            return
+        # Interpreted, a masked lane writes back what it read, which must not undo a live lane's write.
+        indices, mask = self._address(
+            ref, Index(jnp.where(index.live, index.at, ref.shape[0]), index.live), None
+        )
+        plt.store(ref.at[indices], jnp.broadcast_to(value.astype(ref.dtype), mask.shape), mask=mask)
+
+    def _address(self, ref: Ref, index: Index, feature: int | None) -> tuple[tuple[Array, ...], Array]:
+        _, heads, width = ref.shape
+        mask, indices = per_lane(index.live), [per_lane(index.at)]
+        for places, size, block, fixed in (
+            (self._heads, heads, self.tiling.heads, None),
+            (self._features, width, self.tiling.width, feature),
+        ):
+            if size == 1 or fixed is not None:
+                indices.append(jnp.full((1, 1, 1), fixed or 0, jnp.int32))
+                continue
+            indices.append(places)
+            if size % block:
+                mask &= places < size
+        return tuple(indices), jnp.broadcast_to(
+            mask, jnp.broadcast_shapes(*(places.shape for places in indices))
+        )
+
+
+def launch(
+    name: str,
+    body: Callable[[Tile, Any, Any], None],
+    inputs: Any,
+    outputs: Any,
+    *,
+    programs: int,
+    shape: tuple[int, int],
+    tiling: Tiling,
+    interpret: bool,
+) -> Any:
+    """Runs `body(tile, input_refs, output_refs)` in `programs` programs for each slab of `shape`, `(H, D)`.
+
+    `inputs` and `outputs` are pytrees. An output that is an array is updated in place; one that is a
+    `ShapeDtypeStruct` starts undefined. Slabs are the slow axes of the grid, so that the programs that run
+    together read the same features, and one slab of a large array can stay in the L2 cache.
+    """
+    input_leaves, input_tree = jax.tree.flatten(inputs)
+    output_leaves, output_tree = jax.tree.flatten(outputs)
+    updated = [place for place, leaf in enumerate(output_leaves) if isinstance(leaf, jax.Array)]
+    head_blocks, width_blocks = pl.cdiv(shape[0], tiling.heads), pl.cdiv(shape[1], tiling.width)
+    slabs = head_blocks * width_blocks
+    layers = pl.cdiv(slabs, _MAX_GRID_Y)
+
+    def kernel(*refs: Ref) -> None:
+        slab = pl.program_id(1)
+        if layers > 1:
+            slab += pl.program_id(2) * _MAX_GRID_Y
+
+        def run() -> None:
+            blocks = jnp.int32(width_blocks)
+            tile = Tile(tiling, lax.div(slab, blocks), lax.rem(slab, blocks))
+            results = output_tree.unflatten(refs[len(input_leaves) + len(updated) :])
+            body(tile, input_tree.unflatten(refs[: len(input_leaves)]), results)
+
+        pl.when(slab < slabs if layers > 1 else True)(run)
+
+    results = pl.pallas_call(
+        kernel,
+        [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in output_leaves],
+        grid=(programs, min(slabs, _MAX_GRID_Y), layers),
+        input_output_aliases={len(input_leaves) + order: place for order, place in enumerate(updated)},
+        compiler_params=plt.CompilerParams(num_warps=tiling.warps, num_stages=1),
+        interpret=interpret,
+        name=name,
+    )(*input_leaves, *(output_leaves[place] for place in updated))
+    return output_tree.unflatten(results)
