@@ -1,0 +1,148 @@
+// What all handlers share: reading and checking XLA's buffers, and turning failures into errors.
+//
+// A handler checks every size before a kernel runs, since a serialised program can call it with any shapes.
+// An array with no elements stands for an absent one.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "parallel.h"
+#include "problems.h"
+
+// Exports `symbol`. The binding continues after the thread pool, which is every handler's first argument.
+#define JGS_HANDLER(symbol, function, binding)                                                 \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jgs::Guarded<function>::Call,                          \
+                                xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>() binding)
+
+namespace jgs {
+
+using Buffer = ffi::AnyBuffer;
+
+template <auto kFunction>
+struct Guarded;
+
+template <class... Arguments, ffi::Future (*kFunction)(Arguments...)>
+struct Guarded<kFunction> {
+  static ffi::Future Call(Arguments... arguments) {
+    try {
+      return kFunction(arguments...);
+    } catch (const std::bad_alloc&) {
+      return Finished(ffi::Error(ffi::ErrorCode::kResourceExhausted, "jgs: out of memory in a CPU kernel"));
+    } catch (const std::exception& error) {
+      return Finished(ffi::Error::InvalidArgument(error.what()));
+    }
+  }
+};
+
+inline void Require(bool condition, const char* name) {
+  if (condition) return;
+  throw std::invalid_argument(std::string("jgs: a CPU kernel got the wrong shape, type or value for ") +
+                              name);
+}
+
+// A call's operands and results, taken in order.
+class Buffers {
+ public:
+  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) : operands_(operands), results_(results) {}
+
+  Buffer Operand() {
+    auto buffer = operands_.get<Buffer>(next_operand_++);
+    Require(buffer.has_value(), "the number of operands");
+    return *buffer;
+  }
+
+  Buffer Result() {
+    auto result = results_.get<Buffer>(next_result_++);
+    Require(result.has_value(), "the number of results");
+    AskForHugePages(**result);
+    return **result;
+  }
+
+ private:
+  // A large result is freshly mapped on every call, and faulting it in by small pages can take longer than
+  // the kernel does.
+  static void AskForHugePages([[maybe_unused]] const Buffer& buffer) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kHugePage = 2 << 20;
+    const uintptr_t data = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+    const uintptr_t begin = (data + kHugePage - 1) & -kHugePage,
+                    end = (data + buffer.size_bytes()) & -kHugePage;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  size_t next_operand_ = 0, next_result_ = 0;
+};
+
+inline int64_t Size(const Buffer& buffer) { return buffer.element_count(); }
+
+inline int64_t Extent(const Buffer& buffer, size_t axis) {
+  Require(axis < buffer.dimensions().size(), "a rank");
+  return buffer.dimensions()[axis];
+}
+
+inline int64_t ElementBytes(const Buffer& buffer) { return ffi::ByteWidth(buffer.element_type()); }
+
+inline Type TypeOf(const Buffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F16: return Type::kF16;
+    case ffi::BF16: return Type::kBF16;
+    case ffi::F32: return Type::kF32;
+    case ffi::F64: return Type::kF64;
+    case ffi::S32: return Type::kS32;
+    case ffi::S64: return Type::kS64;
+    case ffi::U32: return Type::kU32;
+    case ffi::U64: return Type::kU64;
+    default: throw std::invalid_argument("jgs: the CPU kernels take floats, and 32- and 64-bit integers");
+  }
+}
+
+inline Type AccumulatorOf(Type type) { return type == Type::kF16 || type == Type::kBF16 ? Type::kF32 : type; }
+
+inline bool IsFloat(Type accumulator) { return accumulator == Type::kF32 || accumulator == Type::kF64; }
+
+template <class T = void>
+T* Data(const Buffer& buffer, Type type, int64_t size, const char* name) {
+  Require(Size(buffer) == size && (size == 0 || TypeOf(buffer) == type), name);
+  return size == 0 ? nullptr : static_cast<T*>(buffer.untyped_data());
+}
+
+template <class T = void>
+T* OptionalData(const Buffer& buffer, Type type, int64_t size, const char* name) {
+  return Size(buffer) == 0 ? nullptr : Data<T>(buffer, type, size, name);
+}
+
+inline Array ReadArray(const Buffer& buffer, Type type, int64_t size, const char* name) {
+  const char* data = Data<char>(buffer, type, size, name);
+  return {data, data ? data + buffer.size_bytes() : nullptr, type};
+}
+
+inline Array OptionalArray(const Buffer& buffer, Type type, int64_t size, const char* name) {
+  return ReadArray(buffer, type, Size(buffer) == 0 ? 0 : size, name);
+}
+
+inline void RequireCount(int64_t count, const char* name) { Require(0 <= count && count <= INT32_MAX, name); }
+
+// Takes the operands start, stop, column and edge.
+inline Rows ReadRows(Buffers& buffers, int64_t num_columns, int64_t num_edges) {
+  const Buffer start = buffers.Operand();
+  RequireCount(Size(start), "the number of rows");
+  RequireCount(num_columns, "the number of columns");
+  RequireCount(num_edges, "the number of edges");
+  return {Data<int32_t>(start, Type::kS32, Size(start), "start"),
+          Data<int32_t>(buffers.Operand(), Type::kS32, Size(start), "stop"),
+          OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "column"),
+          OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "edge"),
+          Size(start),
+          num_columns,
+          num_edges};
+}
+
+}  // namespace jgs

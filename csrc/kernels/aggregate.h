@@ -1,0 +1,251 @@
+// SpMM. A task's rows are walked once for each tile of features. A row's tile stays in registers while its
+// edges stream past, and is stored once; sources are prefetched a fixed number of positions ahead, across
+// the ends of rows.
+//
+// Tiles come in a few widths. The last one of a row overlaps its neighbour instead of being masked, and a
+// one-vector narrow tile takes what is too short for that. Every feature is reduced in edge order, so the
+// bits depend on neither the tiles nor the instruction set.
+#pragma once
+
+#include "epilogues.h"
+#include "terms.h"
+
+namespace jgs {
+namespace {
+
+// Where a task's first row goes. `count` is set for a piece, which is left unfinished.
+template <class T>
+struct Target {
+  T *values, *ties;
+  int64_t* count;
+};
+
+// A piece's carry holds its count of edges, then its values, then its ties.
+template <class T>
+int64_t CarryBytes(const Aggregate& problem) {
+  return sizeof(int64_t) + 2 * problem.heads * problem.depth * sizeof(T);
+}
+
+template <class T>
+Target<T> CarryTarget(const Aggregate& problem, const void* carry) {
+  int64_t* count = static_cast<int64_t*>(const_cast<void*>(carry));
+  T* values = reinterpret_cast<T*>(count + 1);
+  return {values, values + problem.heads * problem.depth, count};
+}
+
+template <class Tile, class Reduction, class State>
+JGS_INLINE void StoreRow(const Aggregate& problem, State* states, int64_t row, int64_t count,
+                         const Target<typename Tile::T>& target, int64_t offset, int64_t lanes) {
+  using T = typename Tile::T;
+  using V = typename Tile::V;
+  const auto write = [&](T* to, auto value) JGS_LAMBDA {
+    JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) Tile::Write(to + offset, v, value(states[v]), lanes);
+  };
+  if constexpr (Reduction::kCountsTies) {
+    write(target.ties, [](const State& state) JGS_LAMBDA { return __builtin_convertvector(state.ties, V); });
+  }
+  write(target.values, [](const State& state) JGS_LAMBDA { return state.value; });
+  // Finishing the stored values keeps the registers of the common case free.
+  T* stored = target.values + offset;
+  if (target.count) {
+    *target.count = count;
+  } else if (count == 0) {
+    const V fill =
+        Splat<V>(IsBroken(problem.rows, row) ? kNan<T> : *static_cast<const T*>(problem.empty_value));
+    for (int v = 0; v < Tile::kVectors; ++v) Tile::Write(stored, v, fill, lanes);
+  } else if constexpr (Reduction::kIsSum && std::is_floating_point_v<T>) {
+    if (problem.reduce != Reduce::kMean) return;
+    if constexpr (Tile::kIsNarrow) return Tile::Write(stored, 0, states[0].value / T(count), lanes);
+    const V divisor = Splat<V>(T(count));
+    _Pragma("GCC unroll 1") for (int v = 0; v < Tile::kVectors; ++v) {
+      Tile::Write(stored, v, Tile::Read(stored, v, nullptr) / divisor, lanes);
+    }
+  }
+}
+
+template <class Tile, class Term, class Reduction>
+void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typename Tile::T> target) {
+  const typename Term::template For<Tile> term(problem, strip);
+  const int64_t width = problem.heads * problem.depth, last_position = problem.rows.num_edges - 1;
+  for (int64_t row = task.first_row; row < task.last_row; ++row) {
+    const Span span(problem.rows, task, row);
+    int64_t count = span.end - span.begin;
+    typename Reduction::template State<typename Tile::V> states[Tile::kVectors];
+    for (int64_t position = span.begin; position < span.end; ++position) {
+      term.Prefetch(Min(position + Tile::kAhead, last_position));
+      if (JGS_UNLIKELY(!term.AddTo(states, row, position))) --count;
+    }
+    const int64_t offset = (row - task.first_row) * width + strip.offset;
+    StoreRow<Tile, Reduction>(problem, states, row, count, target, offset, strip.count);
+  }
+}
+
+// Covers the features with the narrow tile and those of kWideBytes, which ascend.
+template <class T, class Term, class Reduction, int... kWideBytes>
+void WalkTiles(const Aggregate& problem, const RowTask& task, const Target<T>& target) {
+  static constexpr struct {
+    int64_t width;
+    void (*walk)(const Aggregate&, RowTask, Strip, Target<T>);
+  } kTiles[] = {{kNarrowBytes / sizeof(T), WalkTile<Tile<T, kNarrowBytes>, Term, Reduction>},
+                {kWideBytes / sizeof(T), WalkTile<Tile<T, kWideBytes>, Term, Reduction>}...};
+  // A tile cannot cross from one head to the next if each has its own weight.
+  const bool by_head = problem.depth > 1 && (problem.term.factor.data || problem.winners.term.factor.data);
+  const int64_t groups = by_head ? problem.heads : 1, width = problem.heads * problem.depth / groups;
+  for (int64_t group = 0; group < groups; ++group) {
+    for (int64_t done = 0; done < width;) {
+      size_t tile = 0;
+      while (tile < sizeof...(kWideBytes) && kTiles[tile].width < width - done &&
+             kTiles[tile + 1].width <= width)
+        ++tile;
+      const int64_t count = Min(kTiles[tile].width, width), offset = Min(done, width - count);
+      kTiles[tile].walk(problem, task, {group * width + offset, count, group}, target);
+      done = offset + count;
+    }
+  }
+}
+
+// Every tile width of every case is compiled, so only the common cases get them all. The widest is at most
+// 16 vectors; a case that needs two registers for each vector stops at half that.
+template <class T, class Term, class Reduction>
+void WalkWidths(const Aggregate& problem, const RowTask& task, const Target<T>& target) {
+  constexpr bool kGeneral = std::is_same_v<Term, GeneralTerm>;
+  if constexpr (std::is_integral_v<T>) {
+    WalkTiles<T, Term, Reduction, 128>(problem, task, target);
+  } else if constexpr (kVectorBytes == 16) {
+    WalkTiles<T, Term, Reduction, kGeneral ? 64 : 128>(problem, task, target);
+  } else if constexpr (kGeneral) {
+    WalkTiles<T, Term, Reduction, 128, 256>(problem, task, target);
+  } else if constexpr (kVectorBytes == 32 && (Reduction::kCountsTies || std::is_same_v<Term, WinnerTerm>)) {
+    WalkTiles<T, Term, Reduction, 64, 128, 256>(problem, task, target);
+  } else {
+    WalkTiles<T, Term, Reduction, 64, 128, 256, 512>(problem, task, target);
+  }
+}
+
+template <class Stored>
+void WalkFloatSum(const Aggregate& problem, const RowTask& task, const Target<float>& target) {
+  const Product& term = problem.term;
+  if (term.place == Place::kEdge) return WalkWidths<float, EdgeTerm<Stored>, Sum>(problem, task, target);
+  if (!term.factor.data) return WalkWidths<float, SourceTerm<Stored, false>, Sum>(problem, task, target);
+  WalkWidths<float, SourceTerm<Stored, true>, Sum>(problem, task, target);
+}
+
+template <class T, class Reduction>
+void WalkTerms(const Aggregate& problem, const RowTask& task, const Target<T>& target) {
+  if constexpr (std::is_same_v<T, float>) {
+    const Product& term = problem.term;
+    const Winners& winners = problem.winners;
+    const bool is_plain = term.place == Place::kSource && !term.factor.data && term.values.type == Type::kF32;
+    if constexpr (!Reduction::kIsSum) {
+      if (is_plain) return WalkWidths<T, SourceTerm<float, false>, Reduction>(problem, task, target);
+    } else if (winners.best.data) {
+      if (is_plain && winners.term.place == Place::kDestination && !winners.term.factor.data) {
+        return WalkWidths<T, WinnerTerm, Sum>(problem, task, target);
+      }
+    } else if (!term.factor.data || problem.depth > 1 || problem.heads == 1) {
+      if (term.values.type == Type::kBF16) return WalkFloatSum<BFloat16>(problem, task, target);
+      if (term.values.type == Type::kF16) return WalkFloatSum<Float16>(problem, task, target);
+      return WalkFloatSum<float>(problem, task, target);
+    }
+  }
+  WalkWidths<T, GeneralTerm, Reduction>(problem, task, target);
+}
+
+template <class T, class Reduction>
+struct Aggregator {
+  // A scratch tile of this size stays in the first-level cache beside a panel of the matrix.
+  static constexpr int64_t kScratchBytes = 24 << 10;
+
+  static RowKernel<Aggregate> Kernel(const Aggregate& problem) {
+    const int64_t row_bytes = problem.heads * problem.depth * sizeof(T);
+    return {Walk, Merge, CarryBytes<T>(problem), HasEpilogue(problem) ? ScratchRows(problem) * row_bytes : 0};
+  }
+
+  static bool HasEpilogue(const Aggregate& problem) {
+    return problem.panels || problem.out_type != problem.accumulator;
+  }
+
+  static int64_t ScratchRows(const Aggregate& problem) {
+    const int64_t multiple = problem.panels ? kBlockRows : 1;
+    const int64_t rows =
+        Min<int64_t>(kScratchBytes / (problem.heads * problem.depth * sizeof(T)), problem.rows.num_rows);
+    return (Max<int64_t>(rows, 1) + multiple - 1) / multiple * multiple;
+  }
+
+  static Target<T> RowTarget(const Aggregate& problem, int64_t row, void* scratch) {
+    const int64_t offset = row * problem.heads * problem.depth;
+    return {HasEpilogue(problem) ? static_cast<T*>(scratch) : static_cast<T*>(problem.out) + offset,
+            problem.ties ? static_cast<T*>(problem.ties) + offset : nullptr, nullptr};
+  }
+
+  static void Epilogue(const Aggregate& problem, int64_t row, int64_t rows, const T* tile) {
+    const int64_t width = problem.heads * problem.depth;
+    if constexpr (std::is_floating_point_v<T>) {
+      if (problem.panels) {
+        MultiplyTile(tile, rows, width, static_cast<const T*>(problem.panels), problem.out_width,
+                     static_cast<T*>(problem.out) + row * problem.out_width);
+      }
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      if (problem.out_type == Type::kF32) return;
+      RoundToHalf(tile, rows * width, problem.out_type, static_cast<uint16_t*>(problem.out) + row * width);
+    }
+  }
+
+  static void Walk(const Aggregate& problem, const RowTask& task, void* scratch) {
+    if (task.carry) return WalkTerms<T, Reduction>(problem, task, CarryTarget<T>(problem, task.carry));
+    const int64_t step = HasEpilogue(problem) ? ScratchRows(problem) : task.last_row - task.first_row;
+    for (int64_t row = task.first_row; row < task.last_row; row += step) {
+      const RowTask part{row, Min(row + step, task.last_row), task.begin, task.end, nullptr};
+      const Target<T> target = RowTarget(problem, row, scratch);
+      WalkTerms<T, Reduction>(problem, part, target);
+      Epilogue(problem, row, part.last_row - row, target.values);
+    }
+  }
+
+  static void Merge(const Aggregate& problem, int64_t row, const char* carries, int64_t pieces,
+                    void* scratch) {
+    using V = Narrow<T>;
+    const int64_t width = problem.heads * problem.depth;
+    const Target<T> target = RowTarget(problem, row, scratch);
+    for (int64_t offset = 0; offset < width; offset += kLanes<V>) {
+      typename Reduction::template State<V> state;
+      int64_t count = 0;
+      for (int64_t piece = 0; piece < pieces; ++piece) {
+        const Target<T> carry = CarryTarget<T>(problem, carries + piece * CarryBytes<T>(problem));
+        const V ties = Reduction::kCountsTies ? LoadWithin<V>(carry.ties + offset, carry.ties + width) : V{};
+        state.Add(LoadWithin<V>(carry.values + offset, carry.values + width),
+                  __builtin_convertvector(ties, Integers<V>));
+        count += *carry.count;
+      }
+      StoreRow<Tile<T, kNarrowBytes>, Reduction>(problem, &state, row, count, target, offset, width - offset);
+    }
+    Epilogue(problem, row, 1, target.values);
+  }
+};
+
+template <class T>
+RowKernel<Aggregate> ChooseReduction(const Aggregate& problem) {
+  const bool largest = problem.reduce == Reduce::kMax;
+  if (!largest && problem.reduce != Reduce::kMin) return Aggregator<T, Sum>::Kernel(problem);
+  if constexpr (std::is_floating_point_v<T>) {
+    if (problem.ties && largest) return Aggregator<T, Extreme<true, true>>::Kernel(problem);
+    if (problem.ties) return Aggregator<T, Extreme<false, true>>::Kernel(problem);
+  }
+  if (largest) return Aggregator<T, Extreme<true, false>>::Kernel(problem);
+  return Aggregator<T, Extreme<false, false>>::Kernel(problem);
+}
+
+RowKernel<Aggregate> ChooseAggregate(const Aggregate& problem) {
+  switch (problem.accumulator) {
+    case Type::kF64: return ChooseReduction<double>(problem);
+    case Type::kS32: return ChooseReduction<int32_t>(problem);
+    case Type::kS64: return ChooseReduction<int64_t>(problem);
+    case Type::kU32: return ChooseReduction<uint32_t>(problem);
+    case Type::kU64: return ChooseReduction<uint64_t>(problem);
+    default: return ChooseReduction<float>(problem);
+  }
+}
+
+}  // namespace
+}  // namespace jgs

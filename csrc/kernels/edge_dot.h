@@ -1,0 +1,124 @@
+// SDDMM. Edges are independent, so a task is a range of positions. The vectors run along the depth, or
+// along the heads if the depth is 1.
+#pragma once
+
+#include "indices.h"
+
+namespace jgs {
+namespace {
+
+// Calls `compute(link, out)` for the edges that exist, and zeroes the results of the others.
+template <class Compute>
+JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, Compute compute) {
+  const int64_t row_bytes = problem.heads * problem.depth * problem.element_bytes;
+  const int64_t out_bytes = problem.heads * problem.element_bytes;
+  // As in the aggregation, about 50 cache lines are in flight.
+  const int64_t ahead = row_bytes >= 512 ? 8 : row_bytes >= 256 ? 12 : 24;
+  const auto read = [&](int64_t position) JGS_LAMBDA {
+    return Link{problem.source ? ReadIndex(problem.source, position) : 0,
+                ReadIndex(problem.destination, position), ReadEdge(problem.edge, position)};
+  };
+  char* out = static_cast<char*>(problem.out);
+  for (int64_t position = begin; position < end; ++position) {
+    const int64_t later = Min(position + ahead, end - 1);
+    const Link next = read(later);
+    if (problem.a.data) PrefetchRow(Address(As<char>(problem.a), next.source * row_bytes), row_bytes);
+    // Reordered edges are grouped by destination, so `b` streams and the results are scattered.
+    if (problem.edge) {
+      PrefetchRow(Address(out, next.edge * out_bytes), out_bytes);
+    } else {
+      PrefetchRow(Address(As<char>(problem.b), next.destination * row_bytes), row_bytes);
+    }
+    const Link link = read(position);
+    if (JGS_UNLIKELY(link.edge >= problem.num_edges)) continue;
+    if (JGS_UNLIKELY(link.destination >= problem.num_destinations ||
+                     (problem.source && link.source >= problem.num_sources))) {
+      std::memset(out + link.edge * out_bytes, 0, out_bytes);
+    } else {
+      compute(link, out + link.edge * out_bytes);
+    }
+  }
+}
+
+template <int kUnitBytes>
+void GatherInUnits(const EdgeDot problem, int64_t begin, int64_t end) {
+  const int64_t bytes = problem.heads * problem.element_bytes, last = bytes - kUnitBytes;
+  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+    using Unit = Vector<char, kUnitBytes>;
+    const char* from = As<char>(problem.b) + link.destination * bytes;
+    for (int64_t byte = 0; byte < last; byte += kUnitBytes) Store(to + byte, Load<Unit>(from + byte));
+    Store(to + last, Load<Unit>(from + last));
+  });
+}
+
+void Gather(const EdgeDot& problem, int64_t begin, int64_t end) {
+  const int64_t bytes = problem.heads * problem.element_bytes;
+  if (bytes >= kNarrowBytes) return GatherInUnits<kNarrowBytes>(problem, begin, end);
+  (bytes >= 4 ? GatherInUnits<4> : GatherInUnits<2>)(problem, begin, end);
+}
+
+template <class T, bool kMasked>
+void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
+  using V = Narrow<T>;
+  constexpr int kStep = kLanes<V>;
+  const int64_t heads = problem.heads, depth = problem.depth, width = heads * depth;
+  const Winners& winners = problem.winners;
+  Integers<V> lane;
+  for (int index = 0; index < kStep; ++index) lane[index] = index;
+  const auto in_tail = lane < Splat<Integers<V>>(depth % kStep);
+
+  // One vector of a[source] * b[destination]. If it is not `whole`, the arrays may end inside it.
+  const auto products = [&](const Link& link, int64_t head, int64_t offset, bool whole) JGS_LAMBDA {
+    const auto read = [&](const Array& array, int64_t index) JGS_LAMBDA {
+      const T* from = As<T>(array) + index * width + offset;
+      return whole ? Load<V>(from) : LoadWithin<V>(from, array.end);
+    };
+    V product = read(problem.b, link.destination);
+    if (!kMasked || problem.a.data) product *= read(problem.a, link.source);
+    if constexpr (kMasked) {
+      V entry = read(winners.term.values, link.At(winners.term.place));
+      if (const Array& factor = winners.term.factor; factor.data) {
+        entry *= depth == 1 ? read(factor, link.edge) : Splat<V>(As<T>(factor)[link.edge * heads + head]);
+      }
+      product = entry == read(winners.best, link.At(winners.best_place)) ? product : V{};
+    }
+    return product;
+  };
+
+  if (depth == 1) {
+    return ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+      for (int64_t head = 0; head < heads; head += kStep) {
+        StoreFirst(reinterpret_cast<T*>(to) + head, products(link, head, head, false), heads - head);
+      }
+    });
+  }
+  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+    for (int64_t head = 0; head < heads; ++head) {
+      const auto at = [&](int64_t offset) JGS_LAMBDA { return products(link, head, offset, true); };
+      const int64_t stop = (head + 1) * depth;
+      int64_t offset = head * depth;
+      V sum{};
+      for (; offset + 4 * kStep <= stop; offset += 4 * kStep) {
+        sum += (at(offset) + at(offset + kStep)) + (at(offset + 2 * kStep) + at(offset + 3 * kStep));
+      }
+      for (; offset + kStep <= stop; offset += kStep) sum += at(offset);
+      if (offset < stop) sum += in_tail ? products(link, head, offset, false) : V{};
+      reinterpret_cast<T*>(to)[head] = SumLanes(sum);
+    }
+  });
+}
+
+void RunEdgeDot(const EdgeDot& problem, int64_t begin, int64_t end) {
+  const bool masked = problem.winners.best.data;
+  if (!problem.a.data && !masked) return Gather(problem, begin, end);
+  switch (problem.b.type) {
+    case Type::kF32: return (masked ? Dot<float, true> : Dot<float, false>)(problem, begin, end);
+    case Type::kF64: return (masked ? Dot<double, true> : Dot<double, false>)(problem, begin, end);
+    // Wrapping arithmetic is the same with and without a sign.
+    default:
+      return (problem.element_bytes == 4 ? Dot<uint32_t, false> : Dot<uint64_t, false>)(problem, begin, end);
+  }
+}
+
+}  // namespace
+}  // namespace jgs

@@ -1,0 +1,51 @@
+// Reads index arrays without trusting them.
+#pragma once
+
+#include "../problems.h"
+#include "simd.h"
+
+namespace jgs {
+namespace {
+
+// Negative indices become too large, so one comparison checks both ends of a range.
+JGS_INLINE int64_t ReadIndex(const int32_t* indices, int64_t position) { return uint32_t(indices[position]); }
+
+JGS_INLINE int64_t ReadEdge(const int32_t* edges, int64_t position) {
+  return edges ? ReadIndex(edges, position) : position;
+}
+
+struct Link {
+  int64_t source, destination, edge;
+
+  JGS_INLINE int64_t At(Place place) const {
+    return place == Place::kSource ? source : place == Place::kEdge ? edge : destination;
+  }
+};
+
+JGS_INLINE Link ReadLink(const Rows& rows, int64_t row, int64_t position) {
+  return {rows.column ? ReadIndex(rows.column, position) : 0, row, ReadEdge(rows.edge, position)};
+}
+
+JGS_INLINE bool Exists(const Rows& rows, const Link& link) {
+  return (!rows.column || link.source < rows.num_columns) && link.edge < rows.num_edges;
+}
+
+// The positions of a row that a task covers.
+struct Span {
+  JGS_INLINE Span(const Rows& rows, const RowTask& task, int64_t row)
+      : begin(Max<int64_t>(rows.start[row], task.begin)),
+        end(Max(begin, Min<int64_t>(rows.stop[row], task.end))) {}
+
+  int64_t begin, end;
+};
+
+// The mark of a false `sorted=True`.
+JGS_INLINE bool IsBroken(const Rows& rows, int64_t row) { return rows.stop[row] < rows.start[row]; }
+
+template <class T>
+JGS_INLINE const T* As(const Array& array) {
+  return static_cast<const T*>(array.data);
+}
+
+}  // namespace
+}  // namespace jgs

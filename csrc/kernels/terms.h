@@ -1,0 +1,258 @@
+// The terms that an aggregation reduces, one tile of features at a time.
+//
+// GeneralTerm decides everything at run time and covers every case. The others are the common cases with
+// those decisions made at compile time. Each has:
+//   Prefetch(position)            starts loading what AddTo will read there
+//   AddTo(states, row, position)  adds the term to one reduction state per vector; false for padding
+#pragma once
+
+#include "indices.h"
+#include "reductions.h"
+
+namespace jgs {
+namespace {
+
+// Where a tile lies in a row. `count` is less than the tile's width only in the narrow tile.
+struct Strip {
+  int64_t offset, count, head;
+};
+
+template <class Value, int kTileBytes>
+struct Tile {
+  using T = Value;
+  using V = Vector<T, Min(kTileBytes, kVectorBytes) / sizeof(T)>;
+  static constexpr int kVectors = kTileBytes / sizeof(V);
+  static constexpr int kWidth = kTileBytes / sizeof(T);
+  static constexpr bool kIsNarrow = kTileBytes == kNarrowBytes;
+  // Edges to prefetch ahead: about 50 cache lines in flight cover the latency of memory.
+  static constexpr int kAhead = kTileBytes >= 512 ? 8 : kTileBytes >= 256 ? 12 : 24;
+
+  template <class Stored>
+  static JGS_INLINE V Read(const Stored* from, int vector, const void* end) {
+    if constexpr (kIsNarrow) return LoadWithin<V>(from, end);
+    return Load<V>(from + vector * kLanes<V>);
+  }
+
+  static JGS_INLINE void Write(T* to, int vector, V value, int64_t count) {
+    if constexpr (kIsNarrow) return StoreFirst(to, value, count);
+    Store(to + vector * kLanes<V>, value);
+  }
+};
+
+// The strip of an operand with `width` elements in a row.
+template <class Tile, class Stored>
+class Window {
+ public:
+  JGS_INLINE Window(const Array& array, int64_t width, const Strip& strip)
+      : first_(As<Stored>(array) + strip.offset),
+        end_(array.end),
+        width_(width),
+        straddles_((Address(first_, 0) | width * sizeof(Stored)) % Min<int>(kBytes, kLineBytes) != 0) {}
+
+  JGS_INLINE typename Tile::V Read(int64_t index, int vector) const {
+    return Tile::Read(first_ + index * width_, vector, end_);
+  }
+
+  JGS_INLINE void Prefetch(int64_t index) const {
+    const uintptr_t address = Address(first_, index * width_);
+    JGS_UNROLL for (int byte = 0; byte < kBytes; byte += kLineBytes) jgs::Prefetch(address + byte);
+    if (straddles_) jgs::Prefetch(address + kBytes - 1);
+  }
+
+ private:
+  static constexpr int kBytes = Tile::kWidth * sizeof(Stored);
+
+  const Stored* first_;
+  const void* end_;
+  int64_t width_;
+  bool straddles_;  // whether a strip can end in one more cache line than its size needs
+};
+
+// x[source], times one weight for the whole strip if kWeighted.
+template <class Stored, bool kWeighted>
+struct SourceTerm {
+  template <class Tile>
+  struct For {
+    using T = typename Tile::T;
+
+    JGS_INLINE For(const Aggregate& problem, const Strip& strip)
+        : rows(problem.rows),
+          x(problem.term.values, problem.heads * problem.depth, strip),
+          weights(kWeighted ? As<T>(problem.term.factor) + strip.head : nullptr),
+          heads(problem.heads) {}
+
+    JGS_INLINE void Prefetch(int64_t position) const {
+      x.Prefetch(ReadIndex(rows.column, position));
+      if constexpr (kWeighted) jgs::Prefetch(Address(weights, ReadEdge(rows.edge, position) * heads));
+    }
+
+    template <class State>
+    JGS_INLINE bool AddTo(State* states, int64_t, int64_t position) const {
+      const int64_t source = ReadIndex(rows.column, position);
+      if (JGS_UNLIKELY(source >= rows.num_columns)) return false;
+      if constexpr (kWeighted) {
+        const int64_t edge = ReadEdge(rows.edge, position);
+        if (JGS_UNLIKELY(edge >= rows.num_edges)) return false;
+        const T weight = weights[edge * heads];
+        JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Add(x.Read(source, v) * weight);
+      } else {
+        JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Add(x.Read(source, v));
+      }
+      return true;
+    }
+
+    Rows rows;
+    Window<Tile, Stored> x;
+    const T* weights;
+    int64_t heads;
+  };
+};
+
+// weight[edge], as in a segment reduction.
+template <class Stored>
+struct EdgeTerm {
+  template <class Tile>
+  struct For {
+    JGS_INLINE For(const Aggregate& problem, const Strip& strip)
+        : rows(problem.rows), data(problem.term.values, problem.heads, strip) {}
+
+    JGS_INLINE void Prefetch(int64_t position) const { data.Prefetch(ReadEdge(rows.edge, position)); }
+
+    template <class State>
+    JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
+      const Link link = ReadLink(rows, row, position);
+      if (JGS_UNLIKELY(!Exists(rows, link))) return false;
+      JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Add(data.Read(link.edge, v));
+      return true;
+    }
+
+    Rows rows;
+    Window<Tile, Stored> data;
+  };
+};
+
+// x[source] where the row's own value equals best[source]: the gradient of an unweighted max or min.
+struct WinnerTerm {
+  template <class Tile>
+  struct For {
+    using V = typename Tile::V;
+
+    JGS_INLINE For(const Aggregate& problem, const Strip& strip)
+        : rows(problem.rows),
+          x(problem.term.values, problem.heads * problem.depth, strip),
+          own(problem.winners.term.values, problem.heads * problem.depth, strip),
+          best(problem.winners.best, problem.heads * problem.depth, strip) {}
+
+    JGS_INLINE void Prefetch(int64_t position) const {
+      x.Prefetch(ReadIndex(rows.column, position));
+      best.Prefetch(ReadIndex(rows.column, position));
+    }
+
+    template <class State>
+    JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
+      const int64_t source = ReadIndex(rows.column, position);
+      if (JGS_UNLIKELY(source >= rows.num_columns)) return false;
+      JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
+        const V term = x.Read(source, v);
+        states[v].Add(own.Read(row, v) == best.Read(source, v) ? term : V{});
+      }
+      return true;
+    }
+
+    Rows rows;
+    Window<Tile, typename Tile::T> x, own, best;
+  };
+};
+
+struct GeneralTerm {
+  template <class Tile>
+  struct For {
+    using T = typename Tile::T;
+    using V = typename Tile::V;
+    using Vectors = V[Tile::kVectors];
+
+    JGS_INLINE For(const Aggregate& problem, const Strip& strip)
+        : problem(problem),
+          strip(strip),
+          width(problem.heads * problem.depth),
+          is_half(problem.term.values.type != problem.accumulator) {}
+
+    JGS_INLINE void Prefetch(int64_t position) const {
+      const Link link = ReadLink(problem.rows, 0, position);
+      PrefetchProduct(problem.term, link, is_half ? 2 : sizeof(T));
+      if (!problem.winners.best.data) return;
+      PrefetchProduct(problem.winners.term, link, sizeof(T));
+      PrefetchStrip(problem.winners.best, link.At(problem.winners.best_place), sizeof(T));
+    }
+
+    template <class State>
+    JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
+      const Link link = ReadLink(problem.rows, row, position);
+      if (JGS_UNLIKELY(!Exists(problem.rows, link))) return false;
+      Vectors terms;
+      ReadValues(terms, link.At(problem.term.place));
+      Weigh(terms, problem.term.factor, link.edge);
+      // Only sums of floats have winners.
+      if constexpr (std::is_floating_point_v<T> && std::is_same_v<State, Sum::State<V>>) {
+        if (problem.winners.best.data) KeepWinners(terms, link);
+      }
+      JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Add(terms[v]);
+      return true;
+    }
+
+    template <class Stored = T>
+    JGS_INLINE void Read(Vectors& to, const Array& array, int64_t index) const {
+      const Stored* from = As<Stored>(array) + index * width + strip.offset;
+      JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) to[v] = Tile::Read(from, v, array.end);
+    }
+
+    JGS_INLINE void ReadValues(Vectors& to, int64_t index) const {
+      const Array& values = problem.term.values;
+      if constexpr (std::is_same_v<T, float>) {
+        if (values.type == Type::kBF16) return Read<BFloat16>(to, values, index);
+        if (values.type == Type::kF16) return Read<Float16>(to, values, index);
+      }
+      Read(to, values, index);
+    }
+
+    JGS_INLINE void Weigh(Vectors& terms, const Array& factor, int64_t edge) const {
+      if (!factor.data) return;
+      if (problem.depth == 1) {
+        Vectors weights;
+        Read(weights, factor, edge);
+        JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] *= weights[v];
+      } else {
+        const T weight = As<T>(factor)[edge * problem.heads + strip.head];
+        JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] *= weight;
+      }
+    }
+
+    JGS_INLINE void KeepWinners(Vectors& terms, const Link& link) const {
+      const Winners& winners = problem.winners;
+      Vectors entries, best;
+      Read(entries, winners.term.values, link.At(winners.term.place));
+      Weigh(entries, winners.term.factor, link.edge);
+      Read(best, winners.best, link.At(winners.best_place));
+      JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] = entries[v] == best[v] ? terms[v] : V{};
+    }
+
+    JGS_INLINE void PrefetchStrip(const Array& array, int64_t index, int64_t bytes) const {
+      PrefetchRow(Address(As<char>(array), (index * width + strip.offset) * bytes), strip.count * bytes);
+    }
+
+    JGS_INLINE void PrefetchProduct(const Product& product, const Link& link, int64_t bytes) const {
+      PrefetchStrip(product.values, link.At(product.place), bytes);
+      if (!product.factor.data) return;
+      if (problem.depth == 1) return PrefetchStrip(product.factor, link.edge, sizeof(T));
+      jgs::Prefetch(Address(As<T>(product.factor), link.edge * problem.heads + strip.head));
+    }
+
+    const Aggregate& problem;
+    Strip strip;
+    int64_t width;
+    bool is_half;
+  };
+};
+
+}  // namespace
+}  // namespace jgs

@@ -1,0 +1,186 @@
+// A stable counting sort of edges by row, for a batch of independent edge lists.
+//
+// A short list is sorted in one step. Doing that to a long one would miss the cache on every write and need
+// a histogram of all rows for each thread, so it is first dealt into buckets of neighbouring rows:
+//   jgs_cpu_bucket_count  counts each bucket's edges in each chunk of the list
+//   jgs_cpu_bucket_fill   copies each chunk's edges to their buckets, in order
+//   jgs_cpu_order         sorts each bucket, which now fits the cache
+// The last bucket takes the padding.
+#include <algorithm>
+
+#include "handler.h"
+
+namespace jgs {
+namespace {
+
+// Sorting an edge takes about as long as touching this much memory does.
+constexpr int64_t kBytesPerEdge = 64;
+
+struct Record {
+  int32_t row, column, edge;
+};
+constexpr int64_t kRecordFields = 3;
+
+// The operands rows and columns, [batch, E], and their split into buckets of 2^shift rows.
+struct Lists {
+  Lists(Buffers& buffers, int64_t num_rows, int64_t shift) : num_rows(num_rows), shift(shift) {
+    const Buffer buffer = buffers.Operand();
+    batch = Extent(buffer, 0);
+    num_edges = Extent(buffer, 1);
+    RequireCount(num_rows, "the number of rows");
+    RequireCount(num_edges, "the number of edges");
+    Require(0 <= shift && shift <= 31 && num_rows > 0 && num_edges > 0, "the buckets");
+    rows = Data<int32_t>(buffer, Type::kS32, batch * num_edges, "rows");
+    columns = OptionalData<int32_t>(buffers.Operand(), Type::kS32, batch * num_edges, "columns");
+    buckets = CeilDiv(num_rows, int64_t{1} << shift) + 1;
+  }
+
+  int64_t Bucket(int32_t row) const { return uint32_t(row) < num_rows ? row >> shift : buckets - 1; }
+
+  Record Read(int64_t list, int64_t edge) const {
+    const int64_t index = list * num_edges + edge;
+    return {rows[index], columns ? columns[index] : 0, int32_t(edge)};
+  }
+
+  int64_t ChunkStart(int64_t chunk, int64_t chunks) const { return num_edges * chunk / chunks; }
+
+  int64_t Workers(const ffi::ThreadPool& pool) const {
+    return CountWorkers(pool, batch * (num_edges + num_rows), kBytesPerEdge);
+  }
+
+  const int32_t *rows, *columns;
+  int64_t batch, num_edges, num_rows, shift, buckets;
+};
+
+ffi::Future HandleCount(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                        int64_t num_rows, int64_t shift) {
+  Buffers buffers(operands, results);
+  const Lists shared(buffers, num_rows, shift);
+  const Buffer result = buffers.Result();
+  const int64_t chunks = Extent(result, 1);
+  int32_t* counts = Data<int32_t>(result, Type::kS32, shared.batch * chunks * shared.buckets, "counts");
+  return RunTasks(pool, shared.Workers(pool), shared.batch * chunks, 0, [=](int64_t task, void*) {
+    const Lists lists = shared;
+    const int64_t chunk = task % chunks, end = lists.ChunkStart(chunk + 1, chunks);
+    const int32_t* rows = lists.rows + task / chunks * lists.num_edges;
+    int32_t* count = counts + task * lists.buckets;
+    std::fill_n(count, lists.buckets, 0);
+    for (int64_t edge = lists.ChunkStart(chunk, chunks); edge < end; ++edge)
+      ++count[lists.Bucket(rows[edge])];
+  });
+}
+
+ffi::Future HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       int64_t num_rows, int64_t shift) {
+  Buffers buffers(operands, results);
+  const Lists shared(buffers, num_rows, shift);
+  const Buffer operand = buffers.Operand();
+  const int64_t batch = shared.batch, chunks = Extent(operand, 1), buckets = shared.buckets;
+  const int32_t* counts = Data<int32_t>(operand, Type::kS32, batch * chunks * buckets, "counts");
+  Record* records =
+      Data<Record>(buffers.Result(), Type::kS32, batch * shared.num_edges * kRecordFields, "records");
+  int32_t* starts = Data<int32_t>(buffers.Result(), Type::kS32, batch * buckets, "bucket starts");
+  return RunTasks(pool, shared.Workers(pool), batch * chunks, buckets * sizeof(uint32_t),
+                  [=](int64_t task, void* scratch) {
+                    const Lists lists = shared;
+                    const int64_t list = task / chunks, chunk = task % chunks;
+                    uint32_t* cursor = static_cast<uint32_t*>(scratch);
+                    uint32_t total = 0;
+                    for (int64_t bucket = 0; bucket < buckets; ++bucket) {
+                      for (int64_t other = 0; other < chunks; ++other) {
+                        if (other == chunk) cursor[bucket] = total;
+                        total += counts[(list * chunks + other) * buckets + bucket];
+                      }
+                    }
+                    if (chunk == 0) std::copy_n(cursor, buckets, starts + list * buckets);
+                    Record* out = records + list * lists.num_edges;
+                    const int64_t end = lists.ChunkStart(chunk + 1, chunks);
+                    for (int64_t edge = lists.ChunkStart(chunk, chunks); edge < end; ++edge) {
+                      const Record record = lists.Read(list, edge);
+                      const uint32_t position = cursor[lists.Bucket(record.row)]++;
+                      if (position < lists.num_edges) out[position] = record;
+                    }
+                  });
+}
+
+struct Ordering {
+  int32_t *start, *stop, *row, *column, *edge;
+
+  Ordering Of(const Lists& lists, int64_t list) const {
+    const int64_t rows = list * lists.num_rows, edges = list * lists.num_edges;
+    return {start + rows, stop + rows, row + edges, column ? column + edges : nullptr, edge + edges};
+  }
+};
+
+// Sorts the records at `begin <= k < end` into the same positions. Those outside the rows are padding.
+template <class Read>
+void Sort(Read read, int64_t begin, int64_t end, int64_t first_row, int64_t last_row, int32_t num_rows,
+          Ordering out) {
+  const auto is_padding = [=](int32_t row) {
+    return uint64_t(row - first_row) >= uint64_t(last_row - first_row);
+  };
+  std::fill(out.stop + first_row, out.stop + last_row, 0);
+  for (int64_t position = begin; position < end; ++position) {
+    const int32_t row = read(position).row;
+    if (!is_padding(row)) ++out.stop[row];
+  }
+  // Each row's `stop` is its cursor, and ends where it should.
+  int32_t padding = int32_t(begin);
+  for (int64_t row = first_row; row < last_row; ++row) {
+    const int32_t count = out.stop[row];
+    out.start[row] = out.stop[row] = padding;
+    padding += count;
+  }
+  for (int64_t position = begin; position < end; ++position) {
+    Record record = read(position);
+    int32_t target;
+    if (is_padding(record.row)) {
+      target = padding++;
+      record = {num_rows, -1, record.edge};
+    } else {
+      target = out.stop[record.row]++;
+    }
+    out.row[target] = record.row;
+    out.edge[target] = record.edge;
+    if (out.column) out.column[target] = record.column;
+  }
+}
+
+ffi::Future HandleOrder(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                        int64_t num_rows, int64_t shift) {
+  Buffers buffers(operands, results);
+  const Lists lists(buffers, num_rows, shift);
+  const int64_t batch = lists.batch, num_edges = lists.num_edges, buckets = lists.buckets;
+  const auto* records =
+      OptionalData<Record>(buffers.Operand(), Type::kS32, batch * num_edges * kRecordFields, "records");
+  const auto* starts =
+      Data<int32_t>(buffers.Operand(), Type::kS32, records ? batch * buckets : 0, "bucket starts");
+  const auto result = [&](int64_t size) {
+    return Data<int32_t>(buffers.Result(), Type::kS32, batch * size, "the ordering");
+  };
+  const Ordering out{result(num_rows), result(num_rows), result(num_edges),
+                     result(lists.columns ? num_edges : 0), result(num_edges)};
+  if (!records) {
+    return RunTasks(pool, lists.Workers(pool), batch, 0, [=](int64_t list, void*) {
+      const auto read = [lists, list](int64_t edge) { return lists.Read(list, edge); };
+      Sort(read, 0, num_edges, 0, num_rows, int32_t(num_rows), out.Of(lists, list));
+    });
+  }
+  return RunTasks(pool, lists.Workers(pool), batch * buckets, 0, [=](int64_t task, void*) {
+    const int64_t list = task / buckets, bucket = task % buckets;
+    const int64_t begin = std::clamp<int64_t>(starts[task], 0, num_edges);
+    const int64_t end =
+        bucket + 1 < buckets ? std::clamp<int64_t>(starts[task + 1], begin, num_edges) : num_edges;
+    const auto read = [own = records + list * num_edges](int64_t position) { return own[position]; };
+    Sort(read, begin, end, std::min(bucket << shift, num_rows), std::min((bucket + 1) << shift, num_rows),
+         int32_t(num_rows), out.Of(lists, list));
+  });
+}
+
+}  // namespace
+}  // namespace jgs
+
+#define JGS_SORT_BINDING .RemainingArgs().RemainingRets().Attr<int64_t>("num_rows").Attr<int64_t>("shift")
+JGS_HANDLER(jgs_cpu_bucket_count, jgs::HandleCount, JGS_SORT_BINDING);
+JGS_HANDLER(jgs_cpu_bucket_fill, jgs::HandleFill, JGS_SORT_BINDING);
+JGS_HANDLER(jgs_cpu_order, jgs::HandleOrder, JGS_SORT_BINDING);

@@ -1,0 +1,128 @@
+// What the handlers hand to the kernels. jgs/_structure.py gives the meaning of every array.
+//
+// Plain data only: code built for different instruction sets includes this file, and the linker would keep
+// an arbitrary one of the copies of an inline function.
+#pragma once
+
+#include <cstdint>
+
+namespace jgs {
+
+enum class Type { kF16, kBF16, kF32, kF64, kS32, kS64, kU32, kU64 };
+enum class Reduce { kSum, kMean, kMax, kMin };  // in the order of REDUCTIONS in cpu.py
+enum class Score { kGat, kGatv2, kDot };        // in the order of SCORES in cpu.py
+enum class Place { kSource, kDestination, kEdge };
+
+// A row-major operand; `data` is null if it is absent.
+struct Array {
+  const void* data;
+  const void* end;
+  Type type;
+};
+
+// An ordering. Nothing is assumed about the values in its arrays.
+struct Rows {
+  const int32_t* start;
+  const int32_t* stop;
+  const int32_t* column;  // null for segment ids
+  const int32_t* edge;    // null if positions are in the caller's order
+  int64_t num_rows, num_columns, num_edges;
+};
+
+// values[place, head, d] * factor[edge, head], where `factor` is optional.
+struct Product {
+  Array values;
+  Place place;
+  Array factor;
+};
+
+// A term counts where `term` equals `best`. Without `best`, all terms count.
+struct Winners {
+  Product term;
+  Array best;
+  Place best_place;
+};
+
+// Columns in each panel of the matrix that follows an aggregation; PANEL_WIDTH in cpu.py.
+constexpr int64_t kPanelWidth = 32;
+
+struct Aggregate {
+  Rows rows;
+  Product term;
+  Winners winners;
+  int64_t heads, depth;
+  Reduce reduce;
+  Type accumulator, out_type;
+  const void* empty_value;
+  const void* panels;  // [panels, depth, kPanelWidth] to multiply the rows by, or null
+  int64_t out_width;
+  void* out;
+  void* ties;  // null unless they are counted
+};
+
+struct EdgeDot {
+  const int32_t* source;  // null without `a`
+  const int32_t* destination;
+  const int32_t* edge;  // null if positions are in the caller's order
+  int64_t num_sources, num_destinations, num_edges;
+  Array a, b;
+  Winners winners;
+  int64_t heads, depth;
+  int64_t element_bytes;
+  void* out;
+};
+
+// Attention's depth is a multiple of this; DEPTH_MULTIPLE in cpu.py.
+constexpr int64_t kDepthMultiple = 8;
+
+// Attention's passes each accumulate three arrays over the rows of an ordering:
+//   kForward         the result, the largest score, and the sum of exp(score - largest)
+//   kToDestinations  the gradients of query and att, and sum(cotangent * out)
+//   kToSources       the gradients of key and value, and nothing
+enum class Pass { kForward, kToDestinations, kToSources };
+constexpr int kPassOutputs = 3;
+
+struct Attention {
+  Rows rows;
+  Pass pass;
+  Score score;
+  double constant;
+  int64_t heads, depth;
+  Array key, value, query, att, features, bias, scale;
+  Array out, lse, cotangent;
+  Array expected;  // sum(cotangent * out), which kToDestinations leaves for kToSources
+  void* outputs[kPassOutputs];
+  int64_t output_widths[kPassOutputs];
+  void *features_gradient, *bias_gradient, *scale_gradient;  // written by kToDestinations
+};
+
+// Whole rows or, if `carry` is set, the positions `begin <= k < end` of one long row.
+struct RowTask {
+  int64_t first_row, last_row;
+  int64_t begin, end;
+  void* carry;
+};
+
+// `walk` finishes whole rows and leaves a piece's state in its carry; `merge` finishes a row from the
+// carries of its pieces, which lie `carry_bytes` apart. Each worker has its own `scratch`.
+template <class Problem>
+struct RowKernel {
+  void (*walk)(const Problem&, const RowTask&, void* scratch);
+  void (*merge)(const Problem&, int64_t row, const char* carries, int64_t pieces, void* scratch);
+  int64_t carry_bytes, scratch_bytes;
+};
+
+struct Kernels {
+  const char* instruction_set;
+  RowKernel<Aggregate> (*aggregate)(const Aggregate&);
+  RowKernel<Attention> (*attention)(const Attention&);
+  void (*edge_dot)(const EdgeDot&, int64_t begin, int64_t end);
+};
+
+// kernels/kernels.cc is compiled once for each of these.
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+// The best that this machine runs and JGS_CPU_ISA allows.
+const Kernels& ChosenKernels();
+
+}  // namespace jgs

@@ -1,0 +1,119 @@
+// Splits an ordering into tasks, for every kernel that walks rows.
+//
+// Short rows go in blocks with about the same number of edges. A long row is cut into pieces at fixed
+// distances from its start, and whichever thread finishes the last piece merges all of them in order. So
+// the order of a row's arithmetic depends on that row alone, never on the number of threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "parallel.h"
+#include "problems.h"
+
+namespace jgs {
+
+class RowSchedule {
+ public:
+  // Long enough that a merge costs nothing beside its pieces, and short enough to balance 16 threads on
+  // half a million edges. Changing it changes the rounding of longer rows.
+  static constexpr int64_t kPieceEdges = 4096;
+  // Keeps a block's output in the second-level cache for kernels that pass over it more than once.
+  static constexpr int64_t kBlockRows = 384;
+  // Enough tasks that the last ones to finish leave the other workers idle only briefly.
+  static constexpr int64_t kTasksPerWorker = 8;
+
+  RowSchedule(const Rows& rows, int64_t workers, int64_t carry_bytes) : carry_bytes_(carry_bytes) {
+    const int64_t wanted = workers == 1 ? 1 : workers * kTasksPerWorker;
+    const int64_t block_edges = std::min(kPieceEdges, CeilDiv(rows.num_edges, wanted));
+    const int64_t block_rows = std::min(kBlockRows, CeilDiv(rows.num_rows, wanted));
+    for (int64_t row = 0; row < rows.num_rows;) {
+      const int64_t begin = std::clamp<int64_t>(rows.start[row], 0, rows.num_edges);
+      const int64_t end = std::clamp<int64_t>(rows.stop[row], begin, rows.num_edges);
+      // Rows that do not overlap have fewer pieces than this; the limit bounds the carries of those that do.
+      if (end - begin > kPieceEdges && pieces_ <= 2 * rows.num_edges / kPieceEdges) {
+        Cut(row++, begin, end);
+        continue;
+      }
+      const int64_t last =
+          FindBlockEnd(rows, row, std::min(row + block_rows, rows.num_rows), begin + block_edges);
+      tasks_.push_back({{row, last, 0, rows.num_edges, nullptr}, nullptr, 0});
+      row = last;
+    }
+    carries_.reset(new char[pieces_ * carry_bytes]);
+  }
+
+  int64_t size() const { return tasks_.size(); }
+
+  template <class Problem>
+  void Run(const RowKernel<Problem>& kernel, const Problem& problem, int64_t index, void* scratch) {
+    auto [task, hub, piece] = tasks_[index];
+    if (hub) task.carry = Carry(piece);
+    kernel.walk(problem, task, scratch);
+    if (hub && hub->finished.fetch_add(1, std::memory_order_acq_rel) == hub->pieces - 1) {
+      kernel.merge(problem, task.first_row, Carry(hub->first_piece), hub->pieces, scratch);
+    }
+  }
+
+ private:
+  struct Hub {
+    int64_t first_piece, pieces;
+    std::atomic<int64_t> finished{0};
+  };
+
+  struct Entry {
+    RowTask task;
+    Hub* hub;
+    int64_t piece;
+  };
+
+  // The end of the block that starts at `row`: the first later row, up to `limit`, that runs past `position`.
+  // A row ends no later than the next one starts, so no long row gets into a block.
+  static int64_t FindBlockEnd(const Rows& rows, int64_t row, int64_t limit, int64_t position) {
+    const auto fits = [&](int64_t candidate) {
+      return (candidate + 1 < rows.num_rows ? rows.start[candidate + 1] : rows.stop[candidate]) <= position;
+    };
+    if (fits(limit - 1)) return limit;
+    int64_t low = row + 1;
+    while (low < limit) {
+      const int64_t middle = (low + limit) / 2;
+      if (fits(middle)) {
+        low = middle + 1;
+      } else {
+        limit = middle;
+      }
+    }
+    return low;
+  }
+
+  void Cut(int64_t row, int64_t begin, int64_t end) {
+    Hub& hub = hubs_.emplace_back();
+    hub.first_piece = pieces_;
+    hub.pieces = CeilDiv(end - begin, kPieceEdges);
+    for (; begin < end; begin += kPieceEdges) {
+      tasks_.push_back({{row, row + 1, begin, std::min(begin + kPieceEdges, end), nullptr}, &hub, pieces_++});
+    }
+  }
+
+  char* Carry(int64_t piece) { return carries_.get() + piece * carry_bytes_; }
+
+  std::vector<Entry> tasks_;
+  std::deque<Hub> hubs_;
+  int64_t pieces_ = 0;
+  int64_t carry_bytes_;
+  std::unique_ptr<char[]> carries_;
+};
+
+// `bytes` is about how much memory the kernel touches for each edge and each row.
+template <class Problem>
+ffi::Future RunRows(ffi::ThreadPool& pool, const Problem& problem, RowKernel<Problem> kernel, int64_t bytes) {
+  const int64_t workers = CountWorkers(pool, problem.rows.num_edges + problem.rows.num_rows, bytes);
+  auto schedule = std::make_shared<RowSchedule>(problem.rows, workers, kernel.carry_bytes);
+  return RunTasks(pool, workers, schedule->size(), kernel.scratch_bytes,
+                  [=](int64_t task, void* scratch) { schedule->Run(kernel, problem, task, scratch); });
+}
+
+}  // namespace jgs

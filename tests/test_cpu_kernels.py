@@ -1,0 +1,260 @@
+"""The C++ kernels where the suite of all back ends cannot see them: tiles, pieces, threads and bad indices."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jgs._backends import cpu, cpu_library
+from jgs._structure import AttentionInputs, Edges, Ordering, Score, Winners
+
+PIECE_EDGES = 4096  # RowSchedule::kPieceEdges
+# One below, at and above the widths of vectors and tiles, and rows of several tiles.
+WIDTHS = (1, 3, 7, 8, 9, 16, 17, 31, 32, 63, 64, 100, 128, 129, 300)
+
+
+@pytest.fixture(autouse=True)
+def _x64():
+    with jax.enable_x64(True):
+        yield
+
+
+def numpy_order(rows, columns, num_rows):
+    keys = np.where((rows >= 0) & (rows < num_rows), rows, num_rows)
+    edge = np.argsort(keys, kind="stable")
+    bounds = np.searchsorted(keys[edge], np.arange(num_rows + 1))
+    column = None if columns is None else np.where(keys < num_rows, columns, -1)[edge]
+    return jax.tree.map(np.int32, Ordering(bounds[:-1], bounds[1:], keys[edge], column, edge))
+
+
+@functools.cache
+def make_edges(hub_edges=0, other_edges=150):
+    """Shuffled edges with padding and empty rows. Destination 2 and source 1 each get `hub_edges` more."""
+    rng = np.random.default_rng(0)
+    num_sources, num_destinations = 23, 29
+    senders = rng.integers(0, num_sources, other_edges + 2 * hub_edges, np.int32)
+    receivers = rng.integers(1, num_destinations - 2, len(senders), np.int32)
+    receivers[:hub_edges], senders[hub_edges : 2 * hub_edges] = 2, 1
+    senders[-5:] = receivers[-5:] = -1
+    senders[0], receivers[0] = num_sources - 1, num_destinations - 1  # reads the end of every array
+    shuffle = rng.permutation(len(senders))
+    senders, receivers = senders[shuffle], receivers[shuffle]
+    forward, backward = (
+        numpy_order(receivers, senders, num_destinations),
+        numpy_order(senders, receivers, num_sources),
+    )
+    return Edges(
+        senders=senders,
+        receivers=receivers,
+        in_degree=forward.stop - forward.start,
+        out_degree=backward.stop - backward.start,
+        by_destination=forward,
+        by_source=backward,
+        num_sources=num_sources,
+        num_destinations=num_destinations,
+        prepared=True,
+    )
+
+
+def hub_edges():
+    return make_edges(hub_edges=2 * PIECE_EDGES + 5)
+
+
+def small_integers(seed, shape, dtype=np.float32):
+    """Values whose sums are exact in any order and whose maxima tie."""
+    low = 0 if np.dtype(dtype).kind == "u" else -3
+    return np.random.default_rng(seed).integers(low, 4, shape).astype(dtype)
+
+
+def run(kernel, *operands, **options):
+    return jax.tree.map(np.asarray, jax.jit(functools.partial(kernel, **options))(*operands))
+
+
+def aggregate(edges, x, weight=None, winners=None, *, reduce="sum", count_ties=False):
+    dtype = (weight if x is None else x).dtype
+    options = {"reduce": reduce, "empty_value": 7, "count_ties": count_ties, "dtype": dtype}
+    return run(cpu.aggregate, edges, x, weight, winners, **options)
+
+
+def products(x, weight, nodes):
+    gathered = 1.0 if x is None else x.astype(np.float64)[nodes]
+    return gathered * (1.0 if weight is None else weight.astype(np.float64)[..., None])
+
+
+def keep_winners(edges, terms, winners):
+    if winners is None:
+        return terms
+    x_at, best_at = (edges.senders, edges.receivers)[:: -1 if winners.flipped else 1]
+    return np.where(products(winners.x, winners.weight, x_at) == winners.best[best_at], terms, 0)
+
+
+def reduce_rows(terms, rows, num_rows, reduce, empty=7):
+    groups = (terms[rows == row] for row in range(num_rows))
+    return np.stack(
+        [getattr(np, reduce)(group, 0) if len(group) else np.full(terms.shape[1:], empty) for group in groups]
+    )
+
+
+def check_aggregate(edges, x, weight=None, winners=None, *, reduce="sum", count_ties=False):
+    out, ties = aggregate(edges, x, weight, winners, reduce=reduce, count_ties=count_ties)
+    terms = keep_winners(edges, products(x, weight, edges.senders), winners)
+    expected = reduce_rows(terms, edges.receivers, edges.num_destinations, reduce)
+    np.testing.assert_array_equal(out.astype(np.float64), expected.astype(out.dtype).astype(np.float64))
+    if count_ties:
+        counts = reduce_rows(terms == expected[edges.receivers], edges.receivers, len(out), "sum", empty=0)
+        np.testing.assert_array_equal(ties[edges.in_degree > 0], counts[edges.in_degree > 0])
+
+
+def check_edge_dot(edges, a, b, winners=None):
+    terms = keep_winners(
+        edges, products(a, None, edges.senders) * products(b, None, edges.receivers), winners
+    )
+    expected = np.where(edges.receivers[:, None] >= 0, terms.sum(-1), 0)
+    np.testing.assert_array_equal(
+        run(cpu.edge_dot, edges, a, b, winners, dtype=b.dtype).astype(np.float64), expected
+    )
+
+
+def operands(edges, heads, depth, dtype=np.float32):
+    """Arrays on the sources, the edges and the destinations."""
+    return (
+        small_integers(1, (edges.num_sources, heads, depth), dtype),
+        small_integers(2, (edges.num_edges, heads), dtype),
+        small_integers(3, (edges.num_destinations, heads, depth), dtype),
+    )
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_widths(width):
+    edges = make_edges()
+    x, weight, y = operands(edges, 1, width)
+    x_by_head, data, y_by_head = operands(edges, width, 1)
+    check_aggregate(edges, x, reduce="mean")
+    check_aggregate(edges, x, weight)
+    check_aggregate(edges, None, data)
+    check_aggregate(edges, x_by_head, data, reduce="min")
+    check_aggregate(edges, x, reduce="max", count_ties=True)
+    check_aggregate(edges.T, y, None, Winners(x, None, y, flipped=True))
+    check_edge_dot(edges, x, y)
+    check_edge_dot(edges, None, y_by_head)
+
+
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, np.float16, np.float64, np.int32, np.int64, np.uint32, np.uint64]
+)
+def test_types(dtype):
+    edges = make_edges()
+    for heads, depth in ((1, 3), (2, 70)):
+        x, weight, y = operands(edges, heads, depth, dtype)
+        check_aggregate(edges, x, weight)
+        check_aggregate(edges, x, reduce="max")
+    check_aggregate(edges, None, weight, reduce="min")
+    check_edge_dot(edges, x, y)
+    check_edge_dot(edges, None, y[:, :1, :1])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_every_half_value_is_read_and_rounded_exactly(dtype):
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(1, 1, -1)
+    rows = np.zeros(1, np.int32)
+    ordering = numpy_order(rows, rows, 1)
+    edges = Edges(rows, rows, rows + 1, rows + 1, ordering, ordering, 1, 1, prepared=True)
+    for factor in (1.0, 1.5, -0.3):  # exact; ties and overflow; subnormal results
+        with np.errstate(all="ignore"):
+            exact = values.astype(np.float32) * np.float32(factor)
+            expected = exact.astype(dtype).astype(np.float32)
+            # XLA's threads flush subnormal float32 values to zero.
+            normal = ~(
+                np.minimum(np.abs(exact), np.abs(values.astype(np.float32))) < np.finfo(np.float32).tiny
+            )
+        out, _ = aggregate(edges, values, np.full((1, 1), factor, np.float32))
+        np.testing.assert_array_equal(out.astype(np.float32)[normal], expected[normal])
+
+
+@pytest.mark.parametrize(("heads", "depth"), [(3, 1), (2, 41)])
+@pytest.mark.parametrize("flipped", [False, True])
+def test_winners(heads, depth, flipped):
+    edges = make_edges()
+    x, weight, y = operands(edges, heads, depth)
+    winners = Winners(y, weight, x, flipped=True) if flipped else Winners(x, weight, y)
+    check_aggregate(edges, x + 1, weight + 1, winners)
+    check_edge_dot(edges, x + 1, y + 1, winners)
+    if depth == 1:
+        check_aggregate(edges, None, weight + 1, dataclasses.replace(winners, x=None))
+        check_edge_dot(edges, None, y + 1, dataclasses.replace(winners, x=None))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+def test_hubs(reduce):
+    edges = hub_edges()
+    x, weight, _ = operands(edges, 1, 35)
+    check_aggregate(edges, x, weight, reduce=reduce, count_ties=reduce in ("max", "min"))
+    check_aggregate(edges, x.astype(jnp.bfloat16), reduce=reduce)
+
+
+@pytest.mark.parametrize("reduce", ["max", "min"])
+def test_nan_survives_from_any_piece_of_a_hub(reduce):
+    edges = hub_edges()
+    in_hub = np.flatnonzero(edges.receivers == 2)
+    data = small_integers(0, (edges.num_edges, 4))
+    data[in_hub[[0, PIECE_EDGES, -1]], [0, 1, 2]] = np.nan
+    check_aggregate(edges, None, data, reduce=reduce)
+
+
+def test_padding_inside_rows_is_not_counted():
+    edges = hub_edges()
+    ordering = edges.by_destination
+    dropped = (ordering.column == 3) | (ordering.row == 5)
+    receivers = edges.receivers.copy()
+    receivers[ordering.edge[dropped]] = -1
+    ordering = ordering._replace(column=np.where(dropped, -1, ordering.column))
+    edges = dataclasses.replace(edges, receivers=receivers, by_destination=ordering)
+    x, weight, _ = operands(edges, 1, 35)
+    weight[receivers < 0] = np.nan
+    check_aggregate(edges, x, weight, reduce="mean")
+    check_aggregate(edges, None, weight, reduce="max")
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "dtype"),
+    [(1, 1, np.float32), (35, 41, np.float32), (600, 64, np.float32), (9, 19, np.float64)],
+)
+def test_matmul(depth, width, dtype):
+    edges = hub_edges() if depth == 35 else make_edges()
+    x, weight, _ = operands(edges, 1, depth, dtype)
+    kernel = small_integers(4, (depth, width), dtype)
+    out = run(
+        cpu.aggregate_matmul, edges, x, weight, kernel, reduce="sum", precision=jax.lax.Precision.DEFAULT
+    )
+    rows = reduce_rows(products(x, weight, edges.senders), edges.receivers, len(out), "sum", empty=0)
+    np.testing.assert_array_equal(out, rows[:, 0] @ kernel)
+
+
+@pytest.mark.parametrize(
+    ("shape", "num_rows", "has_columns"),
+    [
+        ((1,), 1, True),
+        ((2, 3, 50), 7, True),
+        ((2, 40_000), 1000, True),
+        ((70_000,), 3, False),
+        ((40_000,), 1 << 17, True),
+    ],
+)
+def test_order(shape, num_rows, has_columns):
+    rng = np.random.default_rng(0)
+    rows, columns = rng.integers(-1, num_rows + 2, (2, *shape), np.int32)
+    rows[..., 1:3] = np.array([-(2**31), 2**31 - 1])[: shape[-1] - 1]
+    ordering = run(cpu.order, rows, columns if has_columns else None, num_rows=num_rows)
+    for index in np.ndindex(shape[:-1]):
+        expected = numpy_order(rows[index], columns[index] if has_columns else None, num_rows)
+        jax.tree.map(
+            lambda got, want, index=index: np.testing.assert_array_equal(got[index], want), ordering, expected
+        )
