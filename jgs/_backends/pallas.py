@@ -67,6 +67,13 @@ class Pallas:
                 stack.enter_context(jax.sharding.use_abstract_mesh(mesh.update(abstract_device=gpu)))
             yield
 
+    def _fit(self, split: plan.RowPlan) -> plan.RowPlan:
+        """Unrolling gains nothing in the interpreter, and compiling it is most of the cost there."""
+        if not self.interpret:
+            return split
+        walk, merge = dataclasses.replace(split.walk, unroll=1), dataclasses.replace(split.merge, unroll=1)
+        return dataclasses.replace(split, walk=walk, merge=merge)
+
     def aggregate(
         self,
         edges: Edges,
@@ -87,7 +94,13 @@ class Pallas:
         )
         split = plan.for_rows(edges.num_destinations, edges.num_edges, *view.shape, view.itemsize)
         results = spmm.spmm(
-            _rows(edges), edges.num_sources, operands, spec, dtype, plan=split, interpret=self.interpret
+            _rows(edges),
+            edges.num_sources,
+            operands,
+            spec,
+            dtype,
+            plan=self._fit(split),
+            interpret=self.interpret,
         )
         out, *ties = (result.reshape(len(result), *view.given_shape) for result in results)
         return out, ties[0] if ties else None
@@ -120,7 +133,7 @@ class Pallas:
             inputs,
             score,
             dtype=accumulator(inputs.key.dtype),
-            plan=_attention_plan(edges, inputs),
+            plan=self._fit(_attention_plan(edges, inputs)),
             interpret=self.interpret,
         )
 
@@ -138,7 +151,7 @@ class Pallas:
                 summary,
                 score,
                 by_source=side is not edges,
-                plan=_attention_plan(side, inputs),
+                plan=self._fit(_attention_plan(side, inputs)),
                 interpret=self.interpret,
             )
         for name in gradients.keys() & {"features", "bias", "scale"}:
@@ -169,7 +182,9 @@ class Pallas:
             spmm.Operands(x, None if weight is None else weight[..., None], edges.in_degree, matrix=kernel),
             spmm.Spec(reduce, accumulator(x.dtype)),
             precision,
-            plan=plan.for_matmul(edges.num_destinations, edges.num_edges, len(kernel), x.dtype.itemsize),
+            plan=self._fit(
+                plan.for_matmul(edges.num_destinations, edges.num_edges, len(kernel), x.dtype.itemsize)
+            ),
             interpret=self.interpret,
         )
 

@@ -1,0 +1,41 @@
+"""Settings and fixtures for the whole suite."""
+
+import os
+
+# Eight virtual CPU devices for the sharding tests; several test processes can share one GPU.
+os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from jgs import _backends
+
+ON_GPU = jax.default_backend() == "gpu"
+if not ON_GPU:
+    # Compiling is nearly all of the suite's time.
+    jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", help="comma-separated back ends for the tests that run on each one")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames and not any(
+        "backend" in marker.args[0] for marker in metafunc.definition.iter_markers("parametrize")
+    ):
+        chosen = metafunc.config.getoption("backends")
+        metafunc.parametrize("backend", chosen.split(",") if chosen else _backends.names(), indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """Each registered back end, with its device as the default. One that needs a missing GPU is skipped."""
+    name = request.param
+    platform = "cpu" if name in ("cpu", "pallas_interpret") else _backends.default_platform()
+    if platform == "cpu" and name in ("pallas", "triton"):
+        pytest.skip(f"backend={name!r} needs an NVIDIA GPU")
+    with jax.default_device(jax.devices(platform)[0]):
+        yield name
