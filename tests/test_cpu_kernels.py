@@ -258,3 +258,250 @@ def test_order(shape, num_rows, has_columns):
         jax.tree.map(
             lambda got, want, index=index: np.testing.assert_array_equal(got[index], want), ordering, expected
         )
+
+
+def attention_inputs(edges, kind, heads, depth, per_edge, dtype=np.float32):
+    rng = np.random.default_rng(5)
+    width = 1 if kind == "gat" else depth
+
+    def draw(count, last, present=True):
+        return rng.normal(size=(count, heads, last)).astype(dtype) if present else None
+
+    return AttentionInputs(
+        key=draw(edges.num_sources, width),
+        value=draw(edges.num_sources, depth, kind != "gatv2"),
+        query=draw(edges.num_destinations, width),
+        att=draw(1, depth, kind == "gatv2"),
+        features=draw(edges.num_edges, width, per_edge),
+        bias=draw(edges.num_edges, 1, per_edge),
+        scale=draw(edges.num_edges, 1, per_edge),
+    )
+
+
+SLOPE = 0.25
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def attend_and_pull_back(edges, inputs, cotangent, kind):
+    out, lse = cpu.attend(edges, inputs, score=Score(kind, SLOPE))
+    return out, lse, cpu.attend_backward(edges, inputs, out, lse, cotangent, score=Score(kind, SLOPE))
+
+
+def numpy_attention(edges, inputs, kind):
+    """Also right for complex inputs, whose imaginary parts then carry a derivative."""
+    key, value, query, att, features, bias, scale = inputs
+    features = 0 if features is None else features
+    shifted, query = key[edges.senders] + features, query[edges.receivers]
+    if kind == "dot":
+        scores, messages = SLOPE * (shifted * query).sum(-1, keepdims=True), value[edges.senders] + features
+    else:
+        scores = (shifted + query) * np.where((shifted + query).real > 0, 1, SLOPE)
+        scores = scores if kind == "gat" else (att * scores).sum(-1, keepdims=True)
+        messages = (value if kind == "gat" else key)[edges.senders]
+    weights = np.exp(scores + (0 if bias is None else bias))
+    terms = weights * (1 if scale is None else scale) * messages
+    sums, totals = (
+        reduce_rows(each, edges.receivers, edges.num_destinations, "sum", 0) for each in (terms, weights)
+    )
+    return sums / np.where(totals == 0, 1, totals)
+
+
+def check_attention(edges, kind, heads, depth, per_edge, dtype=np.float32):
+    rng = np.random.default_rng(6)
+    inputs = attention_inputs(edges, kind, heads, depth, per_edge, dtype)
+    cotangent = rng.normal(size=(edges.num_destinations, heads, depth)).astype(dtype)
+    out, _, gradients = jax.tree.map(np.asarray, attend_and_pull_back(edges, inputs, cotangent, kind))
+    tolerance = 200 * np.finfo(dtype).eps
+    exact = jax.tree.map(np.float64, inputs)
+    np.testing.assert_allclose(out, numpy_attention(edges, exact, kind), rtol=tolerance, atol=tolerance)
+    for name, gradient in gradients._asdict().items():
+        if gradient is None:
+            continue
+        direction = rng.normal(size=getattr(exact, name).shape)
+        moved = numpy_attention(
+            edges, exact._replace(**{name: getattr(exact, name) + 1e-30j * direction}), kind
+        )
+        error = (gradient * direction).sum() - (moved.imag * cotangent).sum() * 1e30
+        assert abs(error) < tolerance * np.linalg.norm(gradient * direction), name
+
+
+@pytest.mark.parametrize("kind", ["gat", "gatv2", "dot"])
+def test_attention(kind):
+    check_attention(make_edges(), kind, heads=9, depth=16, per_edge=False)
+    check_attention(hub_edges(), kind, heads=2, depth=3, per_edge=True)
+    check_attention(make_edges(), kind, heads=5, depth=17, per_edge=True, dtype=np.float64)
+
+
+def test_attention_with_infinite_and_huge_scores_in_pieces_of_a_hub():
+    edges = hub_edges()
+    in_hub = np.flatnonzero(edges.receivers == 2)
+    inputs = attention_inputs(edges, "gat", heads=5, depth=8, per_edge=False)
+    bias = np.zeros((edges.num_edges, 5, 1), np.float32)
+    bias[in_hub, 0] = bias[in_hub[:-1], 1] = -np.inf
+    bias[in_hub[PIECE_EDGES + 1], 2:, 0] = 1e30, np.inf, np.nan
+    out, lse = run(cpu.attend, edges, inputs._replace(bias=bias), score=Score("gat", SLOPE))
+    values = inputs.value[edges.senders[in_hub]]
+    expected = [np.zeros(8), values[-1, 1], values[PIECE_EDGES + 1, 2], *np.full((2, 8), np.nan)]
+    np.testing.assert_array_equal(out[2], expected)
+    np.testing.assert_array_equal(lse[2, [0, 2, 3, 4], 0], np.float32([np.inf, 1e30, np.nan, np.nan]))
+
+
+@jax.jit
+def call_every_row_kernel(edges, x, weight, y, inputs):
+    options = {"empty_value": 0, "dtype": x.dtype}
+    winners = Winners(x, weight, y)
+    return {
+        "sum": cpu.aggregate(edges, x, weight, None, reduce="sum", count_ties=False, **options),
+        "max": cpu.aggregate(edges, x, None, None, reduce="max", count_ties=True, **options)[0],
+        "segments": cpu.aggregate(edges, None, weight, None, reduce="mean", count_ties=False, **options),
+        "winners": cpu.aggregate(edges, x, weight, winners, reduce="sum", count_ties=False, **options),
+        "flipped": cpu.aggregate(
+            edges.T, y, None, Winners(x, None, y).T, reduce="sum", count_ties=False, **options
+        ),
+        "matmul": cpu.aggregate_matmul(
+            edges, x, weight, x[:, 0].T, reduce="sum", precision=jax.lax.Precision.DEFAULT
+        ),
+        "attention": attend_and_pull_back(edges, inputs, y, "dot"),
+    }, cpu.edge_dot(edges, x, y, winners, dtype=x.dtype)
+
+
+def row_kernel_results(edges):
+    rng = np.random.default_rng(7)
+    arrays = [rng.normal(size=array.shape).astype(np.float32) for array in operands(edges, 1, 130)]
+    results = call_every_row_kernel(edges, *arrays, attention_inputs(edges, "dot", 1, 130, per_edge=True))
+    return jax.tree.map(np.asarray, results)
+
+
+def with_orderings(edges, change):
+    return dataclasses.replace(
+        edges, by_destination=change(edges.by_destination), by_source=change(edges.by_source)
+    )
+
+
+@pytest.mark.parametrize("field", ["start", "stop", "row", "column", "edge"])
+def test_garbage_in_an_ordering_stays_in_bounds(field):
+    """Beyond returning finite numbers, this is for the sanitizers to judge."""
+    rng = np.random.default_rng(8)
+    edges = hub_edges()
+    extremes = [-(2**31), -1, 0, 22, 23, 28, 29, edges.num_edges - 1, edges.num_edges, 2**31 - 1]
+
+    def spoil(ordering):
+        garbage = rng.choice(np.int32(extremes), len(getattr(ordering, field)))
+        return ordering._replace(**{field: garbage})
+
+    edges = with_orderings(edges, spoil)
+    results, _ = row_kernel_results(edges)
+    is_marked = edges.by_destination.stop < edges.by_destination.start
+    for out in (results["sum"][0], results["max"], results["matmul"], results["attention"][0]):
+        assert np.isfinite(out[~is_marked]).all()
+        assert np.isnan(out[is_marked]).all()
+
+
+def test_a_false_promise_of_order_gives_nan_everywhere():
+    edges = with_orderings(
+        hub_edges(), lambda each: each._replace(start=each.start * 0, stop=each.stop * 0 - 1)
+    )
+    results, _ = row_kernel_results(edges)
+    assert all(np.isnan(out).all() for out in jax.tree.leaves(results))
+
+
+def test_handlers_refuse_operands_of_the_wrong_size():
+    edges = make_edges()
+    x, _, _ = operands(edges, 1, 3)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"wrong shape.* for x"):
+        aggregate(edges, x[:-1])
+
+
+def digests():
+    """Of the aggregations, and of everything."""
+    results = row_kernel_results(hub_edges())
+    aggregations = [results[0][name] for name in ("sum", "max", "segments", "winners", "flipped")]
+    return [
+        hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(each))).hexdigest()
+        for each in (aggregations, results)
+    ]
+
+
+def run_python(code, **environment):
+    """The words that `code` prints in a new process, where this module can be imported."""
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": path, "JAX_PLATFORMS": "cpu", **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.mark.skipif(
+    len(getattr(os, "sched_getaffinity", lambda _: [])(0)) < 2, reason="needs two cores, on Linux"
+)
+def test_one_thread_gives_the_same_bits_as_many():
+    confine = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    assert run_python(f"{confine}; import test_cpu_kernels as t; print(*t.digests())") == digests()
+
+
+def check_instruction_set():
+    """One case of each kind of code that depends on the width of a vector."""
+    with jax.enable_x64(True):
+        test_widths(3)
+        test_widths(100)
+        test_every_half_value_is_read_and_rounded_exactly(np.float16)
+        test_every_half_value_is_read_and_rounded_exactly(jnp.bfloat16)
+        test_matmul(35, 41, np.float32)
+        check_attention(make_edges(), "gatv2", heads=9, depth=16, per_edge=False)
+        check_attention(make_edges(), "dot", heads=3, depth=8, per_edge=False, dtype=np.float64)
+    print(cpu_library.instruction_set(), digests()[0])
+
+
+@pytest.mark.parametrize("name", cpu_library.INSTRUCTION_SETS[:-1])
+def test_lesser_instruction_sets_are_right_and_aggregate_to_the_same_bits(name):
+    rank = cpu_library.INSTRUCTION_SETS.index
+    if rank(name) >= rank(cpu_library.instruction_set()):
+        pytest.skip(f"the other tests run on {cpu_library.instruction_set()}, the best that this machine has")
+    printed = run_python("import test_cpu_kernels as t; t.check_instruction_set()", JGS_CPU_ISA=name)
+    assert printed == [name, digests()[0]]
+
+
+@pytest.fixture
+def unloaded(monkeypatch):
+    monkeypatch.setattr(cpu_library, "_outcome", None)
+    return monkeypatch
+
+
+def test_a_missing_library_is_explained(unloaded):
+    unloaded.delenv("JGS_CPU_LIBRARY", raising=False)
+    unloaded.setattr(cpu_library, "FILE_NAME", "never_built.so")
+    assert "without a C++ compiler" in cpu.unavailable("cpu")
+    with pytest.raises(RuntimeError, match="install GCC or Clang"):
+        cpu_library.instruction_set()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("JGS_CPU_LIBRARY", "no/such/file", "not a file"),
+        ("JGS_CPU_LIBRARY", __file__, "cannot be loaded"),
+        ("JGS_CPU_ISA", "sse", "JGS_CPU_ISA is 'sse'"),
+    ],
+    ids=["absent", "not a library", "unknown instruction set"],
+)
+def test_bad_settings_are_explained(unloaded, name, value, message):
+    unloaded.setenv(name, value)
+    assert message in cpu.unavailable("cpu")
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "message"),
+    [
+        ("jaxlib.version.__version__", "0.9.9", "Upgrade jaxlib"),
+        ("jgs._backends.cpu_library.ABI_VERSION", 0, "another version of jgs"),
+    ],
+)
+def test_a_library_that_does_not_fit_is_refused(unloaded, target, value, message):
+    unloaded.setattr(target, value)
+    assert message in cpu.unavailable("cpu")
+
+
+def test_other_platforms_are_refused():
+    assert "CPU only" in cpu.unavailable("cuda")

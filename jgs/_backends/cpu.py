@@ -5,7 +5,7 @@ that an aggregation gathers is read in a half type; the others are converted her
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,11 @@ _DIRECT_SORT_EDGES = 1 << 15
 _BUCKET_BITS = 8
 # by at most this many tasks.
 _SORT_CHUNKS = 64
+
+# Fusing saves writing the aggregated rows and reading them back, which is slow once they outgrow the caches,
+_FUSED_MATMUL_LEAST_BYTES = 4 << 20
+# but reads the whole matrix for each tile of rows, which is fast only from the second-level cache.
+_FUSED_MATRIX_MOST_BYTES = 256 << 10
 
 _ABSENT = np.zeros(0, np.int32)
 
@@ -90,6 +95,15 @@ def aggregate(
     return out, ties
 
 
+def fusion_pays(edges: Edges, x: Array, kernel: Array) -> bool:
+    wide = accumulator(x.dtype)
+    aggregated_bytes = edges.num_destinations * kernel.shape[0] * wide.itemsize
+    return (
+        aggregated_bytes >= _FUSED_MATMUL_LEAST_BYTES
+        and kernel.size * wide.itemsize <= _FUSED_MATRIX_MOST_BYTES
+    )
+
+
 def aggregate_matmul(
     edges: Edges, x: Array, weight: Array | None, kernel: Array, *, reduce: Reduce, precision: lax.Precision
 ) -> Array:
@@ -122,6 +136,86 @@ def edge_dot(edges: Edges, a: Array | None, b: Array, winners: Winners | None, *
         flipped=winners is not None and winners.flipped,
     )
     return out.astype(dtype)
+
+
+def attend(edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, Array]:
+    depth = _messages(inputs).shape[-1]
+    inputs = _widen(inputs, score)
+    like = ShapeDtypeStruct((edges.num_destinations, *_messages(inputs).shape[1:]), inputs.key.dtype)
+    per_head = like.update(shape=(*like.shape[:2], 1))
+    out, largest, total = _attention_pass("attend", edges, inputs, score, [like, per_head, per_head])
+    return out[..., :depth], jnp.where(total == 0, jnp.inf, largest + jnp.log(total))
+
+
+def attend_backward(
+    edges: Edges, inputs: AttentionInputs, out: Array, lse: Array, cotangent: Array, *, score: Score
+) -> AttentionInputs:
+    padded = _widen(inputs, score)
+    wide = padded.key.dtype
+    out, cotangent = (_pad_last(array.astype(wide), DEPTH_MULTIPLE) for array in (out, cotangent))
+    like = jax.tree.map(lambda array: ShapeDtypeStruct(array.shape, wide), padded)
+    # The kernel never visits padding, nor any edge after a false `sorted=True`.
+    ordering = edges.by_destination
+    assert ordering is not None
+    unvisited = jnp.where(jnp.any(ordering.stop < ordering.start), jnp.nan, 0).astype(wide)
+    per_edge = [like.features, like.bias, like.scale]
+    query, att, expected, features, bias, scale = _attention_pass(
+        "attend_to_destinations",
+        edges,
+        padded,
+        score,
+        [like.query, None if like.att is None else like.query, ShapeDtypeStruct(lse.shape, wide), *per_edge],
+        [lse, cotangent, out],
+        {
+            3 + place: jnp.full(each.shape, unvisited)
+            for place, each in enumerate(per_edge)
+            if each is not None
+        },
+    )
+    key, value, _ = _attention_pass(
+        "attend_to_sources", edges.T, padded, score, [like.key, like.value, None], [lse, cotangent, expected]
+    )
+    gradients = AttentionInputs(key, value, query, att, features, bias, scale)
+    return jax.tree.map(lambda gradient, given: gradient[..., : given.shape[-1]], gradients, inputs)
+
+
+def _messages(inputs: AttentionInputs) -> Array:
+    return inputs.key if inputs.value is None else inputs.value
+
+
+def _widen(inputs: AttentionInputs, score: Score) -> AttentionInputs:
+    """Converts to the accumulator's type and pads every depth to whole vectors; zeros change no score."""
+    deep = ("value",) if score.kind == "gat" else ("key", "value", "query", "att", "features")
+    arrays = _cast(accumulator(inputs.key.dtype), *inputs)
+    return AttentionInputs._make(
+        _pad_last(array, DEPTH_MULTIPLE) if array is not None and name in deep else array
+        for name, array in zip(inputs._fields, arrays, strict=True)
+    )
+
+
+def _attention_pass(
+    name: str,
+    edges: Edges,
+    inputs: AttentionInputs,
+    score: Score,
+    results: Sequence[ShapeDtypeStruct | None],
+    saved: Sequence[Array] = (),
+    initial: Mapping[int, Array] | None = None,
+) -> list[Any]:
+    reads_edges = any(array is not None for array in (inputs.features, inputs.bias, inputs.scale))
+    _, heads, depth = _messages(inputs).shape
+    return _call(
+        name,
+        results,
+        [*_row_operands(edges.by_destination, reads_edges), *inputs, *saved],
+        initial,
+        num_columns=edges.num_sources,
+        num_edges=edges.num_edges,
+        heads=heads,
+        depth=depth,
+        score=SCORES.index(score.kind),
+        constant=np.float64(score.constant),
+    )
 
 
 def _aggregate(
@@ -188,11 +282,14 @@ def _call(
     name: str,
     results: Sequence[ShapeDtypeStruct | None],
     operands: Sequence[Array | np.ndarray | None],
-    aliases: dict[int, int] | None = None,
+    initial: Mapping[int, Array] | None = None,
     **attributes: Any,
 ) -> list[Any]:
-    """Calls a handler. None stands for an absent operand or result."""
+    """Calls a handler. None is an absent operand or result; `initial` gives results to update in place."""
     cpu_library.load()
+    initial = initial or {}
+    aliases = {len(operands) + place: result for place, result in enumerate(initial)}
+    operands = [*operands, *initial.values()]
     absent = ShapeDtypeStruct(_ABSENT.shape, _ABSENT.dtype)
     call = jax.ffi.ffi_call(
         f"jgs_cpu_{name}",
