@@ -9,19 +9,22 @@ import numpy as np
 from jgs.datasets._dataset import COUNT_LIMIT, Dataset, check_count
 from jgs.datasets._layout import Layout, Options, find_layout, names_both_ends
 from jgs.datasets._rows import (
+    SPREADSHEET_ERROR,
     is_number,
     split,
     without_filler,
     without_first_lines,
 )
 from jgs.datasets._table import Table
-from jgs.datasets._text import as_weights, fault, line_at
+from jgs.datasets._text import NUMBER, as_weights, fault, line_at
 
 _DEFAULT_COMMENTS = "#%"
 _SNAP_SIZES = re.compile(rb"^#\s*Nodes:\s*(\d+)\s+Edges:\s*(\d+)", re.MULTILINE)
 # SNAP gives the sizes within its first few lines.
 _SNAP_SIZES_WITHIN_BYTES = 1 << 16
-_MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# Weights with a decimal point and with a decimal comma, thousands grouped or not.
+_WITH_POINT = re.compile(rf"{NUMBER}|[-+]?[1-9]\d{{0,2}}(?:,\d{{3}})+(?:\.\d*)?")
+_WITH_COMMA = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)(?:,\d+)?(?:[eE][-+]?\d+)?")
 _NAMES_HINT = "Correct it, or pass ids='names' if ids are text."
 
 
@@ -64,7 +67,7 @@ def _claimed_sizes(original: bytes, path: Path, options: Options) -> tuple[int, 
 
 def _check_comments_are_not_edges(original: bytes, path: Path, layout: Layout, skip_rows: int) -> None:
     """Refuses to drop a line such as `#jax,#python` from a file of named nodes."""
-    for match in re.finditer(rb"\n[ \t]*([#%][^\s#%].*)", b"\n" + original):
+    for match in re.finditer(rf"\n[ \t]*([#%](?!{SPREADSHEET_ERROR})[^\s#%].*)".encode(), b"\n" + original):
         fields = split(match[1].decode(), layout.delimiter)
         if len(fields) != len(layout.first_row.fields) or names_both_ends(fields):
             continue
@@ -74,9 +77,8 @@ def _check_comments_are_not_edges(original: bytes, path: Path, layout: Layout, s
 
 
 def _named_nodes(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    ends = [
-        table.convert(table.frame[column].to_numpy(), str, "node id") for column in table.layout.columns[:2]
-    ]
+    spellings = [table.spellings(column) for column in table.layout.columns[:2]]
+    ends = [(codes, table.convert(codes, fields, _name, "node id")) for codes, fields in spellings]
     names = sorted({name for _, values in ends for name in values})
     node_of_name = {name: node for node, name in enumerate(names)}
     edge_index = np.stack(
@@ -88,6 +90,12 @@ def _named_nodes(table: Table) -> tuple[np.ndarray, np.ndarray]:
         if repeated.any():
             raise table.fault(int(repeated.argmax()), "repeats the header, as in joined files. Remove it.")
     return edge_index, np.array(names)
+
+
+def _name(field: str) -> str:
+    if field.startswith("#") and re.fullmatch(SPREADSHEET_ERROR, field[1:]):
+        raise ValueError(f"has the spreadsheet error {field} for a node. Correct it.")
+    return field
 
 
 def _numbered_nodes(table: Table, ids: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -109,11 +117,10 @@ def _numbered_nodes(table: Table, ids: str) -> tuple[np.ndarray, np.ndarray | No
 
 
 def _integers(table: Table, column: int) -> np.ndarray:
-    fields = table.frame[column].to_numpy()
-    if fields.dtype.kind == "i":
-        return fields
-    codes, values = table.convert(fields, _integer, "node id")
-    return np.array(values, np.int64)[codes]
+    if (values := table.numbers(column, "i")) is not None:
+        return values
+    codes, fields = table.spellings(column)
+    return np.array(table.convert(codes, fields, _integer, "node id"), np.int64)[codes]
 
 
 def _integer(field: str) -> int:
@@ -129,15 +136,15 @@ def _integer(field: str) -> int:
 
 
 def _weights(table: Table) -> np.ndarray:
-    values = table.frame[table.layout.columns[2]].to_numpy()
-    if values.dtype.kind == "O":
-        fields = {field.strip() for field in table.pandas.unique(values)}
-        # A comma is decimal if no weight has a point and one, such as 0,5, can mean nothing else.
-        decimal_comma = not any("." in field for field in fields) and any(
-            "," in field and not _MAY_BE_THOUSANDS.fullmatch(field) for field in fields
-        )
-        codes, distinct = table.convert(values, lambda field: _weight(field, decimal_comma), "weight")
-        values = np.array(distinct)[codes]
+    column = table.layout.columns[2]
+    values = table.numbers(column, "iuf")
+    # Semicolons come from places where 1.250 is a thousand and more. A fraction rules that out.
+    if values is None or (
+        table.layout.delimiter == ";"
+        and values.dtype.kind == "f"
+        and not (abs(values[values != 0]) < 1).any()
+    ):
+        values = _weights_from_spelling(table, column)
     weights = as_weights(values)
     finite = np.isfinite(weights)
     if not finite.all():
@@ -145,11 +152,25 @@ def _weights(table: Table) -> np.ndarray:
     return weights
 
 
-def _weight(field: str, decimal_comma: bool) -> float:
-    spelling = field.replace(",", ".") if decimal_comma else field
-    if not is_number(spelling):
-        raise ValueError(
-            f"has the weight {field!r}. Write a plain number, with no unit or thousands separator, "
-            "or pass columns=(source, destination) to leave weights out."
-        )
-    return float(spelling)
+def _weights_from_spelling(table: Table, column: int) -> np.ndarray:
+    """Reads weights by the decimal mark that one of them proves, as 0,5 does and 1,250 does not."""
+    codes, fields = table.spellings(column)
+    point = any(_WITH_POINT.fullmatch(field) and not _WITH_COMMA.fullmatch(field) for field in fields)
+    comma = any(_WITH_COMMA.fullmatch(field) and not _WITH_POINT.fullmatch(field) for field in fields)
+
+    def weight(field: str) -> float:
+        if not (_WITH_COMMA if comma and not point else _WITH_POINT).fullmatch(field):
+            raise ValueError(
+                f"has the weight {field!r}. Write a plain number such as 1250.5, "
+                "or pass columns=(source, destination) to leave weights out."
+            )
+        if comma and not point:
+            return float(field.replace(".", "").replace(" ", "").replace(",", "."))
+        if not point and ("," in field or ("." in field and table.layout.delimiter == ";")):
+            raise ValueError(
+                f"has the weight {field!r}, whose separator may mark thousands or decimals. "
+                "Export weights with no thousands separator, and not with exactly three decimals."
+            )
+        return float(field.replace(",", ""))
+
+    return np.array(table.convert(codes, fields, weight, "weight"))[codes]

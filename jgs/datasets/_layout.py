@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from jgs.datasets._rows import WHITESPACE, Row, is_number, sample_rows, split
+from jgs.datasets._rows import WHITESPACE, Row, count_numbered, is_number, sample_rows, split
 from jgs.datasets._text import fault
 
 # Headings, in lower case and without punctuation. The ends may carry "node", "id" and the like.
@@ -128,9 +128,8 @@ def _split_off_header(
     )
     if options.header:
         return rows[first_full], rows[first_full + 1 :]
-    numbered = sum(row.starts_with_two_numbers for row in rows)
     most_title_lines = 0 if options.ids == "names" else _MOST_TITLE_LINES
-    if numbered and first_numbered <= most_title_lines and 2 * numbered >= len(rows) - first_numbered:
+    if count_numbered(rows) and first_numbered <= most_title_lines:
         return _header_above_numbers(rows[:first_numbered], rows[first_numbered], path), rows[first_numbered:]
     if _is_header_above_names(rows[first_full], rows[first_full + 1 :], path):
         return rows[first_full], rows[first_full + 1 :]
@@ -148,6 +147,10 @@ def _is_worded_header(row: Row, below: list[Row]) -> bool:
 
 
 def _header_above_numbers(above: list[Row], first_edge: Row, path: Path) -> Row | None:
+    # Titles do not chain as edges between named nodes do.
+    full = [row for row in above if len(row.fields) == len(first_edge.fields)]
+    if any(set(one.filled) & set(other.filled) for one, other in itertools.combinations(full, 2)):
+        raise _title_or_edge(full[0], first_edge, path)
     if above and len(above[-1].fields) == len(first_edge.fields):
         headings = above[-1].filled
         if len(headings) > 1 and not any(map(is_number, headings)):

@@ -16,6 +16,8 @@ _DELIMITERS = ("\t", ";", ",", "|", WHITESPACE)
 _SAMPLE_LINES = 500
 # No edge needs a longer line, and the csv module refuses much longer fields.
 _LONGEST_SPLIT_LINE = 100_000
+# What follows the "#" in a spreadsheet's failed cell, which must not pass for a comment.
+SPREADSHEET_ERROR = r"(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|SPILL|VALUE)!)"
 _IS_NUMBER = re.compile(NUMBER).fullmatch
 
 
@@ -47,6 +49,12 @@ def is_number(field: str) -> bool:
     return _IS_NUMBER(field) is not None
 
 
+def count_numbered(rows: list[Row]) -> int:
+    """Counts the rows that start with two numbers; 0 unless most do, from the first such row on."""
+    numbered = [index for index, row in enumerate(rows) if row.starts_with_two_numbers]
+    return len(numbered) if numbered and 2 * len(numbered) >= len(rows) - numbered[0] else 0
+
+
 def without_first_lines(text: bytes, count: int) -> bytes:
     """Empties the first lines. Line numbers stay."""
     *skipped, rest = text.split(b"\n", count)
@@ -56,10 +64,11 @@ def without_first_lines(text: bytes, count: int) -> bytes:
 def without_filler(text: bytes, comments: str) -> bytes:
     """Empties comments and rows of nothing but delimiters. Line numbers stay."""
     markers = "|".join(map(re.escape, comments)) or "(?!)"
-    filler = rf"\n(?:[ \t]*(?:{markers}).*|(?:[ \t,;|]|\"\")+(?=\n))"
+    filler = rf"\n(?:[ \t]*(?:{markers})(?!{SPREADSHEET_ERROR}).*|(?:[ \t,;|]|\"\")+(?=\n))"
     text = re.sub(filler.encode(), b"\n", b"\n" + text)[1:]
     if "#" in comments and b"#" in text:  # after numbers only, since a name may hold the character
-        text = re.sub(rb"(?m)^([ \t]*\d+[ \t,;|]+\d[-+.\deE \t,;|]*?)[ \t]+#.*", rb"\1", text)
+        remark = rf"(?m)^([ \t]*\d+[ \t,;|]+\d[-+.\deE \t,;|]*?)[ \t]+#(?!{SPREADSHEET_ERROR}).*"
+        text = re.sub(remark.encode(), rb"\1", text)
     return text
 
 
@@ -92,11 +101,11 @@ def sample_rows(text: bytes, delimiter: str | None) -> tuple[str, list[Row]]:
         for candidate in ([delimiter] if delimiter else _DELIMITERS)
     }
 
-    def merit(candidate: str) -> tuple[int, bool]:
+    def merit(candidate: str) -> tuple[int, float]:
         rows = samples[candidate]
-        numbered = sum(row.starts_with_two_numbers for row in rows)
-        splits_most = 2 * sum(len(row.filled) > 1 for row in rows) >= len(rows)
-        return numbered, splits_most
+        share_split = sum(len(row.filled) > 1 for row in rows) / max(len(rows), 1)
+        # Past a half, more is no better: spaces also split titles and names.
+        return count_numbered(rows), min(share_split, 0.5)
 
     best = max(samples, key=merit)
     return best, samples[best]

@@ -22,21 +22,23 @@ class Table:
         self.path, self.layout = path, layout
         self.text = without_first_lines(text, layout.first_row.line - 1)
 
-        self.frame = self._parse(as_text=layout.columns[:2] if layout.named else ())
-        if max(layout.columns) >= self.frame.shape[1]:
+        self._named_columns = layout.columns[:2] if layout.named else ()
+        self._frame = self._parse(as_text=self._named_columns)
+        if max(layout.columns) >= self._frame.shape[1]:
             raise self.fault(0, f"has no field at position {max(layout.columns)}. Correct it, or columns=.")
         # pandas reads on to the next quote, however many edges lie between.
-        if b'"' in self.text and len(self.frame) != sum(1 for _ in lines(self.text)):
+        if b'"' in self.text and len(self._frame) != sum(1 for _ in lines(self.text)):
             raise self._misshapen_row("a quoted field spans lines")
-        # Whatever pandas did not take for integer ids or float weights is judged from its spelling.
-        kinds = ("O" if layout.named else "i",) * 2 + ("iuf",)
-        unclear = tuple(
-            column
-            for column, kind in zip(layout.columns, kinds, strict=False)
-            if self.frame[column].dtype.kind not in kind
-        )
-        if unclear:
-            self.frame = self._parse(as_text=unclear + (layout.columns[:2] if layout.named else ()))
+
+    def numbers(self, column: int, kinds: str) -> np.ndarray | None:
+        """Returns a column if pandas read it as one of these NumPy kinds."""
+        return self._frame[column].to_numpy() if self._frame[column].dtype.kind in kinds else None
+
+    def spellings(self, column: int) -> tuple[np.ndarray, list[str]]:
+        """Returns each row's index into a column's distinct fields, and those fields."""
+        frame = self._frame if column in self._named_columns else self._parse(as_text=(column,))
+        codes, distinct = self.pandas.factorize(frame[column].to_numpy())
+        return codes, [field.strip() for field in distinct]
 
     def _parse(self, as_text: tuple[int, ...]) -> Any:
         try:
@@ -76,17 +78,14 @@ class Table:
         row = self.row(index)
         return fault(self.path, row.line, f"{row.quoted} {cause}")
 
-    def convert(
-        self, fields: np.ndarray, convert: Callable[[str], Any], what: str
-    ) -> tuple[np.ndarray, list]:
-        """Converts each distinct field once. Returns the values, after each row's index into them."""
-        codes, distinct = self.pandas.factorize(fields)
+    def convert(self, codes: np.ndarray, fields: list[str], convert: Callable[[str], Any], what: str) -> list:
+        """Converts the fields from `spellings`. A `ValueError` is reported at the field's first line."""
         values = []
-        for code, field in enumerate(distinct):
+        for code, field in enumerate(fields):
             try:
-                if not field.strip():
+                if not field:
                     raise ValueError(f"has no {what}. The line is incomplete, or the file truncated.")
-                values.append(convert(field.strip()))
+                values.append(convert(field))
             except ValueError as error:
                 raise self.fault(int((codes == code).argmax()), str(error)) from None
-        return codes, values
+        return values

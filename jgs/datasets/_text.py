@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import unicodedata
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -96,4 +97,5 @@ def _as_utf8(data: bytes, path: Path) -> bytes:
         except UnicodeDecodeError:
             text = data.decode("latin-1")
     # Joined files have byte-order marks inside; word processors bring the other two.
-    return text.replace("\ufeff", "").replace("\u00a0", " ").replace("\u2212", "-").encode()
+    text = text.replace("\ufeff", "").replace("\u00a0", " ").replace("\u2212", "-")
+    return unicodedata.normalize("NFC", text).encode()
