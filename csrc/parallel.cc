@@ -9,7 +9,7 @@ namespace jgs {
 namespace {
 
 // Waking a thread takes tens of microseconds, which is about the time that touching this much takes.
-constexpr double kBytesPerWorker = 1 << 20;
+constexpr double kBytesPerWorker = 2 << 20;
 // The index handling of an edge or a row takes about as long as touching this much.
 constexpr int64_t kOverheadBytes = 64;
 

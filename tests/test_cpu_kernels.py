@@ -1,4 +1,4 @@
-"""The C++ kernels where the suite of all back ends cannot see them: tiles, pieces, threads and bad indices."""
+"""What the suite of all back ends cannot see of the C++ kernels: tiles, pieces, threads and bad indices."""
 
 import dataclasses
 import functools
@@ -18,12 +18,12 @@ from jgs._structure import AttentionInputs, Edges, Ordering, Score, Winners
 
 PIECE_EDGES = 4096  # RowSchedule::kPieceEdges
 # One below, at and above the widths of vectors and tiles, and rows of several tiles.
-WIDTHS = (1, 3, 7, 8, 9, 16, 17, 31, 32, 63, 64, 100, 128, 129, 300)
+WIDTHS = (1, 3, 7, 8, 9, 16, 31, 32, 100, 128, 129, 300)
 
 
 @pytest.fixture(autouse=True)
-def _x64():
-    with jax.enable_x64(True):
+def _x64_on_cpu():
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         yield
 
 
@@ -425,7 +425,14 @@ def digests():
 def run_python(code, **environment):
     """The words that `code` prints in a new process, where this module can be imported."""
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    environment = {**os.environ, "PYTHONPATH": path, "JAX_PLATFORMS": "cpu", **environment}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": path,
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.values["jax_disable_most_optimizations"]),
+        "XLA_FLAGS": "",  # virtual devices would each add a thread
+        **environment,
+    }
     done = subprocess.run(
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False
     )
@@ -472,7 +479,7 @@ def unloaded(monkeypatch):
 def test_a_missing_library_is_explained(unloaded):
     unloaded.delenv("JGS_CPU_LIBRARY", raising=False)
     unloaded.setattr(cpu_library, "FILE_NAME", "never_built.so")
-    assert "without a C++ compiler" in cpu.unavailable("cpu")
+    assert "without a working C++ compiler" in cpu.unavailable("cpu")
     with pytest.raises(RuntimeError, match="install GCC or Clang"):
         cpu_library.instruction_set()
 

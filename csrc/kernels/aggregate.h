@@ -71,6 +71,7 @@ void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typena
     const Span span(problem.rows, task, row);
     int64_t count = span.end - span.begin;
     typename Reduction::template State<typename Tile::V> states[Tile::kVectors];
+    JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Reset();
     for (int64_t position = span.begin; position < span.end; ++position) {
       term.Prefetch(Min(position + Tile::kAhead, last_position));
       if (JGS_UNLIKELY(!term.AddTo(states, row, position))) --count;
@@ -210,6 +211,7 @@ struct Aggregator {
     const Target<T> target = RowTarget(problem, row, scratch);
     for (int64_t offset = 0; offset < width; offset += kLanes<V>) {
       typename Reduction::template State<V> state;
+      state.Reset();
       int64_t count = 0;
       for (int64_t piece = 0; piece < pieces; ++piece) {
         const Target<T> carry = CarryTarget<T>(problem, carries + piece * CarryBytes<T>(problem));
@@ -238,12 +240,16 @@ RowKernel<Aggregate> ChooseReduction(const Aggregate& problem) {
 
 RowKernel<Aggregate> ChooseAggregate(const Aggregate& problem) {
   switch (problem.accumulator) {
+    case Type::kF32: return ChooseReduction<float>(problem);
     case Type::kF64: return ChooseReduction<double>(problem);
+#ifdef __AVX512F__
+    default: return avx2_kernels.aggregate(problem);  // integers are not worth compiling again
+#else
     case Type::kS32: return ChooseReduction<int32_t>(problem);
     case Type::kS64: return ChooseReduction<int64_t>(problem);
     case Type::kU32: return ChooseReduction<uint32_t>(problem);
-    case Type::kU64: return ChooseReduction<uint64_t>(problem);
-    default: return ChooseReduction<float>(problem);
+    default: return ChooseReduction<uint64_t>(problem);
+#endif
   }
 }
 

@@ -8,7 +8,7 @@ namespace jgs {
 namespace {
 
 // Calls `compute(link, out)` for the edges that exist, and zeroes the results of the others.
-template <class Compute>
+template <bool kMasked, class Compute>
 JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, Compute compute) {
   const int64_t row_bytes = problem.heads * problem.depth * problem.element_bytes;
   const int64_t out_bytes = problem.heads * problem.element_bytes;
@@ -20,14 +20,20 @@ JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, 
   };
   char* out = static_cast<char*>(problem.out);
   for (int64_t position = begin; position < end; ++position) {
-    const int64_t later = Min(position + ahead, end - 1);
-    const Link next = read(later);
-    if (problem.a.data) PrefetchRow(Address(As<char>(problem.a), next.source * row_bytes), row_bytes);
+    const Link next = read(Min(position + ahead, end - 1));
+    const auto prefetch = [&](const Array& array, Place place) JGS_LAMBDA {
+      if (array.data) PrefetchRow(Address(As<char>(array), next.At(place) * row_bytes), row_bytes);
+    };
+    prefetch(problem.a, Place::kSource);
+    if constexpr (kMasked) {
+      prefetch(problem.winners.term.values, problem.winners.term.place);
+      prefetch(problem.winners.best, problem.winners.best_place);
+    }
     // Reordered edges are grouped by destination, so `b` streams and the results are scattered.
     if (problem.edge) {
       PrefetchRow(Address(out, next.edge * out_bytes), out_bytes);
     } else {
-      PrefetchRow(Address(As<char>(problem.b), next.destination * row_bytes), row_bytes);
+      prefetch(problem.b, Place::kDestination);
     }
     const Link link = read(position);
     if (JGS_UNLIKELY(link.edge >= problem.num_edges)) continue;
@@ -43,7 +49,7 @@ JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, 
 template <int kUnitBytes>
 void GatherInUnits(const EdgeDot problem, int64_t begin, int64_t end) {
   const int64_t bytes = problem.heads * problem.element_bytes, last = bytes - kUnitBytes;
-  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+  ForEachEdge<false>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
     using Unit = Vector<char, kUnitBytes>;
     const char* from = As<char>(problem.b) + link.destination * bytes;
     for (int64_t byte = 0; byte < last; byte += kUnitBytes) Store(to + byte, Load<Unit>(from + byte));
@@ -86,13 +92,13 @@ void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
   };
 
   if (depth == 1) {
-    return ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+    return ForEachEdge<kMasked>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
       for (int64_t head = 0; head < heads; head += kStep) {
         StoreFirst(reinterpret_cast<T*>(to) + head, products(link, head, head, false), heads - head);
       }
     });
   }
-  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+  ForEachEdge<kMasked>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
     for (int64_t head = 0; head < heads; ++head) {
       const auto at = [&](int64_t offset) JGS_LAMBDA { return products(link, head, offset, true); };
       const int64_t stop = (head + 1) * depth;

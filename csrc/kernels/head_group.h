@@ -76,10 +76,15 @@ struct HeadGroup {
   template <class Step>
   JGS_INLINE V SumOverDepth(Step step) const {
     V sums[kHeads];
-    JGS_UNROLL for (int head = 0; head < kHeads; ++head) {
-      sums[head] = V{};
-      if (head >= count) continue;
-      ForEachVectorOf(head, [&](int64_t, int64_t at) JGS_LAMBDA { sums[head] = step(at, sums[head]); });
+    const auto sum_head = [&](int64_t head) JGS_LAMBDA {
+      V sum{};
+      if (head < count) ForEachVectorOf(head, [&](int64_t, int64_t at) JGS_LAMBDA { sum = step(at, sum); });
+      sums[head] = sum;
+    };
+    if constexpr (kDepth != 0) {
+      JGS_UNROLL for (int head = 0; head < kHeads; ++head) sum_head(head);
+    } else {
+      for (int head = 0; head < kHeads; ++head) sum_head(head);
     }
     return SumEach(sums);
   }

@@ -1,5 +1,5 @@
-// The reductions, on one vector: the initial `value` is the identity, and `Add` takes in a term, or a
-// partial result together with its number of ties.
+// The reductions, on one vector: `Reset` sets the identity, and `Add` takes in a term, or a partial result
+// together with its number of ties. With constructors instead, GCC would build arrays of states in memory.
 #pragma once
 
 #include "simd.h"
@@ -12,8 +12,9 @@ struct Sum {
 
   template <class V>
   struct State {
-    V value{};
+    V value;
 
+    JGS_INLINE void Reset() { value = V{}; }
     JGS_INLINE void Add(V term, Integers<V> = Integers<V>{}) { value += term; }
   };
 };
@@ -29,8 +30,13 @@ struct Extreme {
     static constexpr T kIdentity = kLargest ? (Limits::has_infinity ? -kInfinity<T> : Limits::min())
                                             : (Limits::has_infinity ? kInfinity<T> : Limits::max());
 
-    V value = Splat<V>(kIdentity);
-    Integers<V> ties{};
+    V value;
+    Integers<V> ties;
+
+    JGS_INLINE void Reset() {
+      value = Splat<V>(kIdentity);
+      ties = Integers<V>{};
+    }
 
     JGS_INLINE void Add(V term, Integers<V> count = Splat<Integers<V>>(1)) {
       if constexpr (kTies) {

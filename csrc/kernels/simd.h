@@ -138,8 +138,17 @@ __attribute__((noinline, cold, pure)) V LoadLast(const Stored* from, const void*
 // Loads a vector of which the caller may need only the first lanes, without reading past the array's `end`.
 template <class V, class Stored>
 JGS_INLINE V LoadWithin(const Stored* from, const void* end) {
-  if (JGS_UNLIKELY(static_cast<const Stored*>(end) - from < kLanes<V>)) return LoadLast<V>(from, end);
-  return Load<V>(from);
+  const int64_t bytes = static_cast<const char*>(end) - reinterpret_cast<const char*>(from);
+  if (!JGS_UNLIKELY(bytes < int64_t(kLanes<V> * sizeof(Stored)))) return Load<V>(from);
+#ifdef __AVX2__
+  // This is not rare if the last node is a hub, as the one that takes a batch's padding may be.
+  if constexpr (sizeof(Stored) >= 4 && sizeof(V) == 32) {
+    const __m256i inside =
+        _mm256_cmpgt_epi32(_mm256_set1_epi32(int(bytes)), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+    return BitCast<V>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), inside));
+  }
+#endif
+  return LoadLast<V>(from, end);
 }
 
 template <class V>

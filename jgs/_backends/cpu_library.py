@@ -81,8 +81,8 @@ def _find() -> Path:
         if candidate.is_file():
             return candidate.resolve()
     raise _Unusable(
-        "The C++ kernels were not built: jgs was installed without a C++ compiler, or is run from a checkout "
-        f"that was never installed. On Linux or macOS, install GCC or Clang and {_REINSTALL}."
+        "The C++ kernels were not built: jgs was installed without a working C++ compiler, or is run from a "
+        f"checkout that was never installed. On Linux or macOS, install GCC or Clang and {_REINSTALL}."
     )
 
 
