@@ -1,0 +1,259 @@
+"""The layers with attention. Each is a few dense products round one fused attention call."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jgs import _indices
+from jgs._dtypes import accumulator, identity
+from jgs._graph import Graph
+from jgs._layers.base import (
+    Dropout,
+    Inputs,
+    LayerWithKernels,
+    Parameters,
+    Shapes,
+    Widths,
+    add_bias,
+    check_fraction,
+    check_reduction,
+    dense,
+    dense_shapes,
+)
+from jgs._layers.propagation import is_loop
+from jgs._ops.arguments import as_constant
+from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
+from jgs._ops.segments import segment_reduce
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _Attention(LayerWithKernels):
+    heads: int = 1
+    concat: bool = True
+    dropout: float = 0.0
+    edge_dim: int | None = None
+
+    @property
+    def _all_heads(self) -> int:
+        return self.heads * self.out_features
+
+    @property
+    def _output_width(self) -> int:
+        return self._all_heads if self.concat else self.out_features
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if _indices.as_count(self.heads, "heads") == 0:
+            raise ValueError("heads must be at least 1, got 0.")
+        check_fraction(self.dropout, "dropout")
+        if self.edge_dim is not None:
+            _indices.as_count(self.edge_dim, "edge_dim")
+
+    def _edge_shapes(self) -> Shapes:
+        return {} if self.edge_dim is None else dense_shapes("edge", self.edge_dim, self._all_heads)
+
+    def _read_edge_attr(self, edge_attr: Array | None, graph: Graph) -> Array | None:
+        """`[E, edge_dim]`, with zeros for padding, whose NaNs would otherwise reach the kernel's gradient."""
+        if edge_attr is None:
+            if self.edge_dim is not None:
+                raise ValueError(f"The layer has edge_dim={self.edge_dim}, so it needs edge_attr.")
+            return None
+        if self.edge_dim is None:
+            raise ValueError("edge_attr is given, but the layer has no edge_dim. Build it with one.")
+        rows = edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
+        if rows.shape != (graph.num_edges, self.edge_dim):
+            raise ValueError(
+                f"edge_attr must have shape [edges={graph.num_edges}, edge_dim={self.edge_dim}], "
+                f"got {edge_attr.shape}."
+            )
+        return jnp.where(graph.receivers[:, None] >= 0, rows, 0)
+
+    def _to_heads(self, parameters: Parameters, name: str, x: Array) -> Array:
+        return dense(parameters, name, x).reshape(len(x), self.heads, self.out_features)
+
+    def _from_heads(self, x: Array) -> Array:
+        return x.reshape(len(x), self._all_heads) if self.concat else x.mean(axis=1)
+
+    def _edge_scale(self, dropout: Dropout, graph: Graph, dtype: jnp.dtype) -> Array | None:
+        return None if dropout is None else dropout(jnp.ones((graph.num_edges, self.heads), dtype))
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _AdditiveAttention(_Attention):
+    """What GAT and GATv2 have in common."""
+
+    negative_slope: float = 0.2
+    add_self_loops: bool = True
+    fill_value: float | str = "mean"
+    residual: bool = False
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        as_constant(self.negative_slope, "negative_slope")
+        (check_reduction if isinstance(self.fill_value, str) else as_constant)(self.fill_value, "fill_value")
+
+    def _shapes(self, widths: Widths) -> Shapes:
+        shapes = self._edge_shapes()
+        if self.residual:
+            shapes |= dense_shapes("skip", widths.destination, self._output_width)
+        return shapes | ({"bias": (self._output_width,)} if self.use_bias else {})
+
+    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> Array:
+        raise NotImplementedError
+
+    def _forward(self, inputs: Inputs) -> Array:
+        parameters, source, destination, graph, edge_attr, dropout = inputs
+        edge_attr = self._read_edge_attr(edge_attr, graph)
+        if self.add_self_loops:
+            graph, edge_attr = self._with_loops(graph, edge_attr)
+        edge_scale = self._edge_scale(dropout, graph, source.dtype)
+        out = self._from_heads(self._attend(inputs._replace(graph=graph, edge_data=edge_attr), edge_scale))
+        if self.residual and destination is not None:
+            out += dense(parameters, "skip", destination)
+        return add_bias(out, parameters.get("bias"))
+
+    def _with_loops(self, graph: Graph, edge_attr: Array | None) -> tuple[Graph, Array | None]:
+        """Replaces the graph's loops by one for each index that is both a source and a destination."""
+        counts = graph.num_sources, graph.num_destinations
+        loop = is_loop(graph)
+        if counts[0] == counts[1]:
+            looped = graph.with_self_loops()
+        else:
+            nodes = jnp.arange(min(counts), dtype=jnp.int32)
+            ends = (
+                jnp.concatenate([jnp.where(loop, -1, end), nodes]) for end in (graph.senders, graph.receivers)
+            )
+            looped = self._read_graph(tuple(ends), *counts)
+        if edge_attr is None:
+            return looped, None
+        new_attr = self._loop_attr(graph, edge_attr, loop, looped.in_degree[: min(counts), None] - 1)
+        return looped, jnp.concatenate([jnp.where(loop[:, None], 0, edge_attr), new_attr])
+
+    def _loop_attr(self, graph: Graph, edge_attr: Array, loop: Array, other_edges: Array) -> Array:
+        """The features of the new loops, from those of each node's `other_edges` incoming edges."""
+        dtype, wide = edge_attr.dtype, accumulator(edge_attr.dtype)
+        if not isinstance(self.fill_value, str):
+            return jnp.full((len(other_edges), edge_attr.shape[1]), self.fill_value, dtype)
+        reduce = "sum" if self.fill_value == "mean" else self.fill_value
+        terms = jnp.where(loop[:, None], identity(reduce, wide), edge_attr.astype(wide))
+        reduced = segment_reduce(terms, graph, reduce=reduce, backend=self.backend)[: len(other_edges)]
+        if self.fill_value == "mean":
+            reduced /= jnp.maximum(other_edges, 1).astype(wide)
+        return jnp.where(other_edges == 0, 0, reduced).astype(dtype)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class GAT(_AdditiveAttention):
+    def _shapes(self, widths: Widths) -> Shapes:
+        shapes = dense_shapes("source", widths.source, self._all_heads)
+        if widths.paired:
+            shapes |= dense_shapes("destination", widths.destination, self._all_heads)
+        vectors = ["att_src", "att_dst"] + ["att_edge"] * (self.edge_dim is not None)
+        return shapes | dict.fromkeys(vectors, (self.heads, self.out_features)) | super()._shapes(widths)
+
+    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> Array:
+        parameters, source, destination, graph, edge_attr, _ = inputs
+
+        def score(rows: Array, name: str) -> Array:
+            return jnp.sum(rows * parameters[name][None], axis=-1)
+
+        values = self._to_heads(parameters, "source", source)
+        if destination is None:
+            score_dst = jnp.zeros((graph.num_destinations, self.heads), source.dtype)
+        elif "destination/kernel" in parameters:
+            score_dst = score(self._to_heads(parameters, "destination", destination), "att_dst")
+        else:
+            shared = values if destination is source else self._to_heads(parameters, "source", destination)
+            score_dst = score(shared, "att_dst")
+        if edge_attr is not None:
+            # Folding the vector into the kernel leaves [E, H] where there would be [E, H, D].
+            kernel = parameters["edge/kernel"].reshape(edge_attr.shape[1], self.heads, self.out_features)
+            edge_attr = edge_attr @ score(kernel, "att_edge")
+        return gat_attention(
+            score(values, "att_src"),
+            score_dst,
+            values,
+            graph,
+            negative_slope=self.negative_slope,
+            edge_features=edge_attr,
+            edge_scale=edge_scale,
+            backend=self.backend,
+        )
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class GATv2(_AdditiveAttention):
+    share_weights: bool = False
+
+    _needs_destinations: ClassVar[bool] = True
+
+    def _shapes(self, widths: Widths) -> Shapes:
+        shapes = dense_shapes("source", widths.source, self._all_heads, bias=self.use_bias)
+        if not self.share_weights:
+            shapes |= dense_shapes("destination", widths.destination, self._all_heads, bias=self.use_bias)
+        elif widths.source != widths.destination:
+            raise ValueError(
+                f"share_weights=True needs one width, but sources have {widths.source} features and "
+                f"destinations {widths.destination}."
+            )
+        return shapes | {"att": (self.heads, self.out_features)} | super()._shapes(widths)
+
+    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> Array:
+        parameters, source, destination, graph, edge_attr, _ = inputs
+        assert destination is not None
+        x_src = x_dst = self._to_heads(parameters, "source", source)
+        if not self.share_weights or destination is not source:
+            x_dst = self._to_heads(parameters, "source" if self.share_weights else "destination", destination)
+        return gatv2_attention(
+            x_src,
+            x_dst,
+            parameters["att"],
+            graph,
+            negative_slope=self.negative_slope,
+            edge_features=None if edge_attr is None else self._to_heads(parameters, "edge", edge_attr),
+            edge_scale=edge_scale,
+            backend=self.backend,
+        )
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Transformer(_Attention):
+    beta: bool = False
+    root_weight: bool = True
+
+    _needs_destinations: ClassVar[bool] = True
+
+    def _shapes(self, widths: Widths) -> Shapes:
+        shapes = self._edge_shapes()
+        for name, width in (("query", widths.destination), ("key", widths.source), ("value", widths.source)):
+            shapes |= dense_shapes(name, width, self._all_heads, bias=self.use_bias)
+        if self.root_weight:
+            shapes |= dense_shapes("root", widths.destination, self._output_width, bias=self.use_bias)
+            if self.beta:
+                shapes |= dense_shapes("gate", 3 * self._output_width, 1)
+        return shapes
+
+    def _forward(self, inputs: Inputs) -> Array:
+        parameters, source, destination, graph, edge_attr, dropout = inputs
+        assert destination is not None
+        edge_attr = self._read_edge_attr(edge_attr, graph)
+        heads = dot_product_attention(
+            self._to_heads(parameters, "query", destination),
+            self._to_heads(parameters, "key", source),
+            self._to_heads(parameters, "value", source),
+            graph,
+            edge_features=None if edge_attr is None else self._to_heads(parameters, "edge", edge_attr),
+            edge_scale=self._edge_scale(dropout, graph, source.dtype),
+            backend=self.backend,
+        )
+        out = self._from_heads(heads)
+        if not self.root_weight:
+            return out
+        root = dense(parameters, "root", destination)
+        if not self.beta:
+            return out + root
+        gate = jax.nn.sigmoid(dense(parameters, "gate", jnp.concatenate([out, root, out - root], axis=1)))
+        return gate * root + (1 - gate) * out

@@ -1,0 +1,76 @@
+"""From the nodes of a batch of graphs to one row for each graph."""
+
+from typing import Protocol
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jgs import _indices
+from jgs._graph import read_segments
+from jgs._layers.base import check_method
+from jgs._ops.arguments import as_data
+from jgs._ops.message_passing import gather_scatter
+from jgs._ops.segments import segment_reduce
+
+
+class _Pool(Protocol):
+    def __call__(
+        self,
+        x: ArrayLike,
+        batch: ArrayLike | None,
+        size: int | None = None,
+        *,
+        method: str = "segment",
+        backend: str = "auto",
+    ) -> Array: ...
+
+
+def _pool(reduce: str) -> _Pool:
+    def pool(
+        x: ArrayLike,
+        batch: ArrayLike | None,
+        size: int | None = None,
+        *,
+        method: str = "segment",
+        backend: str = "auto",
+    ) -> Array:
+        check_method(method, backend)
+        x = as_data(x, "x")
+        if x.ndim > 2:
+            raise ValueError(
+                f"x must have shape [nodes] or [nodes, features], got {x.shape}. Use jax.vmap for a batch."
+            )
+        if batch is None:
+            batch, size = jnp.zeros(len(x), jnp.int32), 1 if size is None else size
+        ids = _indices.as_indices(batch, "batch")
+        if ids.shape != (len(x),):
+            raise ValueError(f"batch must have shape ({len(x)},), one graph for each node, got {ids.shape}.")
+        if size is not None:
+            size = _indices.as_count(size, "size")
+        elif _indices.is_concrete(ids):
+            size = read_segments(ids, None, "batch", backend=backend).num_destinations
+        else:
+            raise TypeError("batch is traced, so the number of graphs cannot be read from it. Pass size.")
+        if method == "scatter":
+            edges = jnp.arange(len(x), dtype=jnp.int32), ids
+            return gather_scatter(x, edges, reduce, num_segments=size, backend=backend)
+        return segment_reduce(x, ids, size, reduce, backend=backend)
+
+    pool.__name__ = pool.__qualname__ = f"global_{reduce}_pool"
+    pool.__doc__ = f"""The {reduce} over each graph's nodes, as `[size, F]`; 0 for a graph without nodes.
+
+    Args:
+        x: `[N, F]` or `[N]`.
+        batch: `[N]`, each node's graph, in any order; out of range for padding. None means one graph.
+        size: the number of graphs. Outside `jit` it defaults to the largest in `batch` plus one.
+        method: "segment" or "scatter".
+        backend: "auto", or one of `jgs.available_backends()`.
+    """
+    return pool
+
+
+global_sum_pool = _pool("sum")
+global_mean_pool = _pool("mean")
+global_max_pool = _pool("max")
+global_add_pool = global_sum_pool  # PyG's name

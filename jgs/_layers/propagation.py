@@ -1,0 +1,96 @@
+"""Everything that GCN, APPNP, SAGE and GIN ask of a graph."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgs._dtypes import accumulator
+from jgs._graph import Graph
+from jgs._layers.base import Dropout
+from jgs._ops.message_passing import gather_segment_reduce
+from jgs._ops.segments import gather, segment_max, segment_sum
+
+
+def aggregate(x: Array, graph: Graph, reduce: str, backend: str, weight: Array | None = None) -> Array:
+    return gather_segment_reduce(x, graph, reduce, edge_weight=weight, backend=backend)
+
+
+def on_narrower_side(linear_map: Callable[[Array], Array], x: Array, kernel: Array) -> Array:
+    """`linear_map(x) @ kernel`, in the order that sends fewer features along the edges.
+
+    A tie aggregates first: in a model's first layer the backward pass then has nothing to aggregate.
+    """
+    width_in, width_out = kernel.shape
+    return linear_map(x @ kernel) if width_out < width_in else linear_map(x) @ kernel
+
+
+class Adjacency(NamedTuple):
+    """The matrix `diag(scale) (A + diag(diagonal)) diag(scale)`, where A holds the graph's edges.
+
+    Loops and normalisation are thus work on nodes. Without weights, the sum over edges reads none.
+    """
+
+    graph: Graph
+    weight: Array | None  # [E]
+    diagonal: Array | None  # [N]
+    scale: Array | None  # [N]
+    backend: str
+
+    def multiply(self, x: Array) -> Array:
+        def times(factors: Array | None, rows: Array) -> Array:
+            return rows if factors is None else factors.astype(rows.dtype)[:, None] * rows
+
+        x = times(self.scale, x)
+        total = aggregate(x, self.graph, "sum", self.backend, self.weight)
+        return times(self.scale, total if self.diagonal is None else total + times(self.diagonal, x))
+
+    def dropped(self, dropout: Dropout) -> "Adjacency":
+        """Drops out edges and loops, and keeps the normalisation. Needs weights."""
+        if dropout is None:
+            return self
+        assert self.weight is not None
+        diagonal = None if self.diagonal is None else dropout(self.diagonal)
+        return self._replace(weight=dropout(self.weight), diagonal=diagonal)
+
+
+def normalized_adjacency(
+    graph: Graph, weight: Array | None, loop_weight: int | None, dtype: jnp.dtype, backend: str
+) -> Adjacency:
+    """GCN's matrix. With a `loop_weight`, each node has exactly one loop: its own, or a new one."""
+    wide = accumulator(dtype)
+    diagonal = None
+    if weight is None:
+        degree = graph.in_degree
+        if loop_weight is not None:
+            loops = _count_loops(graph, backend)
+            diagonal = jnp.where(loops > 0, 1 - loops, loop_weight)
+    else:
+        if loop_weight is not None:
+            weight, diagonal = _take_out_loops(graph, weight, loop_weight, backend)
+        degree = segment_sum(weight.astype(wide), graph, backend=backend)
+    degree = (degree if diagonal is None else degree + diagonal.astype(degree.dtype)).astype(wide)
+    isolated = degree == 0
+    scale = jnp.where(isolated, 0, lax.rsqrt(jnp.where(isolated, 1, degree)))
+    return Adjacency(graph, weight, diagonal, scale, backend)
+
+
+def is_loop(graph: Graph) -> Array:
+    """`[E]`; also True for padding."""
+    # Without the barrier, XLA works through a closed-over graph at compile time.
+    senders, receivers = lax.optimization_barrier((graph.senders, graph.receivers))
+    return senders == receivers
+
+
+def _count_loops(graph: Graph, backend: str) -> Array:
+    return segment_sum(is_loop(graph).astype(jnp.int32), graph, backend=backend)
+
+
+def _take_out_loops(graph: Graph, weight: Array, default: int, backend: str) -> tuple[Array, Array]:
+    """The weights with 0 for loops, and the weight of each node's last loop."""
+    loop = is_loop(graph)
+    last = segment_max(jnp.where(loop, lax.iota(jnp.int32, len(loop)), -1), graph, backend=backend)
+    # No two nodes read the same weight, so the gradient is deterministic without a sort.
+    own = gather(weight, last, backend="xla")
+    return jnp.where(loop, 0, weight), jnp.where(last >= 0, own, default)
