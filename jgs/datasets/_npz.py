@@ -4,6 +4,7 @@ import math
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -18,8 +19,9 @@ _NODE_ARRAYS = ("x", "y", *_MASKS, "node_ids")
 def read_npz(path: Path) -> Dataset:
     """Reads either layout, checking the sizes that the file claims before any array is loaded."""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            shapes = _claimed_shapes(arrays.zip, path)
+        with zipfile.ZipFile(path) as archive:
+            shapes = _claimed_shapes(archive, path)
+        with np.load(path, allow_pickle=False) as arrays:
             if "edge_index" in shapes:
                 return _from_arrays(arrays, shapes, path)
             if {"format", "shape", "data"} <= shapes.keys():
@@ -81,7 +83,7 @@ def _from_arrays(arrays: np.lib.npyio.NpzFile, shapes: dict[str, tuple[int, ...]
         )
 
     lengths = dict.fromkeys(_NODE_ARRAYS, num_nodes) | {"edge_weight": edge_index.shape[1]}
-    optional = {name: arrays[name] for name in lengths if name in shapes}
+    optional: dict[str, Any] = {name: arrays[name] for name in lengths if name in shapes}
     for name, array in optional.items():
         if array.shape[:1] != (lengths[name],):
             raise ValueError(f"{path}: {name} has shape {list(array.shape)}, but needs {lengths[name]} rows.")
