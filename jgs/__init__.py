@@ -5,6 +5,7 @@ from typing import Any as _Any
 
 from jgs._backends import available_backends
 from jgs._export import export_safety_checks
+from jgs._fuse import FusionReport, FusionSite, fuse, fusion_report
 from jgs._graph import Graph, check_edges, prepare
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
 from jgs._ops.matmul import gather_segment_matmul
@@ -22,12 +23,16 @@ from jgs._ops.segments import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "FusionReport",
+    "FusionSite",
     "Graph",
     "available_backends",
     "check_edges",
     "dot_product_attention",
     "edge_dot",
     "export_safety_checks",
+    "fuse",
+    "fusion_report",
     "gat_attention",
     "gather",
     "gather_scatter",
