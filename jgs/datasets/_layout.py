@@ -90,7 +90,7 @@ def find_layout(text: bytes, original: bytes, path: Path, options: Options) -> L
     else:
         columns = _columns_by_position(edges, path)
 
-    numbered = sum(all(is_number(_field(row, column)) for column in columns[:2]) for row in edges)
+    numbered = sum(all(_is_meant_as_number(_field(row, column)) for column in columns[:2]) for row in edges)
     named = options.ids == "names" or (options.ids == "auto" and 2 * numbered < len(edges))
     headings = tuple(_field(header, column) for column in columns[:2]) if header else ()
     return Layout(delimiter, edges[0], columns, headings, named)
@@ -242,6 +242,11 @@ def _headed(fields: list[str], pattern: re.Pattern[str]) -> list[int]:
 
 def _field(row: Row, column: int) -> str:
     return row.fields[column] if column < len(row.fields) else ""
+
+
+def _is_meant_as_number(field: str) -> bool:
+    """Counts 2,000 too, so that such ids are refused and do not pass for names."""
+    return is_number(field) or re.fullmatch(r"[1-9]\d{0,2}(?:[,. ]\d{3})+", field) is not None
 
 
 def _is_count(value: object) -> bool:
