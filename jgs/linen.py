@@ -119,7 +119,7 @@ class SAGEConv(convolutions.SAGE, _Module):
 
 
 class GATConv(attention.GAT, _AttentionModule):
-    """Graph attention. See `jgs.nn.GATConv`. Destinations have their own kernel if `x` is a pair of arrays."""
+    """Graph attention. See `jgs.nn.GATConv`. If `x` is a pair of arrays, each has its own kernel."""
 
     out_features: int
 

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jgs import _backends, _indices
 from jgs._dtypes import is_float
 from jgs._graph import EdgeIndex, Graph, as_graph
+from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._ops.arguments import as_constant, as_data, as_reduce
 
-# `[N, F]`, or a pair (sources, destinations) for a bipartite graph.
+# `[N, F]`, dense or BCOO, or a pair (sources, destinations) for a bipartite graph.
 NodeFeatures = ArrayLike | tuple[ArrayLike, ArrayLike | None]
 Initializer = Callable[..., Any]
 # Both are keyed by the path in the parameter tree, such as "root/kernel". The paths are a stored format.
@@ -63,6 +64,11 @@ class Layer:
         if self.dtype is not None and not is_float(self.dtype):
             raise TypeError(f"dtype must be a floating type or None, got {self.dtype!r}.")
 
+    @property
+    def _multiplies_first(self) -> bool:
+        """Whether the features can be multiplied by kernels before all else, and so can stay sparse."""
+        return False
+
     def _shapes(self, widths: Widths) -> Shapes:
         return {}
 
@@ -100,13 +106,14 @@ class Layer:
     ) -> Array:
         self._check_options()  # again, as the attributes of an NNX module can be set at any time
         nodes = [source] if destination is None else [source, destination]
-        dtype = jnp.result_type(*nodes, *parameters.values()) if self.dtype is None else self.dtype
+        types = [array.dtype for array in (*nodes, *parameters.values())]
+        dtype = jnp.result_type(*types) if self.dtype is None else self.dtype
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"x and the parameters must be real, got {dtype}. Split off the imaginary parts.")
         dtype = dtype if is_float(dtype) else np.float32
-        cast_source = jnp.asarray(source, dtype)
+        cast_source = self._cast(source, dtype)
         if destination is not None:
-            destination = cast_source if destination is source else jnp.asarray(destination, dtype)
+            destination = cast_source if destination is source else self._cast(destination, dtype)
         return self._forward(
             Inputs(
                 {path: value.astype(dtype) for path, value in parameters.items()},
@@ -117,6 +124,14 @@ class Layer:
                 dropout,
             )
         )
+
+    def _cast(self, x: Any, dtype: DTypeLike) -> Any:
+        if not is_sparse(x):
+            return jnp.asarray(x, dtype)
+        if not self._multiplies_first or x.n_batch or x.n_dense:
+            return x.todense().astype(dtype)
+        entries = self._read_graph((x.indices[:, 1], x.indices[:, 0]), x.shape[1], x.shape[0])
+        return SparseFeatures(entries, x.data.astype(dtype), self.backend)
 
     def _read_graph(self, edge_index: EdgeIndex, num_sources: int, num_destinations: int | None) -> Graph:
         if num_destinations is None and not isinstance(edge_index, Graph):
@@ -140,6 +155,10 @@ class LayerWithKernels(Layer):
     def _check_options(self) -> None:
         super()._check_options()
         _indices.as_count(self.out_features, "out_features")
+
+    @property
+    def _multiplies_first(self) -> bool:
+        return True
 
     def _initial_value(self, path: str, key: Array, shape: tuple[int, ...]) -> Any:
         return (self.bias_init if path.endswith("bias") else self.kernel_init)(key, shape, self.param_dtype)
@@ -168,7 +187,7 @@ def check_fraction(value: float, name: str) -> None:
 
 
 def as_matrix(x: ArrayLike, name: str) -> Array:
-    array = as_data(x, name)
+    array: Any = x if is_sparse(x) else as_data(x, name)
     if array.ndim != 2:
         remedy = f"Pass {name}[:, None]." if array.ndim == 1 else "Use jax.vmap for a batch."
         raise ValueError(f"{name} must have shape [nodes, features], got {array.shape}. {remedy}")

@@ -42,13 +42,13 @@ class _Normalizing(Layer):
         super()._check_options()
         if self.add_self_loops and not self.normalize:
             raise ValueError(
-                "add_self_loops=True needs normalize=True. Pass graph.with_self_loops() as edge_index instead."
+                "add_self_loops=True needs normalize=True. Pass graph.with_self_loops() instead."
             )
 
     def _adjacency(self, graph: Graph, weight: Array | None, dtype: jnp.dtype, loop_weight: int) -> Adjacency:
         if weight is not None and weight.shape != (graph.num_edges,):
             raise ValueError(
-                f"edge_weight must have shape ({graph.num_edges},), one number for each edge, got {weight.shape}."
+                f"edge_weight must have shape ({graph.num_edges},), one for each edge, got {weight.shape}."
             )
         if not self.normalize:
             return Adjacency(graph, weight, None, None, self.backend)
@@ -104,6 +104,14 @@ class SAGE(LayerWithKernels):
         super()._check_options()
         check_reduction(self.aggr, "aggr")
 
+    @property
+    def _is_linear(self) -> bool:
+        return self.aggr not in ("max", "min")
+
+    @property
+    def _multiplies_first(self) -> bool:
+        return self._is_linear or self.project
+
     def _shapes(self, widths: Widths) -> Shapes:
         shapes = dense_shapes("neighbors", widths.source, self.out_features)
         if self.root_weight:
@@ -121,11 +129,7 @@ class SAGE(LayerWithKernels):
         if self.project:
             source = jax.nn.relu(dense(parameters, "projection", source))
         kernel = parameters["neighbors/kernel"]
-        out = (
-            reduce(source) @ kernel
-            if self.aggr in ("max", "min")
-            else on_narrower_side(reduce, source, kernel)
-        )
+        out = on_narrower_side(reduce, source, kernel) if self._is_linear else reduce(source) @ kernel
         if self.root_weight and destination is not None:
             out += dense(parameters, "root", destination)
         out = add_bias(out, parameters.get("bias"))
@@ -163,8 +167,8 @@ class GIN(Layer):
         parameters, source, destination, graph, _, _ = inputs
         if destination is not None and destination.shape[1] != source.shape[1]:
             raise ValueError(
-                f"GINConv adds sources to destinations, but x has {source.shape[1]} and {destination.shape[1]} "
-                "features. Project them to one width."
+                f"GINConv adds sources to destinations, but x has {source.shape[1]} and "
+                f"{destination.shape[1]} features. Project them to one width."
             )
         out = aggregate(source, graph, self.aggr, self.backend)
         if destination is not None:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jgs._dtypes import accumulator
 from jgs._graph import Graph
 from jgs._layers.base import Dropout
+from jgs._layers.sparse_features import SparseFeatures
 from jgs._ops.message_passing import gather_segment_reduce
 from jgs._ops.segments import gather, segment_max, segment_sum
 
@@ -23,7 +24,9 @@ def on_narrower_side(linear_map: Callable[[Array], Array], x: Array, kernel: Arr
     A tie aggregates first: in a model's first layer the backward pass then has nothing to aggregate.
     """
     width_in, width_out = kernel.shape
-    return linear_map(x @ kernel) if width_out < width_in else linear_map(x) @ kernel
+    if width_out < width_in or isinstance(x, SparseFeatures):
+        return linear_map(x @ kernel)
+    return linear_map(x) @ kernel
 
 
 class Adjacency(NamedTuple):
