@@ -86,7 +86,8 @@ def _named_nodes(table: Table) -> tuple[np.ndarray, np.ndarray]:
     )
     headings = table.layout.headings
     if headings and all(heading in node_of_name for heading in headings):
-        repeated = ([node_of_name[heading] for heading in headings] == edge_index.T).all(axis=1)
+        source, destination = (node_of_name[heading] for heading in headings)
+        repeated = (edge_index[0] == source) & (edge_index[1] == destination)
         if repeated.any():
             raise table.fault(int(repeated.argmax()), "repeats the header, as in joined files. Remove it.")
     return edge_index, np.array(names)

@@ -123,7 +123,7 @@ def test_indices_are_kept_on_request(write):
         ("a,b\nb,a\n#jax,a\n", "line 3: .*comment or an edge"),
         ("0 1\n1 2.5\n", "line 2: .*not a 64-bit integer"),
         ("0 1\n1 1.23457E+11\n", "line 2: .*rounded off"),
-        ("from\tto\n10\t2,000\n2,000\t7\n", "line 2: .*'2,000'"),
+        ("from\tto\n10\t2,000\n2,000\t7\n", "line 3: .*the id '2,000'"),
         ("0 1 2 3\n", "line 1: .*columns="),
         ("a,b,time\n0,1,5\n", "line 1: .*columns="),
         ('"from" "to"\n"1" 5 6\n"2" 6 7\n', "line 1: the header .* 2 fields, but the rows have 3"),
