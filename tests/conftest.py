@@ -20,6 +20,29 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help="comma-separated back ends for the tests that run on each one")
+    parser.addoption(
+        "--thorough", action="store_true", help="run tests marked thorough on pallas_interpret too"
+    )
+    parser.addoption("--exhaustive", action="store_true", help="run every transform on every operation")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "thorough: on pallas_interpret, which is slow, runs only with --thorough"
+    )
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+            return True
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        is_slow = backend == "pallas_interpret" and item.get_closest_marker("thorough")
+        return is_slow and not config.getoption("thorough")
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_generate_tests(metafunc):
@@ -39,3 +62,9 @@ def backend(request):
         pytest.skip(f"backend={name!r} needs an NVIDIA GPU")
     with jax.default_device(jax.devices(platform)[0]):
         yield name
+
+
+@pytest.fixture
+def strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        yield
