@@ -1,0 +1,1 @@
+"""The benchmark of jgs. `python bench/run.py` is its only public interface."""

@@ -1,0 +1,89 @@
+"""Compares a sample of each result with its reference.
+
+The cotangent of the checking call is zero outside the sample. So gradients, like values, depend only on the
+edges into the sampled rows, and the cost of a check does not grow with the graph.
+"""
+
+import math
+
+import numpy as np
+
+from bench import data, ops, reference
+from bench.cases import Case
+from bench.graphs import Sample, spread
+from bench.ops import OPS, Operand
+
+COTANGENT_SEED = 100
+# Elements in one of the reference's per-edge arrays. Beyond it, fewer features or heads are checked.
+_ELEMENT_BUDGET = 1 << 21
+# Half types round to 8 or 11 bits, some intermediate results too.
+_HALF_TOLERANCE = 4e-2
+
+
+def lanes(case: Case, sample: Sample) -> np.ndarray | None:
+    """The positions on axis 1 that are checked; None for all."""
+    if not OPS[case.op].lanes:
+        return None
+    count, *rest = ops.results(case)[0].trailing
+    return spread(np.arange(count), max(_ELEMENT_BUDGET // (len(sample.edges) * math.prod(rest)), 1))
+
+
+def expected(case: Case, sample: Sample) -> list[np.ndarray] | None:
+    """The watched rows of each result in float64, or None if the op has no reference."""
+    function = OPS[case.op].reference
+    if function is None:
+        return None
+    rows, checked = reference.Rows(sample.degree), lanes(case, sample)
+
+    def values(operand: Operand, at: np.ndarray, seed: int) -> np.ndarray:
+        return data.rows_on_host(at, operand.trailing, checked, case.dtype, seed)
+
+    def at_edges(operand: Operand, seed: int) -> np.ndarray:
+        if operand.place == "source":
+            sources, inverse = np.unique(sample.senders, return_inverse=True)
+            return values(operand, sources, seed)[inverse]
+        if operand.place == "destination":
+            return rows.to_edges(values(operand, sample.rows, seed))
+        return values(operand, sample.edges if operand.place == "edge" else sample.watched["shared"], seed)
+
+    def watched(operand: Operand, per_edge: np.ndarray) -> np.ndarray:
+        wanted = sample.watched[operand.place]
+        if operand.place == "source":
+            reads = np.isin(sample.senders, wanted)
+            total = np.zeros((len(wanted), *per_edge.shape[1:]))
+            np.add.at(total, np.searchsorted(wanted, sample.senders[reads]), per_edge[reads])
+            return total
+        if operand.place == "destination":
+            return rows.sum(per_edge)
+        return per_edge[np.searchsorted(sample.edges, wanted)] if operand.place == "edge" else per_edge
+
+    inputs, output = ops.operands(case), ops.results(case)[0]
+    out, pullback = function(case, rows, *(at_edges(operand, seed) for seed, operand in enumerate(inputs)))
+    found = [watched(output, out) if output.place == "edge" else out]
+    if case.backward:
+        cotangent = values(output, support(output, sample), COTANGENT_SEED)
+        found += map(watched, inputs, pullback(cotangent))
+    return found
+
+
+def support(output: Operand, sample: Sample) -> np.ndarray:
+    """The rows in which the checking cotangent is not zero."""
+    return sample.edges if output.place == "edge" else sample.rows
+
+
+def error(found: list[np.ndarray], wanted: list[np.ndarray]) -> float:
+    """The largest difference, relative to the largest value of its row or else of an average row."""
+    worst = 0.0
+    for got, want in zip(found, wanted, strict=True):
+        if got.shape != want.shape or not np.isfinite(got).all():
+            return math.inf
+        got, want = got.reshape(len(got), -1), want.reshape(len(want), -1)
+        scale = np.abs(want).max(1, keepdims=True)
+        # A gradient that cancels everywhere holds only rounding, and is measured against 1.
+        average = scale.mean() if scale.mean() > 1e-12 else 1.0
+        worst = max(worst, float((np.abs(got - want) / np.maximum(scale, average)).max()))
+    return worst
+
+
+def tolerance(case: Case) -> float:
+    return _HALF_TOLERANCE if case.dtype in ("bfloat16", "float16") else OPS[case.op].tolerance

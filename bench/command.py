@@ -1,0 +1,202 @@
+"""The command line."""
+
+import argparse
+import dataclasses
+import datetime
+import itertools
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+import jgs
+from bench import contenders, machine, ops, report, results, targets
+from bench.cases import Request, expand_datasets
+from bench.results import Document
+from bench.runner import Runner
+
+_DEFAULT_DATASETS = ("arxiv-like", "star")
+_DEFAULT_FEATURE = 64
+_CASE_FLAGS = ("op", "model", "feature", "out_feature", "reduce", "dtype", "backward", "backend")
+# A worker takes seconds to start, which pays only if it gets about this many cases.
+_CASES_PER_WORKER = 2
+_MOST_WORKERS = 16  # Each holds about half a gigabyte of the card.
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python bench/run.py",
+        description="Times jgs against its peers. See docs/benchmark.md.",
+        allow_abbrev=False,
+    )
+    flag = parser.add_argument
+    flag("--dataset", nargs="+", metavar="NAME", help="names of jgs.datasets, files, or core, real, small")
+    flag("--op", nargs="+", choices=[op for op in ops.OPS if op not in ops.MODELS], help="default: reduce")
+    flag("--model", nargs="+", choices=ops.MODELS, help="whole training steps")
+    flag("--feature", nargs="+", type=_positive, metavar="F", help=f"default: {_DEFAULT_FEATURE}")
+    flag("--out-feature", nargs="+", type=_positive, metavar="K", help="of matmul; default: F")
+    flag("--reduce", nargs="+", choices=ops.REDUCTIONS, help="default: sum")
+    flag("--dtype", nargs="+", choices=["float32", "bfloat16", "float16"], help="default: float32")
+    flag("--backward", action="store_true", help="time the forward pass and one vjp")
+    flag("--backend", nargs="+", metavar="NAME", help="default: auto and all here but the interpreter")
+    flag("--peers", nargs="*", choices=contenders.PEER_NAMES, help="default: all; no names: none")
+    flag("--suite", nargs="+", choices=[*targets.SUITES, "all"], help="the cases behind the speed targets")
+    flag("--repeat", type=_positive, metavar="N", help="count the distinct results of N more runs")
+    flag("--platform", choices=["cpu", "gpu"], help="default: JAX's")
+    flag(
+        "--workers", type=int, metavar="N", help="processes that compile; default: by cores on a GPU, else 0"
+    )
+    flag("--json", type=Path, metavar="FILE", help="write the results, after every case")
+    flag("--update", action="store_true", help="keep the other cases of that file")
+    flag(
+        "--report", nargs="+", type=Path, metavar="FILE", help="print result files as Markdown; runs nothing"
+    )
+    flag("--plot", nargs="+", type=Path, metavar="FILE", help="draw charts beside result files; runs nothing")
+    return parser
+
+
+def _requests_from_flags(options: argparse.Namespace, platform: str) -> list[Request]:
+    available = jgs.available_backends()
+    backends = options.backend or ["auto", *(name for name in available if not name.endswith("interpret"))]
+    if unknown := [name for name in backends if name not in ("auto", *available)]:
+        raise ValueError(
+            f"--backend {unknown[0]} is not available here. Use one of auto, {', '.join(available)}."
+        )
+    settings = itertools.product(
+        [*(options.op or ()), *(options.model or ())] or ["reduce"],
+        expand_datasets(options.dataset or _DEFAULT_DATASETS, platform),
+        options.feature or [_DEFAULT_FEATURE],
+        options.reduce or ["sum"],
+        options.dtype or ["float32"],
+        [options.backward],
+        options.out_feature or [None],
+    )
+    peers = None if options.peers is None else tuple(options.peers)
+    return [
+        Request(ops.make_case(*setting), tuple(backends), peers, options.repeat or 0) for setting in settings
+    ]
+
+
+def _requests_from_suites(
+    options: argparse.Namespace, chosen: list[targets.Target], platform: str
+) -> list[Request]:
+    if clashing := [name for name in _CASE_FLAGS if getattr(options, name)]:
+        raise ValueError(f"--suite sets its own cases. Leave out --{clashing[0].replace('_', '-')}.")
+    datasets = options.dataset and expand_datasets(options.dataset, platform)
+    allowed = None if options.peers is None else tuple(options.peers)
+    found = []
+    for request in targets.requests(chosen):
+        if not datasets or request.case.dataset in datasets:
+            peers = tuple(
+                peer.name
+                for peer in contenders.ALL
+                if request.case.op in peer.ops
+                and contenders.is_chosen(peer, request.peers)
+                and contenders.is_chosen(peer, allowed)
+            )
+            found.append(dataclasses.replace(request, peers=peers, repeats=options.repeat or request.repeats))
+    if not found:
+        raise ValueError(f"--suite {' '.join(options.suite)} has no cases for {platform} on these datasets.")
+    return found
+
+
+def _open_document(options: argparse.Namespace) -> Document:
+    if options.update and not options.json:
+        raise ValueError("--update needs --json FILE.")
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        if options.json.exists():
+            if options.update:
+                return results.resume(options.json, machine.describe())
+            results.read(options.json)  # Anything but a result file is not overwritten.
+    return results.new_document(machine.describe())
+
+
+def _show(options: argparse.Namespace) -> int:
+    if options.report:
+        print("\n\n".join(report.markdown(results.read(path)) for path in options.report))
+    for path in options.plot or ():
+        try:
+            from bench import plot
+        except ImportError as error:
+            raise ValueError("--plot needs matplotlib. Install jgs with its `bench` extra.") from error
+        for chart in plot.draw(results.read(path), path.with_suffix("")):
+            print(f"Wrote {chart}", file=sys.stderr)
+    return 0
+
+
+def _measure(options: argparse.Namespace, arguments: Sequence[str]) -> int:
+    start = time.perf_counter()
+
+    def say(message: str) -> None:
+        print(f"[{time.perf_counter() - start:5.1f} s] {message}", file=sys.stderr, flush=True)
+
+    platform, suites = jax.default_backend(), options.suite or ()
+    if options.platform not in (None, platform):
+        raise ValueError(
+            f"--platform is {options.platform}, but JAX runs on {platform}. Install its CUDA plugin."
+        )
+    chosen = [target for target in targets.all_targets(platform) if {target.suite, "all"} & {*suites}]
+    requests = (
+        _requests_from_suites(options, chosen, platform)
+        if suites
+        else _requests_from_flags(options, platform)
+    )
+    document, workers = _open_document(options), options.workers
+    if workers is None:
+        most = min(machine.cores() - 1, len(requests) // _CASES_PER_WORKER, _MOST_WORKERS)
+        workers = most if platform == "gpu" and most > 1 else 0
+
+    runner = Runner(requests, max(workers, 0), say)
+    runner.prepare()
+    document["runs"].append(
+        {
+            "command": shlex.join(["python", "bench/run.py", *arguments]),
+            "date": datetime.date.today().isoformat(),
+            "versions": machine.versions(),
+            "copy_bandwidth": machine.copy_bandwidth(),
+        }
+    )
+    say("Timing")
+    fresh, faults = document | {"cases": []}, []
+    for record in runner.records():
+        results.add(document, record)
+        results.add(fresh, record)
+        if options.json:
+            results.write(document, options.json)
+        for result in results.faults(record):
+            where = f"{result['name']} in {results.case_of(record)}"
+            faults.append(f"{result['status'].upper()}: {where}: {result['reason']}")
+            say(faults[-1])
+
+    parts = [report.hardware(document), *report.warnings(fresh)]
+    if left_out := report.left_out(fresh) + [f"- {name}: {why}" for name, why in runner.unreadable.items()]:
+        parts.append("\n".join(["Left out:", *left_out]))
+    parts.append(report.target_table(document, chosen) if suites else report.details(fresh))
+    print("\n\n".join(parts), flush=True)
+    if faults:
+        print(
+            f"\nJGS FAILED OR WAS WRONG {len(faults)} TIMES. The first:",
+            *faults[:5],
+            sep="\n",
+            file=sys.stderr,
+        )
+    return 1 if faults or runner.unreadable else 0
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        return _show(options) if options.report or options.plot else _measure(options, arguments)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")

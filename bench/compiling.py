@@ -1,0 +1,144 @@
+"""Compiles a run's programs before anything is timed, since a compiler's own kernels would be counted.
+
+Tracing and lowering hold the GIL, so threads alone cannot use many cores. Worker processes each compile
+whole programs and send back the executables. Whatever they do not deliver is compiled here.
+"""
+
+import concurrent.futures
+import dataclasses
+import functools
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+import jgs
+from bench.machine import cores
+from bench.programs import Program
+
+
+class CompileError(Exception):
+    """A program does not compile. Holds only text, so that it can leave a worker."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Executable:
+    call: Any
+    compile_s: float  # tracing and lowering included
+    temp_bytes: int | None
+    peak_bytes: int | None  # arguments, results and temporaries
+
+
+def describe(error: BaseException) -> str:
+    first_line = (str(error).strip() or "no message").splitlines()[0][:400]
+    return first_line if isinstance(error, CompileError) else f"{type(error).__name__}: {first_line}"
+
+
+def is_out_of_memory(message: str) -> bool:
+    signs = ("resource_exhausted", "out of memory", "memoryerror", "failed to allocate", "can't allocate")
+    return any(sign in message.lower() for sign in signs)
+
+
+def compile_program(program: Program, constant: Any = None) -> Executable:
+    """With a `constant`, the program closes over it in place of its first argument."""
+    try:
+        function, shapes = program.recipe(*program.arguments)
+        if constant is not None:
+            function, shapes = functools.partial(function, constant), shapes[1:]
+        if program.times_compile:
+            jax.clear_caches()
+        start = time.perf_counter()
+        compiled = jax.jit(function).lower(*shapes).compile()
+        seconds = time.perf_counter() - start
+    except Exception as error:
+        raise CompileError(describe(error)) from error
+    if (memory := compiled.memory_analysis()) is None:
+        return Executable(compiled, seconds, None, None)
+    peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+    return Executable(compiled, seconds, memory.temp_size_in_bytes, peak)
+
+
+def _start_worker() -> None:
+    # What the autotuner borrows must go back to the card at once, since all workers share it.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    jgs.available_backends()
+
+
+def _compile_in_worker(program: Program) -> Executable:
+    executable = compile_program(program)
+    return dataclasses.replace(executable, call=serialize_executable.serialize(executable.call))
+
+
+class Compiler:
+    def __init__(self, workers: int, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._done: dict[Program, Executable | CompileError] = {}
+        self._pool = None
+        if workers:
+            context = multiprocessing.get_context("spawn")
+            self._pool = concurrent.futures.ProcessPoolExecutor(workers, context, _start_worker)
+            for _ in range(workers):  # They start up while the graphs load.
+                self._pool.submit(int)
+
+    def compile_ahead(self, programs: Iterable[Program], meanwhile: Callable[[], None]) -> None:
+        wanted = list(dict.fromkeys(programs))
+        self._say(f"Compiling {len(wanted)} programs")
+        if self._pool is None:
+            meanwhile()
+        else:
+            with self._pool as pool:
+                self._collect_from(pool, wanted, meanwhile)
+        # A compile time is not measured while other threads hold the GIL.
+        rest = [program for program in wanted if program not in self._done and not program.times_compile]
+        with concurrent.futures.ThreadPoolExecutor(cores()) as threads:
+            list(threads.map(self._compile_here, rest))
+
+    def __getitem__(self, program: Program) -> Executable:
+        if program not in self._done:
+            self._compile_here(program)
+        if isinstance(outcome := self._done[program], CompileError):
+            raise CompileError(str(outcome))
+        return outcome
+
+    def _compile_here(self, program: Program) -> None:
+        try:
+            self._done[program] = compile_program(program)
+        except CompileError as error:
+            self._done[program] = CompileError(str(error))
+
+    def _collect_from(
+        self, pool: concurrent.futures.Executor, programs: list[Program], meanwhile: Callable[[], None]
+    ) -> None:
+        jgs.available_backends()  # registers the custom calls that the executables name
+        try:
+            futures = {pool.submit(_compile_in_worker, program): program for program in programs}
+        except concurrent.futures.BrokenExecutor as error:
+            self._say(f"The workers did not start, so this process compiles: {describe(error)}")
+            futures = {}
+        meanwhile()
+        problems = []
+        for count, future in enumerate(concurrent.futures.as_completed(futures), 1):
+            try:
+                executable = future.result()
+                loaded = serialize_executable.deserialize_and_load(
+                    *executable.call, execution_devices=jax.devices()[:1]
+                )
+                self._done[futures[future]] = dataclasses.replace(executable, call=loaded)
+            except CompileError as error:
+                # The autotuner may have run short of memory only because of the other workers.
+                if is_out_of_memory(str(error)) or "autotun" in str(error).lower():
+                    problems.append(describe(error))
+                else:
+                    self._done[futures[future]] = error
+            except Exception as error:
+                problems.append(describe(error))
+            if count % 100 == 0:
+                self._say(f"Compiled {count} of {len(futures)}")
+        if problems:
+            self._say(
+                f"{len(problems)} programs are compiled again in this process. First cause: {problems[0]}"
+            )

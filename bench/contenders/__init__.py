@@ -1,0 +1,28 @@
+"""Everything that is timed. A new contender is one entry in a module's `CONTENDERS`."""
+
+from bench.cases import Request
+from bench.contenders import libraries, models, ours, plain
+from bench.contenders.base import Contender, Entry
+
+ALL = (*ours.CONTENDERS, *plain.CONTENDERS, *libraries.CONTENDERS, *models.CONTENDERS)
+PEER_NAMES = sorted({name for peer in ALL if peer.group != "jgs" for name in (peer.name, peer.group)})
+
+
+def find(entry: Entry) -> Contender:
+    return next(each for each in ALL if each.name == entry.contender and entry.case.op in each.ops)
+
+
+def is_chosen(contender: Contender, peers: tuple[str, ...] | None) -> bool:
+    return peers is None or contender.name in peers or contender.group in peers
+
+
+def entries(request: Request, platform: str) -> list[Entry]:
+    case, found = request.case, []
+    for contender in ALL:
+        if case.op not in contender.ops or not contender.applies(case, platform):
+            continue
+        if contender.group == "jgs":
+            found += [Entry(case, contender.name, backend) for backend in request.backends]
+        elif is_chosen(contender, request.peers):
+            found.append(Entry(case, contender.name))
+    return found

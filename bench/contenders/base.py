@@ -1,0 +1,67 @@
+"""What a contender is."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from jax import Array
+
+from bench.cases import Case
+
+# How a contender receives the edges. All but the last two are sorted by destination, at no cost to it.
+#   sorted: `Sorted`    matrix: `Matrix`    graph: a `jgs.Graph`
+#   shuffled: a `[2, E]` array in random order    constant: the same, closed over
+Form = Literal["sorted", "matrix", "graph", "shuffled", "constant"]
+
+
+class Sorted(NamedTuple):
+    senders: Array
+    receivers: Array
+    row_start: Array
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.row_start) - 1
+
+
+class Matrix(NamedTuple):
+    values: Array
+    columns: Array
+    row_start: Array
+
+
+def _always(case: Case, platform: str) -> bool:
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """One way to compute some ops.
+
+    For JAX, `function(case, edges, *operands)` gives the result and is differentiated for it; those of the
+    group "jgs" also take `backend=`. An eager one returns `call(cotangent) -> (result, *gradients)` instead,
+    and whatever it does before that is free.
+    """
+
+    name: str
+    group: str  # "jgs", or a name for --peers
+    ops: tuple[str, ...]
+    function: Callable[..., Any]
+    form: Form = "sorted"
+    applies: Callable[[Case, str], bool] = _always
+    eager: bool = False
+    needs: tuple[str, ...] = ()  # modules without which it is listed as missing
+    copies: float = 0  # arrays of E x F that it holds at once, to leave it out where they cannot fit
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A contender in one case, on one back end if it is jgs."""
+
+    case: Case
+    contender: str
+    backend: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.contender if self.backend in (None, "auto") else f"{self.contender}:{self.backend}"

@@ -1,0 +1,91 @@
+"""Graphs on the host, each with the sample of rows on which results are checked."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jgs import datasets
+
+# Where an array's rows live. A shared operand has one row, which every edge reads.
+Place = Literal["source", "destination", "edge", "shared"]
+
+# Rows read back from each result. It is fixed so that one compiled gather serves every case of a shape.
+WATCHED_ROWS = 256
+# Receivers of the largest sender among them, so that its long sum in the gradient has terms all along.
+_HUB_RECEIVERS = 32
+
+
+class Size(NamedTuple):
+    nodes: int
+    edges: int
+
+    def rows(self, place: Place) -> int:
+        return {"edge": self.edges, "shared": 1}.get(place, self.nodes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Some destinations with all the edges into them."""
+
+    rows: np.ndarray  # ascending
+    degree: np.ndarray  # of each row
+    edges: np.ndarray  # their positions, ascending
+    senders: np.ndarray  # of those edges
+    watched: dict[Place, np.ndarray]  # the rows that are compared, ascending
+
+
+@dataclasses.dataclass(frozen=True)
+class HostGraph:
+    """Edges sorted by destination."""
+
+    senders: np.ndarray
+    receivers: np.ndarray
+    row_start: np.ndarray
+    synthetic: bool
+    sample: Sample
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.row_start) - 1, len(self.senders))
+
+    def describe(self) -> dict[str, int | bool]:
+        largest = int(np.diff(self.row_start).max())
+        return {**self.size._asdict(), "largest_in_degree": largest, "synthetic": self.synthetic}
+
+
+def load(name: str) -> HostGraph:
+    dataset = datasets.load(name)
+    senders, receivers = dataset.edge_index
+    if not len(senders):
+        raise ValueError(f"{name} has no edges, so there is nothing to time.")
+    if (receivers[1:] < receivers[:-1]).any():
+        order = np.argsort(receivers, kind="stable")
+        senders, receivers = senders[order], receivers[order]
+    row_start = np.searchsorted(receivers, np.arange(dataset.num_nodes + 1, dtype=np.int32)).astype(np.int32)
+    return HostGraph(senders, receivers, row_start, dataset.synthetic, _sample(senders, receivers, row_start))
+
+
+def spread(values: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` evenly spaced values, the last among them."""
+    places = np.linspace(len(values) - 1, 0, min(count, len(values))).round().astype(np.intp)
+    return values[places[::-1]]
+
+
+def _sample(senders: np.ndarray, receivers: np.ndarray, row_start: np.ndarray) -> Sample:
+    degree = np.diff(row_start)
+    largest_sender = np.bincount(senders).argmax()
+    chosen = [[degree.argmax()], spread(receivers[senders == largest_sender], _HUB_RECEIVERS)]
+    chosen.append(spread(np.arange(len(degree)), WATCHED_ROWS - _HUB_RECEIVERS - 1))
+    rows = np.unique(np.concatenate(chosen))
+    edges = np.concatenate([np.arange(row_start[row], row_start[row + 1]) for row in rows])
+    # Half of the watched edges are the rows' first, since an even spread would all fall into the hub.
+    first_edges = spread(row_start[rows[degree[rows] > 0]], WATCHED_ROWS // 2 - 1)
+    watched_edges = np.union1d(first_edges, spread(edges, WATCHED_ROWS // 2))
+    watched: dict[Place, np.ndarray] = {
+        "destination": rows,
+        "edge": watched_edges,
+        "source": np.union1d(senders[watched_edges], [largest_sender]),
+        "shared": np.zeros(1, np.intp),
+    }
+    return Sample(rows, degree[rows], edges, senders[edges], watched)

@@ -1,0 +1,171 @@
+"""Results as tables, in Markdown that also reads well in a terminal."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from bench import results, targets
+from bench.results import Document, Record, Result
+
+# These releases of jaxlib are reported to scatter slowly into hubs on a GPU, which would flatter jgs.
+_SLOW_SCATTER = ("0.10.2", "0.11.0")
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [head, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit, scale = ("us", 1e6) if seconds < 9.995e-4 else ("ms", 1e3) if seconds < 0.9995 else ("s", 1)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def _times(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x" if value < 10 else f"{value:.1f}x"
+
+
+def _megabytes(count: int | None) -> str:
+    return "" if count is None else f"{count / 1e6:,.1f}"
+
+
+def label(record: Record) -> str:
+    return results.case_of(record).setting + (" (synthetic)" if record["graph"]["synthetic"] else "")
+
+
+def by_subject(document: Document) -> dict[str, list[Record]]:
+    groups = collections.defaultdict(list)
+    for record in sorted(document["cases"], key=lambda r: (r["graph"]["edges"], r["case"]["feature"])):
+        groups[results.case_of(record).subject].append(record)
+    return dict(sorted(groups.items()))
+
+
+def hardware(document: Document) -> str:
+    machine = document["machine"]
+    return machine["device"] + (f", {machine['cores']} cores" if machine["platform"] == "cpu" else "")
+
+
+def _detail_row(record: Record, result: Result) -> list[str]:
+    if "wall_s" not in result:
+        return [result["name"], result["status"], *[""] * 6]
+    ours = next((r for r in results.timed(record) if r["group"] == "jgs"), None)
+    seconds, spread = results.seconds(record, result), result["device_s"] or result["wall_s"]
+    error = "" if result.get("error") is None else f"{result['error']:.0e}"
+    return [
+        result["name"],
+        duration(seconds),
+        f"{(spread['max'] - spread['min']) / spread['median']:.0%}",
+        duration(result["wall_s"]["median"]),
+        _times(ours and seconds / results.seconds(record, ours)),
+        error + (" WRONG" if result["status"] == "wrong" else ""),
+        _megabytes(result.get("temp_bytes")),
+        duration(result["first_call_s"]),
+    ]
+
+
+def details(document: Document) -> str:
+    """For each case, one row for each contender."""
+    head = ["contender", "time", "spread", "wall", "over jgs", "error", "temp MB", "first call"]
+    parts = []
+    for record in (record for records in by_subject(document).values() for record in records):
+        title = f"{results.case_of(record).subject}, {label(record)}"
+        if floor := results.floor_seconds(document, record):
+            title += f"; floor {duration(floor)}"
+        counts = [f"{r['name']} {r['distinct_results']}" for r in record["results"] if "repeats" in r]
+        title += f"; distinct results: {', '.join(counts)}" if counts else ""
+        parts += [title, table(head, [_detail_row(record, result) for result in record["results"]])]
+    return "\n\n".join(parts)
+
+
+def _overview(document: Document, records: list[Record]) -> str:
+    """One row for each case, and one column for each contender."""
+    names = list(dict.fromkeys(result["name"] for record in records for result in results.timed(record)))
+    rows = []
+    for record in records:
+        ours, found = results.named(record), [results.named(record, name) for name in names]
+        rate = ours and record["gathered_bytes"] and record["gathered_bytes"] / results.seconds(record, ours)
+        rows.append(
+            [
+                label(record),
+                *(duration(results.seconds(record, result) if result else None) for result in found),
+                _times(results.ratio(record)),
+                duration(ours["wall_s"]["median"]) if ours and ours["device_s"] else "",
+                duration(results.floor_seconds(document, record)),
+                f"{rate / 1e9:,.0f}" if rate else "",
+            ]
+        )
+    head = ["case", *names, "fastest peer / jgs", "jgs wall", "floor", "gathered GB/s"]
+    used = [place for place in range(len(head)) if any(row[place] for row in rows)]
+    return table([head[place] for place in used], [[row[place] for place in used] for row in rows])
+
+
+def target_table(document: Document, chosen: Iterable[targets.Target]) -> str:
+    rows = []
+    for target in chosen:
+        outcome, sign = targets.evaluate(document, target), "<=" if target.at_most else ">="
+        bounds = (("mean", target.mean), ("each", target.each))
+        values = outcome.values
+        rows.append(
+            [
+                target.title,
+                f"{len(values)}/{len(target.cases)}",
+                f"{results.mean(values.values()):.2f}" if values and not target.at_most else "",
+                f"{values[outcome.worst]:.2f} ({outcome.worst.setting})" if values else "",
+                ", ".join(f"{name} {sign} {bound:g}" for name, bound in bounds if bound is not None),
+                outcome.verdict,
+            ]
+        )
+    return table(["measure", "cases", "mean", "worst", "target", "verdict"], rows)
+
+
+def losses(document: Document) -> list[str]:
+    found = []
+    for record in document["cases"]:
+        if (ratio := results.ratio(record)) and ratio < 1 and (peer := results.fastest(record)):
+            found.append(f"- {results.case_of(record)}: {_times(ratio)} against {peer['name']}")
+    return sorted(found)
+
+
+def left_out(document: Document) -> list[str]:
+    cases = collections.defaultdict(list)
+    for record in document["cases"]:
+        for result in record["results"]:
+            if result["status"] != "ok":
+                cases[f"{result['name']}, {result['status']}: {result['reason']}"].append(
+                    results.case_of(record)
+                )
+    return [
+        f"- {cause} ({'; '.join(map(str, where)) if len(where) < 3 else f'{len(where)} cases'})"
+        for cause, where in sorted(cases.items())
+    ]
+
+
+def warnings(document: Document) -> list[str]:
+    used = {document["runs"][record["run"]]["versions"]["jaxlib"] for record in document["cases"]}
+    return [
+        f"jaxlib {version} is reported to scatter slowly into hubs on a GPU: publish no ratio against it."
+        for version in sorted(used)
+        if document["machine"]["platform"] == "gpu" and version.startswith(_SLOW_SCATTER)
+    ]
+
+
+def markdown(document: Document) -> str:
+    platform = document["machine"]["platform"]
+    parts = [f"## {hardware(document)}", *warnings(document)]
+    for number in sorted({record["run"] for record in document["cases"]}):
+        run = document["runs"][number]
+        versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+        parts.append(
+            f"`{run['command']}` on {run['date']}, with {versions}. "
+            f"Copy bandwidth: {run['copy_bandwidth'] / 1e9:,.0f} GB/s."
+        )
+    if measured := [t for t in targets.all_targets(platform) if targets.evaluate(document, t).values]:
+        parts += ["### Targets", target_table(document, measured)]
+    for subject, records in by_subject(document).items():
+        parts += [f"### {subject}", _overview(document, records)]
+    parts += ["### Losses", "\n".join(losses(document)) or "None."]
+    parts += ["### Left out", "\n".join(left_out(document)) or "Nothing."]
+    return "\n\n".join(parts)

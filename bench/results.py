@@ -1,0 +1,109 @@
+"""The result file, and the ratios that follow from it. docs/benchmark.md describes the format."""
+
+import json
+import os
+import statistics
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from bench.cases import Case
+
+FORMAT = 1
+
+Document = dict[str, Any]
+Record = dict[str, Any]  # one case
+Result = dict[str, Any]  # one contender in it
+
+
+def new_document(machine: dict[str, Any]) -> Document:
+    return {"format": FORMAT, "machine": machine, "runs": [], "cases": []}
+
+
+def read(path: Path) -> Document:
+    try:
+        document = json.loads(path.read_text())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON ({error}). Pass a file that --json wrote.") from None
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(f"{path} has format {version}, but this benchmark reads up to {FORMAT}. Update jgs.")
+    if version != FORMAT or not {"machine", "runs", "cases"} <= document.keys():
+        raise ValueError(f"{path} is not a result file of this benchmark. Pass a file that --json wrote.")
+    return document
+
+
+def write(document: Document, path: Path) -> None:
+    """One line for each case, and all or nothing."""
+    head = json.dumps({key: value for key, value in document.items() if key != "cases"}, allow_nan=False)
+    cases = ",\n".join(json.dumps(record, allow_nan=False) for record in document["cases"])
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(f'{head[:-1]}, "cases": [\n{cases}\n]}}\n')
+    draft.replace(path)
+
+
+def resume(path: Path, machine: dict[str, Any]) -> Document:
+    document = read(path)
+    if document["machine"] != machine:
+        raise ValueError(
+            f"{path} is from another machine: {document['machine']}, not {machine}. Give --json another file."
+        )
+    return document
+
+
+def add(document: Document, record: Record) -> None:
+    """Adds a case of the latest run, in place of an equal one."""
+    record = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.5g}"))
+    others = [old for old in document["cases"] if old["case"] != record["case"]]
+    document["cases"] = [*others, record | {"run": len(document["runs"]) - 1}]
+
+
+def case_of(record: Record) -> Case:
+    return Case(**record["case"])
+
+
+def timed(record: Record) -> list[Result]:
+    """The results that count: those that ran and were right."""
+    return [result for result in record["results"] if result["status"] == "ok"]
+
+
+def named(record: Record, name: str = "jgs") -> Result | None:
+    return next((result for result in timed(record) if result["name"] == name), None)
+
+
+def seconds(record: Record, result: Result) -> float:
+    """The median device time if every contender of the case has one, else the median wall time."""
+    on_device = result["device_s"] and all(other["device_s"] for other in timed(record))
+    return result["device_s" if on_device else "wall_s"]["median"]
+
+
+def fastest(record: Record, among: Collection[str] | None = None) -> Result | None:
+    """The fastest of the contenders with these names or groups; by default, of all peers."""
+    chosen = [
+        result
+        for result in timed(record)
+        if (
+            result["group"] != "jgs" if among is None else result["name"] in among or result["group"] in among
+        )
+    ]
+    return min(chosen, key=lambda result: seconds(record, result), default=None)
+
+
+def ratio(record: Record, among: Collection[str] | None = None, name: str = "jgs") -> float | None:
+    """The fastest peer's time over that of `name`."""
+    ours, peer = named(record, name), fastest(record, among)
+    return seconds(record, peer) / seconds(record, ours) if ours and peer else None
+
+
+def floor_seconds(document: Document, record: Record) -> float | None:
+    bandwidth = document["runs"][record["run"]]["copy_bandwidth"]
+    return record["floor_bytes"] and record["floor_bytes"] / bandwidth
+
+
+def mean(values: Collection[float]) -> float:
+    return statistics.geometric_mean(values) if min(values) > 0 else 0.0
+
+
+def faults(record: Record) -> list[Result]:
+    """The results of jgs that are wrong or that failed."""
+    return [r for r in record["results"] if r["group"] == "jgs" and r["status"] in ("wrong", "failed")]

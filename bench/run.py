@@ -1,0 +1,27 @@
+"""Times jgs against its peers on this machine. docs/benchmark.md describes the method and the flags."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+
+def main() -> int:
+    # JAX reads these as it is imported. The card is shared with PyTorch and with the compiling workers.
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--platform")
+    if platform := {"cpu": "cpu", "gpu": "cuda,cpu"}.get(early.parse_known_args()[0].platform):
+        os.environ["JAX_PLATFORMS"] = platform
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are results.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+    from bench import command
+
+    return command.main(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

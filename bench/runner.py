@@ -1,0 +1,166 @@
+"""Runs requests: load, compile, then time, with each phase over before the next begins."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bench import checking, contenders, graphs, machine, ops, programs
+from bench.cases import Case, Request
+from bench.compiling import Compiler, describe, is_out_of_memory
+from bench.contenders.base import Entry
+from bench.results import Record
+from bench.workspace import Workspace
+
+# Above this many edges JAX needs the whole card, so PyTorch runs on all such graphs first.
+_LARGE_EDGES = 10_000_000
+
+
+def _gigabytes(count: float) -> str:
+    return f"{count / 1e9:.3g} GB"
+
+
+class Runner:
+    def __init__(self, requests: Sequence[Request], workers: int, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._compiler = Compiler(workers, say)
+        self._platform = jax.default_backend()
+        self._memory = machine.Memory()
+        # Requests for the same case are served together.
+        self._repeats: dict[Entry, int] = {}
+        for request in requests:
+            for entry in contenders.entries(request, self._platform):
+                self._repeats[entry] = max(self._repeats.get(entry, 0), request.repeats)
+        self._graphs: dict[str, graphs.HostGraph] = {}
+        self.unreadable: dict[str, str] = {}  # datasets, with the reason
+        self._expected: dict[Case, list[np.ndarray] | None] = {}
+
+    def prepare(self) -> None:
+        """Loads the graphs, compiles the programs and computes the references."""
+        names = list(dict.fromkeys(entry.case.dataset for entry in self._repeats))
+        self._say(f"Loading {', '.join(names)}")
+        with concurrent.futures.ThreadPoolExecutor(machine.cores()) as threads:
+            for name, future in [(name, threads.submit(graphs.load, name)) for name in names]:
+                try:
+                    self._graphs[name] = future.result()
+                except (OSError, ValueError, ImportError) as error:
+                    self.unreadable[name] = str(error)
+                    self._say(f"{name} is left out: {error}")
+            self._entries = [entry for entry in self._repeats if entry.case.dataset in self._graphs]
+            cases = dict.fromkeys(entry.case for entry in self._entries)
+            references = {
+                case: threads.submit(checking.expected, case, self._graphs[case.dataset].sample)
+                for case in cases
+            }
+            # The slowest to compile go first, so that no worker ends long after the others.
+            by_cost = sorted(self._entries, key=lambda e: (e.case.op not in ops.MODELS, not e.case.backward))
+            ahead = (
+                program
+                for entry in by_cost
+                if not self._obstacle(entry, compiled=False)
+                for program in programs.needed_by(entry, self._size(entry))
+            )
+            self._compiler.compile_ahead(ahead, meanwhile=self._import_peers)
+            self._expected = {case: future.result() for case, future in references.items()}
+
+    def records(self) -> Iterator[Record]:
+        """Yields each case once all its contenders have run."""
+        waiting = collections.Counter(entry.case for entry in self._entries)
+        total, results, watched = len(waiting), {}, {}
+        workspace, current = None, None
+        for entry in sorted(self._entries, key=self._turn):
+            case = entry.case
+            if workspace is None or case.dataset != current:
+                workspace = None  # frees the previous graph first
+                workspace, current = Workspace(self._graphs[case.dataset], self._compiler), case.dataset
+            results[entry], watched[entry] = self._run(entry, workspace)
+            waiting[case] -= 1
+            if not waiting[case]:
+                del waiting[case]
+                own = [each for each in self._entries if each.case == case]
+                record = self._record(case, [(results.pop(each), watched.pop(each)) for each in own])
+                yield record
+                self._say(f"{total - len(waiting)}/{total} {case}")
+
+    def _size(self, entry: Entry) -> graphs.Size:
+        return self._graphs[entry.case.dataset].size
+
+    def _turn(self, entry: Entry) -> tuple[Any, ...]:
+        edges, is_jax = self._size(entry).edges, not contenders.find(entry).eager
+        if self._platform == "cpu":
+            return edges, entry.case.dataset, str(entry.case)
+        large = edges > _LARGE_EDGES
+        return large, large and is_jax, edges, entry.case.dataset, is_jax
+
+    def _import_peers(self) -> None:
+        """Takes seconds that would otherwise come after compiling. A failure shows when the peer runs."""
+        for module in dict.fromkeys(name for entry in self._entries for name in contenders.find(entry).needs):
+            with contextlib.suppress(Exception):
+                importlib.import_module(module)
+
+    def _obstacle(self, entry: Entry, compiled: bool) -> tuple[str, str] | None:
+        """The status and the reason if the entry is not to run."""
+        case, contender, size = entry.case, contenders.find(entry), self._size(entry)
+        for module in contender.needs:
+            if importlib.util.find_spec(module) is None:
+                return "missing", f"{module} is not installed"
+        if contender.eager and not compiled:
+            return None
+        on_torch = "torch" in contender.needs
+        if on_torch and self._platform == "gpu" and not importlib.import_module("torch").cuda.is_available():
+            return "missing", "this PyTorch has no CUDA"
+        needed = contender.copies * ops.message_bytes(case, size)
+        if not contender.eager:
+            needed = max(needed, ops.traffic(case, size)["floor_bytes"] or 0)
+            if compiled and contender.form != "constant" and needed <= self._memory.room():
+                needed = self._compiler[programs.contend(entry, size)].peak_bytes or needed
+        if needed > (room := self._memory.room(on_torch)):
+            return "does not fit", f"needs about {_gigabytes(needed)}, with room for {_gigabytes(room)}"
+        return None
+
+    def _run(self, entry: Entry, workspace: Workspace) -> tuple[dict[str, Any], list[np.ndarray] | None]:
+        contender = contenders.find(entry)
+        result = {"name": entry.name, "group": contender.group}
+        try:
+            if not contender.eager:
+                self._memory.release_torch()
+                if self._size(entry).edges > _LARGE_EDGES:
+                    self._memory.reserve()
+            if obstacle := self._obstacle(entry, compiled=True):
+                return result | {"status": obstacle[0], "reason": obstacle[1]}, None
+            measured, watched = workspace.run(entry, self._repeats[entry])
+            return result | {"status": "ok"} | measured, watched
+        except Exception as error:
+            status = "does not fit" if is_out_of_memory(describe(error)) else "failed"
+            return result | {"status": status, "reason": describe(error)}, None
+
+    def _record(self, case: Case, outcomes: list[tuple[dict[str, Any], list[np.ndarray] | None]]) -> Record:
+        graph, wanted, judge = self._graphs[case.dataset], self._expected[case], None
+        if wanted is None:
+            peers = (outcome for outcome in outcomes if outcome[0]["group"] != "jgs" and outcome[1])
+            judge, wanted = next(peers, (None, None))
+        for result, watched in outcomes:
+            if watched is None or wanted is None or result is judge:
+                continue
+            error, limit = checking.error(watched, wanted), checking.tolerance(case)
+            result["error"] = error if math.isfinite(error) else None
+            if error > limit:
+                against = judge["name"] if judge else "float64"
+                result |= {
+                    "status": "wrong",
+                    "reason": f"differs from {against} by {error:.2g}, above {limit:g}",
+                }
+        return {
+            "case": dataclasses.asdict(case),
+            "graph": graph.describe(),
+            **ops.traffic(case, graph.size),
+            "results": [result for result, _ in outcomes],
+        }

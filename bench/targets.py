@@ -1,0 +1,273 @@
+"""The project's speed targets, grouped into suites, each with the cases behind it."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from bench import results
+from bench.cases import CORE_WIDTHS, Case, Request, expand_datasets
+from bench.ops import REDUCTIONS, make_case
+from bench.results import Document, Record
+
+SUITES = ("sum", "ops", "attention", "matmul", "models", "fuse", "sweep", "bandwidth", "memory", "compile")
+
+# A ratio this close to its target meets it.
+_SLACK = 0.05
+_SWEEP_WIDTHS = (1, 3, 16, 64, 100, 256, 602)
+# A graph with hubs, a dense one and one with locality.
+_SWEEP_GRAPHS = ("github", "tolokers", "road-fla")
+_SEPARATE_STEPS = ("jgs-aggregate_first",)
+
+Measure = Callable[[Document, Record], float | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    suite: str
+    title: str
+    cases: tuple[Case, ...]
+    peers: tuple[str, ...] | None
+    measure: Measure
+    mean: float | None = None  # the bound on the geometric mean
+    each: float | None = None  # the bound on every case
+    at_most: bool = False
+    repeats: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    target: Target
+    values: dict[Case, float]
+    absent: int  # cases that were not run, or in which jgs gave no right result
+
+    @property
+    def worst(self) -> Case:
+        return (max if self.target.at_most else min)(self.values, key=self.values.__getitem__)
+
+    @property
+    def verdict(self) -> str:
+        target = self.target
+        if not self.values:
+            return "not measured"
+        bounds = [(self.values[self.worst], target.each), (results.mean(self.values.values()), target.mean)]
+        if not all(
+            bound is None or (value <= bound if target.at_most else value >= (1 - _SLACK) * bound)
+            for value, bound in bounds
+        ):
+            return "MISSED"
+        return "incomplete" if self.absent else "met"
+
+
+def _cases(op: str, datasets: Iterable[str], widths: Iterable[int], **options: Any) -> tuple[Case, ...]:
+    pairs = itertools.product(datasets, widths)
+    return tuple(dict.fromkeys(make_case(op, dataset, width, **options) for dataset, width in pairs))
+
+
+def _find(document: Document, case: Case) -> Record | None:
+    return next((record for record in document["cases"] if results.case_of(record) == case), None)
+
+
+def _own(field: str) -> Measure:
+    return lambda document, record: (results.named(record) or {}).get(field)
+
+
+def _temporary_share(document: Document, record: Record) -> float | None:
+    temporary = _own("temp_bytes")(document, record)
+    return (
+        None if temporary is None else temporary / (4 * record["graph"]["edges"] * record["case"]["feature"])
+    )
+
+
+def _against_plain(field: str, compare: Callable[[float, float], float]) -> Measure:
+    """Compares a field of jgs with the smallest among the forms of plain JAX."""
+
+    def measure(document: Document, record: Record) -> float | None:
+        ours = _own(field)(document, record)
+        theirs = [r[field] for r in results.timed(record) if r["group"] == "jax" and r[field]]
+        return compare(ours, min(theirs)) if ours and theirs else None
+
+    return measure
+
+
+def _gain_over_float32(document: Document, record: Record) -> float | None:
+    single = _find(document, dataclasses.replace(results.case_of(record), dtype="float32"))
+    if single and (wide := results.named(single)) and (narrow := results.named(record)):
+        return results.seconds(single, wide) / results.seconds(record, narrow)
+    return None
+
+
+def _share_of_bandwidth(field: str) -> Measure:
+    def measure(document: Document, record: Record) -> float | None:
+        ours, bandwidth = results.named(record), document["runs"][record["run"]]["copy_bandwidth"]
+        return record[field] / results.seconds(record, ours) / bandwidth if ours else None
+
+    return measure
+
+
+def _speed(
+    suite: str, title: str, cases: tuple[Case, ...], peers: tuple[str, ...] | None, **bounds: Any
+) -> Target:
+    return Target(suite, title, cases, peers, lambda document, record: results.ratio(record, peers), **bounds)
+
+
+def all_targets(platform: str) -> list[Target]:
+    gpu = platform != "cpu"
+    core, real, small = (expand_datasets([alias], platform) for alias in ("core", "real", "small"))
+    # XLA on a CPU makes no use of sortedness, so beyond the forward sum one of the two slow forms is enough.
+    plain = ("jax",) if gpu else ("jax-sorted",)
+
+    def on_core(op: str, **options: Any) -> tuple[Case, ...]:
+        return _cases(op, core, CORE_WIDTHS, **options)
+
+    def against_plain(
+        suite: str, cases: tuple[Case, ...], on_gpu: float, on_cpu: float, **bounds: Any
+    ) -> Target:
+        peers = ("jax",) if cases[0].op in ("raw", "fuse") else plain
+        return _speed(
+            suite, f"{cases[0].subject} / plain JAX", cases, peers, mean=on_gpu if gpu else on_cpu, **bounds
+        )
+
+    sums, gradients = on_core("reduce"), on_core("reduce", backward=True)
+    maxima = on_core("reduce", reduce="max", backward=True)
+    attention = [on_core(op, backward=True) for op in ("gat", "gatv2")]
+    sweep = _cases("reduce", _SWEEP_GRAPHS, _SWEEP_WIDTHS) + _cases("reduce", small, CORE_WIDTHS)
+    steps = (
+        on_core("gcn") + on_core("sage")
+        if gpu
+        else _cases("gcn", ["github"], [128]) + _cases("sage", ["github"], [128])
+    )
+    found = [
+        _speed("sum", "reduce sum / fastest peer", sums, None, mean=1.9 if gpu else 2.5, each=1.0),
+        Target(
+            "sum",
+            "distinct results in 10 runs, with gradient",
+            gradients,
+            (),
+            _own("distinct_results"),
+            each=1,
+            at_most=True,
+            repeats=10,
+        ),
+        against_plain("ops", maxima, 3.5, 5),
+        against_plain("ops", on_core("weighted", backward=True), 2, 5),
+        against_plain("ops", on_core("segment_softmax", backward=True), 5, 5),
+        against_plain("ops", on_core("segment_sum"), 1, 5, each=0.9 if gpu else None),
+        against_plain("ops", _cases("raw", core, [128]), 2, 5),
+        *(against_plain("attention", cases, 2.5, 8) for cases in attention),
+        Target(
+            "attention",
+            "gatv2 peak memory, plain JAX / jgs",
+            _cases("gatv2", ["tolokers"], [128], backward=True),
+            plain,
+            _against_plain("peak_bytes", lambda ours, theirs: theirs / ours),
+            each=10,
+        ),
+        Target(
+            "matmul",
+            "matmul: two steps / auto",
+            _cases("matmul", core, [128]) + _cases("matmul", core, [128], out_feature=32),
+            (),
+            lambda document, record: results.ratio(record, _SEPARATE_STEPS),
+            each=1.0,
+        ),
+        Target(
+            "models",
+            "first call, seconds more than plain JAX",
+            steps,
+            ("jax",),
+            _against_plain("first_call_s", lambda ours, theirs: ours - theirs),
+            each=3,
+            at_most=True,
+        ),
+        against_plain("fuse", _cases("fuse", real, [128]), 1.5, 5),
+        _speed("sweep", "widths and small graphs / plain JAX", sweep, plain, each=0.9),
+    ]
+    if gpu:
+        largest = ("road-fla", "reddit-like", "products-like")
+        halves = _cases("reduce", largest, [128], dtype="bfloat16")
+        found += [
+            _speed("sum", "reduce sum with gradient / plain JAX", gradients, plain, mean=2.5),
+            *(
+                _speed("attention", f"{cases[0].subject} / PyG", cases, ("pyg",), mean=15)
+                for cases in attention
+            ),
+            *(
+                _speed("models", f"{op} step / scatter on xla", on_core(op), plain, mean=2)
+                for op in ("gcn", "sage")
+            ),
+            *(
+                _speed("models", f"{op} step / PyG", on_core(op), ("pyg",), mean=1.3)
+                for op in ("gcn", "sage")
+            ),
+            Target("bandwidth", "bfloat16 against float32", halves, (), _gain_over_float32, mean=1.5),
+            Target(
+                "bandwidth",
+                "floor bytes, share of copy bandwidth",
+                _cases("reduce", ["road-fla"], [128]),
+                (),
+                _share_of_bandwidth("floor_bytes"),
+                each=0.85,
+            ),
+            Target(
+                "bandwidth",
+                "gathered bytes, share of copy bandwidth",
+                _cases("reduce", ["products-like"], [128]),
+                (),
+                _share_of_bandwidth("gathered_bytes"),
+                each=0.85,
+            ),
+        ]
+    else:
+        # On road-fla, three arrays of N x F are already as large as one of E x F.
+        dense = [name for name in core if name != "road-fla"]
+        every = tuple(
+            case for name in REDUCTIONS for case in _cases("reduce", dense, [128], reduce=name, backward=True)
+        )
+        found += [
+            _speed("sum", "reduce sum / plain JAX", sums, ("jax",), mean=15),
+            _speed("ops", "reduce max with gradient / PyTorch amax", maxima, ("torch-reduce",), mean=2),
+            Target(
+                "memory",
+                "temporary bytes over E x F, with gradient",
+                every,
+                (),
+                _temporary_share,
+                each=0.99,
+                at_most=True,
+            ),
+            Target(
+                "compile",
+                "seconds to compile with closed-over edges",
+                _cases("closed_over", ["tolokers"], [32], backward=True),
+                (),
+                _own("compile_s"),
+                each=3,
+                at_most=True,
+            ),
+        ]
+    return sorted(found, key=lambda target: SUITES.index(target.suite))
+
+
+def requests(targets: Iterable[Target]) -> list[Request]:
+    found = []
+    for target in targets:
+        found += [Request(case, peers=target.peers, repeats=target.repeats) for case in target.cases]
+        if target.measure is _gain_over_float32:
+            found += [Request(dataclasses.replace(case, dtype="float32"), peers=()) for case in target.cases]
+    return found
+
+
+def evaluate(document: Document, target: Target) -> Outcome:
+    values, absent = {}, 0
+    for case in target.cases:
+        record = _find(document, case)
+        if record is not None and (value := target.measure(document, record)) is not None:
+            values[case] = value
+        elif record is None or results.faults(record) or not _something_does_not_fit(record):
+            absent += 1
+    return Outcome(target, values, absent)
+
+
+def _something_does_not_fit(record: Record) -> bool:
+    return any(result["status"] == "does not fit" for result in record["results"])

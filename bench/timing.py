@@ -1,0 +1,99 @@
+"""Times a call that is already warm and that returns only when its work is done."""
+
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+# Runs go on until there are enough and they have filled the budget, or until there are the most.
+_ENOUGH_RUNS, _MOST_RUNS = 3, 10
+_BUDGET_S = {"gpu": 0.03, "cpu": 0.3}
+# A slower call gets two runs: its spread is small, and it would take most of the benchmark's time.
+_SLOW_S = {"gpu": 0.03, "cpu": 0.5}
+
+Kernels = list[tuple[str, float]]  # names and seconds
+
+
+def _summary(seconds: list[float]) -> dict[str, float]:
+    return {
+        "median": statistics.median(seconds),
+        "min": min(seconds),
+        "max": max(seconds),
+        "runs": len(seconds),
+    }
+
+
+def measure(call: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) -> dict[str, Any]:
+    """Wall time, and on a GPU the time of the call's kernels."""
+    platform = "gpu" if on_gpu else "cpu"
+    wall: list[float] = []
+    while len(wall) < _MOST_RUNS and (len(wall) < _ENOUGH_RUNS or sum(wall) < _BUDGET_S[platform]):
+        start = time.perf_counter()
+        call()
+        wall.append(time.perf_counter() - start)
+        if len(wall) == 2 and min(wall) > _SLOW_S[platform]:
+            break
+    found: dict[str, Any] = {"wall_s": _summary(wall), "device_s": None}
+    if not on_gpu:
+        return found
+    try:
+        runs = split_runs(_record_kernels(call, len(wall)), len(wall))
+        found["device_s"] = _summary([sum(seconds for _, seconds in run) for run in runs])
+        return found | {"timer": "cupti", "kernels": [(name[:60], seconds) for name, seconds in runs[-1]]}
+    except Exception as error:
+        _warn_once(f"CUPTI failed ({error}): PyTorch is timed by CUDA events, and JAX has wall times only.")
+    if with_torch:
+        found |= {"timer": "events", "device_s": _summary([_between_events(call) for _ in wall])}
+    return found
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def split_runs(kernels: Kernels, count: int) -> list[Kernels]:
+    """The kernels of each run; where the runs launched different numbers, one run that is their mean."""
+    if not kernels:
+        raise RuntimeError("it recorded no kernels")
+    length, rest = divmod(len(kernels), count)
+    if rest:
+        return [[("all kernels", sum(seconds for _, seconds in kernels) / count)]]
+    return [kernels[start : start + length] for start in range(0, len(kernels), length)]
+
+
+class _Repeated:
+    """Passes for a jitted function, which JAX's profiler calls as it is: once to warm up, once to record.
+
+    The profiler's own repetition would keep every run's results alive.
+    """
+
+    def __init__(self, call: Callable[[], Any], count: int) -> None:
+        self._call, self._count, self._recording = call, count, False
+
+    def __call__(self) -> None:
+        for _ in range(self._count if self._recording else 0):
+            self._call()
+        self._recording = True
+
+    trace = lower = __call__
+
+
+def _record_kernels(call: Callable[[], Any], count: int) -> Kernels:
+    from jax.experimental.mosaic.gpu import profiler
+
+    _, kernels = profiler.Cupti(finalize=False).measure(_Repeated(call, count), aggregate=False)()
+    return [(name, milliseconds / 1e3) for name, milliseconds in kernels or ()]
+
+
+def _between_events(call: Callable[[], Any]) -> float:
+    import torch
+
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    call()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3
