@@ -9,12 +9,22 @@ import jax
 import numpy as np
 from jax import Array
 
-from jgs import _edges, _indices
+from jgs import _indices
 from jgs._edges import RawEdges
+from jgs._sharding import combine, explicit, mesh
 from jgs._structure import Edges
 
 # A [2, E] integer array, a pair (senders, receivers), or a Graph.
 EdgeIndex = Any
+
+
+class Partitioned:
+    """What the functions know of `jgs.distributed.PartitionedGraph`, which is built on them."""
+
+    def _gather_segment_reduce(
+        self, x: Any, reduce: str, weight: Any, num_segments: int | None, empty_value: float, backend: str
+    ) -> Array:
+        raise NotImplementedError
 
 
 @jax.tree_util.register_dataclass
@@ -55,12 +65,12 @@ class Graph:
     @property
     def in_degree(self) -> Array:
         """`[num_destinations]` counts of edges, without padding."""
-        return self._edges.in_degree
+        return combine.in_degree(self._edges)
 
     @property
     def out_degree(self) -> Array:
         """`[num_sources]` counts of edges, without padding."""
-        return self._edges.T.in_degree
+        return combine.in_degree(self._edges.T)
 
     @property
     def T(self) -> Graph:
@@ -79,12 +89,16 @@ class Graph:
         return f"Graph({self.num_sources} sources, {self.num_destinations} destinations, {edges} edges)"
 
 
-_with_self_loops = jax.jit(_edges.with_self_loops)
-_build = jax.jit(_edges.build)
+_with_self_loops = jax.jit(explicit.with_self_loops)
+_build = jax.jit(explicit.build)
 
 
 def prepare(
-    edge_index: EdgeIndex, num_nodes: int | tuple[int, int] | None = None, *, sorted: bool = False
+    edge_index: EdgeIndex,
+    num_nodes: int | tuple[int, int] | None = None,
+    *,
+    sorted: bool = False,
+    axis_name: Any = None,
 ) -> Graph:
     """Sorts edges once, so that later calls need not. Works under `jit` and `vmap`.
 
@@ -94,6 +108,8 @@ def prepare(
             is an edge from `i` to `j`, in the order of its COO form; the values are not read.
         num_nodes: `n`, or `(sources, destinations)`. Optional for a matrix.
         sorted: promises that destinations never decrease, which saves one of the two sorts.
+        axis_name: inside `shard_map`, the mesh axis, or axes, over which the edges of one graph are split.
+            Every operation on the `Graph` then covers the edges of all devices.
 
     >>> jgs.prepare(jnp.array([[0, 1, 2], [1, 1, 0]]), 3).in_degree.tolist()
     [1, 2, 0]
@@ -107,7 +123,9 @@ def prepare(
     if num_nodes is None:
         raise TypeError("prepare needs num_nodes, as an integer or a pair (sources, destinations).")
     edges = read_edges(edge_index, *_indices.as_node_counts(num_nodes), sorted=sorted)
-    return Graph(dataclasses.replace(_build(edges) if isinstance(edges, RawEdges) else edges, prepared=True))
+    edges = _build(edges) if isinstance(edges, RawEdges) else edges
+    split_over = tuple(dict.fromkeys(mesh.mapped_axes(axis_name) + edges.split_over))
+    return Graph(dataclasses.replace(edges, prepared=True, split_over=split_over))
 
 
 def as_graph(
@@ -182,6 +200,7 @@ def read_edges(
             )
         return dataclasses.replace(edges, by_destination=None, by_source=None) if atomic else edges
 
+    _refuse_partitioned(edge_index, "edge_index")
     num_destinations = num_sources if num_destinations is None else num_destinations
     ends = _indices.as_ends(edge_index)
     if isinstance(ends, tuple):
@@ -219,6 +238,7 @@ def read_segments(
             )
         return edges
 
+    _refuse_partitioned(segment_ids, name)
     ids = _indices.as_indices(segment_ids, name)
     if ids.ndim != 1:
         raise ValueError(
@@ -233,6 +253,14 @@ def read_segments(
     if sorted and _indices.is_concrete(ids):
         _indices.check_sorted(np.asarray(ids), num_segments, name)
     return RawEdges((None, ids), 0, num_segments, bool(sorted), ordered=bool(sorted) or backend != "xla")
+
+
+def _refuse_partitioned(edges: Any, name: str) -> None:
+    if isinstance(edges, Partitioned):
+        raise TypeError(
+            f"{name} is a {edges}, which only gather_segment_reduce, GCNConv, SAGEConv and APPNP take. "
+            "Pass the edges themselves here; they may be split between devices."
+        )
 
 
 def _single(graph: Graph, name: str) -> Edges:

@@ -58,6 +58,8 @@ class Edges:
     # so a kernel that can do without should.
     prepared: bool = static()
     promised: bool = static(default=False)  # whether an ordering rests on `sorted=True`
+    # The mesh axes over which other devices hold more edges of this graph. The arrays above ignore those.
+    split_over: tuple[Any, ...] = static(default=())
 
     @property
     def num_edges(self) -> int:
@@ -82,6 +84,7 @@ class Edges:
             num_destinations=self.num_sources,
             prepared=self.prepared,
             promised=self.promised,
+            split_over=self.split_over,
         )
 
     @property
@@ -148,6 +151,7 @@ class Score:
 
     kind: Literal["gat", "gatv2", "dot"]
     constant: float  # the LeakyReLU's negative slope, or the dot product's scale
+    width_over: tuple[Any, ...] = ()  # the mesh axes that D is split over, and scores summed over
 
     def __call__(self, at_edge: AttentionInputs) -> tuple[Array, Array]:
         """Scores `[..., H, 1]` and messages `[..., H, D]` from operands that are gathered to the edges."""
@@ -163,4 +167,6 @@ class Score:
             if att is not None:
                 score = (att * score).sum(-1, keepdims=True)
             message = key if value is None else value
+        if self.width_over:
+            score = jax.lax.psum(score, self.width_over)
         return (score if bias is None else score + bias), message

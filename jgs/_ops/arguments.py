@@ -10,23 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jgs import _edges
 from jgs._dtypes import accumulator, is_float
+from jgs._sharding import explicit
+from jgs._sharding.layouts import Layout
 from jgs._structure import Reduce
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
-def on_edges(function: Callable[..., Array]) -> Callable[..., Array]:
+def on_edges(function: Callable[..., Array], layout: Callable[..., Layout]) -> Callable[..., Array]:
     """Compiles `function(edges, *arrays, **static)` together with the sorting of raw edges.
 
-    Even outside `jit`, an ordering that the call does not read is then never built.
+    Even outside `jit`, an ordering that the call does not read is then never built. `layout` names the
+    arrays' axes, for when they are split between devices.
     """
     parameters = inspect.signature(function).parameters.values()
 
     def run(edges: Any, *arrays: Any, **static: Any) -> Array:
-        return function(_edges.build(edges), *arrays, **static)
+        return explicit.call(function, layout, edges, arrays, static)
 
     run.__name__ = run.__qualname__ = f"jgs_{function.__name__.lstrip('_')}"
     return jax.jit(run, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY])

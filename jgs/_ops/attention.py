@@ -1,5 +1,7 @@
 """Attention over a graph's edges, with three kinds of score."""
 
+import functools
+
 import jax
 import numpy as np
 from jax import Array
@@ -9,6 +11,7 @@ from jgs import _backends
 from jgs._graph import EdgeIndex, read_edges
 from jgs._ops import arguments
 from jgs._primitives.attention import attend
+from jgs._sharding import layouts
 from jgs._structure import AttentionInputs, Edges, Score
 
 
@@ -183,7 +186,7 @@ def _checked_attention(
     )
 
 
-@arguments.on_edges
+@functools.partial(arguments.on_edges, layout=layouts.attention)
 def _attention(
     edges: Edges, inputs: AttentionInputs, *, score: Score, dtype: np.dtype, backend: str
 ) -> Array:

@@ -1,5 +1,7 @@
 """The fused GNN layer: aggregation and a dense product."""
 
+import functools
+
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -9,6 +11,7 @@ from jgs._graph import EdgeIndex
 from jgs._ops import arguments
 from jgs._ops.message_passing import read_messages, reduce_messages
 from jgs._primitives.matmul import aggregate_matmul
+from jgs._sharding import layouts
 from jgs._structure import Edges, Reduce
 
 _STRATEGIES = ("auto", "fused", "aggregate_first", "transform_first")
@@ -73,7 +76,7 @@ def _narrows(edges: Edges, width_in: int, width_out: int) -> bool:
     return width_out < width_in and edges.num_sources <= edges.num_destinations
 
 
-@arguments.on_edges
+@functools.partial(arguments.on_edges, layout=layouts.matmul)
 def _gather_segment_matmul(
     edges: Edges,
     x: Array,

@@ -1,5 +1,6 @@
 """Functions of node arrays and edges with two ends."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,9 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jgs import _backends
-from jgs._graph import EdgeIndex, read_edges
+from jgs._graph import EdgeIndex, Partitioned, read_edges
 from jgs._ops import arguments
 from jgs._primitives import sparse
+from jgs._sharding import layouts
 from jgs._structure import Edges, Reduce
 
 
@@ -48,6 +50,8 @@ def gather_segment_reduce(
     >>> jgs.gather_segment_reduce(x, jnp.array([[0, 1, 2], [1, 0, 0]])).tolist()
     [6.0, 1.0, 0.0]
     """
+    if isinstance(edge_index, Partitioned):
+        return edge_index._gather_segment_reduce(x, reduce, edge_weight, num_segments, empty_value, backend)
     *operands, options = read_messages(
         x, edge_index, reduce, edge_weight, num_segments, empty_value, backend, sorted
     )
@@ -129,7 +133,7 @@ def reduce_messages(
     return types.lower(out).reshape(len(out), *x.shape[1:])
 
 
-_reduce_messages = arguments.on_edges(reduce_messages)
+_reduce_messages = arguments.on_edges(reduce_messages, layouts.messages)
 
 
 def edge_dot(a: ArrayLike, b: ArrayLike, edge_index: EdgeIndex, *, backend: str = "auto") -> Array:
@@ -158,7 +162,7 @@ def edge_dot(a: ArrayLike, b: ArrayLike, edge_index: EdgeIndex, *, backend: str 
     return _edge_dot(edges, a, b, dtype=arguments.common_type(a=a, b=b), backend=backend)
 
 
-@arguments.on_edges
+@functools.partial(arguments.on_edges, layout=layouts.edge_dot)
 def _edge_dot(edges: Edges, a: Array, b: Array, *, dtype: np.dtype, backend: str) -> Array:
     *heads, width = a.shape[1:]
     types = arguments.Widening(dtype)

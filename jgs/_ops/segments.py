@@ -1,5 +1,6 @@
 """Functions of per-edge arrays and ids that name one end of each edge."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jgs._graph import Graph, read_segments
 from jgs._ops import arguments
 from jgs._primitives import sparse
 from jgs._primitives.softmax import softmax
+from jgs._sharding import layouts
 from jgs._structure import Edges, Reduce
 
 SegmentIds = ArrayLike | Graph
@@ -130,7 +132,8 @@ def gather(x: ArrayLike, indices: SegmentIds, *, backend: str = "auto") -> Array
         array = _indices.as_indices(indices, "indices")
         ids, shape = array.reshape(-1), array.shape
     edges = read_segments(ids, len(x), "indices", backend=backend)
-    return _gather(edges, x, shape=shape, dtype=arguments.common_type(x=x), backend=backend)
+    rows = _gather(edges, x, dtype=arguments.common_type(x=x), backend=backend)
+    return rows if len(shape) == 1 else rows.reshape((*shape, *x.shape[1:]))
 
 
 def _read(
@@ -146,7 +149,7 @@ def _read(
     return edges, data, arguments.common_type(data=data)
 
 
-@arguments.on_edges
+@functools.partial(arguments.on_edges, layout=layouts.segment_reduce)
 def _segment_reduce(
     edges: Edges, data: Array, *, reduce: Reduce, empty_value: float, dtype: np.dtype, backend: str
 ) -> Array:
@@ -159,15 +162,13 @@ def _segment_reduce(
     return types.lower(out).reshape(len(out), *data.shape[1:])
 
 
-@arguments.on_edges
+@functools.partial(arguments.on_edges, layout=layouts.segment_softmax)
 def _segment_softmax(edges: Edges, data: Array, *, dtype: np.dtype, backend: str) -> Array:
     scores = arguments.flatten_rows(data.astype(accumulator(dtype)))
     return softmax(edges, scores, backend).astype(dtype).reshape(data.shape)
 
 
-@arguments.on_edges
-def _gather(edges: Edges, x: Array, *, shape: tuple[int, ...], dtype: np.dtype, backend: str) -> Array:
+@functools.partial(arguments.on_edges, layout=layouts.gather)
+def _gather(edges: Edges, x: Array, *, dtype: np.dtype, backend: str) -> Array:
     types = arguments.Widening(dtype)
-    return types.lower(sparse.spread_to_edges(edges, types.lift(x), backend=backend)).reshape(
-        (*shape, *x.shape[1:])
-    )
+    return types.lower(sparse.spread_to_edges(edges, types.lift(x), backend=backend))

@@ -24,7 +24,7 @@ from jgs._structure import AttentionInputs, Edges, Score
 
 def attend(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
     """`[destinations, H, D]` in the accumulator's type. See `AttentionInputs`."""
-    if backend == "xla" or edges.by_destination is None:
+    if backend == "xla" or edges.by_destination is None or edges.split_over or score.width_over:
         return _composed(edges, inputs, score=score, backend=backend)
     return _attend.bind(_Operands(edges, inputs), score=score, backend=backend)[0]
 
@@ -39,6 +39,7 @@ def _composed(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: s
     spread = functools.partial(spread_to_edges, backend=backend)
     if score.kind == "dot" and features is None:
         scores = edge_dot(edges, key, query, dtype=wide, backend=backend)[..., None] * score.constant
+        scores = lax.psum(scores, score.width_over)
         scores = scores if bias is None else scores + bias
     else:
         at_edge = AttentionInputs(

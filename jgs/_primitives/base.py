@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jgs import _backends
 from jgs._backends.protocol import Backend
+from jgs._sharding.mesh import batch_per_shard, lower_for_one_device
 
 Operands = TypeVar("Operands")
 Shapes = list[tuple[tuple[int, ...], Any]]
@@ -97,7 +98,11 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
         size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
         fronted = [leaf if axis is None else jax.numpy.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
         batched = [axis is not None for axis in axes]
-        results = list(self.batch(tree.unflatten(fronted), size, tree.unflatten(batched), **params))
+
+        def rule(leaves: list[Array], size: int) -> list[Array]:
+            return list(self.batch(tree.unflatten(leaves), size, tree.unflatten(batched), **params))
+
+        results = list(batch_per_shard(rule, fronted, batched, size))
         return results, [0] * len(results)
 
     def _lower(self, platform: str | None, ctx: Any, *values: Any, tree: Any, **params: Any) -> Any:
@@ -108,7 +113,7 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
             return self.run(kernels, tree.unflatten(leaves), **params)
 
         with getattr(kernels, "while_lowering", contextlib.nullcontext)():
-            return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
+            return lower_for_one_device(run, ctx, *values)
 
 
 def is_linear(operand: Any) -> bool:

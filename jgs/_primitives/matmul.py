@@ -31,7 +31,8 @@ def aggregate_matmul(
     )
     precision = lax.Precision.DEFAULT if reduced else lax.Precision.HIGHEST
     operands = _Operands(edges, x, weight, kernel)
-    return _matmul.bind(operands, reduce=reduce, always=always, precision=precision, backend=backend)[0]
+    run = _two_steps if edges.split_over else _matmul.bind
+    return run(operands, reduce=reduce, always=always, precision=precision, backend=backend)[0]
 
 
 class _Operands(NamedTuple):

@@ -18,6 +18,7 @@ from jgs._backends.protocol import Backend
 from jgs._dtypes import accumulator
 from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_degenerate, is_linear
+from jgs._sharding import combine
 from jgs._structure import Edges, Reduce, Winners
 
 
@@ -33,21 +34,23 @@ def aggregate(
     backend: str,
 ) -> Array:
     """See `Backend.aggregate`."""
-    [out] = _aggregate.bind(
-        _Spmm(edges, x, weight, winners),
-        reduce=reduce,
-        empty_value=empty_value,
-        count_ties=False,
-        dtype=np.dtype(dtype),
-        backend=backend,
-    )
-    return out
+    params = {"reduce": reduce, "empty_value": empty_value, "dtype": np.dtype(dtype)}
+
+    def kernel(*operands: Any, **params: Any) -> list[Array]:
+        defaults = {"reduce": "sum", "empty_value": 0, "count_ties": False, "backend": backend}
+        return _aggregate.bind(_Spmm(*operands), **defaults | params)
+
+    if edges.split_over:
+        return combine.aggregate(kernel, edges, x, weight, **params)  # type: ignore[arg-type]
+    return kernel(edges, x, weight, winners, **params)[0]
 
 
 def edge_dot(
     edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: DTypeLike, backend: str
 ) -> Array:
     """See `Backend.edge_dot`."""
+    if edges.split_over:
+        edges, a, b = combine.local(edges), combine.widen(a), combine.widen(b)
     [out] = _edge_dot.bind(_Sddmm(edges, a, b, winners), dtype=np.dtype(dtype), backend=backend)
     return out
 

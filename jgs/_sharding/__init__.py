@@ -1,0 +1,1 @@
+"""Runs the operations on a mesh: with the batch, the features or the edges split between devices."""

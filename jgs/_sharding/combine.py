@@ -1,0 +1,132 @@
+"""Reductions over edges that are split between devices, each of which holds all the nodes.
+
+Each device reduces its own edges, and all-reduces of node-sized arrays combine the results. Softmax and
+attention are composed from these reductions, so they need nothing more.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgs._dtypes import accumulator, identity, is_float
+from jgs._sharding import mesh
+from jgs._structure import Edges, Ordering, Reduce, Winners
+
+
+def local(edges: Edges) -> Edges:
+    """This device's edges, as if there were no others."""
+    return dataclasses.replace(edges, split_over=()) if edges.split_over else edges
+
+
+def widen(array: Any) -> Any:
+    """Half types as float32, so that values and gradients are rounded only after their all-reduce."""
+    return array if array is None else array.astype(accumulator(array.dtype))
+
+
+def in_degree(edges: Edges) -> Array:
+    """Counts the edges of all devices, inside `shard_map` or outside. -1 after any false `sorted=True`."""
+    degree, count = edges.in_degree, edges.num_destinations
+    if not edges.split_over or not count:
+        return degree
+    mapped = tuple(filter(mesh.is_mapped, edges.split_over))
+
+    def total(counts: Array) -> Array:
+        if len(mapped) < len(edges.split_over):
+            counts = counts.reshape(*counts.shape[:-1], -1, count).sum(-2, dtype=jnp.int32)
+        return lax.psum(counts, mapped)
+
+    if not edges.promised:
+        return total(degree)
+    return jnp.where(total((degree < 0).astype(jnp.int32)) > 0, -1, total(degree))
+
+
+def aggregate(
+    kernel: Callable[..., list[Array]],
+    edges: Edges,
+    x: Array | None,
+    weight: Array | None,
+    *,
+    reduce: Reduce,
+    empty_value: float,
+    dtype: np.dtype,
+) -> Array:
+    """`Backend.aggregate` over all devices' edges, from the differentiable `kernel` that takes one's."""
+    axes, wide = edges.split_over, accumulator(dtype)
+    x, weight = widen(x), widen(weight)
+    degree = in_degree(edges)[:, None, None]
+
+    def total(weight: Array | None, winners: Winners | None = None) -> Array:
+        return lax.psum(kernel(local(edges), x, weight, winners, dtype=wide)[0], axes)
+
+    if reduce == "sum":
+        return total(weight).astype(dtype)
+    if reduce == "mean":
+        return (total(weight) / jnp.maximum(degree, 1).astype(wide)).astype(dtype)
+
+    fixed = lax.stop_gradient((x, weight))
+    neutral = identity(reduce, wide)
+    own, *own_ties = kernel(
+        local(edges),
+        *fixed,
+        None,
+        reduce=reduce,
+        empty_value=neutral.item(),
+        count_ties=is_float(wide),
+        dtype=wide,
+    )
+    best = (lax.pmax if reduce == "max" else lax.pmin)(own, axes)
+    if is_float(wide):
+        # Whether an all-reduced max keeps NaN is up to the transport.
+        best = jnp.where(lax.pmax(jnp.isnan(own).astype(jnp.uint8), axes) > 0, jnp.nan, best)
+        holds_best = (own == best) & (edges.in_degree > 0)[:, None, None]
+        ties = lax.psum(jnp.where(holds_best, own_ties[0], 0), axes)
+        if weight is not None and edges.promised:
+            # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
+            weight = weight * jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, 1).astype(wide)
+        best = _with_derivatives_of(best, total(weight, Winners(*fixed, best)) / jnp.maximum(ties, 1))
+    return jnp.where(degree == 0, np.asarray(empty_value, wide), best).astype(dtype)
+
+
+@jax.custom_jvp
+def _with_derivatives_of(value: Array, stand_in: Array) -> Array:
+    """`value`, differentiated as `stand_in`, whose own value is never read and so never computed."""
+    return value
+
+
+_with_derivatives_of.defjvp(lambda primals, tangents: (_with_derivatives_of(*primals), tangents[1]))
+
+
+def keep_loops_once(edges: Edges) -> Edges:
+    """Every device has appended a loop for each node. Makes padding of all but the first device's."""
+    if not edges.split_over:
+        return edges
+    assert edges.senders is not None and edges.out_degree is not None
+    is_copy = lax.axis_index(edges.split_over) > 0
+    first_loop = edges.num_edges - edges.num_destinations
+    dropped = is_copy & (lax.iota(jnp.int32, edges.num_edges) >= first_loop)
+
+    def drop(ordering: Ordering | None) -> Ordering | None:
+        if ordering is None:
+            return None
+        assert ordering.edge is not None and ordering.column is not None
+        return ordering._replace(
+            column=jnp.where(is_copy & (ordering.edge >= first_loop), -1, ordering.column)
+        )
+
+    def recount(degree: Array) -> Array:
+        return jnp.where(is_copy & (degree > 0), degree - 1, degree)
+
+    return dataclasses.replace(
+        edges,
+        senders=jnp.where(dropped, -1, edges.senders),
+        receivers=jnp.where(dropped, -1, edges.receivers),
+        in_degree=recount(edges.in_degree),
+        out_degree=recount(edges.out_degree),
+        by_destination=drop(edges.by_destination),
+        by_source=drop(edges.by_source),
+    )

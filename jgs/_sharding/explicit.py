@@ -1,0 +1,169 @@
+"""Calls `shard_map` for operands whose types say that they are split. All of this happens while tracing.
+
+Split edges are sorted where they lie, each device's on their own. Outside `shard_map`, each array of such
+`Edges` is the devices' arrays end to end, the node-sized ones too.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgs import _edges
+from jgs._dtypes import accumulator, is_float
+from jgs._edges import RawEdges
+from jgs._sharding import combine, mesh
+from jgs._sharding.layouts import EDGES, NODES, Layout, Names
+from jgs._sharding.mesh import Axes
+from jgs._structure import Edges
+
+AnyEdges = RawEdges | Edges
+
+
+def call(
+    function: Callable[..., Array],
+    layout: Callable[..., Layout],
+    edges: AnyEdges,
+    arrays: Sequence[Any],
+    options: dict[str, Any],
+) -> Array:
+    """`function(edges, *arrays, **options)` with the edges sorted, on each device's part of the operands."""
+    if not edge_axes(edges) and not mesh.is_split(arrays):
+        return function(build_local(edges, ()), *arrays, **options)
+    names, result, adjust = layout(*arrays, **options)
+    leaves, tree = jax.tree.flatten(arrays)
+    split = _agree(edges, leaves, names)
+    options = options | adjust(split)
+    summed = tuple(axis for name, axes in split.items() if name not in (EDGES, *result) for axis in axes)
+    dtype = None
+    if summed and is_float(options["dtype"]):  # partial sums must not be rounded
+        dtype = jnp.result_type(options["dtype"], *(leaf for leaf in leaves if is_float(leaf.dtype)))
+        leaves = [combine.widen(leaf) for leaf in leaves]
+        options["dtype"] = accumulator(options["dtype"])
+
+    def run(edges: Edges, *local: Array) -> Array:
+        out = lax.psum(function(edges, *tree.unflatten(local), **options), summed)
+        return out if dtype is None else out.astype(dtype)
+
+    *specs, out_spec = (mesh.spec(split.get(name, ()) for name in own) for own in (*names, result))
+    return per_shard(run, edges, split.get(EDGES, ()), leaves, specs, out_spec)
+
+
+def build(edges: RawEdges) -> Edges:
+    """Sorts edges. Split ones stay where they are."""
+    axes = edge_axes(edges)
+    return per_shard(lambda built: built, edges, axes, [], [], jax.P(axes)) if axes else _edges.build(edges)
+
+
+def with_self_loops(edges: Edges) -> Edges:
+    """Each device appends N edges to its own. They are the loops on the first, and padding on the others."""
+
+    def append(edges: Edges) -> Edges:
+        looped = _edges.with_self_loops(edges)
+        return combine.keep_loops_once(dataclasses.replace(looped, split_over=edges.split_over))
+
+    axes = edge_axes(edges)
+    return per_shard(append, edges, axes, [], [], jax.P(axes)) if axes else append(build_local(edges, ()))
+
+
+def append_rows(edges: Edges, old: Array, new: Array, padding: int) -> Array:
+    """Joins `new` to the per-edge array `old` as `with_self_loops` does, with `padding` for the copies."""
+
+    def append(old: Array, new: Array) -> Array:
+        if edges.split_over:
+            new = jnp.where(lax.axis_index(edges.split_over) == 0, new, padding)
+        return jnp.concatenate([old, new])
+
+    if not (axes := edge_axes(edges)):
+        return append(old, new)
+    return mesh.per_shard(append, (old, new), (jax.P(axes), jax.P()), jax.P(axes))
+
+
+def positions(edges: Edges) -> Array:
+    """`[E]`, the place of each edge among those of all devices."""
+    mapped = tuple(filter(mesh.is_mapped, edges.split_over))
+    own = lax.iota(jnp.int32, edges.num_edges)
+    return own + lax.axis_index(mapped) * edges.num_edges if mapped else own
+
+
+def per_shard(
+    function: Callable[..., Any],
+    edges: AnyEdges,
+    axes: Axes,
+    arrays: Sequence[Any],
+    in_specs: Sequence[Any],
+    out_specs: Any,
+) -> Any:
+    """Maps `function(edges, *arrays)` over the mesh, with the edges split over `axes` and sorted."""
+    if isinstance(edges, Edges) and axes and not edge_axes(edges):
+        # Only other operands are split by edge, and an ordering of all edges is of no use for a part.
+        ends = (edges.senders, edges.receivers)
+        whole, ordered = edges, edges.by_destination is not None
+        edges = RawEdges(ends, whole.num_sources, whole.num_destinations, False, ordered)
+        split_over = whole.split_over + axes
+    else:
+        split_over = axes
+    specs = jax.tree.map(lambda leaf: mesh.spec([()] * (leaf.ndim - 1) + [axes]), edges)
+    return mesh.per_shard(
+        lambda edges, *local: function(build_local(edges, split_over), *local),
+        (edges, *arrays),
+        (specs, *in_specs),
+        out_specs,
+    )
+
+
+def build_local(edges: AnyEdges, split_over: Axes) -> Edges:
+    """Sorts one device's edges, unless they are sorted. Then it checks that they are one device's."""
+    if isinstance(edges, RawEdges):
+        return dataclasses.replace(_edges.build(edges), split_over=split_over)
+    if len(edges.in_degree) != edges.num_destinations:
+        raise ValueError(
+            "The Graph is not split between devices as it was when it was sorted, so its orderings are void. "
+            "Split edge_index instead and call jgs.prepare on that, with axis_name inside shard_map."
+        )
+    return edges
+
+
+def edge_axes(edges: AnyEdges) -> Axes:
+    """The mesh axes that the edges are split over, apart from those of an enclosing `shard_map`."""
+    if isinstance(edges, RawEdges):
+        ends = jax.tree.leaves(edges)
+        return _unify([(end, (None, EDGES)[-end.ndim :]) for end in ends], {}).get(EDGES, ())
+    if not edges.split_over and mesh.is_split(edges):
+        raise ValueError(
+            "The Graph was split between devices after it was sorted. Split edge_index instead, and call "
+            "jgs.prepare on that."
+        )
+    return tuple(axis for axis in edges.split_over if not mesh.is_mapped(axis))
+
+
+def _agree(edges: AnyEdges, leaves: Sequence[Array], names: Sequence[Names]) -> dict[str | None, Axes]:
+    axes = edge_axes(edges)
+    return _unify(list(zip(leaves, names, strict=True)), {EDGES: axes} if axes else {})
+
+
+def _unify(named: Sequence[tuple[Array, Names]], split: dict[str | None, Axes]) -> dict[str | None, Axes]:
+    """Adds to `split` the mesh axes of each name that is split in any array, if that is a way to split."""
+    for array, names in named:
+        for position, (name, axes) in enumerate(zip(names, mesh.split_axes(array), strict=True)):
+            if not axes or split.get(name) == axes:
+                continue
+            found = f"An operand of type {jax.typeof(array)} is split on"
+            if name == NODES:
+                raise ValueError(
+                    f"{found} its node axis, but an edge may need any node. Use jgs.distributed.partition to "
+                    "split the nodes, or jax.reshard to give each device all of them."
+                )
+            if name is None:
+                raise ValueError(f"{found} axis {position}, which must be whole. Use jax.reshard.")
+            for other, taken in split.items():
+                if other == name or set(taken) & set(axes):
+                    raise ValueError(
+                        f"{found} its {name}, over {axes}, and another on its {other}, over {taken}. Use "
+                        "jax.reshard to split matching axes alike, and others over other mesh axes."
+                    )
+            split[name] = axes
+    return split

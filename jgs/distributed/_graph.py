@@ -1,0 +1,250 @@
+"""A partitioned graph, the moves between its order and the caller's, and its aggregation."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jgs import _backends, _indices
+from jgs._graph import Graph, Partitioned
+from jgs._ops import arguments
+from jgs._ops.message_passing import gather_segment_reduce
+from jgs._ops.segments import gather
+from jgs._sharding import mesh
+from jgs._sharding.mesh import Axes
+from jgs._structure import Edges, static
+from jgs.distributed._plan import Round
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PartitionedGraph(Partitioned):
+    """A graph whose nodes are split between devices. Made by `partition`. Pass it to `jit` as an argument.
+
+    It goes where a `Graph` does in `gather_segment_reduce`, `GCNConv`, `SAGEConv` and `APPNP`. These take
+    arrays in *shard order*: each shard's rows in turn, padded to one length. They also take the caller's
+    order, but then every device holds the whole array.
+    """
+
+    node_ids: Array  # the caller's node for each row in shard order; -1 for padding
+    edge_ids: Array  # the same for edges
+    _local: Edges  # each shard's edges, from its own rows and the received ones to its own rows
+    _sent: Edges | None  # the rows that each shard sends
+    num_nodes: int = static()  # without padding
+    num_shards: int = static()
+    _given_edges: int = static()
+    _axes: tuple[Any, ...] = static()
+    _rounds: tuple[Round, ...] = static()
+
+    @property
+    def num_rows(self) -> int:
+        """The length of a node array in shard order."""
+        return len(self.node_ids)
+
+    @property
+    def num_edges(self) -> int:
+        """The length of an edge array in shard order."""
+        return len(self.edge_ids)
+
+    @property
+    def halo_rows(self) -> int:
+        """The most rows that a shard sends, and receives, in one aggregation; padding included."""
+        return sum(one.rows for one in self._rounds)
+
+    @property
+    def in_degree(self) -> Array:
+        """Counts of incoming edges, in shard order."""
+        return self._local.in_degree
+
+    def shard_nodes(self, x: ArrayLike) -> Array:
+        """`[N, ...]` in shard order, with zeros for padding. A process reads only its own rows."""
+        return self._shard(x, self.node_ids, self.num_nodes, "node")
+
+    def shard_edges(self, data: ArrayLike) -> Array:
+        """As `shard_nodes`, for `[E, ...]`."""
+        return self._shard(data, self.edge_ids, self._given_edges, "edge")
+
+    def unshard_nodes(self, x: ArrayLike) -> Array:
+        """From shard order to the caller's `[N, ...]`, whole on every device."""
+        return self._unshard(x, self.node_ids, self.num_nodes, "node")
+
+    def unshard_edges(self, data: ArrayLike) -> Array:
+        """From shard order to the caller's `[E, ...]`, whole on every device; 0 for padding."""
+        return self._unshard(data, self.edge_ids, self._given_edges, "edge")
+
+    def __repr__(self) -> str:
+        return (
+            f"PartitionedGraph({self.num_nodes} nodes, {self._given_edges} edges, {self.num_shards} shards)"
+        )
+
+    def _shard(self, value: ArrayLike, ids: Array, count: int, kind: str) -> Array:
+        array = arguments.as_data(value, f"The {kind} array")
+        if len(array) != count:
+            raise ValueError(
+                f"shard_{kind}s needs a row for each of {count} {kind}s, got shape {array.shape}."
+            )
+        if not isinstance(ids, jax.core.Tracer) and _on_one_device(array):
+            return _take_on_host(np.asarray(array), ids)
+        return _take(array, ids, self._axes)
+
+    def _unshard(self, value: ArrayLike, ids: Array, count: int, kind: str) -> Array:
+        array = arguments.as_data(value, f"The {kind} array")
+        if len(array) != len(ids):
+            raise ValueError(
+                f"unshard_{kind}s needs the {len(ids)} rows of shard order, got shape {array.shape}."
+            )
+        return _put_back(array, ids, self._axes, count)
+
+    def _in_shard_order(self, function: Callable[..., Array], x: Array, weight: Array | None) -> Array:
+        """Calls `function(x, weight)` in shard order. The result is in the order that `x` came in."""
+        # Inside shard_map lengths are one shard's, and could match the caller's by chance.
+        whole = not any(map(mesh.is_mapped, self._axes))
+
+        def is_callers(array: Array, name: str, ids: Array, count: int, kind: str) -> bool:
+            if len(array) != len(ids) and not (whole and len(array) == count):
+                raise ValueError(
+                    f"{name} has {len(array)} rows, but edge_index is a {self}. Pass the {len(ids)} rows "
+                    f"that graph.shard_{kind}s gives{f', or all {count}' * whole}."
+                )
+            return len(array) != len(ids)
+
+        if weight is not None and is_callers(weight, "edge_weight", self.edge_ids, self._given_edges, "edge"):
+            weight = self.shard_edges(weight)
+        if is_callers(x, "x", self.node_ids, self.num_nodes, "node"):
+            return self.unshard_nodes(function(self.shard_nodes(x), weight))
+        return function(x, weight)
+
+    def _gather_segment_reduce(
+        self, x: Any, reduce: str, weight: Any, num_segments: int | None, empty_value: float, backend: str
+    ) -> Array:
+        _backends.check_name(backend, atomic=self._local.by_destination is None)
+        x = arguments.as_data(x, "x")
+        weight = None if weight is None else arguments.as_data(weight, "edge_weight")
+        if weight is not None:
+            arguments.check_weight(weight, x.shape, len(weight))
+        if num_segments is not None and _indices.as_count(num_segments, "num_segments") != len(x):
+            raise ValueError(
+                f"num_segments is {num_segments}, but x has {len(x)} rows on a {self}. Leave it out."
+            )
+        aggregate = functools.partial(
+            _aggregate,
+            self,
+            reduce=arguments.as_reduce(reduce),
+            empty_value=arguments.as_constant(empty_value, "empty_value"),
+            backend=backend,
+        )
+        return self._in_shard_order(aggregate, x, weight)
+
+    def _on_shards(self, function: Callable[..., Any], *arrays: Array | None) -> Any:
+        """`function(graph, *arrays)` for each shard's own edges, as a `Graph`, and its rows of 1-D arrays."""
+        operands = (Graph(self._local), *arrays)
+        specs = jax.tree.map(lambda _: jax.P(self._axes), operands)
+        return _map(function, operands, specs, jax.P(self._axes), self._axes)
+
+    def _unordered(self) -> PartitionedGraph:
+        """Without orderings, so that aggregations scatter."""
+        local = dataclasses.replace(self._local, by_destination=None, by_source=None)
+        return dataclasses.replace(self, _local=local)
+
+
+@functools.partial(jax.jit, static_argnames=("reduce", "empty_value", "backend"))
+def _aggregate(
+    graph: PartitionedGraph, x: Array, weight: Array | None, *, reduce: str, empty_value: float, backend: str
+) -> Array:
+    axes = graph._axes
+
+    def on_shard(local: Edges, sent: Edges | None, x: Array, weight: Array | None) -> Array:
+        rows = [x]
+        if sent is not None:
+            # This gather's gradient adds up, in a fixed order, what comes back from several shards.
+            outgoing, start = gather(x, Graph(sent), backend=backend), 0
+            for distance, length, senders in graph._rounds:
+                pairs = [(sender, (sender + distance) % graph.num_shards) for sender in senders]
+                rows.append(lax.ppermute(outgoing[start : start + length], axes, pairs))
+                start += length
+        return gather_segment_reduce(
+            jnp.concatenate(rows),
+            Graph(local),
+            reduce,
+            edge_weight=weight,
+            empty_value=empty_value,
+            backend=backend,
+        )
+
+    features = _feature_axes(x, axes)
+    weight_spec = None
+    if weight is not None:
+        aligned = zip(features, x.shape[1:], weight.shape[1:], strict=False)
+        weight_spec = mesh.spec([axes, *(split if own == full else () for split, full, own in aligned)])
+    edges = graph._local, graph._sent
+    rows_spec = mesh.spec([axes, *features])
+    specs = (*jax.tree.map(lambda _: jax.P(axes), edges), rows_spec, weight_spec)
+    return _map(on_shard, (*edges, x, weight), specs, rows_spec, axes)
+
+
+@functools.partial(jax.jit, static_argnames="axes")
+def _take(array: Array, ids: Array, axes: Axes) -> Array:
+    def take(array: Array, ids: Array) -> Array:
+        return array.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    features = _feature_axes(array, axes)
+    specs = mesh.spec([(), *features]), jax.P(axes)
+    return _map(take, (array, ids), specs, mesh.spec([axes, *features]), axes)
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "count"))
+def _put_back(array: Array, ids: Array, axes: Axes, count: int) -> Array:
+    def put(array: Array, ids: Array) -> Array:
+        blank = jnp.zeros((count, *array.shape[1:]), array.dtype)
+        return lax.psum(blank.at[ids].set(array, mode="drop", wrap_negative_indices=False), axes).astype(
+            array.dtype
+        )
+
+    features = _feature_axes(array, axes)
+    specs = mesh.spec([axes, *features]), jax.P(axes)
+    return _map(put, (array, ids), specs, mesh.spec([(), *features]), axes)
+
+
+def _on_one_device(array: Any) -> bool:
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return isinstance(array, np.ndarray) or (array.is_fully_addressable and len(array.devices()) == 1)
+
+
+def _take_on_host(array: np.ndarray, ids: Array) -> Array:
+    own_ids = {shard.index[0].start: np.asarray(shard.data) for shard in ids.addressable_shards}
+
+    def rows(index: Any) -> np.ndarray:
+        own = own_ids[index[0].start]
+        taken = np.zeros((len(own), *array.shape[1:]), array.dtype)
+        taken[own >= 0] = array[own[own >= 0]]
+        return taken
+
+    return jax.make_array_from_callback((len(ids), *array.shape[1:]), ids.sharding, rows)
+
+
+def _feature_axes(array: Array, axes: Axes) -> list[Axes]:
+    """How the trailing axes are split, which they may be over the mesh axes that the nodes leave free."""
+    features = mesh.split_axes(array)[1:]
+    if any(axis in axes for split in features for axis in split):
+        raise ValueError(
+            f"An array of type {jax.typeof(array)} has features split over the graph's own mesh axes, "
+            f"{axes}. Give partition another axis_name, or use jax.reshard."
+        )
+    return features
+
+
+def _map(
+    function: Callable[..., Any], operands: Sequence[Any], specs: Sequence[Any], out: jax.P, axes: Axes
+) -> Any:
+    if all(map(mesh.is_mapped, axes)):  # the caller's own shard_map has done this
+        return function(*operands)
+    return mesh.per_shard(function, operands, specs, out)
