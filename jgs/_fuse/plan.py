@@ -13,7 +13,7 @@ from jgs._fuse.patterns import REDUCTIONS, NoMatch, Rows, read_messages, read_ro
 from jgs._fuse.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse.replacements import Dot, Lookup, Reduction, Replacement
 
-# With one number for each node, as in degree normalisation, XLA's scatter is less work than sorting the edges.
+# With one number for each node, as in degree normalisation, a scatter is less work than sorting the edges.
 MIN_FUSED_WIDTH = 2
 # A gather or a scatter on its own still moves every message, so its rows must be wider to repay the sort.
 MIN_LONE_WIDTH = 16

@@ -13,7 +13,7 @@ class FusionSite:
     """One gather or scatter of the original function.
 
     Attributes:
-        operation: the primitive, such as "scatter-add". A gather that is fused into it has no site of its own.
+        operation: the primitive, such as "scatter-add". A gather that is fused into it is not listed.
         shape: that of its result.
         source: the file and line that it comes from.
         inside: the loops, branches and calls around it, outermost first.

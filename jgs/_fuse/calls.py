@@ -1,0 +1,72 @@
+"""Turns a call with any arguments into a function of arrays that JAX can trace."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, got {type(fn).__name__}. Pass it without calling it.")
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSUmM" and leaf.dtype != jax.dtypes.float0
+    return isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer))
+
+
+class FlatCall:
+    """`function(*arrays)` makes the call, with all that is not an array held static, and returns arrays.
+
+    Those include the new values of Flax NNX variables that the call updates in place.
+    """
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._arguments = args, kwargs
+        self.arrays, rebuild_arguments = _take_arrays(self._arguments)
+
+        def function(*arrays: Any) -> list[Any]:
+            own_args, own_kwargs = own = rebuild_arguments(arrays)
+            before = [(variable, variable.get_raw_value()) for variable in _variables(own)]
+            result = fn(*own_args, **own_kwargs)
+            updates = {
+                place: variable.get_raw_value()
+                for place, (variable, value) in enumerate(before)
+                if variable.get_raw_value() is not value
+            }
+            results, self._rebuild_results = _take_arrays((result, updates))
+            return results
+
+        function.__name__ = function.__qualname__ = getattr(fn, "__name__", "fn")
+        self.function = function
+
+    def finish(self, results: Sequence[Any]) -> Any:
+        """What the call returns, given what `function` does. Updates the caller's variables."""
+        result, updates = self._rebuild_results(results)
+        variables = _variables(self._arguments)
+        for place, value in updates.items():
+            variables[place].set_raw_value(value)
+        return result
+
+
+def _take_arrays(pytree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The arrays of a pytree, and a function that rebuilds it around others."""
+    leaves, tree = jax.tree.flatten(pytree)
+    others = [None if is_array(leaf) else leaf for leaf in leaves]
+
+    def rebuild(arrays: Sequence[Any]) -> Any:
+        remaining = iter(arrays)
+        return tree.unflatten([next(remaining) if leaf is None else leaf for leaf in others])
+
+    return [leaf for leaf in leaves if is_array(leaf)], rebuild
+
+
+def _variables(pytree: Any) -> list[Any]:
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return []
+    nodes = jax.tree.leaves(pytree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [node for node in nodes if isinstance(node, nnx.Variable)]

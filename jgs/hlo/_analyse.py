@@ -1,0 +1,164 @@
+"""Finds the scatters, sorts, kernels and stored arrays in parsed HLO."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from jgs.hlo._compile import Program
+from jgs.hlo._parse import Computation, Frame, Instruction, Module
+from jgs.hlo._report import Intermediate, Report, Scatter, Sort
+
+_PACKAGE = Path(__file__).parents[1]
+_OWN_FOLDERS = (_PACKAGE, _PACKAGE.parent / "pallas_kernels")
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+# These name memory that something else has written.
+_VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "opt-barrier"}
+# The last step of the C++ sort, and which of its results holds the sorted keys.
+_COUNTING_SORT, _COUNTING_SORT_KEYS = "jgs_cpu_order", 2
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """An instruction, with its computation and the calls that lead there, innermost first."""
+
+    instruction: Instruction
+    computation: Computation
+    callers: tuple[Instruction, ...]
+
+    @property
+    def is_fused(self) -> bool:
+        return any(caller.opcode == "fusion" for caller in self.callers)
+
+
+def report_on(program: Program) -> Report:
+    module = Module(program.text)
+    places = list(_walk(module, module.entry, ()))
+    return Report(
+        platform=program.platform,
+        compiled=program.compiled,
+        note=program.note,
+        scatters=tuple(filter(None, (_scatter(module, place, program.platform) for place in places))),
+        sorts=tuple(filter(None, (_sort(module, place) for place in places))),
+        custom_calls=tuple(
+            _call_name(place.instruction) for place in places if place.instruction.opcode == "custom-call"
+        ),
+        temp_bytes=program.temp_bytes,
+        intermediates=tuple(sorted(_intermediates(module, places), key=lambda array: -array.bytes)),
+        text=program.text,
+    )
+
+
+def _walk(module: Module, computation: Computation, callers: tuple[Instruction, ...]) -> Iterator[_Place]:
+    """Every instruction that runs. A lowered program still holds others, whose results nothing reads."""
+    effects = [name for name, each in computation.instructions.items() if _has_effect(module, each)]
+    live = computation.ancestors([computation.root, *effects])
+    for instruction in live:
+        yield _Place(instruction, computation, callers)
+        for name in instruction.callees:
+            yield from _walk(module, module.computations[name], (instruction, *callers))
+
+
+def _has_effect(module: Module, instruction: Instruction) -> bool:
+    return "custom_call_has_side_effect=true" in instruction.attributes or any(
+        _has_effect(module, inner)
+        for name in instruction.callees
+        for inner in module.computations[name].instructions.values()
+    )
+
+
+def _scatter(module: Module, place: _Place, platform: str) -> Scatter | None:
+    instruction = place.instruction
+    if instruction.opcode == "while" and _operation(instruction).startswith("scatter"):
+        # XLA has turned it into a loop over the updates, which carries a counter and then the target.
+        dtype, shape = instruction.results[1]
+        return Scatter(shape, dtype, False, False, False, _source(module, place))
+    if instruction.opcode != "scatter":
+        return None
+    dtype, shape = instruction.results[0]
+    updates = place.computation.ancestors(instruction.operands[len(instruction.results) + 1 :])
+    return Scatter(
+        shape,
+        dtype,
+        sorted=instruction.attribute("indices_are_sorted") == "true",
+        atomic=platform in ("cuda", "rocm") and instruction.attribute("unique_indices") != "true",
+        fused_gather=place.is_fused and any(each.opcode == "gather" for each in updates),
+        source=_source(module, place),
+    )
+
+
+def _sort(module: Module, place: _Place) -> Sort | None:
+    instruction = place.instruction
+    target = instruction.attribute("custom_call_target") if instruction.opcode == "custom-call" else ""
+    if instruction.opcode == "sort":
+        kind, keys = "xla", 0
+    elif target == _COUNTING_SORT:
+        kind, keys = "jgs", _COUNTING_SORT_KEYS
+    elif re.search("cub.*sort", target, re.IGNORECASE):
+        kind, keys = "cub", 0
+    else:
+        return None
+    dtype, shape = instruction.results[keys]
+    return Sort(shape, dtype, kind, _source(module, place))
+
+
+def _call_name(instruction: Instruction) -> str:
+    target = instruction.attribute("custom_call_target")
+    if "triton" not in target:
+        return target
+    if named := re.search(r'[ {]name = \\?"([\w.-]+)\\?"', instruction.attributes):
+        return named[1]
+    # jax-triton compresses its configuration, but jgs calls each kernel in a scope of the kernel's name.
+    scopes = re.findall(r"(?<!jit\()\bjgs_\w+", instruction.attribute("op_name"))
+    return scopes[-1] if scopes else target
+
+
+def _intermediates(module: Module, places: list[_Place]) -> Iterator[Intermediate]:
+    returned = set(_returned(module.entry, module.entry.root))
+    for place in places:
+        instruction = place.instruction
+        only_calls = instruction.callees and instruction.opcode != "fusion"
+        if place.is_fused or only_calls or instruction.opcode in _VIEWS:
+            continue
+        named = _named(module, instruction)
+        operation = _call_name(named) if named.opcode == "custom-call" else _operation(named)
+        source = _source(module, dataclasses.replace(place, instruction=named))
+        for index, array in enumerate(instruction.results):
+            if array.bytes and (instruction.name, index) not in returned:
+                yield Intermediate(array.shape, array.dtype, array.bytes, operation, source)
+
+
+def _named(module: Module, instruction: Instruction) -> Instruction:
+    """The instruction itself; or, for a fusion that has lost its origin, the last part of it that has one."""
+    parts = [part for name in instruction.callees for part in module.computations[name].instructions.values()]
+    return next((each for each in (instruction, *reversed(parts)) if each.attribute("op_name")), instruction)
+
+
+def _returned(computation: Computation, name: str) -> list[tuple[str, int]]:
+    """For each array in an instruction's result, the instruction that wrote it and its place there."""
+    instruction = computation.instructions[name]
+    if instruction.opcode not in _VIEWS or not instruction.operands:
+        return [(name, index) for index in range(len(instruction.results))]
+    arrays = [array for operand in instruction.operands for array in _returned(computation, operand)]
+    if instruction.opcode == "get-tuple-element":
+        return arrays[int(instruction.attribute("index")) :][:1]
+    return arrays
+
+
+def _operation(instruction: Instruction) -> str:
+    """The JAX primitive, if XLA has kept its name."""
+    return instruction.attribute("op_name").rpartition("/")[2] or instruction.opcode
+
+
+def _source(module: Module, place: _Place) -> str:
+    """The innermost line outside installed packages, else outside jgs, else any."""
+
+    def distance(frame: Frame) -> int:
+        path = Path(frame.file)
+        if any(path.is_relative_to(folder) for folder in _OWN_FOLDERS):
+            return 2
+        return int(frame.file.startswith("<frozen") or not _LIBRARY_FOLDERS.isdisjoint(path.parts))
+
+    frames = [frame for each in (place.instruction, *place.callers) for frame in module.frames(each)]
+    nearest = min(frames, key=distance, default=None)
+    return "" if nearest is None else f"{nearest.file}:{nearest.line}"
