@@ -94,7 +94,7 @@ def _requests_from_suites(
     datasets = options.dataset and expand_datasets(options.dataset, platform)
     allowed = None if options.peers is None else tuple(options.peers)
     found = []
-    for request in targets.requests(chosen):
+    for request in targets.requests(chosen, platform):
         if not datasets or request.case.dataset in datasets:
             peers = tuple(
                 peer.name

@@ -51,8 +51,9 @@ def compile_program(program: Program, constant: Any = None) -> Executable:
             function, shapes = functools.partial(function, constant), shapes[1:]
         if program.times_compile:
             jax.clear_caches()
+        options = None if program.is_timed else {"xla_gpu_autotune_level": 0}
         start = time.perf_counter()
-        compiled = jax.jit(function).lower(*shapes).compile()
+        compiled = jax.jit(function).lower(*shapes).compile(options)
         seconds = time.perf_counter() - start
     except Exception as error:
         raise CompileError(describe(error)) from error
@@ -85,11 +86,10 @@ class Compiler:
                 self._pool.submit(int)
 
     def compile_ahead(self, programs: Iterable[Program], meanwhile: Callable[[], None]) -> None:
+        """Calls `meanwhile` if there are workers to wait for."""
         wanted = list(dict.fromkeys(programs))
         self._say(f"Compiling {len(wanted)} programs")
-        if self._pool is None:
-            meanwhile()
-        else:
+        if self._pool is not None:
             with self._pool as pool:
                 self._collect_from(pool, wanted, meanwhile)
         # A compile time is not measured while other threads hold the GIL.

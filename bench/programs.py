@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +26,12 @@ class Program:
     arguments: tuple[Any, ...]
 
     @property
+    def is_timed(self) -> bool:
+        return self.recipe is _contend
+
+    @property
     def times_compile(self) -> bool:
-        return self.recipe is _contend and ops.OPS[self.arguments[0].case.op].times_compile
+        return self.is_timed and ops.OPS[self.arguments[0].case.op].times_compile
 
 
 def _spec(shape: Shape, dtype: Any = "int32") -> jax.ShapeDtypeStruct:
@@ -66,6 +71,8 @@ def _contend(entry: Entry, size: Size) -> Recipe:
     """`call(edges, operands, extra) -> (result, ...)`, where `extra` is a cotangent or a model's state."""
     case, contender = entry.case, contenders.find(entry)
     options = {} if entry.backend is None else {"backend": entry.backend}
+    for module in contender.needs:  # Importing is no part of the compile time.
+        importlib.import_module(module)
 
     def call(edges: Any, operands: tuple[Array, ...], extra: Any) -> tuple[Any, ...]:
         function = functools.partial(contender.function, case, edges, **options)

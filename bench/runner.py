@@ -68,7 +68,7 @@ class Runner:
                 if not self._obstacle(entry, compiled=False)
                 for program in programs.needed_by(entry, self._size(entry))
             )
-            self._compiler.compile_ahead(ahead, meanwhile=self._import_peers)
+            self._compiler.compile_ahead(ahead, meanwhile=self._start_peers)
             self._expected = {case: future.result() for case, future in references.items()}
 
     def records(self) -> Iterator[Record]:
@@ -100,11 +100,15 @@ class Runner:
         large = edges > _LARGE_EDGES
         return large, large and is_jax, edges, entry.case.dataset, is_jax
 
-    def _import_peers(self) -> None:
+    def _start_peers(self) -> None:
         """Takes seconds that would otherwise come after compiling. A failure shows when the peer runs."""
         for module in dict.fromkeys(name for entry in self._entries for name in contenders.find(entry).needs):
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
+        slow = [entry for entry in self._entries if contenders.find(entry).slow_start]
+        for entry in {e.case.feature: e for e in sorted(slow, key=self._turn, reverse=True)}.values():
+            with contextlib.suppress(Exception):
+                Workspace(self._graphs[entry.case.dataset], self._compiler).warm_up(entry)
 
     def _obstacle(self, entry: Entry, compiled: bool) -> tuple[str, str] | None:
         """The status and the reason if the entry is not to run."""

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from bench import results
+from bench import contenders, results
 from bench.cases import CORE_WIDTHS, Case, Request, expand_datasets
 from bench.ops import REDUCTIONS, make_case
 from bench.results import Document, Record
@@ -39,7 +39,7 @@ class Target:
 class Outcome:
     target: Target
     values: dict[Case, float]
-    absent: int  # cases that were not run, or in which jgs gave no right result
+    complete: bool  # whether every case ran, with every peer
 
     @property
     def worst(self) -> Case:
@@ -56,7 +56,7 @@ class Outcome:
             for value, bound in bounds
         ):
             return "MISSED"
-        return "incomplete" if self.absent else "met"
+        return "met" if self.complete else "met, with gaps"
 
 
 def _cases(op: str, datasets: Iterable[str], widths: Iterable[int], **options: Any) -> tuple[Case, ...]:
@@ -249,25 +249,31 @@ def all_targets(platform: str) -> list[Target]:
     return sorted(found, key=lambda target: SUITES.index(target.suite))
 
 
-def requests(targets: Iterable[Target]) -> list[Request]:
-    found = []
-    for target in targets:
-        found += [Request(case, peers=target.peers, repeats=target.repeats) for case in target.cases]
+def requests(chosen: Iterable[Target], platform: str) -> list[Request]:
+    """A case gets the peers of all its targets, chosen or not, since it replaces its equal in a file."""
+    cases = set()
+    for target in chosen:
+        cases.update(target.cases)
         if target.measure is _gain_over_float32:
-            found += [Request(dataclasses.replace(case, dtype="float32"), peers=()) for case in target.cases]
-    return found
+            cases.update(dataclasses.replace(case, dtype="float32") for case in target.cases)
+    return [
+        Request(case, peers=target.peers, repeats=target.repeats)
+        for target in all_targets(platform)
+        for case in target.cases
+        if case in cases
+    ]
 
 
 def evaluate(document: Document, target: Target) -> Outcome:
-    values, absent = {}, 0
+    """A contender that does not fit is excused. Any other that lacks a right result leaves a gap."""
+    values, complete = {}, True
     for case in target.cases:
-        record = _find(document, case)
-        if record is not None and (value := target.measure(document, record)) is not None:
+        if (record := _find(document, case)) is None:
+            complete = False
+            continue
+        if (value := target.measure(document, record)) is not None:
             values[case] = value
-        elif record is None or results.faults(record) or not _something_does_not_fit(record):
-            absent += 1
-    return Outcome(target, values, absent)
-
-
-def _something_does_not_fit(record: Record) -> bool:
-    return any(result["status"] == "does not fit" for result in record["results"])
+        settled = {r["name"] for r in record["results"] if r["status"] in ("ok", "does not fit")}
+        wanted = contenders.entries(Request(case, peers=target.peers), document["machine"]["platform"])
+        complete &= all(entry.name in settled for entry in wanted)
+    return Outcome(target, values, complete)

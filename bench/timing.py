@@ -12,6 +12,7 @@ _ENOUGH_RUNS, _MOST_RUNS = 3, 10
 _BUDGET_S = {"gpu": 0.03, "cpu": 0.3}
 # A slower call gets two runs: its spread is small, and it would take most of the benchmark's time.
 _SLOW_S = {"gpu": 0.03, "cpu": 0.5}
+_SINGLE_RUN_S = 0.5  # on a GPU, where atomics into a hub can take this long
 
 Kernels = list[tuple[str, float]]  # names and seconds
 
@@ -33,7 +34,7 @@ def measure(call: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) 
         start = time.perf_counter()
         call()
         wall.append(time.perf_counter() - start)
-        if len(wall) == 2 and min(wall) > _SLOW_S[platform]:
+        if (len(wall) == 2 and min(wall) > _SLOW_S[platform]) or (on_gpu and min(wall) > _SINGLE_RUN_S):
             break
     found: dict[str, Any] = {"wall_s": _summary(wall), "device_s": None}
     if not on_gpu:

@@ -39,6 +39,12 @@ class Workspace:
                 )
         return self._edges[form]
 
+    def warm_up(self, entry: Entry) -> None:
+        """Calls an eager contender once, on zeros."""
+        zeros = (np.zeros(each.shape(self._size), entry.case.dtype) for each in ops.operands(entry.case))
+        call, extra, _ = self._bind_eager(entry, jax.device_put(tuple(zeros)))
+        call(extra(False))
+
     def run(self, entry: Entry, repeats: int) -> tuple[dict[str, Any], list[np.ndarray]]:
         """Returns what was measured, and the watched rows of the first call's results."""
         case, contender = entry.case, contenders.find(entry)

@@ -50,6 +50,7 @@ class Contender:
     form: Form = "sorted"
     applies: Callable[[Case, str], bool] = _always
     eager: bool = False
+    slow_start: bool = False  # for an eager one that compiles: its first call overlaps JAX's compiling
     needs: tuple[str, ...] = ()  # modules without which it is listed as missing
     copies: float = 0  # arrays of E x F that it holds at once, to leave it out where they cannot fit
 

@@ -155,6 +155,7 @@ CONTENDERS = (
         _torch_compile,
         "sorted",
         lambda c, p: _sum(c, p) and not c.backward,
+        slow_start=True,
     ),
     _eager("pyg", "pyg", ("segment_softmax", "gat"), _pyg, applies=_single, needs=PYG, copies=4),
     _eager("pyg", "pyg", ("gatv2", "dot"), _pyg, applies=_single, needs=PYG, copies=6),

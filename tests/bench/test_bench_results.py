@@ -1,0 +1,118 @@
+"""The result file and what is made from it. The times in format_1.json are made up, to be easy to divide."""
+
+import copy
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from bench import command, contenders, report, results, targets, timing
+
+FIXTURE = Path(__file__).with_name("format_1.json")
+
+
+@pytest.fixture
+def document():
+    return results.read(FIXTURE)
+
+
+def test_format_1_is_read_and_written_back_unchanged(document, tmp_path):
+    results.write(document, tmp_path / "copy.json")
+    assert (tmp_path / "copy.json").read_text() == FIXTURE.read_text()
+    assert [path.name for path in tmp_path.iterdir()] == ["copy.json"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"format": 2}', "format 2.*Update jgs"), ("[]", "not a result file"), ("{", "not JSON")],
+)
+def test_other_files_are_refused(tmp_path, text, message):
+    (tmp_path / "other.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        results.read(tmp_path / "other.json")
+
+
+def test_another_machine_is_not_merged(document):
+    assert results.resume(FIXTURE, document["machine"]) == document
+    with pytest.raises(ValueError, match="another machine"):
+        results.resume(FIXTURE, document["machine"] | {"cores": 2})
+
+
+def test_ratios_use_device_time_and_ignore_wrong_peers(document):
+    github, star = document["cases"]
+    assert results.ratio(github) == pytest.approx(8)
+    assert results.ratio(github, ("jax",)) == pytest.approx(9)
+    assert results.ratio(star) == pytest.approx(0.5)
+    star["results"][1]["device_s"] = None
+    assert results.ratio(star) == pytest.approx(0.8)  # wall against wall, never a mix
+
+
+def test_report_shows_times_floor_losses_and_what_was_left_out(document):
+    text = " ".join(report.markdown(document).split())
+    assert "| github F=32 | 10 us | 90 us | 80 us | 8.00x | 70 us | 2 us | 800 |" in text
+    assert "| 2/16 | 2.00 | 0.50 (star F=32) | mean >= 1.9, each >= 1 | MISSED |" in text
+    assert "- reduce sum, star F=32: 0.50x against jax-sorted" in text
+    for part in ("Imaginary GPU", "--suite sum", "jaxlib 0.11.2", "(synthetic)", "not installed", "90 GB"):
+        assert part in text
+    assert not report.warnings(document)
+    document["runs"][0]["versions"]["jaxlib"] = "0.11.0"
+    assert "publish no ratio" in report.markdown(document)
+
+
+def test_a_target_is_met_only_with_every_case_and_peer(document):
+    github = results.case_of(document["cases"][0])
+    target = dataclasses.replace(targets.all_targets("gpu")[0], cases=(github,), peers=("bcsr",))
+
+    def verdict(**changes):
+        return targets.evaluate(document, dataclasses.replace(target, **changes)).verdict
+
+    assert verdict(mean=8.4) == "met"  # within 5%
+    assert verdict(mean=8.5) == "MISSED"
+    assert verdict(each=7, mean=None, at_most=True) == "MISSED"
+    assert verdict(peers=("bcsr", "torch")) == "met, with gaps"
+    assert verdict(cases=(github, dataclasses.replace(github, feature=5))) == "met, with gaps"
+    assert verdict(cases=(dataclasses.replace(github, feature=5),)) == "not measured"
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_every_target_has_its_contenders(platform):
+    for target in targets.all_targets(platform):
+        requested = targets.requests([target], platform)
+        assert {request.case for request in requested} >= set(target.cases)
+        for request in requested:
+            groups = {contenders.find(entry).group for entry in contenders.entries(request, platform)}
+            assert "jgs" in groups and (len(groups) > 1) == (request.peers != ()), request
+
+
+def test_adding_replaces_an_equal_case(document):
+    github = copy.deepcopy(document["cases"][0]) | {"floor_bytes": 7}
+    results.add(document, github)
+    assert [record["floor_bytes"] for record in document["cases"]] == [2000000, 7]
+    json.dumps(document, allow_nan=False)
+
+
+def test_plot_draws_beside_the_file(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert command.main(["--plot", shutil.copy(FIXTURE, str(tmp_path / "card.json"))]) == 0
+    assert (tmp_path / "card-reduce-sum.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_device_time_sums_the_kernels_of_each_run(monkeypatch):
+    """JAX's own profiler runs, over a stand-in for the CUPTI library."""
+    profiler = pytest.importorskip("jax.experimental.mosaic.gpu.profiler")
+    launched = []
+
+    class Library:
+        _cupti_init = staticmethod(launched.clear)
+        _cupti_get_timings = staticmethod(lambda finalize: list(launched))
+
+    Library._mosaic_gpu_ext = Library
+    monkeypatch.setattr(profiler, "mosaic_gpu_lib", Library)
+    measured = timing.measure(lambda: launched.extend([("carries", 1.0), ("rows", 2.0)]), on_gpu=True)
+    assert measured["device_s"]["median"] == pytest.approx(0.003)
+    assert measured["device_s"]["runs"] == measured["wall_s"]["runs"]
+    assert measured["kernels"] == [("carries", 0.001), ("rows", 0.002)]
+    launched.clear()
+    assert timing.measure(lambda: None, on_gpu=True)["device_s"] is None

@@ -1,0 +1,153 @@
+"""Whole runs of the benchmark on a tiny graph. No test looks at a time."""
+
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jgs
+from bench import checking, command, contenders, machine, results, timing
+from bench.contenders.base import Contender
+
+RUN = Path(command.__file__).with_name("run.py")
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    """More nodes than are sampled, a hub, empty rows, and no order."""
+    edges = jgs.datasets.power_law(400, 1500, 200).edge_index
+    path = tmp_path_factory.mktemp("graph") / "tiny.npz"
+    np.savez(path, edge_index=np.random.default_rng(0).permutation(edges, axis=1), num_nodes=400)
+    return str(path)
+
+
+@pytest.fixture
+def run(graph, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_COPY_BYTES", {"cpu": 1024, "gpu": 1024})
+    monkeypatch.setattr(timing, "_MOST_RUNS", 2)
+
+    def run(flags):
+        path = tmp_path / "results.json"
+        code = command.main(
+            f"--dataset {graph} --feature 5 --backend auto --workers 0 --json {path} {flags}".split()
+        )
+        return code, results.read(path)
+
+    return run
+
+
+def statuses(record):
+    return {result["name"]: result["status"] for result in record["results"]}
+
+
+def add_contenders(monkeypatch, *added):
+    monkeypatch.setattr(contenders, "ALL", (*contenders.ALL, *added))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--op weighted raw segment_sum segment_softmax edge_dot",
+        "--op gat gatv2 dot",
+        "--reduce max",
+    ],
+)
+def test_jgs_and_plain_jax_agree_with_the_reference(run, monkeypatch, flags):
+    monkeypatch.setattr(checking, "_ELEMENT_BUDGET", 4000)  # so that only some lanes are checked
+    code, document = run(f"{flags} --backward --peers jax-scatter")
+    assert code == 0 and document["cases"]
+    for record in document["cases"]:
+        assert statuses(record) == {"jgs": "ok", "jax-scatter": "ok"}
+        assert all(result["error"] < 1e-4 for result in record["results"])
+
+
+def test_every_matmul_strategy_runs(run):
+    code, document = run("--op matmul --out-feature 3 --reduce mean --peers")
+    assert code == 0 and list(statuses(document["cases"][0]).values()) == ["ok"] * 4
+
+
+def test_a_training_step_is_checked_against_its_peer(run):
+    pytest.importorskip("flax")
+    code, document = run("--model sage --peers jax")
+    ours, peer = document["cases"][0]["results"]
+    assert code == 0 and ours["status"] == peer["status"] == "ok"
+    assert ours["error"] < 0.25 and "error" not in peer
+
+
+def test_one_lost_edge_is_loud_and_a_bad_peer_does_not_stop_the_run(run, monkeypatch, capsys):
+    def loses_an_edge(case, graph, x, backend):
+        hub_edge = graph.receivers.argsort()[graph.in_degree.cumsum()[graph.in_degree.argmax()] - 1]
+        return jgs.gather_segment_reduce(
+            x, (graph.senders.at[hub_edge].set(-1), graph.receivers), backend="xla"
+        )
+
+    peer = Contender("fails", "jax", ("reduce",), lambda *arguments: 1 / 0)
+    add_contenders(
+        monkeypatch,
+        Contender("jgs-lossy", "jgs", ("reduce",), loses_an_edge, "graph"),
+        peer,
+        dataclasses.replace(peer, name="absent", needs=("no_such_module",)),
+        dataclasses.replace(peer, name="huge", copies=1e12),
+    )
+    code, document = run("--peers jax")
+    assert code == 1
+    assert statuses(document["cases"][0]) == {
+        **dict.fromkeys(["jgs", "jax-sorted", "jax-scatter"], "ok"),
+        **{"jgs-lossy": "wrong", "fails": "failed", "absent": "missing", "huge": "does not fit"},
+    }
+    printed = capsys.readouterr()
+    assert "WRONG: jgs-lossy" in printed.err
+    assert "ZeroDivisionError" in printed.out and "no_such_module is not installed" in printed.out
+
+
+def test_a_killed_run_keeps_its_cases_and_update_merges(run, monkeypatch, tmp_path):
+    def interrupts(case, edges, x):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        add_contenders(patch, Contender("stop", "scipy", ("segment_sum",), interrupts, eager=True))
+        run("--op reduce segment_sum --peers scipy")
+    if machine.describe()["platform"] == "cpu":  # On a GPU, eager peers run first.
+        assert [record["case"]["op"] for record in results.read(tmp_path / "results.json")["cases"]] == [
+            "reduce"
+        ]
+    run("--update --dtype bfloat16 --peers")
+    code, document = run("--update --peers --repeat 3")
+    assert code == 0
+    assert [record["case"]["dtype"] for record in document["cases"]] == ["bfloat16", "float32"]
+    assert [result["distinct_results"] for result in document["cases"][1]["results"]] == [1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--backend nothing", "not available here"),
+        ("--suite sum --feature 3", "Leave out --feature"),
+        ("--update", "needs --json"),
+        ("--op weighted --reduce max", "sum or mean"),
+        ("--feature 0", "positive integer"),
+    ],
+)
+def test_bad_flags_are_refused(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        command.main(flags.split())
+    assert message in capsys.readouterr().err
+
+
+def test_the_script_compiles_in_a_worker_and_lists_a_missing_graph(graph, tmp_path):
+    flags = f"--platform cpu --workers 1 --backend auto --peers scipy bcsr --dataset {graph} absent.npz"
+    done = subprocess.run([sys.executable, RUN, *flags.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "- absent.npz: " in done.stdout, done.stderr
+    assert "this process" not in done.stderr  # said when a worker does not deliver
+    rows = [line.split("|")[1].strip() for line in done.stdout.splitlines() if "x " in line and "e-" in line]
+    assert rows == ["jgs", "bcsr", "scipy"]
+
+
+def test_a_file_of_another_kind_is_not_overwritten(tmp_path):
+    (notes := tmp_path / "notes.json").write_text("[1]")
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["--json", str(notes)])
+    assert notes.read_text() == "[1]"
