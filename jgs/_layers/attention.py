@@ -27,6 +27,7 @@ from jgs._layers.propagation import is_loop
 from jgs._ops.arguments import as_constant
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
 from jgs._ops.segments import segment_reduce
+from jgs._sharding import explicit
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -124,13 +125,14 @@ class _AdditiveAttention(_Attention):
         else:
             nodes = jnp.arange(min(counts), dtype=jnp.int32)
             ends = (
-                jnp.concatenate([jnp.where(loop, -1, end), nodes]) for end in (graph.senders, graph.receivers)
+                explicit.append_rows(graph._edges, jnp.where(loop, -1, end), nodes, -1)
+                for end in (graph.senders, graph.receivers)
             )
-            looped = self._read_graph(tuple(ends), *counts)
+            looped = Graph(explicit.split_as(self._read_graph(tuple(ends), *counts)._edges, graph._edges))
         if edge_attr is None:
             return looped, None
         new_attr = self._loop_attr(graph, edge_attr, loop, looped.in_degree[: min(counts), None] - 1)
-        return looped, jnp.concatenate([jnp.where(loop[:, None], 0, edge_attr), new_attr])
+        return looped, explicit.append_rows(graph._edges, jnp.where(loop[:, None], 0, edge_attr), new_attr, 0)
 
     def _loop_attr(self, graph: Graph, edge_attr: Array, loop: Array, other_edges: Array) -> Array:
         """The features of the new loops, from those of each node's `other_edges` incoming edges."""

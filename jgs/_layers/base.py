@@ -15,6 +15,7 @@ from jgs._dtypes import is_float
 from jgs._graph import EdgeIndex, Graph, as_graph
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._ops.arguments import as_constant, as_data, as_reduce
+from jgs.distributed import PartitionedGraph
 
 # `[N, F]`, dense or BCOO, or a pair (sources, destinations) for a bipartite graph.
 NodeFeatures = ArrayLike | tuple[ArrayLike, ArrayLike | None]
@@ -57,6 +58,7 @@ class Layer:
     dtype: DTypeLike | None = None
 
     _takes_pairs: ClassVar[bool] = True
+    _takes_partitions: ClassVar[bool] = False
     _needs_destinations: ClassVar[bool] = False
 
     def _check_options(self) -> None:
@@ -114,7 +116,8 @@ class Layer:
         cast_source = self._cast(source, dtype)
         if destination is not None:
             destination = cast_source if destination is source else self._cast(destination, dtype)
-        return self._forward(
+        forward = self._forward_partitioned if isinstance(edge_index, PartitionedGraph) else self._forward
+        return forward(
             Inputs(
                 {path: value.astype(dtype) for path, value in parameters.items()},
                 cast_source,
@@ -125,6 +128,19 @@ class Layer:
             )
         )
 
+    def _forward_partitioned(self, inputs: Inputs) -> Array:
+        graph: Any = inputs.graph
+        if any(isinstance(x, SparseFeatures) for x in (inputs.source, inputs.destination)):
+            raise TypeError("x is sparse, but a partitioned graph needs dense rows. Pass x.todense().")
+
+        def forward(source: Array, weight: Array | None) -> Array:
+            destination = source if inputs.destination is inputs.source else inputs.destination
+            if destination is not None and len(destination) != len(source):
+                destination = graph.shard_nodes(destination)
+            return self._forward(inputs._replace(source=source, destination=destination, edge_data=weight))
+
+        return graph._in_shard_order(forward, inputs.source, inputs.edge_data)
+
     def _cast(self, x: Any, dtype: DTypeLike) -> Any:
         if not is_sparse(x):
             return jnp.asarray(x, dtype)
@@ -134,7 +150,9 @@ class Layer:
         return SparseFeatures(entries, x.data.astype(dtype), self.backend)
 
     def _read_graph(self, edge_index: EdgeIndex, num_sources: int, num_destinations: int | None) -> Graph:
-        if num_destinations is None and not isinstance(edge_index, Graph):
+        if self._takes_partitions and isinstance(edge_index, PartitionedGraph):
+            return edge_index._unordered() if self.method == "scatter" else edge_index  # type: ignore[return-value]
+        if num_destinations is None and not isinstance(edge_index, (Graph, PartitionedGraph)):
             raise ValueError(
                 "x[1] is None, so the number of destinations is unknown. "
                 "Pass jgs.prepare(edge_index, (sources, destinations)) as edge_index."

@@ -37,6 +37,7 @@ class _Normalizing(Layer):
     normalize: bool = True
 
     _takes_pairs: ClassVar[bool] = False
+    _takes_partitions: ClassVar[bool] = True
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -99,6 +100,8 @@ class SAGE(LayerWithKernels):
     normalize: bool = False
     root_weight: bool = True
     project: bool = False
+
+    _takes_partitions: ClassVar[bool] = True
 
     def _check_options(self) -> None:
         super()._check_options()

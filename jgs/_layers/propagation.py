@@ -12,6 +12,8 @@ from jgs._layers.base import Dropout
 from jgs._layers.sparse_features import SparseFeatures
 from jgs._ops.message_passing import gather_segment_reduce
 from jgs._ops.segments import gather, segment_max, segment_sum
+from jgs._sharding import explicit
+from jgs.distributed import PartitionedGraph
 
 
 def aggregate(x: Array, graph: Graph, reduce: str, backend: str, weight: Array | None = None) -> Array:
@@ -62,6 +64,13 @@ def normalized_adjacency(
     graph: Graph, weight: Array | None, loop_weight: int | None, dtype: jnp.dtype, backend: str
 ) -> Adjacency:
     """GCN's matrix. With a `loop_weight`, each node has exactly one loop: its own, or a new one."""
+    if isinstance(graph, PartitionedGraph):
+        # A shard has all incoming edges of its nodes, so this needs no other shard.
+        def own_part(own: Graph, weight: Array | None) -> tuple[Array | None, ...]:
+            return normalized_adjacency(own, weight, loop_weight, dtype, backend)[1:4]
+
+        weight, diagonal, scale = graph._on_shards(own_part, weight)
+        return Adjacency(graph, weight, diagonal, scale, backend)
     wide = accumulator(dtype)
     diagonal = None
     if weight is None:
@@ -93,7 +102,12 @@ def _count_loops(graph: Graph, backend: str) -> Array:
 def _take_out_loops(graph: Graph, weight: Array, default: int, backend: str) -> tuple[Array, Array]:
     """The weights with 0 for loops, and the weight of each node's last loop."""
     loop = is_loop(graph)
-    last = segment_max(jnp.where(loop, lax.iota(jnp.int32, len(loop)), -1), graph, backend=backend)
-    # No two nodes read the same weight, so the gradient is deterministic without a sort.
-    own = gather(weight, last, backend="xla")
+    places = explicit.positions(graph._edges)
+    last = segment_max(jnp.where(loop, places, -1), graph, backend=backend)
+    if graph._edges.split_over:  # that loop may be on another device
+        is_last = places == gather(last, graph, backend=backend)
+        own = segment_sum(jnp.where(is_last, weight, 0), graph, backend=backend)
+    else:
+        # No two nodes read the same weight, so the gradient is deterministic without a sort.
+        own = gather(weight, last, backend="xla")
     return jnp.where(loop, 0, weight), jnp.where(last >= 0, own, default)

@@ -82,6 +82,11 @@ def append_rows(edges: Edges, old: Array, new: Array, padding: int) -> Array:
     return mesh.per_shard(append, (old, new), (jax.P(axes), jax.P()), jax.P(axes))
 
 
+def split_as(edges: Edges, origin: Edges) -> Edges:
+    """For edges that each device has made from its part of `origin`."""
+    return dataclasses.replace(edges, split_over=origin.split_over)
+
+
 def positions(edges: Edges) -> Array:
     """`[E]`, the place of each edge among those of all devices."""
     mapped = tuple(filter(mesh.is_mapped, edges.split_over))

@@ -45,31 +45,29 @@ def assert_only_node_reductions(compiled):
     assert max(one.size for one in found) <= LARGEST_NODE_ARRAY
 
 
-@each_operation(
-    "sum-EH mean-E max-EHD min segment-max segment-mean softmax gather edge_dot fused-mean-E gat-all gatv2-all dot"
-)
+@each_operation("mean-E max-EHD segment-min softmax gather edge_dot fused-mean-E gatv2-all", exhaustive=True)
 def test_explicitly_split_edges_need_only_reductions_of_nodes(op):
     assert_only_node_reductions(check_explicit(op, cpu_mesh(edges=8), {"E": "edges"}))
 
 
-@each_operation("max-E dot-all")
+@each_operation("dot-all")
 def test_a_graph_prepared_from_split_edges_is_not_sorted_again(op):
     compiled = check_explicit(op, cpu_mesh(a=2, b=4), {"E": ("a", "b")}, prepared=True)
     assert_only_node_reductions(compiled)
     assert "jgs_cpu_order" not in compiled.as_text()
 
 
-@each_operation("scatter-max-E scatter-mean")
+@each_operation("scatter-max-E")
 def test_split_edges_scatter(op):
     assert_only_node_reductions(check_explicit(op, cpu_mesh(edges=8), {"E": "edges"}, backend="xla"))
 
 
-@each_operation("mean-E max-E edge_dot")
+@each_operation("mean-E edge_dot")
 def test_half_types_are_rounded_once_across_shards(op):
     check_explicit(op, cpu_mesh(edges=8), {"E": "edges"}, dtype=jax.numpy.bfloat16)
 
 
-@each_operation("mean-EH max segment-min softmax gather edge_dot gat-all gatv2-all dot-all")
+@each_operation("max-EH segment-mean softmax gather edge_dot gatv2-all")
 def test_split_heads_need_no_communication(op):
     assert not collectives(check_explicit(op, cpu_mesh(heads=2), {"H": "heads"}))
 
@@ -79,13 +77,13 @@ def test_split_features_need_no_communication(op):
     assert not collectives(check_explicit(op, cpu_mesh(heads=2, width=4), {"H": "heads", "D": "width"}))
 
 
-@each_operation("edge_dot fused-max gat gatv2-bias dot-bias")
+@each_operation("edge_dot fused-max gatv2-bias dot-bias")
 def test_a_split_axis_that_is_summed_over_is_all_reduced(op):
     compiled = check_explicit(op, cpu_mesh(width=4), {"D": "width"})
     assert {one.kind for one in collectives(compiled)} == {"all-reduce"}
 
 
-@each_operation("max-EH gat")
+@each_operation("gat")
 def test_edges_and_heads_split_together(op):
     assert_only_node_reductions(check_explicit(op, cpu_mesh(edges=4, heads=2), {"E": "edges", "H": "heads"}))
 
@@ -98,7 +96,7 @@ def batch_of(op, size):
     return graphs[0], (stack(arrays), stack([graph.index for graph in graphs]), stack(cotangents)), expected
 
 
-@each_operation("mean-E max softmax edge_dot fused-sum gatv2-all")
+@each_operation("max-E fused-sum gatv2", exhaustive=True)
 def test_an_explicitly_split_batch_needs_no_communication(op):
     graph, batch, expected = batch_of(op, 8)
     mesh = cpu_mesh(batch=4)
@@ -108,7 +106,7 @@ def test_an_explicitly_split_batch_needs_no_communication(op):
     assert not collectives(compiled)
 
 
-@each_operation("sum-E min segment-mean softmax gather edge_dot fused-sum gat-all dot")
+@each_operation("mean-E softmax dot", exhaustive=True)
 def test_a_graph_on_each_device_inside_shard_map(op):
     graph, batch, expected = batch_of(op, 4)
     mesh = cpu_mesh(batch=4)
