@@ -117,9 +117,17 @@ def narrow(indices: Indices, count: int | None, name: str) -> Indices:
         warnings.warn(
             f"{name} holds {lowest if lowest < -1 else highest}, out of range for {count} nodes, and that "
             f"is taken as padding. Mark padding with -1 or {count} if it is meant.",
-            stacklevel=5,
+            stacklevel=_caller_level(),
         )
     return values.astype(np.int32, copy=False) if on_host else indices
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the nearest caller outside jgs."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jgs":
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def check_sorted(destinations: np.ndarray, count: int, name: str) -> None:
