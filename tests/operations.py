@@ -110,8 +110,8 @@ OPERATIONS = dict(_all_operations())
 
 
 # One of each function and reduction.
-_FAMILY = """sum mean-E max-EH min sum-EHD segment-sum segment-mean segment-max segment-min softmax gather edge_dot
-    gat-all gatv2-all dot-all dot fused-sum-E"""
+_FAMILY = """sum mean-E max-EH min sum-EHD segment-sum segment-mean segment-max segment-min
+    softmax gather edge_dot gat-all gatv2-all dot-all dot fused-sum-E"""
 
 
 def each_operation(names="", thorough="", exhaustive=False):

@@ -50,7 +50,7 @@ class EdgeList(NamedTuple):
 
 def derivative(function, arrays, tangents):
     """Of `function(arrays)`, an array or a dict of them, along `tangents`, by a complex step."""
-    step = 1e-30
+    step = 1e-200  # its square underflows to 0, so it breaks no tie
     moved = function({name: array + 1j * step * tangents.get(name, 0) for name, array in arrays.items()})
     if isinstance(moved, dict):
         return {name: array.imag / step for name, array in moved.items()}

@@ -1,0 +1,127 @@
+"""Which back end runs, what happens when one cannot, and what importing jgs costs."""
+
+import inspect
+import os
+import subprocess
+import sys
+import warnings
+
+import jax
+import programs
+import pytest
+import sample_graphs
+from operations import OPERATIONS, assert_close, each_operation, expected_with_gradients, with_gradients
+
+import jgs
+from jgs import _backends
+from jgs._backends import cpu_library
+
+GRAPH = sample_graphs.small()
+CUT = sample_graphs.with_rows([0, 700, 3, 65, 0, 1], size=(7, 6, 801))
+SUM = OPERATIONS["sum"]
+
+
+def lower_sum(backend, platform=None):
+    return programs.lowered_text(SUM.bind(GRAPH, backend), SUM.draw(GRAPH)[0], GRAPH.index, platform=platform)
+
+
+@each_operation("max-E", thorough="sum segment-mean softmax gather edge_dot gat gatv2 dot fused-sum")
+def test_the_named_back_end_runs(op, backend):
+    arrays, cotangent = op.draw(GRAPH)
+    text = programs.lowered_text(with_gradients(op.bind(GRAPH, backend)), arrays, GRAPH.index, cotangent)
+    programs.assert_ran(text, backend)
+    if backend != "xla":
+        assert backend == "pallas_interpret" or "stablehlo.scatter" not in text
+        if "attention" in op.function and backend != "triton":
+            assert ("jgs_cpu_attend_to_sources" if backend == "cpu" else "jgs_attention_backward") in text
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "kernels"),
+    [
+        ("mean-EH", "bfloat16", ["spmm_mean", "spmm_sum", "sddmm"]),
+        ("max-E", "float32", ["spmm_max", "spmm_sum", "sddmm"]),
+        ("segment-min", "float16", ["spmm_min"]),
+        ("gat", "float32", ["attention", "attention_backward_sources", "attention_backward_destinations"]),
+        ("gatv2-all", "float32", ["attention", "attention_backward_sources"]),
+        ("dot-all", "bfloat16", ["attention", "attention_backward_sources"]),
+        ("fused-sum-E", "float32", ["spmm_sum_matmul"]),
+    ],
+)
+def test_pallas_kernels_lower_for_cuda_without_a_gpu_or_a_warning(name, dtype, kernels):
+    op = OPERATIONS[name]
+    arrays, cotangent = op.draw(CUT, dtype=jax.numpy.dtype(dtype))
+    function, arguments = op.bind(CUT, "pallas"), (arrays, CUT.index)
+    if "kernel" not in arrays:
+        function, arguments = with_gradients(function), (*arguments, cotangent)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        text = programs.lowered_text(function, *arguments, platform="cuda")
+    assert [str(warning.message) for warning in caught] == []
+    programs.assert_ran(text, "pallas")
+    assert [kernel for kernel in kernels if f"jgs_{kernel}" not in text] == []
+
+
+@pytest.mark.parametrize(("platform", "chosen"), [("cpu", "cpu"), ("cuda", "pallas"), ("tpu", "xla")])
+def test_auto_chooses_by_the_target_platform_in_silence(platform, chosen):
+    with warnings.catch_warnings(action="error"):
+        programs.assert_ran(lower_sum("auto", platform), chosen)
+
+
+def test_available_backends():
+    assert set(jgs.available_backends("cpu")) == {"xla", "cpu", "pallas_interpret"}
+    assert "pallas" in jgs.available_backends("cuda") and "cpu" not in jgs.available_backends("cuda")
+    assert ("pallas" in jgs.available_backends()) == (jax.default_backend() == "gpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "reason"), [("pallas", "cpu", "needs an NVIDIA GPU"), ("cpu", "cuda", "CPU only")]
+)
+def test_a_named_back_end_that_cannot_run_raises(name, platform, reason):
+    with pytest.raises(RuntimeError, match=f"backend='{name}' cannot run on {platform}.*{reason}.*'auto'"):
+        lower_sum(name, platform)
+
+
+def test_without_the_library_auto_warns_once_and_is_right(monkeypatch):
+    monkeypatch.setattr(cpu_library, "problem", lambda: "The library is hidden by this test.")
+    _backends._warn_once.cache_clear()
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        for name in ("max-E", "gatv2"):
+            op = OPERATIONS[name]
+            arrays, cotangent = op.draw(GRAPH)
+            function = jax.jit(with_gradients(op.bind(GRAPH, "auto")))
+            assert "jgs_cpu" not in function.lower(arrays, GRAPH.index, cotangent).as_text()
+            assert_close(
+                function(arrays, GRAPH.index, cotangent),
+                expected_with_gradients(op, arrays, GRAPH, cotangent),
+            )
+    [warning] = caught
+    assert "falls back to backend='xla'" in str(warning.message) and "hidden by this test" in str(
+        warning.message
+    )
+    assert "cpu" not in jgs.available_backends("cpu")
+    with pytest.raises(RuntimeError, match="hidden by this test"):
+        lower_sum("cpu", "cpu")
+
+
+def test_importing_jgs_loads_nothing_heavy_and_starts_no_back_end():
+    script = """if True:
+        import sys, jax, jgs
+        heavy = ("flax", "triton", "jax_triton", "jax.experimental.pallas", "pallas_kernels", "pandas")
+        assert not [name for name in heavy if name in sys.modules]
+        jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
+        assert len(jax.devices("cpu")) == 3
+    """
+    environment = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+
+
+def test_the_package_exports_exactly_what_is_public():
+    public = {
+        name for name, value in vars(jgs).items() if not name.startswith("_") and not inspect.ismodule(value)
+    }
+    assert public == set(jgs.__all__)
+    with pytest.raises(AttributeError, match="no_such_name"):
+        jgs.no_such_name  # noqa: B018

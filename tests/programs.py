@@ -1,0 +1,39 @@
+"""Reads what JAX made of a function: which kernels it launches, and how often it sorts."""
+
+import re
+
+import jax
+
+_SIGNS = {
+    "cpu": r"custom_call @jgs_cpu_(?:aggregate|edge_dot|attend)",
+    "pallas": r'custom_call @"?(?:__gpu\$xla\.gpu\.triton|triton_kernel_call)',
+    "triton": r"custom_call @triton_kernel_call",
+    # An interpreted kernel is ordinary HLO, under a scope with the kernel's name.
+    "pallas_interpret": r"jgs_(?:spmm|sddmm|attention|scatter)\w*/pallas_call",
+}
+_SORT = r' sort\(|custom_call_target="(?:jgs_cpu_order|[^"]*(?:RadixSort|cub_sort)[^"]*)"'
+
+
+def lowered_text(function, *arguments, platform=None):
+    traced = jax.jit(function).trace(*arguments)
+    return traced.lower(lowering_platforms=platform and (platform,)).as_text(debug_info=True)
+
+
+def count_kernels(text, backend):
+    """The signs of `backend`'s kernels in lowered text. For `xla`, those of every other back end."""
+    return len(re.findall("|".join(_SIGNS.values()) if backend == "xla" else _SIGNS[backend], text))
+
+
+def assert_ran(text, backend):
+    if backend == "xla":
+        assert not count_kernels(text, backend) and "stablehlo.scatter" in text
+    else:
+        assert count_kernels(text, backend), f"no kernel of {backend} is in the program"
+
+
+def optimised_text(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().as_text()
+
+
+def count_sorts(function, *arguments):
+    return len(re.findall(_SORT, optimised_text(function, *arguments)))
