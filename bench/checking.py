@@ -16,6 +16,8 @@ from bench.ops import OPS, Operand
 COTANGENT_SEED = 100
 # Elements in one of the reference's per-edge arrays. Beyond it, fewer features or heads are checked.
 _ELEMENT_BUDGET = 1 << 21
+# A row of this many values does not cancel in all of them.
+_WIDE_ROW = 16
 # Half types round to 8 or 11 bits, some intermediate results too.
 _HALF_TOLERANCE = 4e-2
 
@@ -72,16 +74,23 @@ def support(output: Operand, sample: Sample) -> np.ndarray:
 
 
 def error(found: list[np.ndarray], wanted: list[np.ndarray]) -> float:
-    """The largest difference, relative to the largest value of its row or else of an average row."""
+    """The largest difference, relative to the largest value of its row.
+
+    Where a whole row can cancel by chance, as in gradients and narrow sums, an average row's is the least.
+    """
     worst = 0.0
-    for got, want in zip(found, wanted, strict=True):
+    for place, (got, want) in enumerate(zip(found, wanted, strict=True)):
         if got.shape != want.shape or not np.isfinite(got).all():
             return math.inf
         got, want = got.reshape(len(got), -1), want.reshape(len(want), -1)
         scale = np.abs(want).max(1, keepdims=True)
         # A gradient that cancels everywhere holds only rounding, and is measured against 1.
         average = scale.mean() if scale.mean() > 1e-12 else 1.0
-        worst = max(worst, float((np.abs(got - want) / np.maximum(scale, average)).max()))
+        if place == 0 and (want.shape[1] >= _WIDE_ROW or (want > 0).all()):
+            scale = np.where(scale > 0, scale, average)
+        else:
+            scale = np.maximum(scale, average)
+        worst = max(worst, float((np.abs(got - want) / scale).max()))
     return worst
 
 

@@ -167,7 +167,8 @@ def _measure(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         }
     )
     say("Timing")
-    fresh, faults = document | {"cases": []}, []
+    fresh: Document = document | {"cases": []}
+    faults = []
     for record in runner.records():
         results.add(document, record)
         results.add(fresh, record)

@@ -51,7 +51,7 @@ def compile_program(program: Program, constant: Any = None) -> Executable:
             function, shapes = functools.partial(function, constant), shapes[1:]
         if program.times_compile:
             jax.clear_caches()
-        options = None if program.is_timed else {"xla_gpu_autotune_level": 0}
+        options: Any = None if program.is_timed else {"xla_gpu_autotune_level": 0}
         start = time.perf_counter()
         compiled = jax.jit(function).lower(*shapes).compile(options)
         seconds = time.perf_counter() - start
@@ -124,8 +124,9 @@ class Compiler:
         for count, future in enumerate(concurrent.futures.as_completed(futures), 1):
             try:
                 executable = future.result()
+                payload, in_tree, out_tree = executable.call
                 loaded = serialize_executable.deserialize_and_load(
-                    *executable.call, execution_devices=jax.devices()[:1]
+                    payload, in_tree, out_tree, execution_devices=jax.devices()[:1]
                 )
                 self._done[futures[future]] = dataclasses.replace(executable, call=loaded)
             except CompileError as error:

@@ -34,7 +34,7 @@ class Program:
         return self.is_timed and ops.OPS[self.arguments[0].case.op].times_compile
 
 
-def _spec(shape: Shape, dtype: Any = "int32") -> jax.ShapeDtypeStruct:
+def _spec(shape: Shape, dtype: Any = "int32") -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 

@@ -59,7 +59,7 @@ def _detail_row(record: Record, result: Result) -> list[str]:
         duration(seconds),
         f"{(spread['max'] - spread['min']) / spread['median']:.0%}",
         duration(result["wall_s"]["median"]),
-        _times(ours and seconds / results.seconds(record, ours)),
+        _times(seconds / results.seconds(record, ours) if ours else None),
         error + (" WRONG" if result["status"] == "wrong" else ""),
         _megabytes(result.get("temp_bytes")),
         duration(result["first_call_s"]),

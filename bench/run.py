@@ -10,8 +10,8 @@ def main() -> int:
     # JAX reads these as it is imported. The card is shared with PyTorch and with the compiling workers.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--platform")
-    if platform := {"cpu": "cpu", "gpu": "cuda,cpu"}.get(early.parse_known_args()[0].platform):
-        os.environ["JAX_PLATFORMS"] = platform
+    if early.parse_known_args()[0].platform == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are results.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool starts more slowly than it saves.

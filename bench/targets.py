@@ -251,7 +251,7 @@ def all_targets(platform: str) -> list[Target]:
 
 def requests(chosen: Iterable[Target], platform: str) -> list[Request]:
     """A case gets the peers of all its targets, chosen or not, since it replaces its equal in a file."""
-    cases = set()
+    cases: set[Case] = set()
     for target in chosen:
         cases.update(target.cases)
         if target.measure is _gain_over_float32:

@@ -23,7 +23,7 @@ class Workspace:
     def __init__(self, graph: HostGraph, compiler: Compiler) -> None:
         self._graph, self._size, self._compiler = graph, graph.size, compiler
         self._on_gpu = jax.default_backend() == "gpu"
-        self._sorted = jax.device_put(Sorted(graph.senders, graph.receivers, graph.row_start))
+        self._sorted = Sorted(*jax.device_put((graph.senders, graph.receivers, graph.row_start)))
         self._edges: dict[Form, Any] = {"sorted": self._sorted}
         self._masks: dict[tuple[str, bool], Array] = {}
 

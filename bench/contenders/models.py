@@ -114,7 +114,7 @@ def _pyg(case: Case, edges: Sorted, x: Array, *, sparse: bool) -> Call:
     import torch
     from torch_geometric import nn
 
-    torch.set_float32_matmul_precision("high" if x.device.platform == "gpu" else "highest")  # as JAX
+    torch.set_float32_matmul_precision("high" if jax.default_backend() == "gpu" else "highest")  # as JAX
     features, adjacency = tensor(x), _pyg_adjacency(case, edges, sparse)
     layers, kernels = torch.nn.ModuleList(), []
     for own in _initial_parameters(case):

@@ -119,7 +119,7 @@ def _both(op: str, function: Callable[..., Array], copies: float = 0) -> list[Co
 
 def _bcsr(case: Case, matrix: Matrix, x: Array) -> Array:
     jax.config.update("jax_bcoo_cusparse_lowering", True)
-    return sparse.BCSR(tuple(matrix), shape=(len(x), len(x))) @ x
+    return sparse.BCSR((matrix.values, matrix.columns, matrix.row_start), shape=(len(x), len(x))) @ x
 
 
 def _bcsr_applies(case: Case, platform: str) -> bool:

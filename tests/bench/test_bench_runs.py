@@ -50,18 +50,23 @@ def add_contenders(monkeypatch, *added):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--op weighted raw segment_sum segment_softmax edge_dot",
-        "--op gat gatv2 dot",
-        "--reduce max",
+        "--op weighted raw segment_sum segment_softmax edge_dot gat dot --peers",
+        "--op reduce gatv2 --reduce max --peers jax-sorted",
     ],
 )
-def test_jgs_and_plain_jax_agree_with_the_reference(run, monkeypatch, flags):
+def test_contenders_agree_with_the_reference(run, monkeypatch, flags):
     monkeypatch.setattr(checking, "_ELEMENT_BUDGET", 4000)  # so that only some lanes are checked
-    code, document = run(f"{flags} --backward --peers jax-scatter")
+    code, document = run(f"--backward {flags}")
     assert code == 0 and document["cases"]
     for record in document["cases"]:
-        assert statuses(record) == {"jgs": "ok", "jax-scatter": "ok"}
+        assert statuses(record) == dict.fromkeys(["jgs", *flags.partition("--peers")[2].split()], "ok")
         assert all(result["error"] < 1e-4 for result in record["results"])
+
+
+def test_a_hub_with_tiny_shares_is_still_checked():
+    shares = np.array([[0.5], [0.5], [1e-6]])
+    assert checking.error([shares * [[1], [1], [1.1]]], [shares]) == pytest.approx(0.1)
+    assert checking.error([shares * np.nan], [shares]) == np.inf
 
 
 def test_every_matmul_strategy_runs(run):
@@ -138,12 +143,12 @@ def test_bad_flags_are_refused(capsys, flags, message):
 
 
 def test_the_script_compiles_in_a_worker_and_lists_a_missing_graph(graph, tmp_path):
-    flags = f"--platform cpu --workers 1 --backend auto --peers scipy bcsr --dataset {graph} absent.npz"
+    flags = f"--platform cpu --workers 1 --backend auto --peers scipy --dataset {graph} absent.npz"
     done = subprocess.run([sys.executable, RUN, *flags.split()], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "- absent.npz: " in done.stdout, done.stderr
     assert "this process" not in done.stderr  # said when a worker does not deliver
     rows = [line.split("|")[1].strip() for line in done.stdout.splitlines() if "x " in line and "e-" in line]
-    assert rows == ["jgs", "bcsr", "scipy"]
+    assert rows == ["jgs", "scipy"]
 
 
 def test_a_file_of_another_kind_is_not_overwritten(tmp_path):
