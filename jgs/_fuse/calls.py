@@ -30,7 +30,7 @@ class FlatCall:
         self.arrays, rebuild_arguments = _take_arrays(self._arguments)
 
         def function(*arrays: Any) -> list[Any]:
-            own_args, own_kwargs = own = rebuild_arguments(arrays)
+            own_args, own_kwargs = own = _share_like(self._arguments, rebuild_arguments(arrays))
             before = [(variable, variable.get_raw_value()) for variable in _variables(own)]
             result = fn(*own_args, **own_kwargs)
             updates = {
@@ -38,6 +38,7 @@ class FlatCall:
                 for place, (variable, value) in enumerate(before)
                 if variable.get_raw_value() is not value
             }
+            self._adds_variables = len(_variables(own)) != len(before)
             results, self._rebuild_results = _take_arrays((result, updates))
             return results
 
@@ -46,6 +47,11 @@ class FlatCall:
 
     def finish(self, results: Sequence[Any]) -> Any:
         """What the call returns, given what `function` does. Updates the caller's variables."""
+        if self._adds_variables:
+            raise ValueError(
+                "fn adds or removes Flax variables of its arguments, which fuse cannot pass on. Return those "
+                "values instead."
+            )
         result, updates = self._rebuild_results(results)
         variables = _variables(self._arguments)
         for place, value in updates.items():
@@ -60,13 +66,26 @@ def _take_arrays(pytree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        return tree.unflatten([next(remaining) if leaf is None else leaf for leaf in others])
+        return jax.tree.unflatten(tree, [next(remaining) if leaf is None else leaf for leaf in others])
 
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
 
 
+def _is_variable(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Variable)
+
+
 def _variables(pytree: Any) -> list[Any]:
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return []
-    nodes = jax.tree.leaves(pytree, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return [node for node in nodes if isinstance(node, nnx.Variable)]
+    return list(filter(_is_variable, jax.tree.leaves(pytree, is_leaf=_is_variable)))
+
+
+def _share_like(original: Any, copy: Any) -> Any:
+    """A variable that is used in two places, as tied weights are, is two in a pytree's copy. Joins them."""
+    first_copies: dict[int, Any] = {}
+    originals = iter(_variables(original))
+    return jax.tree.map(
+        lambda node: first_copies.setdefault(id(next(originals)), node) if _is_variable(node) else node,
+        copy,
+        is_leaf=_is_variable,
+    )

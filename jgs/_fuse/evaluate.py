@@ -27,6 +27,7 @@ def evaluate(plan: Plan, arguments: Sequence[Any], backend: str) -> list[Any]:
     def read(value: Value) -> Any:
         return values[value] if value.constant is None else value.constant
 
+    results: Sequence[Any]
     for step in program.steps:
         names = source_info_util.current_name_stack() + step.source_info.name_stack
         context = source_info_util.user_context(step.source_info.traceback, name_stack=names)

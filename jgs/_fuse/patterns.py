@@ -85,7 +85,7 @@ def read_rows(step: Step) -> Rows:
     table, indices, *updates = step.inputs
     moved = updates[0] if updates else step.outputs[0]
     windows, dropped, indexed, batching, _ = step.params["dimension_numbers"]
-    _check_types(step)
+    _check_operands(step)
     if batching:
         raise NoMatch("its indices have a batch axis; put vmap outside fuse")
     if len(indices.shape) != 2 or len(indexed) != 1 or tuple(dropped) != tuple(indexed):
@@ -110,7 +110,7 @@ def read_messages(value: Value) -> Messages | None:
     if step is None:
         return None
     try:
-        _check_types(step)
+        _check_operands(step)
         if step.name == "gather":
             return Messages(read_rows(step), value.aval.dtype, value.shape, (), (step,))
     except NoMatch:
@@ -171,7 +171,7 @@ def is_filled_with(value: Value, number: Any) -> bool:
     return isinstance(constant, (int, float, np.generic, np.ndarray)) and bool(np.all(constant == number))
 
 
-def _check_types(step: Step) -> None:
+def _check_operands(step: Step) -> None:
     for value in (*step.inputs, *step.outputs):
         dtype = value.aval.dtype
         if not isinstance(dtype, np.dtype) or not (dtype.name in _FLOATS or dtype.kind in "iu"):
@@ -181,6 +181,10 @@ def _check_types(step: Step) -> None:
         spec = value.aval.sharding.spec
         if spec.unreduced or spec.reduced or any(axes is not None for axes in spec):
             raise NoMatch("its operands are sharded explicitly; use shard_map")
+        mesh = value.aval.sharding.mesh
+        if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            # XLA cannot split a kernel: it would gather the operands, and the result would be replicated.
+            raise NoMatch("its operands may be sharded automatically; use shard_map")
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

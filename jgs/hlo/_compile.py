@@ -72,7 +72,7 @@ def build(fn: Callable[..., Any], args: Sequence[Any], platform: str | None) -> 
         return sharding is not None and any(each.platform != device.platform for each in sharding.device_set)
 
     with jax.default_device(device):
-        moved = _abstract(args, jax.sharding.SingleDeviceSharding(device), only=is_elsewhere)
+        moved = _abstract(args, jax.sharding.make_single_device_sharding(device), only=is_elsewhere)
         return _compile(_trace(fn, moved))
 
 
@@ -88,7 +88,9 @@ def _build_without_device(fn: Callable[..., Any], args: Sequence[Any], platform:
         try:
             return _compile_for_stand_in(fn, args)
         except (RuntimeError, ValueError) as error:
-            advice = "" if jax.config.jax_platforms == "cpu" else " Run Python with JAX_PLATFORMS=cpu."
+            advice = (
+                "" if jax.config.values["jax_platforms"] == "cpu" else " Run Python with JAX_PLATFORMS=cpu."
+            )
             reason = f"there is no GPU, and the CUDA plugin failed ({str(error).splitlines()[0]}).{advice}"
     text = lowered.as_text("hlo", debug_info=True)
     return Program(platform, traced, lowered, text, False, None, f"lowered program, not optimised: {reason}")
