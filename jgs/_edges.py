@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jgs import _schedule
 from jgs._primitives.order import order, row_bounds
 from jgs._structure import MAX_COUNT, Edges, Ordering, static
 
@@ -24,6 +25,7 @@ class RawEdges:
     num_destinations: int = static()
     sorted: bool = static()
     ordered: bool = static()  # whether to build orderings at all
+    prepared: bool = static(default=False)  # whether the result is meant for many calls
 
     @property
     def num_edges(self) -> int:
@@ -51,6 +53,8 @@ def build(raw: RawEdges | Edges) -> Edges:
         by_source = by_source and _spoil(by_source, broken)
     else:
         by_destination = order(receivers, senders, raw.num_destinations)
+    if raw.prepared and by_source:
+        by_destination, by_source = _scheduled(by_destination), _scheduled(by_source)
     return Edges(
         senders=senders,
         receivers=receivers,
@@ -60,9 +64,15 @@ def build(raw: RawEdges | Edges) -> Edges:
         by_source=by_source,
         num_sources=raw.num_sources,
         num_destinations=raw.num_destinations,
-        prepared=False,
+        prepared=raw.prepared,
         promised=is_sorted,
     )
+
+
+def _scheduled(ordering: Ordering) -> Ordering:
+    if not len(ordering.start) or not len(ordering.row) or not _schedule.fits(ordering):
+        return ordering
+    return ordering._replace(schedule=_schedule.make(ordering, by_length=True))
 
 
 def _in_range(indices: Array, count: int) -> Array:
@@ -105,7 +115,7 @@ def _spoil(ordering: Ordering, broken: Array) -> Ordering:
 
 def _degree(ordering: Ordering, *, has_holes: bool) -> Array:
     """Edges in each row. `has_holes` says that there may be padding inside rows."""
-    start, stop, _, column, _ = ordering
+    start, stop, _, column, *_ = ordering
     if not has_holes or column is None:
         return stop - start
     before = jnp.pad(jnp.cumsum(column >= 0, dtype=jnp.int32), (1, 0))
@@ -139,7 +149,7 @@ def with_self_loops(edges: Edges) -> Edges:
 
 def _insert_loops(ordering: Ordering) -> Ordering:
     """Puts each node's loop at the end of its row. An old edge moves up by the loops of earlier rows."""
-    start, stop, row, column, edge = lax.optimization_barrier(ordering)
+    start, stop, row, column, edge, _ = ordering = lax.optimization_barrier(ordering)
     nodes, positions = lax.iota(jnp.int32, len(start)), lax.iota(jnp.int32, len(row))
     appended = len(row) + nodes
     broken = jnp.any(stop < start)
@@ -158,5 +168,6 @@ def _insert_loops(ordering: Ordering) -> Ordering:
         row=merge(row, nodes),
         column=merge(jnp.where(column == row, -1, column), nodes),
         edge=merge(positions if edge is None else edge, appended),
+        schedule=_schedule.with_loops(ordering),
     )
     return _spoil(merged, broken)

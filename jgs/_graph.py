@@ -123,7 +123,8 @@ def prepare(
     if num_nodes is None:
         raise TypeError("prepare needs num_nodes, as an integer or a pair (sources, destinations).")
     edges = read_edges(edge_index, *_indices.as_node_counts(num_nodes), sorted=sorted)
-    edges = _build(edges) if isinstance(edges, RawEdges) else edges
+    if isinstance(edges, RawEdges):
+        edges = _build(dataclasses.replace(edges, prepared=True))
     split_over = tuple(dict.fromkeys(mesh.mapped_axes(axis_name) + edges.split_over))
     return Graph(dataclasses.replace(edges, prepared=True, split_over=split_over))
 
@@ -200,7 +201,7 @@ def read_edges(
             )
         return dataclasses.replace(edges, by_destination=None, by_source=None) if atomic else edges
 
-    _refuse_partitioned(edge_index, "edge_index")
+    refuse_partitioned(edge_index, "edge_index")
     num_destinations = num_sources if num_destinations is None else num_destinations
     ends = _indices.as_ends(edge_index)
     if isinstance(ends, tuple):
@@ -238,7 +239,7 @@ def read_segments(
             )
         return edges
 
-    _refuse_partitioned(segment_ids, name)
+    refuse_partitioned(segment_ids, name)
     ids = _indices.as_indices(segment_ids, name)
     if ids.ndim != 1:
         raise ValueError(
@@ -255,7 +256,7 @@ def read_segments(
     return RawEdges((None, ids), 0, num_segments, bool(sorted), ordered=bool(sorted) or backend != "xla")
 
 
-def _refuse_partitioned(edges: Any, name: str) -> None:
+def refuse_partitioned(edges: Any, name: str) -> None:
     if isinstance(edges, Partitioned):
         raise TypeError(
             f"{name} is a {edges}, which only gather_segment_reduce, GCNConv, SAGEConv and APPNP take. "

@@ -24,6 +24,16 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+class Schedule(NamedTuple):
+    """An ordering's rows as runs of bounded length, for the GPU. `pallas_kernels.runs` gives the meanings."""
+
+    first: Array
+    count: Array  # type: ignore[assignment]
+    target: Array
+    slot_row: Array | None
+    pieces: Array | None
+
+
 class Ordering(NamedTuple):
     """The edges grouped by one of their ends, the row, in a stable order. All arrays are int32.
 
@@ -39,6 +49,7 @@ class Ordering(NamedTuple):
     # None where edges have one end only, as segment ids do.
     column: Array | None
     edge: Array | None  # [E] each position's place in the caller's order; None where that is the same
+    schedule: Schedule | None = None  # sorted by length, which only `prepare` pays for
 
 
 @jax.tree_util.register_dataclass

@@ -20,10 +20,12 @@ from jax import Array
 
 from pallas_kernels.plan import RowPlan
 from pallas_kernels.reductions import SoftmaxSum, State, Sum
-from pallas_kernels.rows import EdgeTerm, RowKernel, Rows, reduce_rows
-from pallas_kernels.tile import Index, Tile
+from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
+from pallas_kernels.runs import Runs
+from pallas_kernels.tile import Index, Tile, per_lane
 
 ScoreFunction = Callable[[Any], tuple[Array, Array]]
+Loader = Callable[[Tile, Any, Any, Index], dict[str, Any]]
 
 _ON_SOURCES = ("key", "value")
 _ON_EDGES = ("features", "bias", "scale")
@@ -42,7 +44,7 @@ def _widen(tiles: Any, dtype: np.dtype) -> Any:
 
 
 def forward(
-    rows: Rows, inputs: Any, score: ScoreFunction, *, dtype: np.dtype, plan: RowPlan, interpret: bool
+    runs: Runs, inputs: Any, score: ScoreFunction, *, dtype: np.dtype, plan: RowPlan, interpret: bool
 ) -> tuple[Array, Array]:
     """The result `[destinations, H, D]` and the log-sum-exp `[destinations, H, 1]`, both of `dtype`."""
     heads, width = (inputs.key if inputs.value is None else inputs.value).shape[1:]
@@ -58,6 +60,7 @@ def forward(
         def compute(fetched: Any, edge: Index) -> State:
             at_edge = _widen(fetched, dtype)
             scores, messages = score(at_edge)
+            scores = jnp.where(per_lane(edge.live), scores, -np.inf)
             return (
                 scores,
                 jnp.ones_like(scores),
@@ -74,58 +77,101 @@ def forward(
     kernel = RowKernel(
         "jgs_attention", SoftmaxSum(), dtype, [(heads, 1), (heads, 1), (heads, width)], begin, finish
     )
-    outputs = tuple(jax.ShapeDtypeStruct((len(rows.start), heads, size), dtype) for size in (width, 1))
-    return reduce_rows(
-        kernel, rows, len(inputs.key), inputs, outputs, shape=(heads, width), plan=plan, interpret=interpret
-    )
+    outputs = tuple(jax.ShapeDtypeStruct((runs.num_rows, heads, size), dtype) for size in (width, 1))
+    return reduce_rows(kernel, runs, inputs, outputs, shape=(heads, width), plan=plan, interpret=interpret)
 
 
 def backward(
-    rows: Rows,
+    by_destination: Runs,
+    by_source: Runs,
     inputs: Any,
+    out: Array,
+    lse: Array,
     cotangent: Array,
-    summary: Array,
     score: ScoreFunction,
     *,
-    by_source: bool,
-    plan: RowPlan,
+    plans: tuple[RowPlan, RowPlan],
     interpret: bool,
 ) -> dict[str, Array]:
-    """One of the two passes, which returns its share of the gradients by name.
+    """The gradients by name. That of `att` has a row for each destination; padding is left unwritten."""
+    # The second pass gathers a few scalars of each destination and head, so the first packs them into one
+    # memory sector: the log-sum-exp, the cotangent's product with the result, and `query` if it is a scalar.
+    packs_query = inputs.query.shape[2] == 1
+    summary = jax.ShapeDtypeStruct((*lse.shape[:2], 4 if packs_query else 2), lse.dtype)
 
-    By source these are `key` and `value`. By destination they are `query`, `att` for each destination, and
-    the per-edge inputs, whose padding is left unwritten. `summary` is from `summarise`.
-    """
-    dtype, shape = cotangent.dtype, cotangent.shape[1:]
-    row_names = _ON_SOURCES if by_source else ("query", "att")
-    summed = [name for name in row_names if getattr(inputs, name) is not None]
-    stored = [name for name in _ON_EDGES if getattr(inputs, name) is not None and not by_source]
+    def of_source(tile: Tile, refs: Any, outputs: Any, index: Index) -> dict[str, Any]:
+        return _load(tile, refs["inputs"], _ON_SOURCES, index)
 
-    def begin(tile: Tile, all_refs: Any, outputs: Any, row: Index) -> EdgeTerm:
-        refs, cotangent, summary = all_refs
+    def summarise(tile: Tile, refs: Any, outputs: Any, row: Index) -> dict[str, Any]:
+        query, cotangent = tile.load(refs["inputs"].query, row), tile.load(refs["cotangent"], row)
+        scalars = (
+            tile.load(refs["lse"], row),
+            (cotangent * tile.load(refs["out"], row)).sum(-1, keepdims=True),
+        )
+        for place, scalar in enumerate((*scalars, query) if packs_query else scalars):
+            tile.store(outputs["summary"], row, scalar, feature=place)
+        return {"query": query, "upstream": (cotangent, *scalars)}
 
-        def of_destination(index: Index) -> dict[str, Any]:
-            lse, expected = (tile.load(summary, index, feature=place) for place in (0, 1))
-            packed = summary.shape[2] > 2
-            query = tile.load(summary, index, feature=2) if packed else tile.load(refs.query, index)
-            return {"query": query, "upstream": (tile.load(cotangent, index), lse, expected)}
+    def of_destination(tile: Tile, refs: Any, outputs: Any, index: Index) -> dict[str, Any]:
+        scalars = [tile.load(refs["summary"], index, feature=place) for place in range(2 + packs_query)]
+        query = scalars.pop() if packs_query else tile.load(refs["inputs"].query, index)
+        return {"query": query, "upstream": (tile.load(refs["cotangent"], index), *scalars)}
 
-        def of_source(index: Index) -> dict[str, Any]:
-            return _load(tile, refs, _ON_SOURCES, index)
+    def run(
+        side: str, runs: Runs, plan: RowPlan, more_inputs: Any, stored: Any, *how: Any
+    ) -> dict[str, Array]:
+        kernel, summed = _backward_pass(f"jgs_attention_backward_{side}", inputs, score, lse.dtype, *how)
+        outputs = stored | {
+            name: jax.ShapeDtypeStruct((runs.num_rows, *getattr(inputs, name).shape[1:]), lse.dtype)
+            for name in summed
+        }
+        refs = {"inputs": inputs, "cotangent": cotangent} | more_inputs
+        return reduce_rows(kernel, runs, refs, outputs, shape=out.shape[1:], plan=plan, interpret=interpret)
 
-        of_row, of_column = (of_source, of_destination) if by_source else (of_destination, of_source)
-        held = of_row(row) | _load_att(tile, refs, row)
+    given = [name for name in _ON_EDGES if getattr(inputs, name) is not None]
+    stored = {name: jax.ShapeDtypeStruct(getattr(inputs, name).shape, lse.dtype) for name in given}
+    saved = {"out": out, "lse": lse}
+    gradients = run(
+        "destinations",
+        by_destination,
+        plans[0],
+        saved,
+        stored | {"summary": summary},
+        ("query", "att"),
+        summarise,
+        of_source,
+    )
+    packed = {"summary": gradients.pop("summary")}
+    return gradients | run("sources", by_source, plans[1], packed, {}, _ON_SOURCES, of_source, of_destination)
+
+
+def _backward_pass(
+    name: str,
+    inputs: Any,
+    score: ScoreFunction,
+    dtype: np.dtype,
+    on_rows: tuple[str, ...],
+    of_row: Loader,
+    of_column: Loader,
+) -> tuple[RowKernel, list[str]]:
+    """A kernel that sums the gradients named `on_rows`, and stores each per-edge one that has an output."""
+    summed = [name for name in on_rows if getattr(inputs, name) is not None]
+
+    def begin(tile: Tile, refs: Any, outputs: Any, row: Index) -> EdgeTerm:
+        held = of_row(tile, refs, outputs, row) | _load_att(tile, refs["inputs"], row)
 
         def fetch(column: Index, edge: Index) -> Any:
-            loaded = held | of_column(column) | _load(tile, refs, _ON_EDGES, edge)
+            loaded = (
+                held | of_column(tile, refs, outputs, column) | _load(tile, refs["inputs"], _ON_EDGES, edge)
+            )
             upstream = loaded.pop("upstream")
-            return refs._replace(**loaded), upstream
+            return refs["inputs"]._replace(**loaded), upstream
 
         def compute(fetched: Any, edge: Index) -> State:
             gradients = _edge_gradients(score, *_widen(fetched, dtype))
-            for name in stored:
-                tile.store(outputs[name], edge, getattr(gradients, name))
-            return tuple(getattr(gradients, name) for name in summed)
+            for name in _ON_EDGES:
+                tile.store(outputs.get(name), edge, getattr(gradients, name))
+            return tuple(jnp.where(per_lane(edge.live), getattr(gradients, name), 0) for name in summed)
 
         return EdgeTerm(fetch, compute)
 
@@ -134,33 +180,7 @@ def backward(
             tile.store(outputs[name], row, total)
 
     shapes = [getattr(inputs, name).shape[1:] for name in summed]
-    outputs = {name: jax.ShapeDtypeStruct(getattr(inputs, name).shape, dtype) for name in stored}
-    outputs |= {
-        name: jax.ShapeDtypeStruct((len(rows.start), *part), dtype)
-        for name, part in zip(summed, shapes, strict=True)
-    }
-    name = "jgs_attention_backward_" + ("sources" if by_source else "destinations")
-    return reduce_rows(
-        RowKernel(name, Sum(len(summed)), dtype, shapes, begin, finish),
-        rows,
-        len(inputs.query if by_source else inputs.key),
-        (inputs, cotangent, summary),
-        outputs,
-        shape=shape,
-        plan=plan,
-        interpret=interpret,
-    )
-
-
-def summarise(query: Array, out: Array, lse: Array, cotangent: Array) -> Array:
-    """The scalars that the backward pass needs of each destination and head, packed into one memory sector.
-
-    They are the log-sum-exp, the cotangent's product with the result, and `query` if that is a scalar.
-    """
-    scalars = [lse, (cotangent * out).sum(-1, keepdims=True)]
-    if query.shape[2] == 1:
-        scalars += [query.astype(lse.dtype), jnp.zeros_like(lse)]
-    return jnp.concatenate(scalars, axis=-1)
+    return RowKernel(name, Sum(len(summed)), dtype, shapes, begin, finish), summed
 
 
 def _edge_gradients(score: ScoreFunction, at_edge: Any, upstream: tuple[Array, Array, Array]) -> Any:

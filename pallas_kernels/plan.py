@@ -22,7 +22,6 @@ class Tiling:
 class RowPlan:
     """The work split of `pallas_kernels.rows`."""
 
-    chunk: int  # rows with more edges are cut into pieces of about this many; a power of two
     walk: Tiling  # of the launch that reads the edges
     merge: Tiling  # of the launch that joins the pieces
 
@@ -55,7 +54,6 @@ def for_rows(
     num_rows: int, num_edges: int, heads: int, width: int, itemsize: int, *, whole_heads: bool = False
 ) -> RowPlan:
     return RowPlan(
-        chunk=64,
         walk=tiling(
             heads, width, itemsize, slab_bytes=CACHE_LINE, warps=4, unroll=4, whole_heads=whole_heads
         ),
@@ -65,7 +63,7 @@ def for_rows(
 
 def for_matmul(num_rows: int, num_edges: int, width: int, itemsize: int) -> RowPlan:
     tile = Tiling(lanes=32, heads=1, width=max(next_power_of_two(width), 16), warps=8, unroll=2)
-    return RowPlan(chunk=64, walk=tile, merge=tile)
+    return RowPlan(walk=tile, merge=tile)
 
 
 def for_edges(heads: int, width: int, itemsize: int) -> Tiling:

@@ -6,13 +6,14 @@ and the lanes of a tile.
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.experimental.pallas import triton as plt
 
 State = tuple[Array, ...]
 Extreme = Literal["max", "min"]
@@ -27,10 +28,20 @@ def _is_float(values: Array | np.ndarray) -> bool:
     return bool(jnp.issubdtype(values.dtype, jnp.floating))
 
 
-def _extreme_of_parts(parts: Sequence[Array], which: Extreme) -> Array:
+def _extreme_of_parts(interpret: bool, parts: Sequence[Array], which: Extreme) -> Array:
     def pick(held: Array, new: Array) -> Array:
-        better = new > held if which == "max" else new < held
-        return jnp.where(better | (new != new) if _is_float(new) else better, new, held)
+        if interpret or not _is_float(new):
+            return getattr(lax, which)(held, new)
+        if new.dtype != jnp.float32:
+            return jnp.where((new > held if which == "max" else new < held) | (new != new), new, held)
+        [best] = plt.elementwise_inline_asm(
+            f"{which}.NaN.f32 $0, $1, $2;",
+            args=[held, new],
+            constraints="=f,f,f",
+            pack=1,
+            result_shape_dtypes=[jax.ShapeDtypeStruct(new.shape, new.dtype)],
+        )
+        return best
 
     return functools.reduce(pick, parts)
 
@@ -43,8 +54,12 @@ def _extreme_of_lanes(parts: Sequence[Array], which: Extreme) -> Array:
     return jnp.where((values != values).astype(jnp.int32).max(0, keepdims=True) > 0, jnp.nan, best)
 
 
-ELEMENTWISE = Fold(functools.partial(functools.reduce, operator.add), _extreme_of_parts)
-ACROSS_LANES = Fold(lambda parts: parts[0].sum(0, keepdims=True, dtype=parts[0].dtype), _extreme_of_lanes)
+def elementwise(interpret: bool) -> Fold:
+    return Fold(functools.partial(functools.reduce, lax.add), functools.partial(_extreme_of_parts, interpret))
+
+
+def across_lanes() -> Fold:
+    return Fold(lambda parts: parts[0].sum(0, keepdims=True, dtype=parts[0].dtype), _extreme_of_lanes)
 
 
 class Reduction(Protocol):

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.messages import Winners, keep_winners, product
 from pallas_kernels.plan import Tiling
-from pallas_kernels.tile import Index, Tile, launch, per_lane
+from pallas_kernels.tile import Tile, launch, per_lane
 
 
 def sddmm(
@@ -37,11 +37,10 @@ def sddmm(
 
     def body(tile: Tile, refs: Any, out: Any) -> None:
         columns, rows, places, a, b, winners = refs
-        at = pl.program_id(0) * tiling.lanes + tile.lanes
-        position = Index(at, at < num_edges)
-        edge = position if places is None else Index(position.read(places), position.live).within(num_edges)
-        column = Index(position.read(columns), edge.live).within(a.shape[0])
-        row = Index(position.read(rows), column.live).within(b.shape[0])
+        position = tile.own(num_edges)
+        edge = position if places is None else position.follow(places, num_edges)
+        column = position.follow(columns, a.shape[0])
+        row = position.follow(rows, b.shape[0]).where(column.live & edge.live)
         column = column.where(row.live)
         x_at, best_at = (row, column) if flipped else (column, row)
         weight = tile.load(winners.weight, edge)

@@ -16,7 +16,8 @@ from jax.experimental.pallas import triton as plt
 from pallas_kernels.messages import Winners, keep_winners, product
 from pallas_kernels.plan import RowPlan, next_power_of_two
 from pallas_kernels.reductions import Extremum, State, Sum
-from pallas_kernels.rows import EdgeTerm, RowKernel, Rows, reduce_rows
+from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
+from pallas_kernels.runs import Runs
 from pallas_kernels.tile import Index, Tile, per_lane
 
 # Columns of the dense matrix that are multiplied at a time: at least Triton's smallest dot, and few enough
@@ -42,8 +43,7 @@ class Spec:
 
 
 def spmm(
-    rows: Rows,
-    num_columns: int,
+    runs: Runs,
     operands: Operands,
     spec: Spec,
     dtype: np.dtype,
@@ -59,15 +59,13 @@ def spmm(
 
     shape = (operands.weight if operands.x is None else operands.x).shape[1:]
     types = [dtype, spec.accumulator][: 1 + spec.count_ties]
-    outputs = [jax.ShapeDtypeStruct((len(rows.start), *shape), dtype) for dtype in types]
+    outputs = [jax.ShapeDtypeStruct((runs.num_rows, *shape), dtype) for dtype in types]
     kernel = _kernel(f"jgs_spmm_{spec.reduce}", spec, shape, store)
-    return reduce_rows(
-        kernel, rows, num_columns, operands, outputs, shape=shape, plan=plan, interpret=interpret
-    )
+    return reduce_rows(kernel, runs, operands, outputs, shape=shape, plan=plan, interpret=interpret)
 
 
 def spmm_matmul(
-    rows: Rows, operands: Operands, spec: Spec, precision: lax.Precision, *, plan: RowPlan, interpret: bool
+    runs: Runs, operands: Operands, spec: Spec, precision: lax.Precision, *, plan: RowPlan, interpret: bool
 ) -> Array:
     """`spmm(...)[:, 0] @ matrix`. The plan's tiles must cover the whole width."""
     width, columns = operands.matrix.shape
@@ -75,7 +73,8 @@ def spmm_matmul(
 
     def multiply(tile: Tile, inputs: Operands, out: Any, row: Index, state: State) -> None:
         lanes, tile_width = tile.tiling.lanes, tile.tiling.width
-        left = state[0].astype(out.dtype).reshape(lanes, tile_width)
+        exists = lax.iota(jnp.int32, tile_width)[None, :] < width
+        left = jnp.where(exists, state[0].reshape(lanes, tile_width), 0).astype(out.dtype)
         inner = lax.iota(jnp.int32, tile_width)[:, None]
         target = jnp.where(row.live, row.at, out.shape[0])[:, None]
 
@@ -92,10 +91,8 @@ def spmm_matmul(
         lax.fori_loop(jnp.int32(0), jnp.int32(-(-columns // block)), multiply_block, None)
 
     kernel = _kernel(f"jgs_spmm_{spec.reduce}_matmul", spec, (1, width), multiply)
-    out = jax.ShapeDtypeStruct((len(rows.start), columns), operands.x.dtype)
-    return reduce_rows(
-        kernel, rows, len(operands.x), operands, out, shape=(1, width), plan=plan, interpret=interpret
-    )
+    out = jax.ShapeDtypeStruct((runs.num_rows, columns), operands.x.dtype)
+    return reduce_rows(kernel, runs, operands, out, shape=(1, width), plan=plan, interpret=interpret)
 
 
 def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., None]) -> RowKernel:
@@ -115,7 +112,11 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
         def compute(fetched: Any, edge: Index) -> State:
             x, weight, loaded = fetched
             term = keep_winners(product(wide, x, weight), loaded)
-            return (term, jnp.ones_like(term)) if spec.count_ties else (term,)
+            if isinstance(reduction, Sum):  # what is not live was loaded as 0
+                return (term,)
+            live = jnp.broadcast_to(per_lane(edge.live), term.shape)
+            term = jnp.where(live, term, np.asarray(reduction.identity(wide)[0], wide))
+            return (term, live.astype(wide)) if spec.count_ties else (term,)
 
         return EdgeTerm(fetch, compute)
 

@@ -1,5 +1,6 @@
 """Masked access to `[rows, H, D]` arrays from inside a kernel, and the launch of a kernel."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,11 @@ class Index(NamedTuple):
         """From a 1-D array."""
         return plt.load(ref.at[self.at], mask=self.live, other=0)
 
+    def follow(self, ref: Ref, count: int) -> "Index":
+        """The indices that a 1-D array holds here, live where they are at least 0 and below `count`."""
+        at = plt.load(ref.at[self.at], mask=self.live, other=-1)
+        return Index(at, lax.bitcast_convert_type(at, jnp.uint32) < count)
+
 
 def per_lane(values: Array) -> Array:
     """Lines up `[lanes]` with a tile."""
@@ -41,34 +47,52 @@ def per_lane(values: Array) -> Array:
 class Tile:
     """This program's heads and features. An array whose H or D is 1 is broadcast along that axis."""
 
-    def __init__(self, tiling: Tiling, head_block: Array | int, width_block: Array | int) -> None:
-        self.tiling, self._head_block = tiling, head_block
+    def __init__(
+        self, tiling: Tiling, head_block: Array | int, width_block: Array | int, interpret: bool
+    ) -> None:
+        self.tiling, self.interpret = tiling, interpret
+        self._first = pl.program_id(0) * tiling.lanes
         self.lanes = lax.iota(jnp.int32, tiling.lanes)
         self._heads = (head_block * tiling.heads + lax.iota(jnp.int32, tiling.heads))[None, :, None]
-        self._features = (width_block * tiling.width + lax.iota(jnp.int32, tiling.width))[None, None, :]
+        self._features = self._features_of(width_block)
 
     def at_width_block(self, block: Array | int) -> "Tile":
-        return Tile(self.tiling, self._head_block, block)
+        moved = copy.copy(self)
+        moved._features = self._features_of(block)
+        return moved
+
+    def _features_of(self, block: Array | int) -> Array:
+        return (block * self.tiling.width + lax.iota(jnp.int32, self.tiling.width))[None, None, :]
+
+    def own(self, count: int) -> Index:
+        """This program's share of `count` things, one for each lane."""
+        at = self._first + self.lanes
+        return Index(at, at < count)
 
     def shape_of(self, ref: Ref) -> tuple[int, int, int]:
         _, heads, width = ref.shape
         return self.tiling.lanes, self.tiling.heads if heads > 1 else 1, self.tiling.width if width > 1 else 1
 
-    def load(self, ref: Ref | None, index: Index, *, feature: int | None = None) -> Any:
+    def load(self, ref: Ref | None, index: Index, *, feature: int | None = None, other: float = 0) -> Any:
         """The tile of the indexed rows, or just one `feature` of each head. None gives None."""
         if ref is None:
             return None
         indices, mask = self._address(ref, index, feature)
-        return plt.load(ref.at[indices], mask=mask, other=0)
+        return plt.load(ref.at[indices], mask=mask, other=lax.full(mask.shape, other, ref.dtype))
 
-    def store(self, ref: Ref | None, index: Index, value: Array | None) -> None:
+    def store(
+        self, ref: Ref | None, index: Index, value: Array | None, *, feature: int | None = None
+    ) -> None:
         if ref is None or value is None:
             return
-        # Interpreted, a masked lane writes back what it read, which must not undo a live lane's write.
-        indices, mask = self._address(
-            ref, Index(jnp.where(index.live, index.at, ref.shape[0]), index.live), None
-        )
-        plt.store(ref.at[indices], jnp.broadcast_to(value.astype(ref.dtype), mask.shape), mask=mask)
+        if (
+            self.interpret
+        ):  # there a masked lane writes back what it read, which could undo a live lane's write
+            index = Index(jnp.where(index.live, index.at, ref.shape[0]), index.live)
+        indices, mask = self._address(ref, index, feature)
+        value = jnp.broadcast_to(value.astype(ref.dtype), mask.shape)
+        # No kernel reads what it stores, so results should not push operands out of the cache.
+        plt.store(ref.at[indices], value, mask=mask, eviction_policy="evict_first")
 
     def _address(self, ref: Ref, index: Index, feature: int | None) -> tuple[tuple[Array, ...], Array]:
         _, heads, width = ref.shape
@@ -113,17 +137,14 @@ def launch(
     layers = pl.cdiv(slabs, _MAX_GRID_Y)
 
     def kernel(*refs: Ref) -> None:
-        slab = pl.program_id(1)
-        if layers > 1:
-            slab += pl.program_id(2) * _MAX_GRID_Y
+        slab = pl.program_id(1) + pl.program_id(2) * _MAX_GRID_Y if layers > 1 else pl.program_id(1)
+        blocks = jnp.int32(width_blocks)
+        tile = Tile(tiling, lax.div(slab, blocks), lax.rem(slab, blocks), interpret)
+        results = output_tree.unflatten(refs[len(input_leaves) + len(updated) :])
 
-        def run() -> None:
-            blocks = jnp.int32(width_blocks)
-            tile = Tile(tiling, lax.div(slab, blocks), lax.rem(slab, blocks))
-            results = output_tree.unflatten(refs[len(input_leaves) + len(updated) :])
+        @pl.when(slab < slabs if layers > 1 else True)
+        def _() -> None:
             body(tile, input_tree.unflatten(refs[: len(input_leaves)]), results)
-
-        pl.when(slab < slabs if layers > 1 else True)(run)
 
     results = pl.pallas_call(
         kernel,

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jgs import _schedule
 from jgs._backends import xla
 from jgs._dtypes import accumulator
 from jgs._structure import AttentionInputs, Edges, Reduce, Score, Winners
 from pallas_kernels import plan
+from pallas_kernels.runs import Runs
 
 _OLDEST_COMPUTE_CAPABILITY = 8.0
 _OLDEST_GPU = "NVIDIA A100"
@@ -92,10 +94,9 @@ class Pallas:
         spec = spmm.Spec(
             reduce, accumulator(dtype), empty_value, count_ties, bool(winners and winners.flipped)
         )
-        split = plan.for_rows(edges.num_destinations, edges.num_edges, *view.shape, view.itemsize)
+        split = plan.for_rows(edges.num_sources, edges.num_edges, *view.shape, view.itemsize)
         results = spmm.spmm(
-            _rows(edges),
-            edges.num_sources,
+            runs_of(edges),
             operands,
             spec,
             dtype,
@@ -129,7 +130,7 @@ class Pallas:
 
     def attend(self, edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, Array]:
         return _kernels("attention").forward(
-            _rows(edges),
+            runs_of(edges),
             inputs,
             score,
             dtype=accumulator(inputs.key.dtype),
@@ -140,23 +141,23 @@ class Pallas:
     def attend_backward(
         self, edges: Edges, inputs: AttentionInputs, out: Array, lse: Array, cotangent: Array, *, score: Score
     ) -> AttentionInputs:
-        attention = _kernels("attention")
-        summary = attention.summarise(inputs.query, out, lse, cotangent)
-        gradients: dict[str, Any] = {}
-        for side in (edges, edges.T):
-            gradients |= attention.backward(
-                _rows(side),
-                inputs,
-                cotangent,
-                summary,
-                score,
-                by_source=side is not edges,
-                plan=self._fit(_attention_plan(side, inputs)),
-                interpret=self.interpret,
-            )
+        gradients = _kernels("attention").backward(
+            runs_of(edges),
+            runs_of(edges.T),
+            inputs,
+            out,
+            lse,
+            cotangent,
+            score,
+            plans=[self._fit(_attention_plan(side, inputs)) for side in (edges, edges.T)],
+            interpret=self.interpret,
+        )
         for name in gradients.keys() & {"features", "bias", "scale"}:
             gradients[name] = jnp.where(edges.exists[:, None, None], gradients[name], 0)
         return inputs._replace(**gradients)
+
+    def row_bounds(self, sorted_rows: Array, num_rows: int) -> list[Array]:
+        return _kernels("bounds").row_bounds(sorted_rows, num_rows, interpret=self.interpret)
 
     def fusion_pays(self, edges: Edges, x: Array, kernel: Array) -> bool:
         return False
@@ -178,7 +179,7 @@ class Pallas:
             return jnp.matmul(rows[:, 0], kernel, precision=precision)
         spmm = _kernels("spmm")
         return spmm.spmm_matmul(
-            _rows(edges),
+            runs_of(edges),
             spmm.Operands(x, None if weight is None else weight[..., None], edges.in_degree, matrix=kernel),
             spmm.Spec(reduce, accumulator(x.dtype)),
             precision,
@@ -215,16 +216,25 @@ class _View:
         )
 
 
-def _rows(edges: Edges) -> Any:
-    assert edges.by_destination is not None
-    return _kernels("rows").Rows(*edges.by_destination)
+def runs_of(edges: Edges) -> Runs:
+    ordering = edges.by_destination
+    assert ordering is not None
+    return Runs(
+        *(ordering.schedule or _schedule.make(ordering, by_length=False)),
+        column=ordering.column,
+        edge=ordering.edge,
+        num_rows=edges.num_destinations,
+        num_columns=edges.num_sources,
+        num_edges=edges.num_edges,
+        may_be_void=edges.promised,
+    )
 
 
 def _attention_plan(edges: Edges, inputs: AttentionInputs) -> plan.RowPlan:
     messages = inputs.key if inputs.value is None else inputs.value
     shape = messages.shape[1:]
     return plan.for_rows(
-        edges.num_destinations, edges.num_edges, *shape, messages.dtype.itemsize, whole_heads=True
+        edges.num_sources, edges.num_edges, *shape, messages.dtype.itemsize, whole_heads=True
     )
 
 

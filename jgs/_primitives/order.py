@@ -22,22 +22,28 @@ def order(rows: Array, columns: Array | None, num_rows: int) -> Ordering:
 
 
 def row_bounds(sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
-    """Where each row starts and stops."""
-    rows = jnp.arange(num_rows + 1, dtype=sorted_rows.dtype)
-    bounds = jnp.searchsorted(sorted_rows, rows, method="scan_unrolled").astype(jnp.int32)
-    return bounds[:-1], bounds[1:]
+    """Where each row starts and stops. Rows before 0, and from `num_rows` on, are padding."""
+    start, stop = _bounds.bind(_Ends(sorted_rows, None), num_rows=num_rows)
+    return start, stop
 
 
 def _xla_order(rows: Array, columns: Array | None, num_rows: int) -> Ordering:
     if rows.ndim > 1:
         return jax.vmap(lambda rows, columns: _xla_order(rows, columns, num_rows))(rows, columns)
-    # A radix sort makes half the passes over 16-bit keys.
-    key_type = np.uint16 if num_rows < np.iinfo(np.uint16).max else np.uint32
+    # A radix sort makes a pass for each byte of the keys.
+    key_type = next(kind for kind in (np.uint8, np.uint16, np.int32) if num_rows <= np.iinfo(kind).max)
     keys = jnp.where(rows < 0, num_rows, rows).astype(key_type)
     keys, edge = lax.sort((keys, lax.iota(jnp.int32, len(rows))), num_keys=1, is_stable=True)
     if columns is not None and len(columns):
         columns = columns.at[edge].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return Ordering(*row_bounds(keys, num_rows), keys.astype(jnp.int32), columns, edge)
+
+
+def _xla_bounds(sorted_rows: Array, num_rows: int) -> Array:
+    if sorted_rows.ndim > 1:
+        return jax.vmap(lambda rows: _xla_bounds(rows, num_rows))(sorted_rows)
+    rows = jnp.arange(num_rows + 1, dtype=sorted_rows.dtype)
+    return jnp.searchsorted(sorted_rows, rows, method="scan_unrolled").astype(jnp.int32)
 
 
 class _Ends(NamedTuple):
@@ -64,4 +70,27 @@ class _Order(TreePrimitive[_Ends]):
         return self.bind(folding.broadcast(operands, batched, size), **params)
 
 
+class _Bounds(_Order):
+    def shapes(self, operands: _Ends, **params: Any) -> Shapes:
+        return super().shapes(operands, **params)[:2]
+
+    def choose(self, platform: str, operands: _Ends, **params: Any) -> Backend:
+        # XLA makes a launch of nearly every step of a binary search.
+        if platform == "cuda" and operands.rows.ndim == 1 and params["num_rows"] and operands.rows.size:
+            return _backends.load("xla" if _backends.load("pallas").unavailable(platform) else "pallas")
+        return super().choose(platform, operands, **params)
+
+    def run(self, kernels: Backend, operands: _Ends, **params: Any) -> Sequence[Array]:
+        rows, num_rows = operands.rows, params["num_rows"]
+        if hasattr(kernels, "row_bounds"):
+            return kernels.row_bounds(rows, num_rows)
+        if hasattr(kernels, "order"):  # counting is faster than searching, but puts all padding last
+            counted = kernels.order(rows.astype(jnp.int32), None, num_rows)
+            leading = (rows < 0).sum(-1, keepdims=True, dtype=jnp.int32)
+            return [counted.start + leading, counted.stop + leading]
+        bounds = _xla_bounds(rows, num_rows)
+        return [bounds[..., :-1], bounds[..., 1:]]
+
+
 _order = _Order("jgs_order")
+_bounds = _Bounds("jgs_row_bounds")

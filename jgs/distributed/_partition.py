@@ -85,7 +85,7 @@ def partition(
 @functools.partial(jax.jit, static_argnames="axes")
 def _sort(raw: RawEdges, axes: Axes) -> Edges:
     def sort(raw: RawEdges) -> Edges:
-        return dataclasses.replace(_edges.build(raw), prepared=True)
+        return _edges.build(dataclasses.replace(raw, prepared=True))
 
     specs = jax.tree.map(lambda ends: jax.P(*[None] * (ends.ndim - 1), axes), raw)
     return per_shard(sort, [raw], [specs], jax.P(axes))
