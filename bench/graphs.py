@@ -75,7 +75,7 @@ def spread(values: np.ndarray, count: int) -> np.ndarray:
 def _sample(senders: np.ndarray, receivers: np.ndarray, row_start: np.ndarray) -> Sample:
     degree = np.diff(row_start)
     largest_sender = np.bincount(senders).argmax()
-    chosen = [degree.argmax(keepdims=True), spread(receivers[senders == largest_sender], _HUB_RECEIVERS)]
+    chosen = [degree.argmax(0, keepdims=True), spread(receivers[senders == largest_sender], _HUB_RECEIVERS)]
     chosen.append(spread(np.arange(len(degree)), WATCHED_ROWS - _HUB_RECEIVERS - 1))
     rows = np.unique(np.concatenate(chosen))
     edges = np.concatenate([np.arange(row_start[row], row_start[row + 1]) for row in rows])
