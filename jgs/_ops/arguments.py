@@ -13,6 +13,7 @@ from jax import Array
 from jgs._dtypes import accumulator, is_float
 from jgs._sharding import explicit
 from jgs._sharding.layouts import Layout
+from jgs._sharding.mesh import reshape
 from jgs._structure import Reduce
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
@@ -125,12 +126,12 @@ def split_heads(x: Array, weight: Array | None) -> tuple[Array, Array | None]:
     heads = math.prod(x.shape[1:rank])
     if weight is not None:
         weight = jnp.broadcast_to(weight.reshape(weight.shape[:rank]), (len(weight), *x.shape[1:rank]))
-        weight = weight.reshape(len(weight), heads)
-    return x.reshape(len(x), heads, math.prod(x.shape[rank:])), weight
+        weight = reshape(weight, len(weight), heads)
+    return reshape(x, len(x), heads, math.prod(x.shape[rank:])), weight
 
 
 def flatten_rows(array: Array) -> Array:
-    return array.reshape(len(array), math.prod(array.shape[1:]))
+    return reshape(array, len(array), math.prod(array.shape[1:]))
 
 
 class Widening:

@@ -13,6 +13,7 @@ from jgs._graph import EdgeIndex, Partitioned, read_edges
 from jgs._ops import arguments
 from jgs._primitives import sparse
 from jgs._sharding import layouts
+from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, Reduce
 
 
@@ -130,7 +131,7 @@ def reduce_messages(
         dtype=types.wide,
         backend=backend,
     )
-    return types.lower(out).reshape(len(out), *x.shape[1:])
+    return reshape(types.lower(out), len(out), *x.shape[1:])
 
 
 _reduce_messages = arguments.on_edges(reduce_messages, layouts.messages)
@@ -166,7 +167,6 @@ def edge_dot(a: ArrayLike, b: ArrayLike, edge_index: EdgeIndex, *, backend: str 
 def _edge_dot(edges: Edges, a: Array, b: Array, *, dtype: np.dtype, backend: str) -> Array:
     *heads, width = a.shape[1:]
     types = arguments.Widening(dtype)
-    a, b = (array.reshape(len(array), math.prod(heads), width) for array in (types.lift(a), types.factor(b)))
-    return types.lower(sparse.edge_dot(edges, a, b, dtype=types.wide, backend=backend)).reshape(
-        edges.num_edges, *heads
-    )
+    a, b = (reshape(array, len(array), math.prod(heads), width) for array in (types.lift(a), types.factor(b)))
+    out = sparse.edge_dot(edges, a, b, dtype=types.wide, backend=backend)
+    return reshape(types.lower(out), edges.num_edges, *heads)

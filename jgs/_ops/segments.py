@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 
 from jgs import _backends, _indices
 from jgs._dtypes import accumulator, identity
-from jgs._graph import Graph, read_segments
+from jgs._graph import Graph, read_segments, refuse_partitioned
 from jgs._ops import arguments
 from jgs._primitives import sparse
 from jgs._primitives.softmax import softmax
 from jgs._sharding import layouts
+from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, Reduce
 
 SegmentIds = ArrayLike | Graph
@@ -126,6 +127,7 @@ def gather(x: ArrayLike, indices: SegmentIds, *, backend: str = "auto") -> Array
     """
     _backends.check_name(backend)
     x = arguments.as_data(x, "x")
+    refuse_partitioned(indices, "indices")
     if isinstance(indices, Graph):
         ids, shape = indices, (indices.num_edges,)
     else:
@@ -159,13 +161,13 @@ def _segment_reduce(
     out = sparse.aggregate(
         edges, None, rows, reduce=reduce, empty_value=empty_value, dtype=types.wide, backend=backend
     )
-    return types.lower(out).reshape(len(out), *data.shape[1:])
+    return reshape(types.lower(out), len(out), *data.shape[1:])
 
 
 @functools.partial(arguments.on_edges, layout=layouts.segment_softmax)
 def _segment_softmax(edges: Edges, data: Array, *, dtype: np.dtype, backend: str) -> Array:
     scores = arguments.flatten_rows(data.astype(accumulator(dtype)))
-    return softmax(edges, scores, backend).astype(dtype).reshape(data.shape)
+    return reshape(softmax(edges, scores, backend).astype(dtype), *data.shape)
 
 
 @functools.partial(arguments.on_edges, layout=layouts.gather)

@@ -19,6 +19,7 @@ from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, jvp_through, vmap_through
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import aggregate, edge_dot, reduce_edges, spread_to_edges
+from jgs._sharding.mesh import reshape
 from jgs._structure import AttentionInputs, Edges, Score
 
 
@@ -57,8 +58,8 @@ def _composed(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: s
         weights *= scale[..., 0]
     if score.kind == "dot" and features is not None:
         _, heads, width = key.shape
-        terms = (weights[..., None] * messages).reshape(edges.num_edges, heads * width)
-        return reduce_edges(edges, terms, backend=backend).reshape(edges.num_destinations, heads, width)
+        terms = reshape(weights[..., None] * messages, edges.num_edges, heads * width)
+        return reshape(reduce_edges(edges, terms, backend=backend), edges.num_destinations, heads, width)
     return aggregate(edges, key if value is None else value, weights, dtype=wide, backend=backend)
 
 

@@ -19,6 +19,7 @@ from jgs._dtypes import accumulator
 from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_degenerate, is_linear
 from jgs._sharding import combine
+from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, Reduce, Winners
 
 
@@ -62,10 +63,9 @@ def reduce_edges(edges: Edges, data: Array, *, reduce: Reduce = "sum", backend: 
 
 def spread_to_edges(edges: Edges, rows: Array, *, backend: str) -> Array:
     """`[destinations, ...]` to `[E, ...]`, with zeros for padding."""
-    flat = rows.reshape(len(rows), int(np.prod(rows.shape[1:])), 1)
-    return edge_dot(edges, None, flat, dtype=rows.dtype, backend=backend).reshape(
-        edges.num_edges, *rows.shape[1:]
-    )
+    flat = reshape(rows, len(rows), int(np.prod(rows.shape[1:])), 1)
+    spread = edge_dot(edges, None, flat, dtype=rows.dtype, backend=backend)
+    return reshape(spread, edges.num_edges, *rows.shape[1:])
 
 
 class _Spmm(NamedTuple):

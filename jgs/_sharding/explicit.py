@@ -45,7 +45,7 @@ def call(
         options["dtype"] = accumulator(options["dtype"])
 
     def run(edges: Edges, *local: Array) -> Array:
-        out = lax.psum(function(edges, *tree.unflatten(local), **options), summed)
+        out = lax.psum(function(edges, *jax.tree.unflatten(tree, local), **options), summed)
         return out if dtype is None else out.astype(dtype)
 
     *specs, out_spec = (mesh.spec(split.get(name, ()) for name in own) for own in (*names, result))

@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     operands: list[Names]  # for each operand that is not None, in the order of `jax.tree.leaves`
     result: Names
     # The options that change, given the mesh axes that each name is split over.
-    options: Callable[[Mapping[str, Axes]], dict[str, Any]] = lambda split: {}
+    options: Callable[[Mapping[str | None, Axes]], dict[str, Any]] = lambda split: {}
 
 
 def _features(array: Array) -> Names:
@@ -63,7 +63,7 @@ def attention(inputs: AttentionInputs, *, score: Score, **options: Any) -> Layou
     nodes, edges = (NODES, _HEADS, _WIDTH), (EDGES, _HEADS, _WIDTH)
     names = (nodes, nodes, nodes, nodes[1:], edges, edges, edges)
 
-    def sum_scores(split: Mapping[str, Axes]) -> dict[str, Any]:
+    def sum_scores(split: Mapping[str | None, Axes]) -> dict[str, Any]:
         # GAT's scores have no width, so only its values are split.
         width_over = () if score.kind == "gat" else split.get(_WIDTH, ())
         return {"score": dataclasses.replace(score, width_over=width_over)}

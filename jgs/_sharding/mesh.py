@@ -59,6 +59,14 @@ def spec(entries: Iterable[Axes]) -> jax.P:
     return jax.P(*(axes or None for axes in entries))
 
 
+def reshape(array: Array, *shape: int) -> Array:
+    """`array.reshape(shape)`. Under `vmap` over a split batch, JAX 0.10 needs the sharding spelt out."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.mesh.explicit_axes or is_split(array):
+        return array.reshape(shape)
+    return lax.reshape(array, shape, out_sharding=sharding.update(spec=jax.P()))
+
+
 def per_shard(
     function: Callable[..., Any],
     arguments: Sequence[Any],
