@@ -56,10 +56,14 @@ def partition(
     def place(part: Callable[[int], np.ndarray], *shape: int) -> Array:
         """The shards' arrays of one `shape`, joined on the last axis."""
         *leading, length = shape
+
+        def part_at(index: Any) -> np.ndarray:
+            return part((index[-1].start or 0) // length)
+
         return jax.make_array_from_callback(
             (*leading, num_shards * length),
             NamedSharding(mesh, jax.P(*[None] * len(leading), axes)),
-            lambda index: part((index[-1].start or 0) // length),
+            part_at,
         )
 
     with jax.set_mesh(mesh):

@@ -138,7 +138,7 @@ def in_own_shard_map(op, mesh, backend):
         ("mean-E", "cpu"),
         ("max-E", "xla"),
         ("softmax", "cpu"),
-        ("gat-all", "cpu"),
+        pytest.param("gat-all", "cpu", marks=pytest.mark.exhaustive),
         ("sum", "pallas_interpret"),
     ],
 )
@@ -153,7 +153,10 @@ def test_edges_split_by_the_callers_shard_map(name, backend):
     assert ("jgs_cpu_aggregate" in compiled.as_text()) == (backend == "cpu")
 
 
-@pytest.mark.parametrize(("name", "split"), [("max-E", {"E": "gpus"}), ("gat", {"H": "gpus"})])
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [("max-E", {"E": "gpus"}), pytest.param("gat", {"H": "gpus"}, marks=pytest.mark.exhaustive)],
+)
 def test_the_pallas_kernels_lower_for_a_mesh_of_gpus(name, split):
     op = OPERATIONS[name]
     device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")

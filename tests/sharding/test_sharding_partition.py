@@ -143,7 +143,7 @@ def test_refusals():
         (lambda: jgs.segment_sum(x, graph), "only gather_segment_reduce"),
         (lambda: jgs.gather(x, graph), "only gather_segment_reduce"),
         (lambda: graph.shard_nodes(x[1:]), "each of 40 nodes"),
-        (lambda: graph.unshard_nodes(x), "rows of shard order"),
+        (lambda: graph.unshard_nodes(x[1:]), "rows of shard order"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
@@ -163,8 +163,7 @@ def test_road_fla_needs_under_a_quarter_of_the_memory_on_each_of_eight_devices()
     """Run with -s to see the figures in docs/sharding.md."""
     data = jgs.datasets.load("road-fla")
     x = np.zeros((data.num_nodes, 128), np.float32)
-    with jax.default_device(jax.devices("cpu")[0]):
-        whole = jax.device_put(x), jgs.prepare(data.edge_index, data.num_nodes)
+    whole = jax.device_put((x, jgs.prepare(data.edge_index, data.num_nodes)), jax.devices("cpu")[0])
     graph = partition(data.edge_index, data.num_nodes, cpu_mesh(nodes=8))
     parts = graph.shard_nodes(x), graph
     print(
