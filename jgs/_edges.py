@@ -72,7 +72,7 @@ def build(raw: RawEdges | Edges) -> Edges:
 def _scheduled(ordering: Ordering) -> Ordering:
     if not len(ordering.start) or not len(ordering.row) or not _schedule.fits(ordering):
         return ordering
-    return ordering._replace(schedule=_schedule.make(ordering, by_length=True))
+    return ordering._replace(schedule=_schedule.make(ordering, prepared=True))
 
 
 def _in_range(indices: Array, count: int) -> Array:

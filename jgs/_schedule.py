@@ -6,83 +6,113 @@ list: a cut row covers at least as many slots as it has pieces, and uses its fir
 static, and each run can be worked out by itself.
 """
 
+import math
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._primitives.order import order
 from jgs._structure import MAX_COUNT, Ordering, Schedule
 
-# A run's steps follow one another, at a memory latency each. One run for this many edges of the graph takes
-# about half as long as the whole launch does at 32 features.
-_EDGES_PER_LIMIT = 1 << 14
+# A run's steps follow one another at a memory latency each, so long runs outlast a small launch, while short
+# ones leave more to merge. On an H100 the best limit was the power of two above sqrt(edges) / this.
+_ROOT_PER_LIMIT = 16
 _SHORTEST_LIMIT, _LONGEST_LIMIT = 32, 512
-# Runs that are not sorted by length wait for the longest in their tile, so long ones cost more.
-_LONGEST_UNSORTED_LIMIT = 128
-# A hub with more pieces than this gets longer ones, up to so many limits, because one program merges them.
-_MANY_PIECES, _HUB_STRETCH = 256, 4
+# From so many edges on, sorting the runs pays within one call.
+_ALWAYS_SORTED = 1 << 22
 # Lengths are sorted in steps of this many edges. Finer steps gain nothing, and scatter neighbouring rows.
 _LENGTH_STEP = 4
 # Room for a program's lanes beyond the last run.
 _MOST_RUNS = MAX_COUNT - (1 << 12)
 
 
-def limit_for(num_edges: int, *, by_length: bool) -> int:
-    wanted = 1 << (num_edges // _EDGES_PER_LIMIT).bit_length()
-    return max(_SHORTEST_LIMIT, min(wanted, _LONGEST_LIMIT if by_length else _LONGEST_UNSORTED_LIMIT))
+def limit_for(num_edges: int) -> int:
+    wanted = 1 << (math.isqrt(num_edges) // _ROOT_PER_LIMIT).bit_length()
+    return max(_SHORTEST_LIMIT, min(wanted, _LONGEST_LIMIT))
 
 
 def fits(ordering: Ordering) -> bool:
     return len(ordering.start) + 2 * len(ordering.row) // _SHORTEST_LIMIT < _MOST_RUNS
 
 
-def make(ordering: Ordering, *, by_length: bool) -> Schedule:
-    """With `by_length`, the longest runs come first and equal ones stand together, for the cost of a sort."""
+def make(ordering: Ordering, *, prepared: bool) -> Schedule:
+    """If `prepared`, it is worth two small sorts that put the longest runs first, and equal ones together."""
     if not fits(ordering):
         raise ValueError("The GPU kernels need nodes + edges / 16 below 2**31. Use backend='xla'.")
     num_rows, num_edges = len(ordering.start), len(ordering.row)
-    limit = limit_for(num_edges, by_length=by_length)
+    limit = limit_for(num_edges)
     spacing = limit // 2
-    slots = lax.iota(jnp.int32, -(-num_edges // spacing) if num_edges > limit else 0)
+    num_slots = _divide_up(num_edges, spacing) if num_edges > limit else 0
 
-    row = ordering.row[: len(slots) * spacing : spacing]
-    start, stop = (bound.at[row].get(mode="clip") for bound in (ordering.start, ordering.stop))
-    length = jnp.where((row >= 0) & (row < num_rows), stop - start, 0)
-    pieces = _divide_up(length, limit)
-    pieces = jnp.minimum(pieces, jnp.maximum(_MANY_PIECES, _divide_up(length, limit * _HUB_STRETCH)))
-    piece = slots - _divide_up(start, spacing)
-    is_piece = (length > limit) & (piece < pieces)
-    share, spare = jnp.divmod(length, jnp.maximum(pieces, 1))
+    # A possible run for each slot, then one for each row.
+    item = lax.iota(jnp.int32, num_slots + num_rows)
+    is_slot = item < num_slots
+    row = jnp.where(
+        is_slot, _take(ordering.row, jnp.minimum(item, num_slots - 1) * spacing), item - num_slots
+    )
+    start = _take(ordering.start, row)
+    length = jnp.where((row >= 0) & (row < num_rows), _take(ordering.stop, row) - start, 0)
+    pieces = jnp.maximum(_divide_up(length, limit), 1)
+    piece = jnp.where(is_slot, item - _divide_up(start, spacing), 0)
+    exists = jnp.where(is_slot, (pieces > 1) & (piece < pieces), pieces == 1)
+    share, spare = jnp.divmod(length, pieces)
+    first = start + piece * share + jnp.minimum(piece, spare)
+    count = jnp.where(exists, share + (piece < spare).astype(jnp.int32), 0)
+    target = jnp.where(exists, jnp.where(is_slot, -2 - item, row), -1)
+    slot_row, cut_slot, pieces = (
+        row[:num_slots],
+        None,
+        jnp.where(exists & (piece == 0), pieces, 0)[:num_slots],
+    )
 
-    whole = ordering.stop - ordering.start
-    is_whole = whole <= limit
-    first = jnp.concatenate([start + piece * share + jnp.minimum(piece, spare), ordering.start])
-    count = jnp.concatenate(
-        [jnp.where(is_piece, share + (piece < spare).astype(jnp.int32), 0), jnp.where(is_whole, whole, 0)]
+    if prepared or num_edges >= _ALWAYS_SORTED:
+        steps = _divide_up(jnp.maximum(count, 0), _LENGTH_STEP)
+        longest_first = _descending(jnp.where(exists, steps, -1), limit // _LENGTH_STEP)
+        first, count, target = (_take(array, longest_first) for array in (first, count, target))
+        if num_slots:
+            cut_slot = _compact_cuts(pieces, num_edges // limit)
+            pieces = _take(pieces, cut_slot)
+    return Schedule(
+        first, count, target, *((slot_row, cut_slot, pieces) if num_slots else (None, None, None))
     )
-    target = jnp.concatenate(
-        [jnp.where(is_piece, -2 - slots, -1), jnp.where(is_whole, lax.iota(jnp.int32, num_rows), -1)]
+
+
+def _compact_cuts(pieces: Array, most_cuts: int) -> Array:
+    """The first slots of the cut rows, by falling number of pieces, but with one hub leading each group."""
+    from pallas_kernels.runs import HUB_PIECES  # here, so that `import jgs` loads none of the kernels
+
+    ranked = _descending(jnp.minimum(pieces, HUB_PIECES + 1), HUB_PIECES + 1)
+    hubs = (pieces > HUB_PIECES).sum(dtype=jnp.int32)
+    place = lax.iota(jnp.int32, most_cuts)
+    group, within = jnp.divmod(place, HUB_PIECES)
+    return _take(
+        ranked, jnp.where(group >= hubs, place, jnp.where(within == 0, group, hubs + place - group - 1))
     )
-    if by_length:
-        ranks = limit * _HUB_STRETCH // _LENGTH_STEP + 1
-        rank = jnp.where(target == -1, -1, ranks - 1 - _divide_up(jnp.maximum(count, 0), _LENGTH_STEP))
-        ranked = order(rank, None, ranks).edge
-        first, count, target = (array.at[ranked].get(mode="clip") for array in (first, count, target))
-    if not len(slots):
-        return Schedule(first, count, target, None, None)
-    return Schedule(first, count, target, row, jnp.where(is_piece & (piece == 0), pieces, 0))
+
+
+def _descending(keys: Array, largest: int) -> Array:
+    """The stable permutation that sorts `keys`, which are from -1 to `largest`."""
+    ranked = order(largest - keys, None, largest + 2).edge
+    assert ranked is not None
+    return ranked
 
 
 def with_loops(ordering: Ordering) -> Schedule | None:
     """The schedule once every row has one more edge at its end. The runs keep their order."""
     if ordering.schedule is None:
         return None
-    first, count, target, slot_row, _ = schedule = ordering.schedule
+    first, count, target, slot_row, *_ = schedule = ordering.schedule
     row = target
     if slot_row is not None:
-        row = jnp.where(target < -1, slot_row.at[-2 - target].get(mode="clip"), target)
-    is_last = (target != -1) & (count >= 0) & (first + count == ordering.stop.at[row].get(mode="clip"))
+        row = jnp.where(target < -1, _take(slot_row, -2 - target), target)
+    is_last = (target != -1) & (count >= 0) & (first + count == _take(ordering.stop, row))
     return schedule._replace(first=first + row, count=count + is_last.astype(jnp.int32))
 
 
-def _divide_up(counts: Array, divisor: int) -> Array:
+def _take(array: Array, indices: Array) -> Array:
+    return array.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def _divide_up(counts: Any, divisor: int) -> Any:
     return (counts - 1) // divisor + 1

@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
     count: Array  # type: ignore[assignment]
     target: Array
     slot_row: Array | None
+    cut_slot: Array | None
     pieces: Array | None
 
 

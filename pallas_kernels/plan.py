@@ -1,10 +1,20 @@
 """Tile sizes, chosen from shapes alone and shared by the Pallas and the Triton kernels."""
 
 import dataclasses
+import functools
+
+from pallas_kernels.runs import HUB_PIECES, Runs
 
 WARP = 32
 WIDEST_LOAD = 16  # bytes that one thread can load at once
 CACHE_LINE = 128
+
+# The constants and the tiles below were measured on an H100.
+_WIDE_SLAB = WARP * WIDEST_LOAD
+# Below this mean degree, starting programs is what takes the time, so each thread gets several rows.
+_SHORT_ROW = 4
+# From here on, runs are long enough that their latency matters more than the number of programs.
+_MANY_EDGES = 1 << 21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,35 +48,66 @@ def tiling(
     slab_bytes: int,
     warps: int,
     unroll: int,
+    repeat: int = 1,
     whole_heads: bool = False,
 ) -> Tiling:
-    """A tile of at most `slab_bytes` a lane, with as many lanes as give each thread one load a step."""
+    """A tile of at most `slab_bytes` a lane, with as many lanes as give each thread `repeat` of them."""
     features = max(slab_bytes // itemsize, 1)
     tile_width = next_power_of_two(width) if whole_heads else min(next_power_of_two(width), features)
     tile_heads = min(next_power_of_two(heads), max(features // tile_width, 1))
     contiguous = width if width > 1 else heads
     vector = min(WIDEST_LOAD // itemsize, contiguous & -contiguous)
     threads_per_lane = min(max(tile_heads * tile_width // vector, 1), WARP)
-    return Tiling(warps * WARP // threads_per_lane, tile_heads, tile_width, warps, unroll)
+    return Tiling(repeat * warps * WARP // threads_per_lane, tile_heads, tile_width, warps, unroll)
 
 
-def for_rows(
-    num_rows: int, num_edges: int, heads: int, width: int, itemsize: int, *, whole_heads: bool = False
-) -> RowPlan:
-    return RowPlan(
-        walk=tiling(
-            heads, width, itemsize, slab_bytes=CACHE_LINE, warps=4, unroll=4, whole_heads=whole_heads
-        ),
-        merge=tiling(heads, width, max(itemsize, 4), slab_bytes=CACHE_LINE, warps=8, unroll=8),
+def for_spmm(runs: Runs, heads: int, width: int, itemsize: int, *, gathers: bool, heavy: bool) -> RowPlan:
+    """`gathers` is False where each operand row is read once; `heavy` means twice the registers an edge."""
+    row_bytes = heads * width * itemsize
+    short_rows = has_short_rows(runs)
+    # Slabs of one cache line keep the gathered array in L2, and make the most of L1. That is of no use
+    # without reuse, or where the lines of a row are not its own.
+    by_lines = gathers and not short_rows and row_bytes % CACHE_LINE == 0
+    tile = functools.partial(
+        tiling, heads, width, itemsize, slab_bytes=CACHE_LINE if by_lines else _WIDE_SLAB
     )
+    if short_rows and not heavy:
+        walk = tile(warps=1, unroll=2, repeat=4)
+    elif not heavy and (runs.num_edges >= _MANY_EDGES or row_bytes < CACHE_LINE):
+        # Only for a single warp does the assembler spend the registers to keep eight loads in flight.
+        walk = tile(warps=1, unroll=8)
+    else:
+        walk = tile(warps=2, unroll=4)
+    return RowPlan(walk, _for_merge(heads, width, itemsize, unroll=4 if heavy else 8))
 
 
-def for_matmul(num_rows: int, num_edges: int, width: int, itemsize: int) -> RowPlan:
-    tile = Tiling(lanes=32, heads=1, width=max(next_power_of_two(width), 16), warps=8, unroll=2)
+def for_attention(runs: Runs, heads: int, width: int, itemsize: int) -> RowPlan:
+    # With more than one warp, Triton moves each edge's scores between layouts through shared memory.
+    walk = tiling(
+        heads, width, itemsize, slab_bytes=_WIDE_SLAB, warps=1, unroll=2, repeat=2, whole_heads=True
+    )
+    if walk.width * itemsize > _WIDE_SLAB:
+        walk = dataclasses.replace(walk, lanes=1, warps=min(walk.width * itemsize // _WIDE_SLAB, 8))
+    return RowPlan(walk, _for_merge(heads, width, itemsize, unroll=4))
+
+
+def for_matmul(width: int) -> RowPlan:
+    """Tiles of whole rows, no smaller than Triton's smallest matrix product."""
+    width = max(next_power_of_two(width), 16)
+    tile = Tiling(lanes=32, heads=1, width=width, warps=min(width // 8, 8), unroll=2)
     return RowPlan(walk=tile, merge=tile)
+
+
+def has_short_rows(runs: Runs) -> bool:
+    return runs.num_edges < _SHORT_ROW * runs.num_rows
+
+
+def _for_merge(heads: int, width: int, itemsize: int, *, unroll: int) -> Tiling:
+    tile = tiling(heads, width, max(itemsize, 4), slab_bytes=CACHE_LINE, warps=8, unroll=unroll)
+    lanes = min(tile.lanes, HUB_PIECES)
+    return dataclasses.replace(tile, lanes=lanes, warps=max(tile.warps * lanes // tile.lanes, 1))
 
 
 def for_edges(heads: int, width: int, itemsize: int) -> Tiling:
     """The tile of a kernel that treats each edge by itself."""
-    tile = tiling(heads, width, itemsize, slab_bytes=CACHE_LINE, warps=4, unroll=4)
-    return dataclasses.replace(tile, lanes=4 * tile.lanes)
+    return tiling(heads, width, itemsize, slab_bytes=CACHE_LINE, warps=4, unroll=4, repeat=2)

@@ -5,8 +5,8 @@ launch a program holds a tile of lanes in registers. Each lane walks one run, al
 several edges in flight. A lane with a whole row stores its result. One with a piece of a row stores its
 partial state as a carry, in the piece's slot.
 
-The *merge* launch has a lane for each slot, and the first slot of a cut row joins that row's carries. A hub,
-with more carries than the tile has lanes, is joined by the whole tile; at most one can begin within a tile.
+In the *merge* launch a lane joins the carries of one cut row. A hub, of which a tile holds at most one, is
+joined by all lanes together.
 
 Every result is stored once, with no atomics and no zero fill, and the order of operations depends only on
 the graph.
@@ -24,7 +24,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.plan import RowPlan
 from pallas_kernels.reductions import Reduction, State, across_lanes, elementwise
-from pallas_kernels.runs import Runs
+from pallas_kernels.runs import HUB_PIECES, Runs
 from pallas_kernels.tile import Index, Ref, Tile, launch, per_lane
 
 
@@ -58,7 +58,7 @@ def reduce_rows(
     interpret: bool,
 ) -> Any:
     """Runs `kernel` over `shape`, `(H, D)`. `inputs` is a pytree of arrays and `outputs` one of shapes."""
-    num_slots = 0 if runs.pieces is None else len(runs.pieces)
+    num_slots = 0 if runs.slot_row is None else len(runs.slot_row)
     carries = tuple(jax.ShapeDtypeStruct((max(num_slots, 1), *part), kernel.dtype) for part in kernel.shapes)
     outputs, carries = launch(
         kernel.name,
@@ -77,7 +77,7 @@ def reduce_rows(
         lambda tile, refs, results: _merge(kernel, tile, *refs, results),
         (runs, inputs, carries),
         outputs,
-        programs=pl.cdiv(num_slots, plan.merge.lanes),
+        programs=pl.cdiv(len(runs.pieces), plan.merge.lanes),
         shape=shape,
         tiling=plan.merge,
         interpret=interpret,
@@ -121,11 +121,12 @@ def _walk(
 def _merge(
     kernel: RowKernel, tile: Tile, runs: Runs, inputs: Any, carries: Sequence[Ref], outputs: Any
 ) -> None:
-    lanes, num_slots = tile.tiling.lanes, runs.pieces.shape[0]
-    slot = tile.own(num_slots)
-    count = jnp.minimum(slot.read(runs.pieces), num_slots - slot.at)
-    row = Index(slot.read(runs.slot_row), count > 0).within(runs.num_rows)
-    is_hub, most = count > lanes, count.max()
+    lanes, num_slots = tile.tiling.lanes, runs.slot_row.shape[0]
+    cut = tile.own(runs.pieces.shape[0])
+    slot = cut if runs.cut_slot is None else cut.follow(runs.cut_slot, num_slots)
+    count = jnp.where(slot.live, jnp.minimum(cut.read(runs.pieces), num_slots - slot.at), 0)
+    row = slot.where(count > 0).follow(runs.slot_row, runs.num_rows)
+    is_hub, most = count > HUB_PIECES, count.max()
     unroll, empty = tile.tiling.unroll, _empty(kernel, tile, carries)
 
     def join(first: Array, stride: int, count: Array, longest: Array) -> State:
@@ -152,7 +153,7 @@ def _merge(
     @pl.when(most > 0)
     def _() -> None:
         own = jnp.where(is_hub, 0, count)
-        state = lax.cond(most > lanes, with_hub, lambda state: state, join(slot.at, 1, own, own.max()))
+        state = lax.cond(most > HUB_PIECES, with_hub, lambda state: state, join(slot.at, 1, own, own.max()))
         kernel.finish(tile, inputs, outputs, row, state)
 
 

@@ -5,6 +5,9 @@ from typing import Any
 
 import jax
 
+# A cut row with more pieces than this is a hub. Each aligned group of this many cuts holds at most one.
+HUB_PIECES = 32
+
 _STATIC = {"static": True}
 
 
@@ -16,10 +19,11 @@ class Runs:
     first: Any  # [runs] the first position
     count: Any  # [runs] how many; negative if the row's result is to be NaN
     target: Any  # [runs] the row, if the run is all of it; -2 - slot for a piece; -1 for no run at all
-    slot_row: Any  # [slots] the row of each slot's piece; None if no row is cut
-    pieces: (
-        Any  # [slots] at a cut row's first slot, its number of pieces, which have consecutive slots; else 0
+    slot_row: Any  # [slots] the row of each slot's piece. This and the next two are None if no row is cut
+    cut_slot: (
+        Any  # [cuts] the first slot of a cut row, whose pieces have consecutive slots; None for 0, 1, ...
     )
+    pieces: Any  # [cuts] how many it has; 0 for no row at all
     column: Any  # [E] at each position, out of range for padding; None if there are no columns
     edge: Any  # [E] each position's index into per-edge arrays; None if that is the position
     num_rows: int = dataclasses.field(metadata=_STATIC)

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs import _schedule
 from jgs._backends import xla
+from jgs._backends.gpu import runs_of, set_up_spmm
 from jgs._dtypes import accumulator
 from jgs._structure import AttentionInputs, Edges, Reduce, Score, Winners
 from pallas_kernels import plan
@@ -89,21 +89,15 @@ class Pallas:
         dtype: np.dtype,
     ) -> tuple[Array, Array | None]:
         spmm = _kernels("spmm")
-        view = _View(x, weight, winners)
-        operands = spmm.Operands(view.nodes(x), view.edges(weight), edges.in_degree, view.winners(winners))
+        call = set_up_spmm(edges, x, weight, winners, count_ties=count_ties)
+        operands = spmm.Operands(call.x, call.weight, edges.in_degree, call.winners)
         spec = spmm.Spec(
             reduce, accumulator(dtype), empty_value, count_ties, bool(winners and winners.flipped)
         )
-        split = plan.for_rows(edges.num_sources, edges.num_edges, *view.shape, view.itemsize)
         results = spmm.spmm(
-            runs_of(edges),
-            operands,
-            spec,
-            dtype,
-            plan=self._fit(split),
-            interpret=self.interpret,
+            call.runs, operands, spec, dtype, plan=self._fit(call.plan), interpret=self.interpret
         )
-        out, *ties = (result.reshape(len(result), *view.given_shape) for result in results)
+        out, *ties = (result.reshape(len(result), *call.row_shape) for result in results)
         return out, ties[0] if ties else None
 
     def edge_dot(
@@ -129,28 +123,27 @@ class Pallas:
         )
 
     def attend(self, edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, Array]:
+        runs = runs_of(edges)
         return _kernels("attention").forward(
-            runs_of(edges),
+            runs,
             inputs,
             score,
             dtype=accumulator(inputs.key.dtype),
-            plan=self._fit(_attention_plan(edges, inputs)),
+            plan=self._attention_plan(runs, inputs),
             interpret=self.interpret,
         )
+
+    def _attention_plan(self, runs: Runs, inputs: AttentionInputs) -> plan.RowPlan:
+        messages = inputs.key if inputs.value is None else inputs.value
+        return self._fit(plan.for_attention(runs, *messages.shape[1:], messages.dtype.itemsize))
 
     def attend_backward(
         self, edges: Edges, inputs: AttentionInputs, out: Array, lse: Array, cotangent: Array, *, score: Score
     ) -> AttentionInputs:
+        sides = runs_of(edges), runs_of(edges.T)
+        plans = [self._attention_plan(runs, inputs) for runs in sides]
         gradients = _kernels("attention").backward(
-            runs_of(edges),
-            runs_of(edges.T),
-            inputs,
-            out,
-            lse,
-            cotangent,
-            score,
-            plans=[self._fit(_attention_plan(side, inputs)) for side in (edges, edges.T)],
-            interpret=self.interpret,
+            *sides, inputs, out, lse, cotangent, score, plans=plans, interpret=self.interpret
         )
         for name in gradients.keys() & {"features", "bias", "scale"}:
             gradients[name] = jnp.where(edges.exists[:, None, None], gradients[name], 0)
@@ -183,59 +176,9 @@ class Pallas:
             spmm.Operands(x, None if weight is None else weight[..., None], edges.in_degree, matrix=kernel),
             spmm.Spec(reduce, accumulator(x.dtype)),
             precision,
-            plan=self._fit(
-                plan.for_matmul(edges.num_destinations, edges.num_edges, len(kernel), x.dtype.itemsize)
-            ),
+            plan=self._fit(plan.for_matmul(len(kernel))),
             interpret=self.interpret,
         )
-
-
-class _View:
-    """Regroups SpMM's operands so that the last axis is as long as the weights allow, for wide loads."""
-
-    def __init__(self, x: Array | None, weight: Array | None, winners: Winners | None) -> None:
-        main = x if x is not None else weight[..., None]  # type: ignore[index]
-        heads, width = self.given_shape = main.shape[1:]
-        self.itemsize = main.dtype.itemsize
-        weighted = weight is not None or (winners is not None and winners.weight is not None)
-        self._per_head = weighted and width > 1
-        self.shape = (heads, width) if self._per_head else (1, heads * width)
-
-    def nodes(self, array: Array | None) -> Array | None:
-        return None if array is None else array.reshape(len(array), *self.shape)
-
-    def edges(self, array: Array | None) -> Array | None:
-        return array[..., None] if array is not None and self._per_head else self.nodes(array)
-
-    def winners(self, winners: Winners | None) -> Any:
-        mask = _kernels("messages").Winners
-        return (
-            mask()
-            if winners is None
-            else mask(self.nodes(winners.x), self.edges(winners.weight), self.nodes(winners.best))
-        )
-
-
-def runs_of(edges: Edges) -> Runs:
-    ordering = edges.by_destination
-    assert ordering is not None
-    return Runs(
-        *(ordering.schedule or _schedule.make(ordering, by_length=False)),
-        column=ordering.column,
-        edge=ordering.edge,
-        num_rows=edges.num_destinations,
-        num_columns=edges.num_sources,
-        num_edges=edges.num_edges,
-        may_be_void=edges.promised,
-    )
-
-
-def _attention_plan(edges: Edges, inputs: AttentionInputs) -> plan.RowPlan:
-    messages = inputs.key if inputs.value is None else inputs.value
-    shape = messages.shape[1:]
-    return plan.for_rows(
-        edges.num_sources, edges.num_edges, *shape, messages.dtype.itemsize, whole_heads=True
-    )
 
 
 COMPILED = Pallas(interpret=False)
