@@ -20,26 +20,29 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 def pytest_addoption(parser):
     parser.addoption("--backends", help="comma-separated back ends for the tests that run on each one")
-    parser.addoption(
-        "--thorough", action="store_true", help="run tests marked thorough on pallas_interpret too"
-    )
+    parser.addoption("--thorough", action="store_true", help="run tests marked thorough on every back end")
     parser.addoption("--exhaustive", action="store_true", help="run every transform on every operation")
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "thorough: on pallas_interpret, which is slow, runs only with --thorough"
-    )
-    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+    for marker in (
+        "thorough: runs on the compiled kernels, and on pallas_interpret and xla only with --thorough",
+        "thorough_on_xla: always runs on xla, which has code of its own for what is tested",
+        "exhaustive: runs only with --exhaustive",
+    ):
+        config.addinivalue_line("markers", marker)
 
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
         if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
             return True
+        if config.getoption("thorough") or not item.get_closest_marker("thorough"):
+            return False
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        is_slow = backend == "pallas_interpret" and item.get_closest_marker("thorough")
-        return is_slow and not config.getoption("thorough")
+        return backend == "pallas_interpret" or (
+            backend == "xla" and not item.get_closest_marker("thorough_on_xla")
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]

@@ -163,22 +163,31 @@ def expected_with_gradients(op, arrays, graph, cotangent, **options):
     return out, pullback(widen(cotangent))
 
 
-def check_values(op, graphs, backend, *, dtype=np.float32, sizes=None, **options):
+def slack_of(backend, dtype=np.float32):
+    """XLA adds a hub's edges one by one, and on a GPU in a new order each run."""
+    return 5 if backend == "xla" and dtype == np.float32 else 1
+
+
+def check_values(op, graphs, backend, *, sizes=None):
     """Compares the results on each of `graphs`, a dict by name, which all share one compilation."""
-    function = jax.jit(op.bind(next(iter(graphs.values())), backend, **options))
-    options.pop("sorted", None)
+    function = jax.jit(op.bind(next(iter(graphs.values())), backend))
     for seed, (name, graph) in enumerate(graphs.items()):
-        arrays, _ = op.draw(graph, seed, dtype=dtype, **sizes or {})
-        assert_close(
-            function(arrays, graph.index), op.expected(arrays, graph, **options)[0], dtype, note=name
-        )
+        arrays, _ = op.draw(graph, seed, **sizes or {})
+        expected, _ = op.expected(arrays, graph)
+        assert_close(function(arrays, graph.index), expected, slack=slack_of(backend), note=name)
 
 
-def check_gradients(op, graphs, backend, *, dtype=np.float32, sizes=None, slack=1, **options):
+def check_gradients(op, graphs, backend, *, dtype=np.float32, sizes=None, slack=1, prepared=False, **options):
     """As `check_values`, for results and all gradients."""
-    function = jax.jit(with_gradients(op.bind(next(iter(graphs.values())), backend, **options)))
-    options.pop("sorted", None)
+    first = next(iter(graphs.values()))
+    both = with_gradients(op.bind(first, backend, **options))
+
+    @jax.jit
+    def function(arrays, edges, cotangent):
+        return both(arrays, jgs.prepare(edges, first.counts) if prepared else edges, cotangent)
+
+    slack = max(slack, slack_of(backend, dtype))
     for seed, (name, graph) in enumerate(graphs.items()):
-        arrays, cotangent = op.draw(graph, seed, dtype=dtype, **sizes or {})
-        expected = expected_with_gradients(op, arrays, graph, cotangent, **options)
+        arrays, cotangent = op.draw(graph, seed, dtype=dtype, prepared=prepared, **sizes or {})
+        expected = expected_with_gradients(op, arrays, graph, cotangent, prepared=prepared, **options)
         assert_close(function(arrays, graph.index, cotangent), expected, dtype, slack=slack, note=name)

@@ -9,7 +9,7 @@ _SIGNS = {
     "pallas": r'custom_call @"?(?:__gpu\$xla\.gpu\.triton|triton_kernel_call)',
     "triton": r"custom_call @triton_kernel_call",
     # An interpreted kernel is ordinary HLO, under a scope with the kernel's name.
-    "pallas_interpret": r"jgs_(?:spmm|sddmm|attention|scatter)\w*/pallas_call",
+    "pallas_interpret": r"jgs_(?:spmm|sddmm|attention|scatter)\w*/(?:while|pallas_call)",
 }
 _SORT = r' sort\(|custom_call_target="(?:jgs_cpu_order|[^"]*(?:RadixSort|cub_sort)[^"]*)"'
 
@@ -35,5 +35,7 @@ def optimised_text(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().as_text()
 
 
-def count_sorts(function, *arguments):
-    return len(re.findall(_SORT, optimised_text(function, *arguments)))
+def count_edge_sorts(function, *arguments, num_edges):
+    """In the optimised HLO. Sorts of shorter arrays, such as a Graph's rows by length, do not count."""
+    sorts = [line for line in optimised_text(function, *arguments).splitlines() if re.search(_SORT, line)]
+    return sum(max(map(int, re.findall(r"s32\[(?:\d+,)*(\d+)\]", line))) >= num_edges for line in sorts)

@@ -26,9 +26,9 @@ CANCELLATION = 10
 
 @each_operation("gatv2", thorough="gat gat-all gatv2-all dot dot-all")
 def test_results_and_gradients_on_hubs(op, backend):
-    check_gradients(
-        op, sample_graphs.large_family(backend), backend, sizes={"H": 3, "D": 3}, slack=CANCELLATION
-    )
+    prepared = "edge_bias" in op.axes  # half of the cases, as a Graph brings a work split of its own
+    graphs = sample_graphs.large_family(backend)
+    check_gradients(op, graphs, backend, prepared=prepared, sizes={"H": 3, "D": 3}, slack=CANCELLATION)
 
 
 @each_operation("dot-all", thorough="gat-features gatv2-scale dot-features dot-scale")

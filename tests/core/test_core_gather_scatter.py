@@ -21,7 +21,7 @@ from operations import (
 
 import jgs
 
-pytestmark = pytest.mark.usefixtures("strict_promotion")
+pytestmark = [pytest.mark.usefixtures("strict_promotion"), pytest.mark.thorough_on_xla]
 
 GRAPH = sample_graphs.small()
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from operations import assert_close, each_operation, expected_with_gradients, with_gradients
 from reference import EdgeList
 
-pytestmark = pytest.mark.usefixtures("strict_promotion")
+pytestmark = [pytest.mark.usefixtures("strict_promotion"), pytest.mark.thorough_on_xla]
 
 GRAPH = sample_graphs.with_rows([3, 600, 34_000, 0, 2, 70], size=(7, 6, 34_700))
 CHOSEN = GRAPH.as_segment_ids().exists & (GRAPH.receivers < 3)

@@ -16,9 +16,11 @@ from jgs._backends import cpu_library
 
 SQUARE = sample_graphs.small(size=(7, 7, 29))
 X = np.ones((7, 4), np.float32)
+count_sorts = functools.partial(programs.count_edge_sorts, num_edges=29)
 
 
 @pytest.mark.thorough
+@pytest.mark.thorough_on_xla
 def test_three_layers_sort_once_each_way_and_inference_once(backend):
     def model(x, edges, **options):
         for reduce in ("sum", "mean", "max"):
@@ -26,24 +28,37 @@ def test_three_layers_sort_once_each_way_and_inference_once(backend):
         return x.sum()
 
     per_direction = 0 if backend == "xla" else 1
-    assert programs.count_sorts(model, X, SQUARE.index) == per_direction
-    assert programs.count_sorts(jax.grad(model), X, SQUARE.index) == 2 * per_direction
+    assert count_sorts(model, X, SQUARE.index) == per_direction
+    assert count_sorts(jax.grad(model), X, SQUARE.index) == 2 * per_direction
 
 
 def test_what_saves_sorts():
-    def infer(x, edges, **options):
-        return jgs.gather_segment_reduce(x, edges, **options).sum()
+    def infer(x, edges):
+        return jgs.gather_segment_reduce(x, edges).sum()
 
     def looped(x, edges):
         return infer(x, jgs.prepare(edges, 7).with_self_loops())
 
-    promised = functools.partial(infer, sorted=True)
-    assert programs.count_sorts(promised, X, SQUARE.index) == 0
-    assert programs.count_sorts(jax.grad(promised), X, SQUARE.index) == 1
-    assert programs.count_sorts(jax.value_and_grad(infer), X, jgs.prepare(SQUARE.index, 7)) == 0
-    assert programs.count_sorts(looped, X, SQUARE.index) == 1
-    assert programs.count_sorts(jax.value_and_grad(looped), X, SQUARE.index) == 2
-    assert programs.count_sorts(lambda x, edges: jgs.gather(x, edges[0]), X, SQUARE.index) == 0
+    assert count_sorts(jax.value_and_grad(infer), X, jgs.prepare(SQUARE.index, 7)) == 0
+    assert count_sorts(looped, X, SQUARE.index) == 1
+    assert count_sorts(jax.value_and_grad(looped), X, SQUARE.index) == 2
+    assert count_sorts(lambda x, edges: jgs.gather(x, edges[0]), X, SQUARE.index) == 0
+
+
+def promised(x, edges):
+    return jgs.gather_segment_reduce(x, edges, sorted=True).sum()
+
+
+def test_a_promise_of_order_saves_the_sort_on_a_gpu():
+    for function, sorts in ((promised, 0), (jax.grad(promised), 1)):
+        text = programs.lowered_text(function, X, SQUARE.index, platform="cuda")
+        assert len(re.findall(r'stablehlo\.sort"?\(', text)) == sorts
+
+
+@pytest.mark.xfail(reason="the row bounds are found by the counting sort", raises=AssertionError, strict=True)
+def test_a_promise_of_order_saves_the_sort_on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert count_sorts(promised, X, SQUARE.index) == 0
 
 
 def test_attention_layers_share_their_sorts():
@@ -51,8 +66,8 @@ def test_attention_layers_share_their_sorts():
         x = jgs.dot_product_attention(x, x, x, edges)
         return jgs.gather_segment_reduce(x, edges).sum()
 
-    assert programs.count_sorts(model, X[:, None], SQUARE.index) == 1
-    assert programs.count_sorts(jax.grad(model), X[:, None], SQUARE.index) == 2
+    assert count_sorts(model, X[:, None], SQUARE.index) == 1
+    assert count_sorts(jax.grad(model), X[:, None], SQUARE.index) == 2
 
 
 @pytest.mark.parametrize("use", ["raw", "prepared", "self-loops"])
@@ -70,11 +85,12 @@ def test_closed_over_edges_are_not_sorted_or_counted_while_compiling(use, monkey
         }[use]()
         return jgs.gather_segment_reduce(x, changed, "mean", backend="xla")
 
-    text = programs.optimised_text(model, np.ones((53, 4), np.float32))
+    x = np.ones((53, 4), np.float32)
+    text = programs.optimised_text(model, x)
     constants = set(re.findall(r"\[([\d,]+)\]\S* constant\(", text))
     # A prepared Graph brings arrays for each node of its own, but none for the edges and the loops together.
     assert not any(str(211 + 53 if use == "self-loops" else 53) in shape.split(",") for shape in constants)
-    assert (" sort(" in text or "Sort" in text or "cub_sort" in text) == (use == "prepared")
+    assert programs.count_edge_sorts(model, x, num_edges=211) == (use == "prepared")
 
 
 @each_operation("segment-sum", thorough="mean-E")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import sample_graphs
 from numpy.testing import assert_array_equal
-from operations import OPERATIONS, assert_close, check_gradients, each_operation, with_gradients
+from operations import OPERATIONS, assert_close, check_gradients, each_operation, slack_of, with_gradients
 from reference import EdgeList
 
 import jgs
@@ -41,9 +41,8 @@ def test_eight_independent_calls_in_one_jit(backend):
     function = op.bind(SKEWED, backend)
     arguments = [(op.draw(graph, seed, H=1, D=32)[0], graph.index) for seed, graph in enumerate(graphs)]
     outs = jax.jit(lambda arguments: [function(*pair) for pair in arguments])(arguments)
-    assert_close(
-        outs, [op.expected(arrays, graph)[0] for (arrays, _), graph in zip(arguments, graphs, strict=True)]
-    )
+    expected = [op.expected(arrays, graph)[0] for (arrays, _), graph in zip(arguments, graphs, strict=True)]
+    assert_close(outs, expected, slack=slack_of(backend))
 
 
 @pytest.mark.thorough
@@ -56,7 +55,7 @@ def test_calls_from_several_threads(backend):
         arrays, _ = op.draw(graph, seed, H=1, D=17)
         with jax.default_device(device):
             outs = [op.bind(graph, backend)(arrays, graph.index) for _ in range(5)]
-        assert_close(outs, [op.expected(arrays, graph)[0]] * 5)
+        assert_close(outs, [op.expected(arrays, graph)[0]] * 5, slack=slack_of(backend))
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))

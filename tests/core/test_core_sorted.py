@@ -16,7 +16,7 @@ from operations import (
 
 import jgs
 
-pytestmark = pytest.mark.usefixtures("strict_promotion")
+pytestmark = [pytest.mark.usefixtures("strict_promotion"), pytest.mark.thorough_on_xla]
 
 SIZE = (7, 6, 801)
 SHUFFLED = sample_graphs.with_rows([0, 600, 3, 65, 1, 0], size=SIZE)

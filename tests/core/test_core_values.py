@@ -9,12 +9,22 @@ pytestmark = pytest.mark.usefixtures("strict_promotion")
 SMALL = {f"seed {seed}": sample_graphs.small(seed) for seed in range(4)}
 
 
-@each_operation(
-    "sum-EH mean max-E segment-min softmax gather edge_dot",
-    thorough="sum sum-EHD mean-E max min-EHD segment-sum segment-mean",
-)
+@each_operation("sum-EH max-E softmax gather", thorough="sum sum-EHD mean-E min-EHD segment-sum edge_dot")
 def test_results_and_gradients_on_hubs(op, backend):
     check_gradients(op, sample_graphs.large_family(backend), backend)
+
+
+@each_operation("mean segment-min edge_dot", thorough="sum-E max segment-mean")
+def test_results_and_gradients_on_prepared_hubs(op, backend):
+    """A Graph brings a work split of its own."""
+    check_gradients(op, sample_graphs.large_family(backend), backend, prepared=True)
+
+
+@pytest.mark.parametrize("prepared", [False, True], ids=["raw", "prepared"])
+@each_operation(thorough="sum")
+def test_a_graph_large_enough_for_the_longest_pieces(op, prepared, backend):
+    graph = sample_graphs.skewed(size=(50_000, 257, 4_300_000), hubs=(3_500_000, 700_000, 40_000))
+    check_gradients(op, {"": graph}, backend, sizes={"H": 1, "D": 2}, prepared=prepared)
 
 
 @each_operation("min fused-mean-E", thorough="max-EH segment-max fused-sum fused-max")
