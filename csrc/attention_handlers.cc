@@ -40,7 +40,8 @@ ffi::Future HandleAttention(ffi::ThreadPool pool, ffi::RemainingArgs operands, f
   problem.bias = OptionalArray(buffers.Operand(), type, num_edges * heads, "bias");
   problem.scale = OptionalArray(buffers.Operand(), type, num_edges * heads, "scale");
   if (kPass != Pass::kForward) {
-    problem.lse = ReadArray(buffers.Operand(), type, destinations * heads, "lse");
+    problem.lse_top = ReadArray(buffers.Operand(), type, destinations * heads, "lse_top");
+    problem.lse_rest = ReadArray(buffers.Operand(), type, destinations * heads, "lse_rest");
     problem.cotangent = ReadArray(buffers.Operand(), type, destinations * width, "cotangent");
   }
 

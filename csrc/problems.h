@@ -89,7 +89,7 @@ struct Attention {
   double constant;
   int64_t heads, depth;
   Array key, value, query, att, features, bias, scale;
-  Array out, lse, cotangent;
+  Array out, lse_top, lse_rest, cotangent;
   Array expected;  // sum(cotangent * out), which kToDestinations leaves for kToSources
   void* outputs[kPassOutputs];
   int64_t output_widths[kPassOutputs];

@@ -157,6 +157,13 @@ class AttentionInputs(NamedTuple):
     scale: Array | None  # [E, H, 1]
 
 
+class LogSumExp(NamedTuple):
+    """Of a destination's scores, `[destinations, H, 1]`, in two terms: their sum could round `rest` away."""
+
+    top: Array  # the largest score; +inf where there is none above -inf, so that probabilities are 0
+    rest: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Score:
     """Which row of the table in `AttentionInputs` applies, and its one constant."""

@@ -45,8 +45,8 @@ def _widen(tiles: Any, dtype: np.dtype) -> Any:
 
 def forward(
     runs: Runs, inputs: Any, score: ScoreFunction, *, dtype: np.dtype, plan: RowPlan, interpret: bool
-) -> tuple[Array, Array]:
-    """The result `[destinations, H, D]` and the log-sum-exp `[destinations, H, 1]`, both of `dtype`."""
+) -> tuple[Array, Array, Array]:
+    """The result `[destinations, H, D]`, and the log-sum-exp as the top score and the rest."""
     heads, width = (inputs.key if inputs.value is None else inputs.value).shape[1:]
 
     def begin(tile: Tile, refs: Any, outputs: Any, row: Index) -> EdgeTerm:
@@ -72,12 +72,13 @@ def forward(
     def finish(tile: Tile, refs: Any, outputs: Any, row: Index, state: State) -> None:
         top, total, weighted = state
         tile.store(outputs[0], row, weighted / jnp.where(total == 0, 1, total))
-        tile.store(outputs[1], row, jnp.where(total == 0, np.inf, top + jnp.log(total)))
+        tile.store(outputs[1], row, jnp.where(total == 0, np.inf, top))
+        tile.store(outputs[2], row, jnp.where(total == 0, 0, jnp.log(total)))
 
     kernel = RowKernel(
         "jgs_attention", SoftmaxSum(), dtype, [(heads, 1), (heads, 1), (heads, width)], begin, finish
     )
-    outputs = tuple(jax.ShapeDtypeStruct((runs.num_rows, heads, size), dtype) for size in (width, 1))
+    outputs = tuple(jax.ShapeDtypeStruct((runs.num_rows, heads, size), dtype) for size in (width, 1, 1))
     return reduce_rows(kernel, runs, inputs, outputs, shape=(heads, width), plan=plan, interpret=interpret)
 
 
@@ -86,7 +87,7 @@ def backward(
     by_source: Runs,
     inputs: Any,
     out: Array,
-    lse: Array,
+    lse: tuple[Array, Array],
     cotangent: Array,
     score: ScoreFunction,
     *,
@@ -97,7 +98,7 @@ def backward(
     # The second pass gathers a few scalars of each destination and head, so the first packs them into one
     # memory sector: the log-sum-exp, the cotangent's product with the result, and `query` if it is a scalar.
     packs_query = inputs.query.shape[2] == 1
-    summary = jax.ShapeDtypeStruct((*lse.shape[:2], 4 if packs_query else 2), lse.dtype)
+    summary = jax.ShapeDtypeStruct((*out.shape[:2], 4), out.dtype)
 
     def of_source(tile: Tile, refs: Any, outputs: Any, index: Index) -> dict[str, Any]:
         return _load(tile, refs["inputs"], _ON_SOURCES, index)
@@ -105,7 +106,7 @@ def backward(
     def summarise(tile: Tile, refs: Any, outputs: Any, row: Index) -> dict[str, Any]:
         query, cotangent = tile.load(refs["inputs"].query, row), tile.load(refs["cotangent"], row)
         scalars = (
-            tile.load(refs["lse"], row),
+            *(tile.load(term, row) for term in refs["lse"]),
             (cotangent * tile.load(refs["out"], row)).sum(-1, keepdims=True),
         )
         for place, scalar in enumerate((*scalars, query) if packs_query else scalars):
@@ -113,23 +114,23 @@ def backward(
         return {"query": query, "upstream": (cotangent, *scalars)}
 
     def of_destination(tile: Tile, refs: Any, outputs: Any, index: Index) -> dict[str, Any]:
-        scalars = [tile.load(refs["summary"], index, feature=place) for place in range(2 + packs_query)]
+        scalars = [tile.load(refs["summary"], index, feature=place) for place in range(3 + packs_query)]
         query = scalars.pop() if packs_query else tile.load(refs["inputs"].query, index)
         return {"query": query, "upstream": (tile.load(refs["cotangent"], index), *scalars)}
 
     def run(
         side: str, runs: Runs, plan: RowPlan, more_inputs: Any, stored: Any, *how: Any
     ) -> dict[str, Array]:
-        kernel, summed = _backward_pass(f"jgs_attention_backward_{side}", inputs, score, lse.dtype, *how)
+        kernel, summed = _backward_pass(f"jgs_attention_backward_{side}", inputs, score, out.dtype, *how)
         outputs = stored | {
-            name: jax.ShapeDtypeStruct((runs.num_rows, *getattr(inputs, name).shape[1:]), lse.dtype)
+            name: jax.ShapeDtypeStruct((runs.num_rows, *getattr(inputs, name).shape[1:]), out.dtype)
             for name in summed
         }
         refs = {"inputs": inputs, "cotangent": cotangent} | more_inputs
         return reduce_rows(kernel, runs, refs, outputs, shape=out.shape[1:], plan=plan, interpret=interpret)
 
     given = [name for name in _ON_EDGES if getattr(inputs, name) is not None]
-    stored = {name: jax.ShapeDtypeStruct(getattr(inputs, name).shape, lse.dtype) for name in given}
+    stored = {name: jax.ShapeDtypeStruct(getattr(inputs, name).shape, out.dtype) for name in given}
     saved = {"out": out, "lse": lse}
     gradients = run(
         "destinations",
@@ -183,10 +184,10 @@ def _backward_pass(
     return RowKernel(name, Sum(len(summed)), dtype, shapes, begin, finish), summed
 
 
-def _edge_gradients(score: ScoreFunction, at_edge: Any, upstream: tuple[Array, Array, Array]) -> Any:
-    cotangent, lse, expected = upstream
+def _edge_gradients(score: ScoreFunction, at_edge: Any, upstream: tuple[Array, ...]) -> Any:
+    cotangent, top, rest, expected = upstream
     (scores, messages), pull_back = jax.vjp(score, at_edge)
-    probability = jnp.exp(scores - lse)
+    probability = jnp.exp(scores - top - rest)
     weight = probability if at_edge.scale is None else probability * at_edge.scale
     agreement = (cotangent * messages).sum(-1, keepdims=True)
     [gradients] = pull_back((weight * agreement - probability * expected, weight * cotangent))

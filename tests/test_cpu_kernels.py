@@ -343,7 +343,9 @@ def test_attention_with_infinite_and_huge_scores_in_pieces_of_a_hub():
     values = inputs.value[edges.senders[in_hub]]
     expected = [np.zeros(8), values[-1, 1], values[PIECE_EDGES + 1, 2], *np.full((2, 8), np.nan)]
     np.testing.assert_array_equal(out[2], expected)
-    np.testing.assert_array_equal(lse[2, [0, 2, 3, 4], 0], np.float32([np.inf, 1e30, np.nan, np.nan]))
+    np.testing.assert_array_equal(
+        (lse.top + lse.rest)[2, [0, 2, 3, 4], 0], np.float32([np.inf, 1e30, np.nan, np.nan])
+    )
 
 
 @jax.jit

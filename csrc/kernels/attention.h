@@ -208,7 +208,8 @@ JGS_INLINE void Differentiate(const Group& group, const RowTask& task, int64_t r
   V probabilities[kBatchEdges], gains[kBatchEdges];
   const auto first = [&](int i, const Link& link) JGS_LAMBDA {
     const auto deep = group.Operands(link);
-    probabilities[i] = group.Scores(link) - group.Flat(problem.lse, link.destination);
+    probabilities[i] = (group.Scores(link) - group.Flat(problem.lse_top, link.destination)) -
+                       group.Flat(problem.lse_rest, link.destination);
     gains[i] = dot_cotangent(link.destination, [&](int64_t at) JGS_LAMBDA { return deep.Message(at); });
   };
   const auto between = [&](int size) JGS_LAMBDA {

@@ -140,7 +140,8 @@ struct HeadGroup {
     of_score(kTransposed ? problem.query : problem.key, column);
     deep(kTransposed ? problem.cotangent : problem.value, column);
     if constexpr (kTransposed) {
-      flat(problem.lse, column);
+      flat(problem.lse_top, column);
+      flat(problem.lse_rest, column);
       flat(problem.expected, column);
     }
     of_score(problem.features, link.edge);

@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends import cpu_library
 from jgs._dtypes import accumulator
-from jgs._structure import AttentionInputs, Edges, Ordering, Reduce, Score, Winners
+from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Reduce, Score, Winners
 
 # These four mirror csrc/problems.h.
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -138,17 +138,20 @@ def edge_dot(edges: Edges, a: Array | None, b: Array, winners: Winners | None, *
     return out.astype(dtype)
 
 
-def attend(edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, Array]:
+def attend(edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, LogSumExp]:
     depth = _messages(inputs).shape[-1]
     inputs = _widen(inputs, score)
     like = ShapeDtypeStruct((edges.num_destinations, *_messages(inputs).shape[1:]), inputs.key.dtype)
     per_head = like.update(shape=(*like.shape[:2], 1))
     out, largest, total = _attention_pass("attend", edges, inputs, score, [like, per_head, per_head])
-    return out[..., :depth], jnp.where(total == 0, jnp.inf, largest + jnp.log(total))
+    empty = total == 0
+    return out[..., :depth], LogSumExp(
+        jnp.where(empty, jnp.inf, largest), jnp.where(empty, 0, jnp.log(total))
+    )
 
 
 def attend_backward(
-    edges: Edges, inputs: AttentionInputs, out: Array, lse: Array, cotangent: Array, *, score: Score
+    edges: Edges, inputs: AttentionInputs, out: Array, lse: LogSumExp, cotangent: Array, *, score: Score
 ) -> AttentionInputs:
     padded = _widen(inputs, score)
     wide = padded.key.dtype
@@ -164,8 +167,13 @@ def attend_backward(
         edges,
         padded,
         score,
-        [like.query, None if like.att is None else like.query, ShapeDtypeStruct(lse.shape, wide), *per_edge],
-        [lse, cotangent, out],
+        [
+            like.query,
+            None if like.att is None else like.query,
+            ShapeDtypeStruct(lse.top.shape, wide),
+            *per_edge,
+        ],
+        [*lse, cotangent, out],
         {
             3 + place: jnp.full(each.shape, unvisited)
             for place, each in enumerate(per_edge)
@@ -173,7 +181,7 @@ def attend_backward(
         },
     )
     key, value, _ = _attention_pass(
-        "attend_to_sources", edges.T, padded, score, [like.key, like.value, None], [lse, cotangent, expected]
+        "attend_to_sources", edges.T, padded, score, [like.key, like.value, None], [*lse, cotangent, expected]
     )
     gradients = AttentionInputs(key, value, query, att, features, bias, scale)
     return jax.tree.map(lambda gradient, given: gradient[..., : given.shape[-1]], gradients, inputs)

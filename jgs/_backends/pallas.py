@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import threading
 import warnings
@@ -13,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._backends import xla
+from jgs._backends import atomic, xla
 from jgs._backends.gpu import runs_of, set_up_spmm
 from jgs._dtypes import accumulator
-from jgs._structure import AttentionInputs, Edges, Reduce, Score, Winners
+from jgs._structure import AttentionInputs, Edges, LogSumExp, Reduce, Score, Winners
 from pallas_kernels import plan
 from pallas_kernels.runs import Runs
 
@@ -88,6 +89,18 @@ class Pallas:
         count_ties: bool,
         dtype: np.dtype,
     ) -> tuple[Array, Array | None]:
+        if edges.by_destination is None:
+            return atomic.aggregate(
+                self._scatter,
+                edges,
+                x,
+                weight,
+                winners,
+                reduce=reduce,
+                empty_value=empty_value,
+                count_ties=count_ties,
+                dtype=dtype,
+            )
         spmm = _kernels("spmm")
         call = set_up_spmm(edges, x, weight, winners, count_ties=count_ties)
         operands = spmm.Operands(call.x, call.weight, edges.in_degree, call.winners)
@@ -99,6 +112,16 @@ class Pallas:
         )
         out, *ties = (result.reshape(len(result), *call.row_shape) for result in results)
         return out, ties[0] if ties else None
+
+    @property
+    def _scatter(self) -> atomic.Kernel:
+        return functools.partial(_kernels("atomic").scatter, interpret=self.interpret)
+
+    def add_rows(self, operand: Array, rows: Array, updates: Array) -> Array:
+        return atomic.add_rows(self._scatter, operand, rows, updates)
+
+    def take(self, x: Array, indices: Array) -> Array:
+        return _kernels("arrays").take(x, indices, interpret=self.interpret)
 
     def edge_dot(
         self, edges: Edges, a: Array | None, b: Array, winners: Winners | None, *, dtype: np.dtype
@@ -122,9 +145,9 @@ class Pallas:
             interpret=self.interpret,
         )
 
-    def attend(self, edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, Array]:
+    def attend(self, edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, LogSumExp]:
         runs = runs_of(edges)
-        return _kernels("attention").forward(
+        out, *lse = _kernels("attention").forward(
             runs,
             inputs,
             score,
@@ -132,13 +155,21 @@ class Pallas:
             plan=self._attention_plan(runs, inputs),
             interpret=self.interpret,
         )
+        return out, LogSumExp(*lse)
 
     def _attention_plan(self, runs: Runs, inputs: AttentionInputs) -> plan.RowPlan:
         messages = inputs.key if inputs.value is None else inputs.value
         return self._fit(plan.for_attention(runs, *messages.shape[1:], messages.dtype.itemsize))
 
     def attend_backward(
-        self, edges: Edges, inputs: AttentionInputs, out: Array, lse: Array, cotangent: Array, *, score: Score
+        self,
+        edges: Edges,
+        inputs: AttentionInputs,
+        out: Array,
+        lse: LogSumExp,
+        cotangent: Array,
+        *,
+        score: Score,
     ) -> AttentionInputs:
         sides = runs_of(edges), runs_of(edges.T)
         plans = [self._attention_plan(runs, inputs) for runs in sides]

@@ -11,7 +11,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from jax import Array, lax
 
-from jgs._structure import AttentionInputs, Edges, Reduce, Score, Winners
+from jgs._structure import AttentionInputs, Edges, LogSumExp, Reduce, Score, Winners
 
 
 class Backend(Protocol):
@@ -56,20 +56,40 @@ class Backend(Protocol):
 class FusesAttention(Protocol):
     """Optional. A back end without these has attention composed from `Backend`'s kernels."""
 
-    def attend(self, edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, Array]:
-        """The result `[destinations, H, D]` and the scores' log-sum-exp `[destinations, H, 1]`.
+    def attend(self, edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, LogSumExp]:
+        """The result `[destinations, H, D]` and the scores' log-sum-exp, in the accumulator's type.
 
-        Both have the accumulator's type. A row with no edges, or only scores of -inf, gives 0 with a
-        log-sum-exp of +inf, so that recomputed probabilities are 0. A score of NaN or +inf gives NaN.
+        A row with no edges, or only scores of -inf, gives 0. A score of NaN or +inf gives NaN.
         """
 
     def attend_backward(
-        self, edges: Edges, inputs: AttentionInputs, out: Array, lse: Array, cotangent: Array, *, score: Score
+        self,
+        edges: Edges,
+        inputs: AttentionInputs,
+        out: Array,
+        lse: LogSumExp,
+        cotangent: Array,
+        *,
+        score: Score,
     ) -> AttentionInputs:
         """The gradient of each input that is not None, in the accumulator's type; 0 for padding.
 
         That of `att` is left as `[destinations, H, D]`, for the caller to sum.
         """
+
+
+@runtime_checkable
+class HasArrayKernels(Protocol):
+    """Optional. A back end without these runs the functions of `jgs._ops.arrays` in plain JAX."""
+
+    def take(self, x: Array, indices: Array) -> Array:
+        """`x[a, indices[a, k, b], b]`, of any type, where axes 0 and 2 broadcast.
+
+        Negative indices count from the end, and those out of range give 0.
+        """
+
+    def add_rows(self, operand: Array, rows: Array, updates: Array) -> Array:
+        """Adds `updates` `[K, F]` to the `rows` of `operand` `[N, F]`. A row of -1 is dropped."""
 
 
 @runtime_checkable

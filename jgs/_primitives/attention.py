@@ -20,7 +20,7 @@ from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, j
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import aggregate, edge_dot, reduce_edges, spread_to_edges
 from jgs._sharding.mesh import reshape
-from jgs._structure import AttentionInputs, Edges, Score
+from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
 
 
 def attend(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
@@ -115,20 +115,20 @@ class _Fused(TreePrimitive[_Operands]):
 class _Attend(_Fused):
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         shape, wide = _result_shape(operands), accumulator(operands.inputs.key.dtype)
-        return [(shape, wide), ((*shape[:2], 1), wide)]
+        return [(shape, wide)] + [((*shape[:2], 1), wide)] * 2
 
     def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
         if isinstance(kernels, FusesAttention):
-            return kernels.attend(operands.edges, operands.inputs, score=params["score"])
+            return jax.tree.leaves(kernels.attend(operands.edges, operands.inputs, score=params["score"]))
         unused_lse = jnp.zeros(*self.shapes(operands)[1])
-        return [_composed(operands.edges, operands.inputs, **params), unused_lse]
+        return [_composed(operands.edges, operands.inputs, **params), unused_lse, unused_lse]
 
     def jvp(
         self, operands: _Operands, tangents: _Operands, **params: Any
     ) -> tuple[Sequence[Array], Sequence[Any]]:
         results = self.bind(operands, **params)
         moved = operands._replace(saved=lax.stop_gradient(results), linear=tangents.inputs)
-        return results, [*_tangent.bind(moved, **params), None]
+        return results, [*_tangent.bind(moved, **params), None, None]
 
 
 class _Tangent(TreePrimitive[_Operands]):
@@ -168,9 +168,9 @@ class _Backward(_Fused):
     def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
         if not isinstance(kernels, FusesAttention):
             return _composed_gradients(operands, **params)
-        edges, inputs, (out, lse), cotangent = operands
+        edges, inputs, (out, *lse), cotangent = operands
         return jax.tree.leaves(
-            kernels.attend_backward(edges, inputs, out, lse, cotangent, score=params["score"])
+            kernels.attend_backward(edges, inputs, out, LogSumExp(*lse), cotangent, score=params["score"])
         )
 
     def jvp(

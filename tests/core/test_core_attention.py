@@ -99,3 +99,13 @@ def test_the_dot_product_scale_may_be_traced(backend):
     slope = reference.derivative(expected, {"scale": 0.5}, {"scale": 1})
     actual = jax.jit(jax.value_and_grad(loss))(np.float32(0.5), arrays, graph.index)
     assert_close(actual, (expected({"scale": 0.5}), slope))
+
+
+def test_a_large_finite_mask_on_a_whole_row_keeps_its_gradient(backend):
+    # In float32, -1e9 + log(4) is -1e9, so a saved log-sum-exp would give each edge a probability of 1.
+    def total(values, scores, edges, bias):
+        return jgs.gat_attention(scores, scores[:1], values, edges, edge_bias=bias, backend=backend).sum()
+
+    values, scores = np.ones((4, 1, 2), np.float32), np.zeros((4, 1), np.float32)
+    edges = np.array([[0, 1, 2, 3], [0, 0, 0, 0]], np.int32)
+    assert_close(jax.jit(jax.grad(total))(values, scores, edges, scores - 1e9), np.full((4, 1, 2), 0.25))
