@@ -79,6 +79,14 @@ class Messages:
     def inputs(self) -> list[Value]:
         return [self.gather.table, self.gather.indices, *(factor.value for factor in self.factors)]
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether a kernel's messages have the original's bits: no product is regrouped or kept wider."""
+        if not self.factors:
+            return True
+        is_half = is_float(self.dtype) and self.dtype.itemsize < 4
+        return len(self.factors) == 1 and not self.factors[0].divides and not is_half
+
 
 def read_rows(step: Step) -> Rows:
     """Describes a gather or a scatter, or raises `NoMatch`."""

@@ -114,6 +114,9 @@ def _reduction(scatter: Rows) -> Reduction:
     messages = read_messages(scatter.step.inputs[2])
     if messages is not None and messages.gather.edge_axis != scatter.edge_axis:
         messages = None
+    # JAX's derivative of a max finds the winners by equality, so rounding differently would lose them.
+    if messages is not None and REDUCTIONS[scatter.step.name] != "sum" and not messages.is_exact:
+        messages = None
     reduction = Reduction(scatter, messages)
     if messages is None:
         _check_lone(scatter)

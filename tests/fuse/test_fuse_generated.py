@@ -93,7 +93,10 @@ def test_generated_program(seed):
     spoilt = weight.copy()
     spoilt[rng.integers(0, EDGES, 3), 0, 0] = np.nan, np.inf, 0
 
-    expected_kernel = "segment_reduce" if message in ("dot", "unknown") else "gather_segment_reduce"
+    inexact = message in ("constant", "divided") and scatter in ("max", "min")
+    expected_kernel = (
+        "segment_reduce" if inexact or message in ("dot", "unknown") else "gather_segment_reduce"
+    )
     assert kernels(program, x, weight, *valid)[-1] == expected_kernel
     original = jax.jit(with_gradients(program))
     # Every other program is differentiated first and fused afterwards.

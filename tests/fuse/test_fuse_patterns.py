@@ -81,6 +81,14 @@ def test_tied_maxima_share_the_gradient():
     assert gradient.tolist() == [[0.5, 0], [0.5, 0], [0, 1]]
 
 
+def test_a_max_that_is_already_differentiated_keeps_its_winners():
+    def total(x):
+        messages = x[SENDERS] * WEIGHT[:, None] / WEIGHT[::-1, None]
+        return jax.ops.segment_max(messages, RECEIVERS, NODES - 2).sum()
+
+    assert_close(jax.jit(jgs.fuse(jax.grad(total)))(X), jax.jit(jax.grad(total))(X))
+
+
 def test_lone_gather_gets_a_kernel_for_its_gradient():
     def total(x):
         return jnp.sin(x[SENDERS]).sum()
