@@ -110,7 +110,7 @@ def backward(
             (cotangent * tile.load(refs["out"], row)).sum(-1, keepdims=True),
         )
         for place, scalar in enumerate((*scalars, query) if packs_query else scalars):
-            tile.store(outputs["summary"], row, scalar, feature=place)
+            tile.store(outputs["summary"], row, scalar, feature=place, reread=True)
         return {"query": query, "upstream": (cotangent, *scalars)}
 
     def of_destination(tile: Tile, refs: Any, outputs: Any, index: Index) -> dict[str, Any]:

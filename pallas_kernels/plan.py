@@ -11,10 +11,10 @@ CACHE_LINE = 128
 
 # The constants and the tiles below were measured on an H100.
 _WIDE_SLAB = WARP * WIDEST_LOAD
-# Below this mean degree, starting programs is what takes the time, so each thread gets several rows.
-_SHORT_ROW = 4
-# From here on, runs are long enough that their latency matters more than the number of programs.
-_MANY_EDGES = 1 << 21
+# With this many rows, below this mean degree, starting programs is what takes the time.
+_MANY_ROWS, _SHORT_ROW = 1 << 16, 4
+# Fewer edges do not fill the GPU, and the time is the latency of the longest run.
+_FEW_EDGES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,20 +64,21 @@ def tiling(
 def for_spmm(runs: Runs, heads: int, width: int, itemsize: int, *, gathers: bool, heavy: bool) -> RowPlan:
     """`gathers` is False where each operand row is read once; `heavy` means twice the registers an edge."""
     row_bytes = heads * width * itemsize
-    short_rows = has_short_rows(runs)
-    # Slabs of one cache line keep the gathered array in L2, and make the most of L1. That is of no use
-    # without reuse, or where the lines of a row are not its own.
-    by_lines = gathers and not short_rows and row_bytes % CACHE_LINE == 0
-    tile = functools.partial(
-        tiling, heads, width, itemsize, slab_bytes=CACHE_LINE if by_lines else _WIDE_SLAB
-    )
-    if short_rows and not heavy:
+    short_rows = runs.num_rows >= _MANY_ROWS and runs.num_edges < _SHORT_ROW * runs.num_rows
+    # Narrow slabs keep the gathered array in L2, and make the most of L1. That is of no use without reuse,
+    # or where a row shares its cache lines with others.
+    by_slabs = gathers and not short_rows and row_bytes % CACHE_LINE == 0
+    slab_bytes = max(CACHE_LINE, 4 * CACHE_LINE // itemsize) if by_slabs else _WIDE_SLAB
+    tile = functools.partial(tiling, heads, width, itemsize, slab_bytes=slab_bytes)
+    # Only for a single warp does the assembler spend the registers to keep eight loads in flight.
+    if heavy:
+        walk = tile(warps=2, unroll=4)
+    elif short_rows:
         walk = tile(warps=1, unroll=2, repeat=4)
-    elif not heavy and (runs.num_edges >= _MANY_EDGES or row_bytes < CACHE_LINE):
-        # Only for a single warp does the assembler spend the registers to keep eight loads in flight.
+    elif row_bytes < CACHE_LINE or not gathers or runs.num_edges < _FEW_EDGES:
         walk = tile(warps=1, unroll=8)
     else:
-        walk = tile(warps=2, unroll=4)
+        walk = tile(warps=1, unroll=4, repeat=2)
     return RowPlan(walk, _for_merge(heads, width, itemsize, unroll=4 if heavy else 8))
 
 
@@ -96,10 +97,6 @@ def for_matmul(width: int) -> RowPlan:
     width = max(next_power_of_two(width), 16)
     tile = Tiling(lanes=32, heads=1, width=width, warps=min(width // 8, 8), unroll=2)
     return RowPlan(walk=tile, merge=tile)
-
-
-def has_short_rows(runs: Runs) -> bool:
-    return runs.num_edges < _SHORT_ROW * runs.num_rows
 
 
 def _for_merge(heads: int, width: int, itemsize: int, *, unroll: int) -> Tiling:

@@ -114,7 +114,7 @@ def _walk(
         state = tuple(jnp.where(per_lane(given_count < 0), jnp.nan, part) for part in state)
     if slot is not None:
         for carry, part in zip(carries, state, strict=True):
-            tile.store(carry, slot, part)
+            tile.store(carry, slot, part, reread=True)
     kernel.finish(tile, inputs, outputs, whole, state)
 
 

@@ -81,7 +81,13 @@ class Tile:
         return plt.load(ref.at[indices], mask=mask, other=lax.full(mask.shape, other, ref.dtype))
 
     def store(
-        self, ref: Ref | None, index: Index, value: Array | None, *, feature: int | None = None
+        self,
+        ref: Ref | None,
+        index: Index,
+        value: Array | None,
+        *,
+        feature: int | None = None,
+        reread: bool = False,
     ) -> None:
         if ref is None or value is None:
             return
@@ -91,8 +97,8 @@ class Tile:
             index = Index(jnp.where(index.live, index.at, ref.shape[0]), index.live)
         indices, mask = self._address(ref, index, feature)
         value = jnp.broadcast_to(value.astype(ref.dtype), mask.shape)
-        # No kernel reads what it stores, so results should not push operands out of the cache.
-        plt.store(ref.at[indices], value, mask=mask, eviction_policy="evict_first")
+        # A result should not push operands out of the cache.
+        plt.store(ref.at[indices], value, mask=mask, eviction_policy=None if reread else "evict_first")
 
     def _address(self, ref: Ref, index: Index, feature: int | None) -> tuple[tuple[Array, ...], Array]:
         _, heads, width = ref.shape

@@ -95,7 +95,7 @@ def aggregate(
     return out, ties
 
 
-def fusion_pays(edges: Edges, x: Array, kernel: Array) -> bool:
+def fusion_pays(edges: Edges, x: Array, kernel: Array, precision: lax.Precision) -> bool:
     wide = accumulator(x.dtype)
     aggregated_bytes = edges.num_destinations * kernel.shape[0] * wide.itemsize
     return (

@@ -25,6 +25,8 @@ _OLDEST_COMPUTE_CAPABILITY = 8.0
 _OLDEST_GPU = "NVIDIA A100"
 # A fused tile holds whole rows. Wider ones spill registers.
 _WIDEST_FUSED = 256
+# With fewer nodes, slabs of x stay in the L2 cache of an H100, which is worth more than fusing.
+_FUSED_NODES = 1 << 19
 
 # `warnings.catch_warnings` changes global state.
 _warnings_lock = threading.RLock()
@@ -183,8 +185,10 @@ class Pallas:
     def row_bounds(self, sorted_rows: Array, num_rows: int) -> list[Array]:
         return _kernels("bounds").row_bounds(sorted_rows, num_rows, interpret=self.interpret)
 
-    def fusion_pays(self, edges: Edges, x: Array, kernel: Array) -> bool:
-        return False
+    def fusion_pays(self, edges: Edges, x: Array, kernel: Array, precision: lax.Precision) -> bool:
+        on_tensor_cores = x.dtype.itemsize == 2 or precision == lax.Precision.DEFAULT
+        in_range = all(32 <= size <= 128 for size in kernel.shape)
+        return on_tensor_cores and in_range and min(edges.num_sources, edges.num_destinations) >= _FUSED_NODES
 
     def aggregate_matmul(
         self,

@@ -96,7 +96,7 @@ class HasArrayKernels(Protocol):
 class FusesMatmul(Protocol):
     """Optional. A back end without this aggregates and multiplies in two steps."""
 
-    def fusion_pays(self, edges: Edges, x: Array, kernel: Array) -> bool:
+    def fusion_pays(self, edges: Edges, x: Array, kernel: Array, precision: lax.Precision) -> bool:
         """Whether `aggregate_matmul` beats the two steps, judged by shapes and types alone."""
 
     def aggregate_matmul(

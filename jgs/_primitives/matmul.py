@@ -56,7 +56,9 @@ class _Matmul(TreePrimitive[_Operands]):
 
     def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
         edges, x, _, kernel = operands
-        if isinstance(kernels, FusesMatmul) and (params["always"] or kernels.fusion_pays(edges, x, kernel)):
+        if isinstance(kernels, FusesMatmul) and (
+            params["always"] or kernels.fusion_pays(edges, x, kernel, params["precision"])
+        ):
             return [
                 kernels.aggregate_matmul(*operands, reduce=params["reduce"], precision=params["precision"])
             ]
