@@ -38,4 +38,4 @@ def optimised_text(function, *arguments):
 def count_edge_sorts(function, *arguments, num_edges):
     """In the optimised HLO. Sorts of shorter arrays, such as a Graph's rows by length, do not count."""
     sorts = [line for line in optimised_text(function, *arguments).splitlines() if re.search(_SORT, line)]
-    return sum(max(map(int, re.findall(r"s32\[(?:\d+,)*(\d+)\]", line))) >= num_edges for line in sorts)
+    return sum(max(map(int, re.findall(r"[su]\d+\[(?:\d+,)*(\d+)\]", line))) >= num_edges for line in sorts)

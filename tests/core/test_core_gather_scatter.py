@@ -8,6 +8,7 @@ import numpy as np
 import programs
 import pytest
 import sample_graphs
+import scatter_backends
 from numpy.testing import assert_array_equal
 from operations import (
     OPERATIONS,
@@ -25,16 +26,13 @@ pytestmark = [pytest.mark.usefixtures("strict_promotion"), pytest.mark.thorough_
 
 GRAPH = sample_graphs.small()
 
-
-@pytest.fixture
-def backend(backend):
-    if backend == "cpu":
-        pytest.skip("backend='cpu' has no scatter kernels")
-    return backend
+backend = scatter_backends.backend
 
 
 @each_operation(thorough="scatter-sum-EH scatter-max")
 def test_results_and_gradients_on_hubs(op, backend):
+    if scatter_backends.triton_is_interpreted():
+        pytest.skip("too many programs for Triton's interpreter")
     check_gradients(op, sample_graphs.large_family(backend), backend, slack=4)
 
 
@@ -64,6 +62,11 @@ def test_per_example_gradients_over_graphs(op, backend):
         ("max", np.float32, [1, np.nan, 2], np.nan),
         ("min", np.float32, [1, -np.nan, -2], np.nan),
         ("min", np.float32, [np.inf], np.inf),
+        ("max", np.float32, [-np.inf, -np.inf], -np.inf),
+        ("max", np.float32, [1, -np.nan], np.nan),
+        ("min", np.float16, [-1, np.nan], np.nan),
+        ("max", np.int32, [-(2**31)], -(2**31)),
+        ("min", np.int32, [5, -1, 2**31 - 1], -1),
         ("mean", np.float32, [], 0),
         ("sum", jnp.bfloat16, [1] * 3000, 3008),
         ("mean", np.float16, [40000, 40000], 40000),
@@ -79,11 +82,23 @@ def test_awkward_inputs(reduce, dtype, x, expected, backend):
     assert_array_equal(np.asarray(out, float), [expected, 0])
 
 
+@each_operation(thorough="scatter-min-E")
+def test_float64(op, backend):
+    with jax.enable_x64():
+        check_gradients(op, {"small": GRAPH}, backend, dtype=np.float64)
+
+
+@each_operation(thorough="scatter-sum-E")
+def test_several_slabs_and_several_tiles_to_a_program(op, backend, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.scatter_plan._MANY_TILES", 1)
+    check_gradients(op, {"small": sample_graphs.small(size=(7, 6, 70))}, backend, sizes={"H": 2, "D": 22})
+
+
 def test_the_named_back_end_runs_and_nothing_is_sorted(backend):
     op = OPERATIONS["scatter-sum"]
     arrays, cotangent = op.draw(GRAPH)
     text = programs.lowered_text(with_gradients(op.bind(GRAPH, backend)), arrays, GRAPH.index, cotangent)
-    programs.assert_ran(text, backend)
+    scatter_backends.assert_runs("scatter", backend, op.bind(GRAPH, backend), arrays, GRAPH.index)
     assert "stablehlo.sort" not in text and "jgs_cpu_order" not in text
 
 

@@ -45,20 +45,18 @@ def test_what_saves_sorts():
     assert count_sorts(lambda x, edges: jgs.gather(x, edges[0]), X, SQUARE.index) == 0
 
 
-def promised(x, edges):
-    return jgs.gather_segment_reduce(x, edges, sorted=True).sum()
+def test_a_promise_of_order_saves_one_sort(backend, monkeypatch, request):
+    if backend == "cpu":
+        reason = "with the C++ library, row bounds are found by its counting sort"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    else:
+        monkeypatch.setattr(cpu_library, "problem", lambda: "hidden, so that XLA sorts as it does on a GPU")
 
+    def promised(x, edges):
+        return jgs.gather_segment_reduce(x, edges, sorted=True, backend=backend).sum()
 
-def test_a_promise_of_order_saves_the_sort_on_a_gpu():
-    for function, sorts in ((promised, 0), (jax.grad(promised), 1)):
-        text = programs.lowered_text(function, X, SQUARE.index, platform="cuda")
-        assert len(re.findall(r'stablehlo\.sort"?\(', text)) == sorts
-
-
-@pytest.mark.xfail(reason="the row bounds are found by the counting sort", raises=AssertionError, strict=True)
-def test_a_promise_of_order_saves_the_sort_on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert count_sorts(promised, X, SQUARE.index) == 0
+    assert count_sorts(promised, X, SQUARE.index) == 0
+    assert count_sorts(jax.value_and_grad(promised), X, SQUARE.index) <= 1
 
 
 def test_attention_layers_share_their_sorts():
