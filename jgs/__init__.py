@@ -7,6 +7,7 @@ from jgs._backends import available_backends
 from jgs._export import export_safety_checks
 from jgs._fuse import FusionReport, FusionSite, fuse, fusion_report
 from jgs._graph import Graph, check_edges, prepare
+from jgs._ops.arrays import scatter, scatter_add, take_along_axis
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
 from jgs._ops.matmul import gather_segment_matmul
 from jgs._ops.message_passing import edge_dot, gather_scatter, gather_segment_reduce
@@ -40,12 +41,15 @@ __all__ = [
     "gather_segment_reduce",
     "gatv2_attention",
     "prepare",
+    "scatter",
+    "scatter_add",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_reduce",
     "segment_softmax",
     "segment_sum",
+    "take_along_axis",
 ]
 
 # Imported on first use, since some need packages that are optional or slow to load.

@@ -1,0 +1,53 @@
+"""Tile sizes of the atomic and the array kernels, shared by the Pallas and the Triton route."""
+
+import dataclasses
+
+from pallas_kernels.plan import CACHE_LINE, WARP, WIDEST_LOAD, Tiling, next_power_of_two
+
+_WARPS = 4
+# Slabs one cache line wide pay only while a slab stays in the L2 cache, which has 40 MB or more since Ampere.
+# Beyond that, wider ones read the indices less often and longer stretches of memory.
+_L2_BYTES = 40 * 2**20
+_WIDE_SLAB_BYTES = 4 * CACHE_LINE
+# Tiles to a program, whose loads overlap, once there are enough tiles to fill a large GPU several times over.
+_UNROLL, _MANY_TILES = 4, 8192
+
+_TAKE_ELEMENTS = 1024  # 8 to a thread
+# The longest axis that `take` holds in registers, and the most elements read for each one that is taken.
+_LONGEST_LOCAL_AXIS, _MOST_READ_PER_TAKEN = 128, 4
+
+
+def for_atomics(
+    num_nodes: int, num_edges: int, heads: int, width: int, itemsize: int, *, packs: bool
+) -> Tiling:
+    """A tile in which each thread has one atomic instruction. `packs` says that one can cover 16 bytes.
+
+    Any larger tile would be laid out for wide loads, and neighbouring threads' scalar atomics would no
+    longer fall into the same sector of the cache.
+    """
+    slab = (CACHE_LINE if num_nodes * CACHE_LINE <= _L2_BYTES else _WIDE_SLAB_BYTES) // itemsize
+    tile_width = min(next_power_of_two(width), slab)
+    tile_heads = min(next_power_of_two(heads), slab // tile_width)
+    vector = min(WIDEST_LOAD // itemsize, width & -width) if packs else 1
+    elements = _WARPS * WARP * vector
+    unroll = _UNROLL if num_edges * heads * width >= _MANY_TILES * elements else 1
+    return Tiling(elements // (tile_heads * tile_width), tile_heads, tile_width, _WARPS, unroll)
+
+
+@dataclasses.dataclass(frozen=True)
+class TakePlan:
+    """The tile of a result `[outer, taken, inner]`, as `lanes`, `heads` and `width`."""
+
+    tiling: Tiling
+    held: int  # the length of the tile that holds the source's whole axis; 0 where elements are loaded singly
+
+
+def for_take(outer: int, length: int, taken: int, inner: int, *, may_hold: bool) -> TakePlan:
+    """For `taken` places on an axis of `length`. `may_hold` says that the kernel can gather within a tile."""
+    holds = may_hold and 1 < length <= min(_LONGEST_LOCAL_AXIS, _MOST_READ_PER_TAKEN * taken)
+    held = next_power_of_two(length) if holds else 0
+    width = min(next_power_of_two(inner), WARP if holds else _WARPS * WARP)
+    elements = max(_TAKE_ELEMENTS, held * (width if inner > 1 else WARP))
+    places = min(next_power_of_two(taken), elements // width)
+    lanes = min(next_power_of_two(outer), elements // (max(places, held) * width))
+    return TakePlan(Tiling(lanes, places, width, _WARPS, unroll=1), held)
