@@ -23,7 +23,7 @@ SETTINGS = {
     "gat": (0.005, 5e-4, 1000),
     "appnp": (0.01, 5e-3, 1000),
 }
-PATIENCE = 100  # epochs without a lower validation loss, after which training stops
+PATIENCE = 100  # epochs without a better validation loss or accuracy, after which training stops
 
 
 class Model(nnx.Module):
@@ -58,24 +58,27 @@ def loss_of(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 @nnx.jit
-def run_epoch(model: Model, optimizer: nnx.Optimizer, task: tuple) -> tuple[jax.Array, jax.Array]:
-    """One update. Returns the validation loss and the test accuracy after it."""
+def run_epoch(model: Model, optimizer: nnx.Optimizer, task: tuple) -> tuple[jax.Array, ...]:
+    """One update, then the validation loss, and the validation and test accuracies in percent."""
     x, graph, labels, train_mask, val_mask, test_mask = task
     optimizer.update(model, nnx.grad(lambda model: loss_of(model(x, graph), labels, train_mask))(model))
     logits = nnx.view(model, deterministic=True)(x, graph)
-    return loss_of(logits, labels, val_mask), jnp.mean(logits.argmax(1) == labels, where=test_mask)
+    right = 100.0 * (logits.argmax(1) == labels)
+    return loss_of(logits, labels, val_mask), right.mean(where=val_mask), right.mean(where=test_mask)
 
 
 def train(model: Model, optimizer: nnx.Optimizer, task: tuple, epochs: int) -> float:
-    """Returns the test accuracy, in percent, at the epoch with the lowest validation loss."""
-    best_loss, best_epoch, chosen = np.inf, 0, np.nan
+    """The test accuracy at the last epoch whose validation loss and accuracy were both the best yet."""
+    best_loss, best_accuracy, last_record, chosen = np.inf, 0.0, 0, np.nan
     for epoch in range(1, epochs + 1):
-        loss, accuracy = map(float, run_epoch(model, optimizer, task))
-        if loss < best_loss:
-            best_loss, best_epoch, chosen = loss, epoch, 100 * accuracy
+        loss, accuracy, test_accuracy = map(float, run_epoch(model, optimizer, task))
+        if loss <= best_loss and accuracy >= best_accuracy:
+            chosen = test_accuracy
+        if loss <= best_loss or accuracy >= best_accuracy:
+            best_loss, best_accuracy, last_record = min(loss, best_loss), max(accuracy, best_accuracy), epoch
         if epoch % 100 == 0:
-            print(f"  epoch {epoch}: validation loss {loss:.3f}", flush=True)
-        if epoch - best_epoch >= PATIENCE:
+            print(f"  epoch {epoch}: validation loss {loss:.3f}, accuracy {accuracy:.1f}", flush=True)
+        if epoch - last_record >= PATIENCE:
             break
     return chosen
 
@@ -103,8 +106,10 @@ def main(argv: list[str] | None = None) -> None:
     if any(part is None for part in (data.x, data.y, *masks)):
         parser.error(f"{args.dataset} lacks features, labels or a split")
 
-    x = data.x / np.maximum(np.abs(data.x).sum(1, keepdims=True), 1e-12)
-    stored = BCOO((x[x != 0].astype(np.float32), np.argwhere(x)), shape=x.shape)
+    x = np.asarray(data.x)
+    if x.min() >= 0:  # word counts become frequencies
+        x = x / np.maximum(x.sum(1, keepdims=True), 1e-12)
+    stored = BCOO((jnp.asarray(x[x != 0], jnp.float32), jnp.asarray(np.argwhere(x))), shape=x.shape)
     task = jax.device_put((stored, jgs.prepare(data.edge_index, data.num_nodes), data.y, *masks))
 
     def decays(params: nnx.State) -> nnx.State:  # GAT's paper decays every layer, the others the first
@@ -115,7 +120,7 @@ def main(argv: list[str] | None = None) -> None:
     options = {"method": args.method, "backend": args.backend}
     accuracies = []
     for seed in range(args.seeds):
-        model = Model(args.model, x.shape[1], int(data.y.max()) + 1, nnx.Rngs(seed), **options)
+        model = Model(args.model, x.shape[1], int(np.asarray(data.y).max()) + 1, nnx.Rngs(seed), **options)
         accuracies.append(train(model, nnx.Optimizer(model, adam, wrt=nnx.Param), task, epochs))
         print(f"seed {seed}: test accuracy {accuracies[-1]:.1f}", flush=True)
     mean, deviation = np.mean(accuracies), np.std(accuracies)

@@ -75,9 +75,12 @@ class _Module(base.Layer, linen.Module):
         return self._run(parameters, source, destination, edge_index, edge_data, dropout)
 
 
-class _ModuleWithDropout(_Module):
-    deterministic: bool | None = dataclasses.field(default=None, kw_only=True)
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _Mode:
+    deterministic: bool | None = None
 
+
+class _ModuleWithDropout(_Mode, _Module):
     @linen.nowrap
     def _active_dropout(self, deterministic: bool | None) -> base.Dropout:
         if not self.dropout or linen.merge_param("deterministic", self.deterministic, deterministic):

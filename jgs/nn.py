@@ -12,7 +12,9 @@ Those with kernels also take Flax's `use_bias`, `kernel_init`, `bias_init`, `par
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
+from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -66,7 +68,8 @@ class _Module(base.Layer, nnx.Module):
             group, _, name = path.rpartition("/")
             if group and not hasattr(self, group):
                 setattr(self, group, nnx.Dict())
-            value = self._initial_value(path, None if rngs is None else rngs.params(), shape)
+            key: Any = None if rngs is None else rngs.params()  # GIN's epsilon needs none
+            value = self._initial_value(path, key, shape)
             setattr(getattr(self, group) if group else self, name, nnx.Param(value))
 
     def _call(
@@ -83,7 +86,7 @@ class _Module(base.Layer, nnx.Module):
                 f"x has {given[:2] if given.paired else given.source} features, but the layer was built with "
                 f"in_features={declared[:2] if declared.paired else declared.source}."
             )
-        parameters = {path: functools.reduce(getattr, path.split("/"), self)[...] for path in self._paths}
+        parameters = {path: operator.attrgetter(path.replace("/", "."))(self)[...] for path in self._paths}
         return self._run(parameters, source, destination, edge_index, edge_data, dropout)
 
     def _active_dropout(self, deterministic: bool | None, rngs: _Keys) -> base.Dropout:
@@ -105,7 +108,7 @@ class _Sized:
     rngs: dataclasses.InitVar[nnx.Rngs]
 
 
-class _ModuleWithKernels(_Module):
+class _ModuleWithKernels(base.LayerWithKernels, _Module):
     in_features: int | tuple[int, int]
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
@@ -116,10 +119,12 @@ class _ModuleWithKernels(_Module):
         del self.kernel_init, self.bias_init
 
     def _declared_widths(self) -> base.Widths:
-        given = self.in_features
+        given: Any = self.in_features
         paired = self._takes_pairs and isinstance(given, tuple) and len(given) == 2
-        source, destination = given if paired else (given, given)  # type: ignore[misc]
-        return base.Widths(*(_indices.as_count(n, "in_features") for n in (source, destination)), paired)
+        source, destination = (
+            _indices.as_count(n, "in_features") for n in (given if paired else [given] * 2)
+        )
+        return base.Widths(source, destination, paired)
 
 
 class _AttentionModule(_ModuleWithKernels):
