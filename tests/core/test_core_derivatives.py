@@ -44,7 +44,7 @@ def test_jvp(op, backend):
     assert_close(forward(arrays, tangents, GRAPH.index), (op.expected(arrays, GRAPH)[0], tangent))
 
 
-@each_operation("max-E", thorough="mean-EH segment-min softmax edge_dot gatv2-all dot", exhaustive=True)
+@each_operation("max-E dot", thorough="mean-EH segment-min softmax edge_dot gatv2-all", exhaustive=True)
 def test_gradient_of_gradient(op, backend):
     (arrays, _), (tangents, _) = op.draw(GRAPH, 0), op.draw(GRAPH, 1)
     gradients = jax.grad(half_square(op, backend))
@@ -56,7 +56,7 @@ def test_gradient_of_gradient(op, backend):
     assert_close(second(arrays, tangents, GRAPH.index), hessian_times(op, arrays, tangents))
 
 
-@each_operation(thorough="sum-E min-EH gat", exhaustive=True)
+@each_operation("sum-E", thorough="min-EH gat", exhaustive=True)
 def test_hessian(op, backend):
     (arrays, _), (tangents, _) = (op.draw(GRAPH, seed, H=2, D=3, K=2) for seed in (0, 1))
     hessian = widen(jax.jit(jax.hessian(half_square(op, backend)))(arrays, GRAPH.index))

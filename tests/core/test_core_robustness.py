@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("strict_promotion")
 SKEWED = sample_graphs.skewed()
 
 
-@each_operation(thorough="sum-E segment-mean softmax gather gatv2-all")
+@each_operation("segment-mean", thorough="sum-E softmax gather gatv2-all")
 def test_ten_runs_give_the_same_bits(op, backend):
     if backend == "xla" and jax.default_backend() != "cpu":
         pytest.skip("XLA's scatter on a GPU is not deterministic")
