@@ -14,10 +14,20 @@ _REGISTRY = {
     "cpu": "cpu",
     "pallas": "pallas:COMPILED",
     "pallas_interpret": "pallas:INTERPRETED",
+    "triton": "triton",
 }
 
 # What `auto` tries on each platform, in order, before it settles for XLA.
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("pallas",)}
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("pallas", "triton")}
+
+# The same on "cuda" for the operations that need no ordering of edges. Name a back end here only where
+# `bench/run.py --suite scatter arrays` measures it faster than XLA. Elsewhere XLA runs them, in silence.
+_PREFERRED_UNORDERED: dict[str, tuple[str, ...]] = {
+    "gather_scatter": (),
+    "scatter_add": (),
+    "scatter": (),  # finds each place's last update, which is then read by "take_along_axis"
+    "take_along_axis": (),
+}
 
 
 def names() -> tuple[str, ...]:
@@ -42,14 +52,17 @@ def check_name(name: object, *, atomic: bool = False) -> None:
         )
 
 
-def select(name: str, platform: str, *, atomic: bool = False) -> Backend:
+def select(name: str, platform: str, *, atomic: bool = False, operation: str = "gather_scatter") -> Backend:
     """The back end that runs on `platform`, which is known only once the program is lowered."""
     if name != "auto":
         if reason := load(name).unavailable(platform):
             raise RuntimeError(f"backend={name!r} cannot run on {platform}: {reason}")
         return load(name)
+    if atomic:
+        candidates = _PREFERRED_UNORDERED[operation] if platform == "cuda" else ()
+        return load(next((each for each in candidates if not load(each).unavailable(platform)), "xla"))
     reasons = []
-    for candidate in () if atomic else _PREFERRED.get(platform, ()):
+    for candidate in _PREFERRED.get(platform, ()):
         if not (reason := load(candidate).unavailable(platform)):
             return load(candidate)
         reasons.append(f"{candidate}: {reason}")

@@ -77,7 +77,8 @@ class _Bounds(_Order):
     def choose(self, platform: str, operands: _Ends, **params: Any) -> Backend:
         # XLA makes a launch of nearly every step of a binary search.
         if platform == "cuda" and operands.rows.ndim == 1 and params["num_rows"] and operands.rows.size:
-            return _backends.load("xla" if _backends.load("pallas").unavailable(platform) else "pallas")
+            candidates = map(_backends.load, ("pallas", "triton", "xla"))
+            return next(kernels for kernels in candidates if not kernels.unavailable(platform))
         return super().choose(platform, operands, **params)
 
     def run(self, kernels: Backend, operands: _Ends, **params: Any) -> Sequence[Array]:

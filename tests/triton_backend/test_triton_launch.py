@@ -33,21 +33,12 @@ def example(x, extra=None, count=None):
     )
 
 
-@pytest.fixture(params=[pytest.param("interpreter", marks=needs_interpreter), "gpu"])
-def machine(request):
-    if request.param == "interpreter":
-        with interpreted():
-            yield
-    elif jax.default_backend() == "gpu":
-        yield
-    else:
-        pytest.skip("needs an NVIDIA GPU")
-
-
+@needs_interpreter
 @pytest.mark.parametrize(("size", "has_extra"), [(5, True), (5, False), (1, False)])
-def test_none_integers_and_aliases(machine, size, has_extra):
+def test_none_integers_and_aliases(size, has_extra):
     x = jnp.arange(1, size + 1, dtype=jnp.bfloat16)
-    doubled, total = example(x, x if has_extra else None)
+    with interpreted():
+        doubled, total = jax.block_until_ready(example(x, x if has_extra else None))
     expected = np.arange(1, size + 1) * (1 + has_extra)
     assert doubled.tolist() == (2 * expected).tolist()
     assert total.tolist() == [100 + expected.sum()]

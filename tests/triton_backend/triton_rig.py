@@ -6,7 +6,7 @@ build of each kernel that `function` launches. Both also work on code that calls
 
 import contextlib
 import functools
-import importlib.util
+import tempfile
 import threading
 import types
 from unittest import mock
@@ -35,8 +35,7 @@ _language_lock = threading.Lock()
 def _instead_of_jax_triton(run):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(launch, "_run", run))
-        if importlib.util.find_spec("jgs._backends.triton"):
-            stack.enter_context(mock.patch("jgs._backends.triton.unavailable", lambda platform: None))
+        stack.enter_context(mock.patch("jgs._backends.triton.unavailable", lambda platform: None))
         stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
         jax.clear_caches()
         stack.callback(jax.clear_caches)
@@ -110,7 +109,8 @@ def _compile(call, args):
     }
     constants = {name: 1 for name, kind in signature.items() if kind == "constexpr"} | dict(call.constexprs)
     signature |= dict.fromkeys(constants, "constexpr")
-    with _language_lock:
+    with _language_lock, tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = cache
         return triton.compile(
             triton.compiler.ASTSource(call.kernel, signature, constants, aligned),
             target=GPUTarget("cuda", 90, 32),

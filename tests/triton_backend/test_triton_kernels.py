@@ -1,0 +1,136 @@
+"""The Triton SpMM, SDDMM and row bounds: their values in Triton's interpreter, and their builds for sm_90.
+
+On a GPU, the core suite runs them as well.
+"""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sample_graphs
+from operations import OPERATIONS, check_gradients, with_gradients
+from triton_rig import compiled, interpreted, needs_interpreter
+
+import jgs
+from jgs._backends import triton as backend
+
+SMALL = sample_graphs.small()
+# Whole rows, an empty one, cut ones, and a hub of more than 32 pieces.
+HUB = sample_graphs.with_rows([0, 1060, 3, 65, 32, 33], size=(41, 6, 1201))
+CUT = sample_graphs.with_rows([0, 70, 3, 0, 33, 1], size=(7, 6, 121))
+NARROW = {"H": 1, "D": 2}  # many rows to a program, which keeps the interpreter quick
+
+
+@pytest.fixture
+def ran():
+    with interpreted() as names:
+        yield names
+
+
+def reduce(x, graph, how, **options):
+    return jgs.gather_segment_reduce(
+        x, graph.index, how, num_segments=graph.num_destinations, backend="triton", **options
+    )
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    ("name", "graph", "options", "kernels"),
+    [
+        ("max-E", HUB, {"sizes": NARROW, "prepared": True}, "spmm_max spmm_max_merge sddmm"),
+        ("mean", HUB.T, {"sizes": NARROW, "dtype": jnp.bfloat16}, "spmm_mean spmm_sum_merge"),
+        ("min-EH", SMALL, {"sizes": {"H": 3, "D": 3}, "dtype": np.float64}, "spmm_min spmm_sum sddmm"),
+        ("sum-EHD", CUT, {"sizes": NARROW, "dtype": np.float16}, "spmm_sum_merge sddmm"),
+        ("segment-min", CUT, {"sizes": NARROW}, "spmm_min_merge"),
+        ("edge_dot", SMALL, {"sizes": {"H": 2, "D": 136}}, "sddmm spmm_sum"),
+        ("gat", SMALL, {"sizes": NARROW}, "spmm_max spmm_sum sddmm"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_values_and_gradients(ran, name, graph, options, kernels):
+    with jax.enable_x64(options.get("dtype") == np.float64):
+        check_gradients(OPERATIONS[name], {name: graph}, "triton", **options)
+    assert {f"jgs_triton_{kernel}" for kernel in kernels.split()} <= set(ran)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("how", "dtype"), [("sum", "int64"), ("max", "uint32"), ("min", "uint64")])
+def test_integers_keep_every_bit(ran, how, dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, (7, 2), dtype)
+    rows = [x[CUT.senders[CUT.exists & (CUT.receivers == row)]] for row in range(6)]
+    expected = [getattr(row, how)(0).tolist() if len(row) else [0, 0] for row in rows]
+    with jax.enable_x64():
+        assert reduce(x, CUT, how).tolist() == expected
+    assert f"jgs_triton_spmm_{how}_merge" in ran
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("how", "dtype"), [("max", "float32"), ("min", "float64")])
+def test_nan_wins_in_whole_rows_cut_rows_and_hubs(ran, how, dtype):
+    lengths = [3, 40, 1030, 0]
+    data = np.full((sum(lengths), 2), np.inf, dtype)
+    data[[1, 20, 500], 0] = np.nan
+    with jax.enable_x64(dtype == "float64"):
+        ids = np.repeat(np.arange(4), lengths)
+        out = jgs.segment_reduce(data, ids, 4, how, empty_value=-7, backend="triton")
+    np.testing.assert_array_equal(out, [[np.nan, np.inf]] * 3 + [[-7, -7]])
+    assert f"jgs_triton_spmm_{how}_merge" in ran
+
+
+@needs_interpreter
+def test_a_false_promise_gives_nan(ran):
+    function = jax.jit(lambda x, edges: jgs.gather_segment_reduce(x, edges, sorted=True, backend="triton"))
+    x = np.float32([10, 20, 30])
+    assert function(x, np.array([[0, 1, 2], [0, 1, 1]])).tolist() == [10, 50, 0]
+    assert np.isnan(function(x, np.array([[0, 1, 2], [1, 0, 1]]))).all()
+    assert ran == ["jgs_triton_spmm_sum"] * 2
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    ("dtype", "lowest", "size"), [("uint8", 0, 256), ("int32", -1, 333), ("int32", 0, 1)]
+)
+def test_row_bounds(ran, dtype, lowest, size):
+    rows = np.sort(np.random.default_rng(0).integers(lowest, 141, size)).astype(dtype)
+    start, stop = backend.row_bounds(jnp.asarray(rows), 140)
+    assert start.tolist() == np.searchsorted(rows, np.arange(140), "left").tolist()
+    assert stop.tolist() == np.searchsorted(rows, np.arange(140), "right").tolist()
+
+
+def build(name, graph, dtype, **sizes):
+    op = OPERATIONS[name]
+    with jax.enable_x64(dtype == "float64"):
+        arrays, cotangent = op.draw(graph, dtype=jnp.dtype(dtype), **sizes)
+        return compiled(with_gradients(op.bind(graph, "triton")), arrays, graph.index, cotangent)
+
+
+def loop_of(ptx):
+    """The first loop that loads."""
+    loops = re.finditer(r"^(\$L__BB\w+):(?=(.*?)bra(?:\.uni)?\s+\1;)", ptx, re.MULTILINE | re.DOTALL)
+    return next(loop[2] for loop in loops if "ld.global" in loop[2])
+
+
+def test_the_walk_loads_16_bytes_at_once_and_shares_no_memory():
+    kernels = build("max-E", CUT, "float32", H=1, D=128)
+    assert {kernel.name for kernel in kernels} == {f"jgs_triton_{k}" for k in ("spmm", "spmm_merge", "sddmm")}
+    walks = [loop_of(kernel.asm["ptx"]) for kernel in kernels if kernel.name == "jgs_triton_spmm"]
+    for loop in walks:
+        assert len(re.findall(r"ld\.global\S*\.v4\.b32", loop)) >= 4
+        assert not re.search(r"\.shared|bar\.sync|atom\.", loop)
+    assert any("max.NaN.f32" in loop for loop in walks)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("mean-EH", "bfloat16"), ("segment-min", "float64")])
+def test_other_types_compile(name, dtype):
+    kernels = build(name, SMALL, dtype)
+    assert kernels and all(".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in kernels)
+
+
+def test_integers_and_row_bounds_compile():
+    kernels = compiled(lambda x: reduce(x, SMALL, "max"), np.ones((7, 4), np.uint32))
+    kernels += compiled(lambda rows: backend.row_bounds(rows, 9), np.ones(99, np.uint16))
+    assert [kernel.name for kernel in kernels] == ["jgs_triton_spmm", "jgs_triton_row_bounds"]
+    assert "max.u32" in kernels[0].asm["ptx"]
