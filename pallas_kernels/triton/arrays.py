@@ -44,7 +44,14 @@ def take(x: Array, indices: Array, *, may_hold: bool = True) -> Array:
 
 
 @triton.jit
-def _places(outer, middle, inner, HAS_OUTER: tl.constexpr, MIDDLE: tl.constexpr, INNER: tl.constexpr):
+def _places(
+    outer: tl.tensor,
+    middle: tl.tensor,
+    inner: tl.tensor,
+    HAS_OUTER: tl.constexpr,
+    MIDDLE: tl.constexpr,
+    INNER: tl.constexpr,
+) -> tl.tensor:
     """Offsets into `[outer or 1, MIDDLE, INNER]`, where axes of size 1 are broadcast."""
     rows = (outer.to(tl.int64) if HAS_OUTER else tl.zeros(outer.shape, tl.int64)) * MIDDLE + middle
     return rows * INNER + (inner if INNER > 1 else tl.zeros(inner.shape, tl.int32))
@@ -52,10 +59,10 @@ def _places(outer, middle, inner, HAS_OUTER: tl.constexpr, MIDDLE: tl.constexpr,
 
 @triton.jit
 def jgs_triton_take(
-    num_outer,
-    x,
-    indices,
-    out,
+    num_outer: tl.tensor,
+    x: tl.tensor,
+    indices: tl.tensor,
+    out: tl.tensor,
     LENGTH: tl.constexpr,
     TAKEN: tl.constexpr,
     INNER: tl.constexpr,

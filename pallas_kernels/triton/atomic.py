@@ -56,7 +56,15 @@ def scatter(
 
 
 @triton.jit
-def _load(array, at, live, heads, features, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+def _load(
+    array: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    heads: tl.tensor,
+    features: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     """A tile of `[rows, HEADS, WIDTH]`. A width of 1 is broadcast."""
     places = (at.to(tl.int64) * HEADS + heads) * WIDTH
     if WIDTH > 1:
@@ -66,18 +74,18 @@ def _load(array, at, live, heads, features, HEADS: tl.constexpr, WIDTH: tl.const
 
 @triton.jit
 def _message(
-    x,
-    weight,
-    node,
-    edge,
-    live,
-    heads,
-    features,
+    x: tl.tensor,
+    weight: tl.tensor,
+    node: tl.tensor,
+    edge: tl.tensor,
+    live: tl.tensor,
+    heads: tl.tensor,
+    features: tl.tensor,
     WIDE: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     WEIGHT_WIDTH: tl.constexpr,
-):
+) -> tl.tensor:
     """`x[node] * weight[edge]`, where a factor that is not given is 1."""
     term = tl.full(live.shape, 1, WIDE)
     if is_given(x):
@@ -89,7 +97,7 @@ def _message(
 
 
 @triton.jit
-def _key(term, KEY: tl.constexpr, COMBINE: tl.constexpr):
+def _key(term: tl.tensor, KEY: tl.constexpr, COMBINE: tl.constexpr) -> tl.tensor:
     """`pallas_kernels.keys.encode`."""
     key = term.to(KEY, bitcast=True)
     if term.dtype.is_floating():
@@ -101,17 +109,17 @@ def _key(term, KEY: tl.constexpr, COMBINE: tl.constexpr):
 
 @triton.jit
 def jgs_triton_scatter(
-    num_edges,
-    num_rows,
-    columns,
-    rows,
-    x,
-    weight,
-    winners_x,
-    winners_weight,
-    best,
-    start,
-    out,
+    num_edges: tl.tensor,
+    num_rows: tl.tensor,
+    columns: tl.tensor,
+    rows: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    winners_x: tl.tensor,
+    winners_weight: tl.tensor,
+    best: tl.tensor,
+    start: tl.tensor,
+    out: tl.tensor,
     COMBINE: tl.constexpr,
     FLIPPED: tl.constexpr,
     WIDE: tl.constexpr,
@@ -128,11 +136,12 @@ def jgs_triton_scatter(
     heads = (slab // WIDTH_BLOCKS * TILE_HEADS + tl.arange(0, TILE_HEADS))[None, :, None]
     features = (slab % WIDTH_BLOCKS * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, None, :]
 
-    fetched = ()
+    fetched: tl.tuple = ()
     for step in tl.static_range(UNROLL):
-        edge = ((tl.program_id(0) * UNROLL + step) * LANES + tl.arange(0, LANES))[:, None, None]
-        row = tl.load(rows + edge, edge < num_edges, -1)
-        column = tl.load(columns + edge, edge < num_edges, 0) if is_given(columns) else row
+        # Indices are read as vectors: as a tile, each would be loaded once for each feature of its thread.
+        at = (tl.program_id(0) * UNROLL + step) * LANES + tl.arange(0, LANES)
+        edge, row = at[:, None, None], tl.load(rows + at, at < num_edges, -1)[:, None, None]
+        column = tl.load(columns + at, at < num_edges, 0)[:, None, None] if is_given(columns) else row
         live = (row >= 0) & (row < num_rows) & (heads < HEADS)
         wanted = live & (features < WIDTH)
         target = out + (row.to(tl.int64) * HEADS + heads) * WIDTH + features

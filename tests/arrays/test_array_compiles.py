@@ -33,11 +33,11 @@ def test_pallas_lowers_for_a_gpu():
     assert all(f"jgs_{name}" in text for name in ("scatter_add", "scatter_max", "scatter_min", "take"))
 
 
-def triton_ptx(function, *arguments):
+def triton_code(function, *arguments, stage="ptx"):
     pytest.importorskip("triton")
     import triton_rig
 
-    return [kernel.asm["ptx"] for kernel in triton_rig.compiled(function, *arguments)]
+    return [kernel.asm[stage] for kernel in triton_rig.compiled(function, *arguments)]
 
 
 def atomics(ptx):
@@ -45,12 +45,12 @@ def atomics(ptx):
 
 
 def test_triton_compiles_for_sm_90_with_relaxed_atomics():
-    found = atomics("".join(triton_ptx(lambda *arrays: everything(*arrays, "triton"), *ARGUMENTS)))
+    found = atomics("".join(triton_code(lambda *arrays: everything(*arrays, "triton"), *ARGUMENTS)))
     assert found == {"relaxed.add.f32", "relaxed.add.u32", "relaxed.max.s32", "relaxed.min.u32"}
 
 
 def test_a_sum_in_triton_adds_four_floats_at_a_time():
-    [ptx] = triton_ptx(lambda x, edges: jgs.gather_scatter(x, edges, backend="triton"), features(100), EDGES)
+    [ptx] = triton_code(lambda x, edges: jgs.gather_scatter(x, edges, backend="triton"), features(100), EDGES)
     assert atomics(ptx) == {"relaxed.add.v4.f32"} and "st.shared" not in ptx
 
 
@@ -59,5 +59,5 @@ def test_triton_gathers_within_a_tile_where_the_axis_fits(length, is_local):
     def take(x, indices):
         return jgs.take_along_axis(x, indices, 1, backend="triton")
 
-    [ptx] = triton_ptx(take, features(length), features(32, dtype=np.int32))
-    assert bool(re.search(r"shfl\.sync|ld\.shared", ptx)) == is_local
+    [code] = triton_code(take, features(length), features(32, dtype=np.int32), stage="ttgir")
+    assert ("tt.gather" in code) == is_local
