@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from bench import sweeps
 from jgs import datasets
 
 # Where an array's rows live. A shared operand has one row, which every edge reads.
@@ -55,7 +56,10 @@ class HostGraph:
 
 
 def load(name: str) -> HostGraph:
-    dataset = datasets.load(name)
+    if point := sweeps.GRAPHS.get(name):
+        dataset = datasets.power_law(sweeps.EDGES // point.degree, sweeps.EDGES, point.hub)
+    else:
+        dataset = datasets.load(name)
     senders, receivers = dataset.edge_index
     if not len(senders):
         raise ValueError(f"{name} has no edges, so there is nothing to time.")

@@ -56,6 +56,9 @@ _MODEL = Op(_training_step, None, width=MODEL_WIDTH, lanes=False, tolerance=0.25
 OPS = {
     "reduce": Op(_aggregation, reference.reduce, REDUCTIONS),
     "raw": Op(_aggregation, reference.reduce, REDUCTIONS),
+    "gather_scatter": Op(_aggregation, reference.reduce, REDUCTIONS),
+    "sorted": Op(_aggregation, reference.reduce, REDUCTIONS),
+    "shuffled": Op(_aggregation, reference.reduce, REDUCTIONS),
     "closed_over": Op(_aggregation, reference.reduce, REDUCTIONS, times_compile=True),
     "weighted": Op(
         lambda case: (_aggregation(case)[0], Operand("edge"), _aggregation(case)[1]),

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from bench import report, results
+from bench import report, results, sweep_plot, sweeps
 from bench.results import Document, Record
 
 _COMPARISONS = (("plain JAX", ("jax",), "#9db4c8"), ("the fastest peer", None, "#1f5f99"))
@@ -41,9 +41,13 @@ def _speedups(document: Document, subject: str, records: list[Record]) -> Figure
 
 def draw(document: Document, stem: Path) -> list[Path]:
     """Writes one chart for each op that has peers. Cases beyond the core ones get their own."""
-    paths = []
+    paths = sweep_plot.draw(document, stem)
     for subject, records in report.by_subject(document).items():
-        records = [record for record in records if results.ratio(record)]
+        records = [
+            record
+            for record in records
+            if results.ratio(record) and record["case"]["op"] not in sweeps.ORDERS
+        ]
         charts = {subject: records}
         core = [record for record in records if results.case_of(record).is_core]
         if 0 < len(core) < len(records):

@@ -61,6 +61,8 @@ def _edge_shapes(form: Form, size: Size) -> Any:
     indices, row_start = _spec((size.edges,)), _spec((size.nodes + 1,))
     if form == "sorted":
         return Sorted(indices, indices, row_start)
+    if form == "pairs":
+        return _spec((2, size.edges))
     if form == "matrix":
         return Matrix(_spec((size.edges,), "float32"), indices, row_start)
     function, arguments = _arrange(form, size)
@@ -102,7 +104,9 @@ def arrange(form: Form, size: Size) -> Program:
 
 
 def contend(entry: Entry, size: Size) -> Program:
-    return Program(_contend, (entry, size))
+    """Graphs of one size share it."""
+    case = dataclasses.replace(entry.case, dataset="", op=contenders.find(entry).compiled_as or entry.case.op)
+    return Program(_contend, (dataclasses.replace(entry, case=case), size))
 
 
 def needed_by(entry: Entry, size: Size) -> list[Program]:
@@ -113,7 +117,7 @@ def needed_by(entry: Entry, size: Size) -> list[Program]:
         found.append(fill(ops.results(case)[0].shape(size), case.dtype))
     if not contender.eager:
         found += [read(result.shape(size), case.dtype) for result in ops.results(case)]
-        if contender.form not in ("sorted", "matrix"):
+        if contender.form not in ("sorted", "matrix", "pairs"):
             found.append(arrange(contender.form, size))
         if contender.form != "constant":
             found.append(contend(entry, size))

@@ -121,6 +121,25 @@ def target_table(document: Document, chosen: Iterable[targets.Target]) -> str:
     return table(["measure", "cases", "mean", "worst", "target", "verdict"], rows)
 
 
+def run_to_run(document: Document) -> list[str]:
+    """How far each contender's results move between runs, at worst, if any case was repeated."""
+    found = collections.defaultdict(list)
+    for record in document["cases"]:
+        for result in results.timed(record):
+            if result.get("run_to_run") is not None:
+                found[results.case_of(record).subject, result["name"]].append(result)
+    rows = [
+        [
+            *key,
+            f"{sum(result['distinct_results'] > 1 for result in own)}/{len(own)}",
+            f"{max(result['run_to_run'] for result in own):.1e}".replace("0.0e+00", "0"),
+        ]
+        for key, own in sorted(found.items())
+    ]
+    head = ["op", "contender", "cases whose bits vary", "largest relative difference"]
+    return ["### Differences between runs", table(head, rows)] if rows else []
+
+
 def losses(document: Document) -> list[str]:
     found = []
     for record in document["cases"]:
@@ -166,6 +185,7 @@ def markdown(document: Document) -> str:
         parts += ["### Targets", target_table(document, measured)]
     for subject, records in by_subject(document).items():
         parts += [f"### {subject}", _overview(document, records)]
+    parts += run_to_run(document)
     parts += ["### Losses", "\n".join(losses(document)) or "None."]
     parts += ["### Left out", "\n".join(left_out(document)) or "Nothing."]
     return "\n\n".join(parts)

@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import importlib
-import importlib.util
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench import checking, contenders, graphs, machine, ops, programs
+from bench import arrays, checking, contenders, graphs, machine, ops, programs
 from bench.cases import Case, Request
 from bench.compiling import Compiler, describe, is_out_of_memory
 from bench.contenders.base import Entry
@@ -39,6 +39,9 @@ class Runner:
         for request in requests:
             for entry in contenders.entries(request, self._platform):
                 self._repeats[entry] = max(self._repeats.get(entry, 0), request.repeats)
+        self._array_entries = [entry for entry in self._repeats if entry.case in arrays.PROBLEMS]
+        for entry in self._array_entries:
+            del self._repeats[entry]
         self._graphs: dict[str, graphs.HostGraph] = {}
         self.unreadable: dict[str, str] = {}  # datasets, with the reason
         self._expected: dict[Case, list[np.ndarray] | None] = {}
@@ -46,7 +49,7 @@ class Runner:
     def prepare(self) -> None:
         """Loads the graphs, compiles the programs and computes the references."""
         names = list(dict.fromkeys(entry.case.dataset for entry in self._repeats))
-        self._say(f"Loading {', '.join(names)}")
+        self._say(f"Loading {', '.join(names) or 'no graphs'}")
         with concurrent.futures.ThreadPoolExecutor(machine.cores()) as threads:
             for name, future in [(name, threads.submit(graphs.load, name)) for name in names]:
                 try:
@@ -68,11 +71,15 @@ class Runner:
                 if not self._obstacle(entry, compiled=False)
                 for program in programs.needed_by(entry, self._size(entry))
             )
-            self._compiler.compile_ahead(ahead, meanwhile=self._start_peers)
+            of_arrays = (program for entry in self._array_entries for program in arrays.needed_by(entry))
+            self._compiler.compile_ahead(itertools.chain(ahead, of_arrays), meanwhile=self._start_peers)
             self._expected = {case: future.result() for case, future in references.items()}
 
     def records(self) -> Iterator[Record]:
         """Yields each case once all its contenders have run."""
+        for case in dict.fromkeys(entry.case for entry in self._array_entries):
+            yield arrays.record([each for each in self._array_entries if each.case == case], self._compiler)
+            self._say(str(case))
         waiting = collections.Counter(entry.case for entry in self._entries)
         total, results, watched = len(waiting), {}, {}
         workspace, current = None, None
@@ -113,9 +120,8 @@ class Runner:
     def _obstacle(self, entry: Entry, compiled: bool) -> tuple[str, str] | None:
         """The status and the reason if the entry is not to run."""
         case, contender, size = entry.case, contenders.find(entry), self._size(entry)
-        for module in contender.needs:
-            if importlib.util.find_spec(module) is None:
-                return "missing", f"{module} is not installed"
+        if reason := contenders.missing(entry):
+            return "missing", reason
         if contender.eager and not compiled:
             return None
         on_torch = "torch" in contender.needs

@@ -5,12 +5,26 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from bench import contenders, results
+from bench import arrays, contenders, results, sweeps
 from bench.cases import CORE_WIDTHS, Case, Request, expand_datasets
 from bench.ops import REDUCTIONS, make_case
 from bench.results import Document, Record
 
-SUITES = ("sum", "ops", "attention", "matmul", "models", "fuse", "sweep", "bandwidth", "memory", "compile")
+SUITES = (
+    "sum",
+    "ops",
+    "attention",
+    "matmul",
+    "models",
+    "fuse",
+    "sweep",
+    "bandwidth",
+    "memory",
+    "compile",
+    "scatter",
+    "atomics",
+    "arrays",
+)
 
 # A ratio this close to its target meets it.
 _SLACK = 0.05
@@ -33,6 +47,7 @@ class Target:
     each: float | None = None  # the bound on every case
     at_most: bool = False
     repeats: int = 0
+    backends: tuple[str, ...] = ("auto",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +124,47 @@ def _speed(
     suite: str, title: str, cases: tuple[Case, ...], peers: tuple[str, ...] | None, **bounds: Any
 ) -> Target:
     return Target(suite, title, cases, peers, lambda document, record: results.ratio(record, peers), **bounds)
+
+
+def _backend_against(
+    suite: str, backend: str, cases: tuple[Case, ...], baseline: str, peers: tuple[str, ...], **bounds: Any
+) -> Target:
+    """A named back end against a peer, or against "jgs:xla"."""
+    return Target(
+        suite,
+        f"{cases[0].op} on {backend} / {baseline}",
+        cases,
+        peers,
+        lambda document, record: results.ratio(record, (baseline,), f"jgs:{backend}"),
+        backends=("xla", backend) if baseline == "jgs:xla" else (backend,),
+        **bounds,
+    )
+
+
+def _scatter_targets(platform: str) -> list[Target]:
+    """Those that tell where `auto` should take an atomic or an array kernel, and the study of atomics."""
+    found = []
+    for backward, peers in (
+        (False, ("jax", "atomic", "kernels")),
+        (True, ("jax", "atomic-xla", "atomic-triton")),
+    ):
+        cases = tuple(
+            make_case(order, point.dataset, point.feature, backward=backward)
+            for order in sweeps.ORDERS
+            for point in sweeps.POINTS
+        )
+        title = f"distinct results of the default in 5 runs, {'with gradient' if backward else 'forward'}"
+        found.append(
+            Target("atomics", title, cases, peers, _own("distinct_results"), each=1, at_most=True, repeats=5)
+        )
+    if platform == "cpu":
+        return found
+    core = _cases("gather_scatter", expand_datasets(["core"], platform), CORE_WIDTHS)
+    for backend in ("pallas", "triton"):
+        found.append(_backend_against("scatter", backend, core, "jax-scatter", ("jax",), mean=1.0))
+        for _, group in itertools.groupby(arrays.PROBLEMS, lambda case: case.op):
+            found.append(_backend_against("arrays", backend, tuple(group), "jgs:xla", ("kernels",), mean=1.0))
+    return found
 
 
 def all_targets(platform: str) -> list[Target]:
@@ -246,7 +302,7 @@ def all_targets(platform: str) -> list[Target]:
                 at_most=True,
             ),
         ]
-    return sorted(found, key=lambda target: SUITES.index(target.suite))
+    return sorted(found + _scatter_targets(platform), key=lambda target: SUITES.index(target.suite))
 
 
 def requests(chosen: Iterable[Target], platform: str) -> list[Request]:
@@ -257,7 +313,7 @@ def requests(chosen: Iterable[Target], platform: str) -> list[Request]:
         if target.measure is _gain_over_float32:
             cases.update(dataclasses.replace(case, dtype="float32") for case in target.cases)
     return [
-        Request(case, peers=target.peers, repeats=target.repeats)
+        Request(case, target.backends, target.peers, repeats=target.repeats)
         for target in all_targets(platform)
         for case in target.cases
         if case in cases
@@ -274,6 +330,8 @@ def evaluate(document: Document, target: Target) -> Outcome:
         if (value := target.measure(document, record)) is not None:
             values[case] = value
         settled = {r["name"] for r in record["results"] if r["status"] in ("ok", "does not fit")}
-        wanted = contenders.entries(Request(case, peers=target.peers), document["machine"]["platform"])
+        wanted = contenders.entries(
+            Request(case, target.backends, target.peers), document["machine"]["platform"]
+        )
         complete &= all(entry.name in settled for entry in wanted)
     return Outcome(target, values, complete)

@@ -33,6 +33,8 @@ class Workspace:
             if form == "matrix":
                 ones = jax.device_put(np.ones(self._size.edges, np.float32))
                 self._edges[form] = Matrix(ones, senders, row_start)
+            elif form == "pairs":
+                self._edges[form] = jax.device_put(np.stack([self._graph.senders, self._graph.receivers]))
             else:
                 self._edges[form] = self._compiler[programs.arrange(form, self._size)].call(
                     senders, receivers
@@ -62,9 +64,23 @@ class Workspace:
         if contender.group != "jgs":
             found.pop("kernels", None)
         if repeats and not contender.eager:
-            found["repeats"] = repeats
-            found["distinct_results"] = len({self._checksums(case, timed()) for _ in range(repeats)})
+            found |= self._compare_runs(case, timed, repeats)
         return found, watched
+
+    def _compare_runs(self, case: Case, call: Callable[[], Any], repeats: int) -> dict[str, Any]:
+        """All bits are compared, and the size of the differences is measured on the watched rows."""
+        checksums, rows = set(), []
+        for _ in range(repeats):
+            outputs = call()
+            checksums.add(self._checksums(case, outputs))
+            rows.append(self._watch(case, outputs, is_jgs=False))
+            del outputs
+        largest = max(checking.error(each, rows[0]) for each in rows)
+        return {
+            "repeats": repeats,
+            "distinct_results": len(checksums),
+            "run_to_run": largest if np.isfinite(largest) else None,
+        }
 
     def _bind_jax(self, entry: Entry, operands: tuple[Array, ...]) -> tuple[Any, Any, dict[str, Any]]:
         """The call, a maker of its argument for the check or for timing, and facts of the compilation."""

@@ -9,9 +9,9 @@ from jax import Array
 from bench.cases import Case
 
 # How a contender receives the edges. All but the last two are sorted by destination, at no cost to it.
-#   sorted: `Sorted`    matrix: `Matrix`    graph: a `jgs.Graph`
+#   sorted: `Sorted`    matrix: `Matrix`    graph: a `jgs.Graph`    pairs: a `[2, E]` array
 #   shuffled: a `[2, E]` array in random order    constant: the same, closed over
-Form = Literal["sorted", "matrix", "graph", "shuffled", "constant"]
+Form = Literal["sorted", "matrix", "graph", "pairs", "shuffled", "constant"]
 
 
 class Sorted(NamedTuple):
@@ -53,6 +53,8 @@ class Contender:
     slow_start: bool = False  # for an eager one that compiles: its first call overlaps JAX's compiling
     needs: tuple[str, ...] = ()  # modules without which it is listed as missing
     copies: float = 0  # arrays of E x F that it holds at once, to leave it out where they cannot fit
+    lacks: tuple[str, ...] = ()  # back ends that do not have the function
+    compiled_as: str | None = None  # another op for which the contender of this name has the same program
 
 
 @dataclasses.dataclass(frozen=True)

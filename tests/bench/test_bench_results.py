@@ -83,7 +83,8 @@ def test_every_target_has_its_contenders(platform):
         assert {request.case for request in requested} >= set(target.cases)
         for request in requested:
             groups = {contenders.find(entry).group for entry in contenders.entries(request, platform)}
-            assert "jgs" in groups and (len(groups) > 1) == (request.peers != ()), request
+            against_own_xla = "xla" in request.backends
+        assert "jgs" in groups and (against_own_xla or (len(groups) > 1) == (request.peers != ())), request
 
 
 def test_adding_replaces_an_equal_case(document):

@@ -1,0 +1,213 @@
+"""Triton kernels that exist only to be compared with jgs's. They sum float32, and have no gradient."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import Array
+
+from bench.contenders.base import Sorted
+from pallas_kernels import plan
+from pallas_kernels.triton.launch import launch
+
+_AHEAD = 4  # edges whose loads are issued before the first is used, as in jgs's kernels
+_CHUNK = 32  # consecutive edges that one lane of `edge_chunks` sums
+
+
+def _over_slabs(
+    kernel: Any,
+    count: int,
+    per_program: int | None,
+    tiling: plan.Tiling,
+    *arguments: Any,
+    out: Array,
+    **options: Any,
+) -> Array:
+    """Launches a program for each slab and each `per_program` of `count` things; by default one to a lane."""
+    width = out.shape[1]
+    return launch(
+        kernel,
+        *arguments,
+        out_shape=out,
+        grid=(triton.cdiv(count, per_program or tiling.lanes), triton.cdiv(width, tiling.width)),
+        num_warps=tiling.warps,
+        name=kernel.__name__,
+        WIDTH=width,
+        LANES=tiling.lanes,
+        SLAB=tiling.width,
+        AHEAD=_AHEAD,
+        **options,
+    )
+
+
+def _tiling(x: Array, warps: int, slab_bytes: int) -> plan.Tiling:
+    return plan.tiling(1, x.shape[1], x.dtype.itemsize, slab_bytes=slab_bytes, warps=warps, unroll=_AHEAD)
+
+
+def csr_row(edges: Sorted, x: Array) -> Array:
+    """One row to a program of one warp, whose lanes take turns along the row."""
+    tiling = _tiling(x, 1, plan.WARP * plan.WIDEST_LOAD)
+    return _over_slabs(bench_csr_row, len(x), 1, tiling, edges.row_start, edges.senders, x, out=x)
+
+
+def csr_rows(edges: Sorted, x: Array) -> Array:
+    """A row to each lane, with no balancing: a program runs as long as its longest row."""
+    arguments = len(x), edges.row_start, edges.senders, x
+    return _over_slabs(bench_csr_rows, len(x), None, _tiling(x, 4, plan.CACHE_LINE), *arguments, out=x)
+
+
+def edge_chunks(edges: Sorted, x: Array) -> Array:
+    """A chunk of sorted edges to each lane, with no row pointers. Only its first and last row are atomic."""
+    count = len(edges.senders)
+    return _over_slabs(
+        bench_edge_chunks,
+        triton.cdiv(count, _CHUNK),
+        None,
+        _tiling(x, 4, plan.CACHE_LINE),
+        *(count, edges.senders, edges.receivers, x, jnp.zeros_like(x)),
+        out=x,
+        input_output_aliases={4: 0},
+        CHUNK=_CHUNK,
+    )
+
+
+def serial_scatter_add(operand: Array, indices: Array, updates: Array) -> Array:
+    """One thread for each feature walks all the updates in order. Indices must be in range."""
+    return launch(
+        bench_serial_scatter_add,
+        *(len(indices), indices, updates, operand),
+        out_shape=jax.ShapeDtypeStruct(operand.shape, operand.dtype),
+        grid=triton.cdiv(operand.shape[1], plan.WARP),
+        num_warps=1,
+        name="bench_serial_scatter_add",
+        input_output_aliases={3: 0},
+        WIDTH=operand.shape[1],
+        SLAB=plan.WARP,
+    )
+
+
+@triton.jit
+def _rows(
+    array: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SLAB: tl.constexpr
+) -> tl.tuple:
+    """Pointers to this program's slab of `rows`, which is `[lanes]`, and their mask."""
+    features = (tl.program_id(1) * SLAB + tl.arange(0, SLAB))[None, :]
+    return array + rows[:, None].to(tl.int64) * WIDTH + features, live[:, None] & (features < WIDTH)
+
+
+@triton.jit
+def _gather(
+    x: tl.tensor,
+    senders: tl.tensor,
+    edge: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+    SLAB: tl.constexpr,
+) -> tl.tensor:
+    pointers, mask = _rows(x, tl.load(senders + edge, live, 0), live, WIDTH, SLAB)
+    return tl.load(pointers, mask, 0)
+
+
+@triton.jit
+def bench_csr_row(
+    row_start: tl.tensor,
+    senders: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    SLAB: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    first, stop = tl.load(row_start + row), tl.load(row_start + row + 1)
+    total = tl.zeros((LANES, SLAB), tl.float32)
+    while first < stop:
+        for step in tl.static_range(AHEAD):
+            edge = first + step * LANES + tl.arange(0, LANES)
+            total += _gather(x, senders, edge, edge < stop, WIDTH, SLAB)
+        first += AHEAD * LANES
+    pointers, mask = _rows(out, tl.full((1,), row, tl.int32), tl.full((1,), True, tl.int1), WIDTH, SLAB)
+    tl.store(pointers, tl.sum(total, 0, keep_dims=True), mask)
+
+
+@triton.jit
+def bench_csr_rows(
+    num_rows: tl.tensor,
+    row_start: tl.tensor,
+    senders: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    SLAB: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    first, stop = tl.load(row_start + row, row < num_rows, 0), tl.load(row_start + row + 1, row < num_rows, 0)
+    longest = tl.max(stop - first)
+    done = 0
+    total = tl.zeros((LANES, SLAB), tl.float32)
+    while done < longest:
+        for step in tl.static_range(AHEAD):
+            edge = first + done + step
+            total += _gather(x, senders, edge, edge < stop, WIDTH, SLAB)
+        done += AHEAD
+    pointers, mask = _rows(out, row, row < num_rows, WIDTH, SLAB)
+    tl.store(pointers, total, mask)
+
+
+@triton.jit
+def bench_edge_chunks(
+    num_edges: tl.tensor,
+    senders: tl.tensor,
+    receivers: tl.tensor,
+    x: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    SLAB: tl.constexpr,
+    AHEAD: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    first = (tl.program_id(0) * LANES + tl.arange(0, LANES)) * CHUNK
+    first_row = tl.load(receivers + first, first < num_edges, -1)
+    row = first_row
+    total = tl.zeros((LANES, SLAB), tl.float32)
+    for offset in range(0, CHUNK, AHEAD):
+        fetched: tl.tuple = ()
+        for step in tl.static_range(AHEAD):
+            edge = first + offset + step
+            live = edge < num_edges
+            pair = tl.load(receivers + edge, live, -1), _gather(x, senders, edge, live, WIDTH, SLAB)
+            fetched = fetched + (pair,)  # noqa: RUF005 (Triton has no unpacking)
+        for step in tl.static_range(AHEAD):
+            next_row, term = fetched[step]
+            ends = next_row != row
+            pointers, mask = _rows(out, row, ends & (row >= 0), WIDTH, SLAB)
+            tl.atomic_add(pointers, total, mask & (row == first_row)[:, None], sem="relaxed")
+            tl.store(pointers, total, mask & (row != first_row)[:, None])
+            total = tl.where(ends[:, None], 0, total) + term
+            row = next_row
+    last_pointers, last_mask = _rows(out, row, row >= 0, WIDTH, SLAB)
+    tl.atomic_add(last_pointers, total, last_mask, sem="relaxed")
+
+
+@triton.jit
+def bench_serial_scatter_add(
+    count: tl.tensor,
+    indices: tl.tensor,
+    updates: tl.tensor,
+    operand: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    SLAB: tl.constexpr,
+) -> None:
+    features = tl.program_id(0) * SLAB + tl.arange(0, SLAB)
+    live = features < WIDTH
+    for position in range(count):
+        target = out + tl.load(indices + position) * WIDTH + features
+        tl.store(target, tl.load(target, live) + tl.load(updates + position * WIDTH + features, live), live)

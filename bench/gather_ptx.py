@@ -1,0 +1,78 @@
+"""Prints what `tl.gather` becomes on sm_90 in each tile of the suite `arrays`. It needs Triton, but no GPU.
+
+Run it as `python -m bench.gather_ptx`.
+"""
+
+import collections
+import inspect
+import re
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bench import arrays, report
+from pallas_kernels.triton import arrays as kernels
+
+
+def _compile(shape: tuple[int, ...]) -> tuple[dict[str, Any], str]:
+    """The constants and the PTX of the kernel that `take` launches on float32 of this shape."""
+    with mock.patch.object(kernels, "launch") as launch:
+        kernels.take(*(jax.ShapeDtypeStruct(shape, dtype) for dtype in (np.float32, np.int32)))  # type: ignore[arg-type]
+    kernel, options = launch.call_args.args[0], launch.call_args.kwargs
+    constants = {name: value for name, value in options.items() if name.isupper()}
+    signature = dict(zip(kernel.arg_names, ("i32", "*fp32", "*i32", "*fp32"), strict=False))
+    aligned = {(place,): [["tt.divisibility", 16]] for place in (1, 2, 3)}
+    source = triton.compiler.ASTSource(
+        kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
+    )
+    built = triton.compile(
+        source,
+        GPUTarget("cuda", 90, 32),
+        {"num_warps": options["num_warps"], "num_stages": 1, "enable_fp_fusion": True},
+    )
+    return constants, built.asm["ptx"]
+
+
+def _instructions(ptx: str) -> collections.Counter[tuple[bool, str]]:
+    """Counts shuffles and shared-memory accesses, by whether they come from the line of `tl.gather`."""
+    lines, first = inspect.getsourcelines(kernels.jgs_triton_take.fn)
+    gather_line = first + next(number for number, line in enumerate(lines) if "tl.gather(" in line)
+    counts: collections.Counter[tuple[bool, str]] = collections.Counter()
+    in_gather = False
+    for line in ptx.splitlines():
+        if location := re.match(r"\s*\.loc\s+\d+\s+(\d+)", line):
+            in_gather = int(location[1]) == gather_line
+        elif "shfl.sync" in line:
+            counts[in_gather, "shuffle"] += 1
+        elif re.search(r"\b(ld|st)(\.shared|matrix)", line):
+            counts[in_gather, "shared"] += 1
+    return counts
+
+
+def table() -> str:
+    rows = []
+    for side in arrays.TILE_SIDES:
+        for axis in (0, 1):
+            constants, ptx = _compile(arrays.tile_problem(side, axis).array)
+            outer, held, inner = (constants[name] for name in ("TILE_OUTER", "HELD", "TILE_INNER"))
+            counts = _instructions(ptx)
+            rows.append(
+                [
+                    f"{side} x {side}",
+                    str(axis),
+                    f"{outer * held} x {inner}" if axis == 0 else f"{outer} x {held}",
+                    "warp shuffles" if counts[True, "shuffle"] else "shared memory",
+                    str(counts[True, "shuffle"] + counts[False, "shuffle"]),
+                    str(counts[True, "shared"] + counts[False, "shared"]),
+                ]
+            )
+    head = ["array", "axis", "tile of a program", "`tl.gather` uses", "shuffles", "shared loads and stores"]
+    return report.table(head, rows)
+
+
+if __name__ == "__main__":
+    print(f"Triton {triton.__version__}, sm_90, instructions of one thread\n\n{table()}")

@@ -1,0 +1,70 @@
+"""The charts of the suite `atomics`."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from bench import report, results, sweeps
+from bench.cases import Case
+from bench.results import Document
+
+# Labels, colours and line styles. Atomics are dashed.
+_METHODS = {
+    "jgs": ("gather_segment_reduce", "black", "o-"),
+    "jax-sorted": ("XLA, told that edges are sorted", "#999999", "s--"),
+    "atomic-xla": ("gather_scatter, xla", "#d55e00", "s--"),
+    "atomic-pallas": ("gather_scatter, pallas", "#e69f00", "^--"),
+    "atomic-triton": ("gather_scatter, triton", "#cc79a7", "v--"),
+    "edge-chunks": ("sorted edges, atomic chunk ends", "#009e73", "D--"),
+    "csr-row": ("CSR, one row to a program", "#0072b2", "^-"),
+    "csr-rows": ("CSR, several rows, no balancing", "#56b4e9", "v-"),
+}
+
+
+def _chart(document: Document, backward: bool) -> Figure | None:
+    """A row for each order of the edges, and a column for each sweep."""
+    records = {results.case_of(record): record for record in document["cases"]}
+    figure, lines = Figure(figsize=(10, 6.6), layout="constrained"), {}
+    grid = figure.subplots(len(sweeps.ORDERS), len(sweeps.SWEEPS), sharey=True)
+    for order, row in zip(sweeps.ORDERS, grid, strict=True):
+        row[0].set_ylabel(f"{order} edges")
+        for axes, (varied, points) in zip(row, sweeps.SWEEPS.items(), strict=True):
+            found = {}
+            for point in points:
+                if record := records.get(Case(order, point.dataset, point.feature, backward=backward)):
+                    places = point.degree, record["graph"]["largest_in_degree"], point.feature
+                    found[dict(zip(sweeps.SWEEPS, places, strict=True))[varied]] = record
+            for name, (label, color, style) in _METHODS.items():
+                times = {
+                    place: results.seconds(record, result)
+                    for place, record in found.items()
+                    if (result := results.named(record, name))
+                }
+                if times:
+                    [lines[label]] = axes.plot(list(times), list(times.values()), style, color=color, ms=4)
+            axes.set(xscale="log", yscale="log", xlabel=varied)
+            axes.set_xticks(list(found), [f"{place:,}" for place in found])
+            axes.xaxis.set_minor_locator(NullLocator())
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: report.duration(seconds)))
+            axes.grid(linewidth=0.3)
+    base, passes = sweeps.Point(), "with its gradient" if backward else "forward"
+    figure.suptitle(
+        f"Sum, {passes}: {report.hardware(document)}\nSynthetic graphs of {sweeps.EDGES:,} edges; where not "
+        f"varied, uniform degree {base.degree} and F = {base.feature}",
+        fontsize=10,
+    )
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False, fontsize=8)
+    return figure if lines else None
+
+
+def draw(document: Document, stem: Path) -> list[Path]:
+    paths = []
+    for name, backward in (("forward", False), ("backward", True)):
+        cases = map(results.case_of, document["cases"])
+        if any(case.op in sweeps.ORDERS and case.backward == backward for case in cases) and (
+            figure := _chart(document, backward)
+        ):
+            paths.append(stem.with_name(f"{stem.name}-atomics-{name}.png"))
+            figure.savefig(paths[-1], dpi=130)
+    return paths
