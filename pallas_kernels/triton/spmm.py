@@ -5,6 +5,9 @@ the loads of several edges in flight, and stores a row's result or a piece's car
 lane joins the carries of one cut row, and all lanes together join those of a hub.
 """
 
+# Tuples grow while Triton unrolls a loop, which mypy cannot follow.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import jax
 import numpy as np
 import triton
