@@ -70,7 +70,7 @@ def launch(
         constexprs,
     )
     with jax.named_scope(name):
-        return tree.unflatten(_run(call, [ABSENT if arg is None else arg for arg in args]))
+        return jax.tree.unflatten(tree, _run(call, [ABSENT if arg is None else arg for arg in args]))
 
 
 def _run(call: Launch, args: list[Any]) -> Sequence[jax.Array]:
