@@ -244,6 +244,7 @@ def all_targets(platform: str) -> list[Target]:
         halves = _cases("reduce", largest, [128], dtype="bfloat16")
         found += [
             _speed("sum", "reduce sum with gradient / plain JAX", gradients, plain, mean=2.5),
+            _backend_against("sum", "triton", sums, "jgs", (), mean=0.9),
             *(
                 _speed("attention", f"{cases[0].subject} / PyG", cases, ("pyg",), mean=15)
                 for cases in attention

@@ -5,7 +5,7 @@
 //   jgs_cpu_bucket_count  counts each bucket's edges in each chunk of the list
 //   jgs_cpu_bucket_fill   copies each chunk's edges to their buckets, in order
 //   jgs_cpu_order         sorts each bucket, which now fits the cache
-// The last bucket takes the padding.
+// The last bucket takes the padding. For a list that is sorted already, jgs_cpu_row_bounds finds its rows.
 #include <algorithm>
 
 #include "handler.h"
@@ -177,6 +177,31 @@ ffi::Future HandleOrder(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
   });
 }
 
+// Each bucket searches for its first row and scans from there. If the rows do not ascend after all, the
+// bounds mean nothing but still lie within the list.
+ffi::Future HandleBounds(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                         int64_t num_rows, int64_t shift) {
+  Buffers buffers(operands, results);
+  const Lists lists(buffers, num_rows, shift);
+  int32_t* start = Data<int32_t>(buffers.Result(), Type::kS32, lists.batch * num_rows, "start");
+  int32_t* stop = Data<int32_t>(buffers.Result(), Type::kS32, lists.batch * num_rows, "stop");
+  const int64_t buckets = lists.buckets - 1;
+  return RunTasks(pool, lists.Workers(pool), lists.batch * buckets, 0, [=](int64_t task, void*) {
+    const int64_t list = task / buckets, first_row = task % buckets << shift;
+    const int64_t last_row = std::min(first_row + (int64_t{1} << shift), num_rows);
+    const int32_t* rows = lists.rows + list * lists.num_edges;
+    int64_t position = 0;
+    for (int64_t stride = int64_t{1} << 30; stride > 0; stride /= 2) {
+      if (position + stride <= lists.num_edges && rows[position + stride - 1] < first_row) position += stride;
+    }
+    for (int64_t row = first_row; row < last_row; ++row) {
+      start[list * num_rows + row] = int32_t(position);
+      while (position < lists.num_edges && rows[position] == row) ++position;
+      stop[list * num_rows + row] = int32_t(position);
+    }
+  });
+}
+
 }  // namespace
 }  // namespace jgs
 
@@ -184,3 +209,4 @@ ffi::Future HandleOrder(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
 JGS_HANDLER(jgs_cpu_bucket_count, jgs::HandleCount, JGS_SORT_BINDING);
 JGS_HANDLER(jgs_cpu_bucket_fill, jgs::HandleFill, JGS_SORT_BINDING);
 JGS_HANDLER(jgs_cpu_order, jgs::HandleOrder, JGS_SORT_BINDING);
+JGS_HANDLER(jgs_cpu_row_bounds, jgs::HandleBounds, JGS_SORT_BINDING);

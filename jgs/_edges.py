@@ -24,7 +24,7 @@ class RawEdges:
     num_sources: int = static()
     num_destinations: int = static()
     sorted: bool = static()
-    ordered: bool = static()  # whether to build orderings at all
+    ordered: bool = static()  # whether to sort at all
     prepared: bool = static(default=False)  # whether the result is meant for many calls
 
     @property
@@ -43,11 +43,19 @@ def build(raw: RawEdges | Edges) -> Edges:
         senders = _in_range(given_senders, raw.num_sources)
         exists = (senders >= 0) & (receivers >= 0)
         senders, receivers = jnp.where(exists, senders, -1), jnp.where(exists, receivers, -1)
+    is_sorted = raw.sorted and raw.num_edges > 0
     if not raw.ordered:
-        return _unordered(senders, receivers, raw.num_sources, raw.num_destinations)
+        edges = _unordered(senders, receivers, raw.num_sources, raw.num_destinations)
+        if not is_sorted:
+            return edges
+        ordering, broken = _promised(destinations, senders, raw.num_destinations, plain=True)
+        in_degree = _degree(ordering, has_holes=senders is not None)
+        out_degree = None if edges.out_degree is None else jnp.where(broken, -1, edges.out_degree)
+        return dataclasses.replace(
+            edges, by_destination=ordering, in_degree=in_degree, out_degree=out_degree, promised=True
+        )
 
     by_source = None if senders is None else order(senders, receivers, raw.num_sources)
-    is_sorted = raw.sorted and raw.num_edges > 0
     if is_sorted:
         by_destination, broken = _promised(destinations, senders, raw.num_destinations)
         by_source = by_source and _spoil(by_source, broken)
@@ -99,12 +107,14 @@ def _unordered(senders: Array | None, receivers: Array, num_sources: int, num_de
     )
 
 
-def _promised(rows: Array, columns: Array | None, num_rows: int) -> tuple[Ordering, Array]:
+def _promised(
+    rows: Array, columns: Array | None, num_rows: int, *, plain: bool = False
+) -> tuple[Ordering, Array]:
     """The ordering of edges that are said to be sorted already, and whether that was false."""
     leading = lax.iota(jnp.int32, len(rows)) < lax.argmax(rows >= 0, 0, np.int32)
     rows = jnp.where((rows >= 0) | leading, rows, num_rows)
     broken = jnp.any(rows[1:] < rows[:-1])
-    return _spoil(Ordering(*row_bounds(rows, num_rows), rows, columns, None), broken), broken
+    return _spoil(Ordering(*row_bounds(rows, num_rows, plain=plain), rows, columns, None), broken), broken
 
 
 def _spoil(ordering: Ordering, broken: Array) -> Ordering:

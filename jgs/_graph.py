@@ -104,8 +104,8 @@ def prepare(
 
     Args:
         edge_index: a `[2, E]` integer array or PyTorch tensor (row 0 sources, row 1 destinations), a pair
-            `(senders, receivers)`, or a SciPy, `BCOO` or `BCSR` matrix. Each stored entry `[i, j]` of a matrix
-            is an edge from `i` to `j`, in the order of its COO form; the values are not read.
+            `(senders, receivers)`, or a SciPy, `BCOO` or `BCSR` matrix. A matrix's stored entry
+            `[i, j]` is an edge from `i` to `j`, in the order of its COO form; the values are not read.
         num_nodes: `n`, or `(sources, destinations)`. Optional for a matrix.
         sorted: promises that destinations never decrease, which saves one of the two sorts.
         axis_name: inside `shard_map`, the mesh axis, or axes, over which the edges of one graph are split.
@@ -173,8 +173,8 @@ def check_edges(
         first = bad[0]
         side = 0 if outside[0][first] else 1
         raise ValueError(
-            f"Edge {first} ({senders[first]} -> {receivers[first]}) has a {('source', 'destination')[side]} out "
-            f"of range for {counts[side]} nodes. {len(bad)} of {len(senders)} edges are out of range."
+            f"Edge {first} ({senders[first]} -> {receivers[first]}) has a {('source', 'destination')[side]} "
+            f"out of range for {counts[side]} nodes. {len(bad)} of {len(senders)} edges are out of range."
         )
 
 
@@ -220,7 +220,7 @@ def read_edges(
         num_sources,
         num_destinations,
         bool(sorted),
-        ordered=not atomic and (bool(sorted) or backend != "xla"),
+        ordered=not atomic and backend != "xla",
     )
 
 
@@ -253,7 +253,7 @@ def read_segments(
         num_segments = _indices.as_count(max(largest + 1, 0), "num_segments")
     if sorted and _indices.is_concrete(ids):
         _indices.check_sorted(np.asarray(ids), num_segments, name)
-    return RawEdges((None, ids), 0, num_segments, bool(sorted), ordered=bool(sorted) or backend != "xla")
+    return RawEdges((None, ids), 0, num_segments, bool(sorted), ordered=backend != "xla")
 
 
 def refuse_partitioned(edges: Any, name: str) -> None:

@@ -156,6 +156,11 @@ class AttentionInputs(NamedTuple):
     bias: Array | None  # [E, H, 1]
     scale: Array | None  # [E, H, 1]
 
+    @property
+    def messages(self) -> Array:
+        """The source operand that is summed, which has the result's H and D."""
+        return self.key if self.value is None else self.value
+
 
 class LogSumExp(NamedTuple):
     """Of a destination's scores, `[destinations, H, 1]`, in two terms: their sum could round `rest` away."""

@@ -47,7 +47,7 @@ def forward(
     runs: Runs, inputs: Any, score: ScoreFunction, *, dtype: np.dtype, plan: RowPlan, interpret: bool
 ) -> tuple[Array, Array, Array]:
     """The result `[destinations, H, D]`, and the log-sum-exp as the top score and the rest."""
-    heads, width = (inputs.key if inputs.value is None else inputs.value).shape[1:]
+    heads, width = inputs.messages.shape[1:]
 
     def begin(tile: Tile, refs: Any, outputs: Any, row: Index) -> EdgeTerm:
         held = _load(tile, refs, ("query",), row) | _load_att(tile, refs, row)
@@ -76,7 +76,7 @@ def forward(
         tile.store(outputs[2], row, jnp.where(total == 0, 0, jnp.log(total)))
 
     kernel = RowKernel(
-        "jgs_attention", SoftmaxSum(), dtype, [(heads, 1), (heads, 1), (heads, width)], begin, finish
+        "jgs_attention", SoftmaxSum(2), dtype, [(heads, 1), (heads, 1), (heads, width)], begin, finish
     )
     outputs = tuple(jax.ShapeDtypeStruct((runs.num_rows, heads, size), dtype) for size in (width, 1, 1))
     return reduce_rows(kernel, runs, inputs, outputs, shape=(heads, width), plan=plan, interpret=interpret)
@@ -91,7 +91,7 @@ def backward(
     cotangent: Array,
     score: ScoreFunction,
     *,
-    plans: tuple[RowPlan, RowPlan],
+    plan: RowPlan,
     interpret: bool,
 ) -> dict[str, Array]:
     """The gradients by name. That of `att` has a row for each destination; padding is left unwritten."""
@@ -118,9 +118,7 @@ def backward(
         query = scalars.pop() if packs_query else tile.load(refs["inputs"].query, index)
         return {"query": query, "upstream": (tile.load(refs["cotangent"], index), *scalars)}
 
-    def run(
-        side: str, runs: Runs, plan: RowPlan, more_inputs: Any, stored: Any, *how: Any
-    ) -> dict[str, Array]:
+    def run(side: str, runs: Runs, more_inputs: Any, stored: Any, *how: Any) -> dict[str, Array]:
         kernel, summed = _backward_pass(f"jgs_attention_backward_{side}", inputs, score, out.dtype, *how)
         outputs = stored | {
             name: jax.ShapeDtypeStruct((runs.num_rows, *getattr(inputs, name).shape[1:]), out.dtype)
@@ -135,7 +133,6 @@ def backward(
     gradients = run(
         "destinations",
         by_destination,
-        plans[0],
         saved,
         stored | {"summary": summary},
         ("query", "att"),
@@ -143,7 +140,7 @@ def backward(
         of_source,
     )
     packed = {"summary": gradients.pop("summary")}
-    return gradients | run("sources", by_source, plans[1], packed, {}, _ON_SOURCES, of_source, of_destination)
+    return gradients | run("sources", by_source, packed, {}, _ON_SOURCES, of_source, of_destination)
 
 
 def _backward_pass(

@@ -82,7 +82,8 @@ def for_spmm(runs: Runs, heads: int, width: int, itemsize: int, *, gathers: bool
     return RowPlan(walk, _for_merge(heads, width, itemsize, unroll=4 if heavy else 8))
 
 
-def for_attention(runs: Runs, heads: int, width: int, itemsize: int) -> RowPlan:
+def for_whole_heads(heads: int, width: int, itemsize: int) -> RowPlan:
+    """For kernels that sum over a head's features at each edge, as attention does."""
     # With more than one warp, Triton moves each edge's scores between layouts through shared memory.
     walk = tiling(
         heads, width, itemsize, slab_bytes=_WIDE_SLAB, warps=1, unroll=2, repeat=2, whole_heads=True

@@ -102,17 +102,20 @@ class Extremum:
         return best, fold.sum([jnp.where(value == best, ties, 0) for value, ties in parts])
 
 
+@dataclasses.dataclass(frozen=True)
 class SoftmaxSum:
-    """An online softmax: the top score, and the sums of `exp(score - top)` and of that times the message."""
+    """An online softmax: the top score, then `count` sums whose terms are weighted by `exp(score - top)`."""
+
+    count: int
 
     def identity(self, dtype: np.dtype) -> Sequence[float]:
-        return -np.inf, 0, 0
+        return -np.inf, *(0,) * self.count
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State:
-        top = fold.extreme([part[0] for part in parts], "max")
+        tops, *sums = zip(*parts, strict=True)
+        top = fold.extreme(tops, "max")
         shift = jnp.where(top == -np.inf, 0, top)
-        factors = [jnp.exp(part[0] - shift) for part in parts]
-        sums = (
-            fold.sum([part[i] * factor for part, factor in zip(parts, factors, strict=True)]) for i in (1, 2)
+        factors = [jnp.exp(own - shift) for own in tops]
+        return top, *(
+            fold.sum([term * factor for term, factor in zip(terms, factors, strict=True)]) for terms in sums
         )
-        return top, *sums

@@ -7,7 +7,7 @@ import jax
 _SIGNS = {
     "cpu": r"custom_call @jgs_cpu_(?:aggregate|edge_dot|attend)",
     "pallas": r'custom_call @"?(?:__gpu\$xla\.gpu\.triton|triton_kernel_call)',
-    "triton": r"custom_call @triton_kernel_call",
+    "triton": r"jgs_triton_\w+/",
     # An interpreted kernel is ordinary HLO, under a scope with the kernel's name.
     "pallas_interpret": r"jgs_(?:spmm|sddmm|attention|scatter)\w*/(?:while|pallas_call)",
 }

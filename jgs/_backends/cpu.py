@@ -29,6 +29,8 @@ _DIRECT_SORT_EDGES = 1 << 15
 _BUCKET_BITS = 8
 # by at most this many tasks.
 _SORT_CHUNKS = 64
+# A task finds the bounds of 2 ** this many rows.
+_BOUNDS_SHIFT = 12
 
 # Fusing saves writing the aggregated rows and reading them back, which is slow once they outgrow the caches,
 _FUSED_MATMUL_LEAST_BYTES = 4 << 20
@@ -42,6 +44,13 @@ def unavailable(platform: str) -> str | None:
     if platform != "cpu":
         return f"The C++ kernels run on CPU only, not on {platform}. Use backend='auto'."
     return cpu_library.problem()
+
+
+def row_bounds(sorted_rows: Array, num_rows: int) -> list[Array]:
+    """Where each row starts and stops in int32 `[..., E]` rows that ascend."""
+    bounds = ShapeDtypeStruct((*sorted_rows.shape[:-1], num_rows), np.int32)
+    lists = sorted_rows.reshape(-1, sorted_rows.shape[-1]).astype(np.int32)
+    return _call("row_bounds", [bounds, bounds], [lists, None], num_rows=num_rows, shift=_BOUNDS_SHIFT)
 
 
 def order(rows: Array, columns: Array | None, num_rows: int) -> Ordering:
@@ -139,9 +148,9 @@ def edge_dot(edges: Edges, a: Array | None, b: Array, winners: Winners | None, *
 
 
 def attend(edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, LogSumExp]:
-    depth = _messages(inputs).shape[-1]
+    depth = inputs.messages.shape[-1]
     inputs = _widen(inputs, score)
-    like = ShapeDtypeStruct((edges.num_destinations, *_messages(inputs).shape[1:]), inputs.key.dtype)
+    like = ShapeDtypeStruct((edges.num_destinations, *inputs.messages.shape[1:]), inputs.key.dtype)
     per_head = like.update(shape=(*like.shape[:2], 1))
     out, largest, total = _attention_pass("attend", edges, inputs, score, [like, per_head, per_head])
     empty = total == 0
@@ -187,10 +196,6 @@ def attend_backward(
     return jax.tree.map(lambda gradient, given: gradient[..., : given.shape[-1]], gradients, inputs)
 
 
-def _messages(inputs: AttentionInputs) -> Array:
-    return inputs.key if inputs.value is None else inputs.value
-
-
 def _widen(inputs: AttentionInputs, score: Score) -> AttentionInputs:
     """Converts to the accumulator's type and pads every depth to whole vectors; zeros change no score."""
     deep = ("value",) if score.kind == "gat" else ("key", "value", "query", "att", "features")
@@ -211,7 +216,7 @@ def _attention_pass(
     initial: Mapping[int, Array] | None = None,
 ) -> list[Any]:
     reads_edges = any(array is not None for array in (inputs.features, inputs.bias, inputs.scale))
-    _, heads, depth = _messages(inputs).shape
+    _, heads, depth = inputs.messages.shape
     return _call(
         name,
         results,

@@ -21,6 +21,7 @@ TARGETS = (
     "jgs_cpu_bucket_count",
     "jgs_cpu_bucket_fill",
     "jgs_cpu_order",
+    "jgs_cpu_row_bounds",
 )
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 

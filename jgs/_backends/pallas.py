@@ -19,7 +19,6 @@ from jgs._backends.gpu import runs_of, set_up_spmm
 from jgs._dtypes import accumulator
 from jgs._structure import AttentionInputs, Edges, LogSumExp, Reduce, Score, Winners
 from pallas_kernels import plan
-from pallas_kernels.runs import Runs
 
 _OLDEST_COMPUTE_CAPABILITY = 8.0
 _OLDEST_GPU = "NVIDIA A100"
@@ -154,14 +153,13 @@ class Pallas:
             inputs,
             score,
             dtype=accumulator(inputs.key.dtype),
-            plan=self._attention_plan(runs, inputs),
+            plan=self._whole_heads(inputs.messages),
             interpret=self.interpret,
         )
         return out, LogSumExp(*lse)
 
-    def _attention_plan(self, runs: Runs, inputs: AttentionInputs) -> plan.RowPlan:
-        messages = inputs.key if inputs.value is None else inputs.value
-        return self._fit(plan.for_attention(runs, *messages.shape[1:], messages.dtype.itemsize))
+    def _whole_heads(self, rows: Array) -> plan.RowPlan:
+        return self._fit(plan.for_whole_heads(rows.shape[1], rows.shape[2], rows.dtype.itemsize))
 
     def attend_backward(
         self,
@@ -174,13 +172,34 @@ class Pallas:
         score: Score,
     ) -> AttentionInputs:
         sides = runs_of(edges), runs_of(edges.T)
-        plans = [self._attention_plan(runs, inputs) for runs in sides]
+        tiles = self._whole_heads(inputs.messages)
         gradients = _kernels("attention").backward(
-            *sides, inputs, out, lse, cotangent, score, plans=plans, interpret=self.interpret
+            *sides, inputs, out, lse, cotangent, score, plan=tiles, interpret=self.interpret
         )
         for name in gradients.keys() & {"features", "bias", "scale"}:
-            gradients[name] = jnp.where(edges.exists[:, None, None], gradients[name], 0)
+            gradients[name] = _fill_unvisited(edges, gradients[name])
         return inputs._replace(**gradients)
+
+    def weighted_gradients(
+        self, edges: Edges, x: Array, weight: Array, cotangent: Array
+    ) -> tuple[Array, Array]:
+        of_x, of_weight = _kernels("weighted").gradients(
+            runs_of(edges.T),
+            x,
+            weight[..., None],
+            cotangent,
+            accumulator=accumulator(x.dtype),
+            plan=self._whole_heads(cotangent),
+            interpret=self.interpret,
+        )
+        return of_x, _fill_unvisited(edges, of_weight)[..., 0]
+
+    def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
+        call = set_up_spmm(edges, None, scores, None, count_ties=False)
+        totals = _kernels("softmax").totals(
+            call.runs, call.weight, plan=self._fit(call.plan), interpret=self.interpret
+        )
+        return [total[:, 0] for total in totals]
 
     def row_bounds(self, sorted_rows: Array, num_rows: int) -> list[Array]:
         return _kernels("bounds").row_bounds(sorted_rows, num_rows, interpret=self.interpret)
@@ -214,6 +233,13 @@ class Pallas:
             plan=self._fit(plan.for_matmul(len(kernel))),
             interpret=self.interpret,
         )
+
+
+def _fill_unvisited(edges: Edges, per_edge: Array) -> Array:
+    """A walk skips padding, and after a false `sorted=True` it skips every edge."""
+    if edges.promised:
+        per_edge = jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, per_edge)
+    return jnp.where(edges.exists[:, None, None], per_edge, 0)
 
 
 COMPILED = Pallas(interpret=False)

@@ -93,6 +93,27 @@ class HasArrayKernels(Protocol):
 
 
 @runtime_checkable
+class FusesWeightedGradients(Protocol):
+    """Optional. A back end without this makes two passes, an SpMM and an SDDMM."""
+
+    def weighted_gradients(
+        self, edges: Edges, x: Array, weight: Array, cotangent: Array
+    ) -> tuple[Array, Array]:
+        """Those of a weighted sum in `x` and in `weight`, each of its operand's type. D is above 1."""
+
+
+@runtime_checkable
+class FusesSoftmax(Protocol):
+    """Optional. A back end without this makes two passes, a max and a sum."""
+
+    def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
+        """Each destination's top score and its sum of `exp(score - top)`, for `[E, H]` scores.
+
+        Where the top is -inf, the sum is 0. A score of NaN or +inf makes it NaN.
+        """
+
+
+@runtime_checkable
 class FusesMatmul(Protocol):
     """Optional. A back end without this aggregates and multiplies in two steps."""
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jgs._backends.protocol import Backend, FusesAttention
 from jgs._dtypes import accumulator
 from jgs._primitives import folding
-from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, jvp_through, vmap_through
+from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import aggregate, edge_dot, reduce_edges, spread_to_edges
 from jgs._sharding.mesh import reshape
@@ -70,25 +70,8 @@ class _Operands(NamedTuple):
     linear: Any = None  # the inputs' tangents, or the result's cotangent
 
 
-def _composed_tangent(operands: _Operands, **params: Any) -> list[Array]:
-    return [
-        jvp_through(functools.partial(_composed, operands.edges, **params), operands.inputs, operands.linear)[
-            1
-        ]
-    ]
-
-
-def _composed_gradients(operands: _Operands, **params: Any) -> list[Array]:
-    edges, inputs, _, cotangent = operands
-    inputs = jax.tree.map(lambda array: array.astype(cotangent.dtype), inputs)
-    if inputs.att is not None:
-        inputs = inputs._replace(att=jnp.zeros_like(inputs.query) + inputs.att)
-    return jax.tree.leaves(jax.vjp(functools.partial(_composed, edges, **params), inputs)[1](cotangent))
-
-
 def _result_shape(operands: _Operands) -> tuple[int, ...]:
-    key, value, *_ = operands.inputs
-    return (operands.edges.num_destinations, *(key if value is None else value).shape[-2:])
+    return (operands.edges.num_destinations, *operands.inputs.messages.shape[-2:])
 
 
 class _Fused(TreePrimitive[_Operands]):
@@ -131,17 +114,18 @@ class _Attend(_Fused):
         return results, [*_tangent.bind(moved, **params), None, None]
 
 
-class _Tangent(TreePrimitive[_Operands]):
+class _Tangent(Composite[_Operands]):
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         return [(_result_shape(operands), accumulator(operands.inputs.key.dtype))]
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        return _composed_tangent(operands, **params)
+    def compose(self, operands: _Operands, **params: Any) -> list[Array]:
+        edges, inputs, _, tangents = operands
+        moving = {name: tangent for name, tangent in tangents._asdict().items() if tangent is not None}
 
-    def jvp(
-        self, operands: _Operands, tangents: _Operands, **params: Any
-    ) -> tuple[Sequence[Array], Sequence[Any]]:
-        return jvp_through(functools.partial(_composed_tangent, **params), operands, tangents)
+        def attend(values: dict[str, Array]) -> Array:
+            return _composed(edges, inputs._replace(**values), **params)
+
+        return [jax.jvp(attend, ({name: getattr(inputs, name) for name in moving},), (moving,))[1]]
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
         flat = _backward.bind(operands._replace(linear=cotangents[0]), **params)
@@ -155,35 +139,27 @@ class _Tangent(TreePrimitive[_Operands]):
             if is_linear(tangent)
         ]
 
-    def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
-        return vmap_through(functools.partial(_composed_tangent, **params), operands, batched)
 
-
-class _Backward(_Fused):
+class _Backward(_Fused, Composite[_Operands]):
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         inputs = operands.inputs
         like = inputs if inputs.att is None else inputs._replace(att=inputs.query)
         return [(array.shape, accumulator(array.dtype)) for array in like if array is not None]
 
+    def compose(self, operands: _Operands, **params: Any) -> list[Array]:
+        edges, inputs, _, cotangent = operands
+        inputs = jax.tree.map(lambda array: array.astype(cotangent.dtype), inputs)
+        if inputs.att is not None:
+            inputs = inputs._replace(att=jnp.zeros_like(inputs.query) + inputs.att)
+        return jax.tree.leaves(jax.vjp(functools.partial(_composed, edges, **params), inputs)[1](cotangent))
+
     def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
         if not isinstance(kernels, FusesAttention):
-            return _composed_gradients(operands, **params)
+            return self.compose(operands, **params)
         edges, inputs, (out, *lse), cotangent = operands
         return jax.tree.leaves(
             kernels.attend_backward(edges, inputs, out, LogSumExp(*lse), cotangent, score=params["score"])
         )
-
-    def jvp(
-        self, operands: _Operands, tangents: _Operands, **params: Any
-    ) -> tuple[Sequence[Array], Sequence[Any]]:
-        _, moved = jvp_through(functools.partial(_composed_gradients, **params), operands, tangents)
-        return self.bind(operands, **params), moved
-
-    def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
-        def gradients(cotangent: Array) -> list[Array]:
-            return _composed_gradients(operands._replace(linear=cotangent), **params)
-
-        return [(operands.linear, jax.linear_transpose(gradients, operands.saved[0])(list(cotangents))[0])]
 
 
 _attend = _Attend("jgs_attend")

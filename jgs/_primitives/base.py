@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -116,6 +116,44 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
             return lower_for_one_device(run, ctx, *values)
 
 
+class Composite(TreePrimitive[Operands]):
+    """A primitive that is other primitives put together, and has a name so that one rule can do better."""
+
+    @abc.abstractmethod
+    def compose(self, operands: Operands, **params: Any) -> list[Array]:
+        """The results from other primitives, through which every rule goes unless it is overridden."""
+
+    def run(self, kernels: Backend, operands: Operands, **params: Any) -> Sequence[Array]:
+        return self.compose(operands, **params)
+
+    def jvp(
+        self, operands: Operands, tangents: Operands, **params: Any
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        leaves, tree = jax.tree.flatten(operands)
+        moving = {place: leaf for place, leaf in enumerate(tree.flatten_up_to(tangents)) if leaf is not None}
+        function = functools.partial(self._compose_with, operands, params)
+        return jax.jvp(function, ({place: leaves[place] for place in moving},), (moving,))
+
+    def transpose(self, cotangents: Sequence[Array], operands: Operands, **params: Any) -> Cotangents:
+        leaves = jax.tree.leaves(operands, is_leaf=is_linear)
+        types = {place: leaf.aval for place, leaf in enumerate(leaves) if is_linear(leaf)}
+        function = functools.partial(self._compose_with, operands, params)
+        [found] = jax.linear_transpose(function, types)(list(cotangents))
+        return [(leaves[place], cotangent) for place, cotangent in found.items()]
+
+    def batch(self, operands: Operands, size: int, batched: Operands, **params: Any) -> Sequence[Array]:
+        pairs = enumerate(zip(jax.tree.leaves(operands), jax.tree.leaves(batched), strict=True))
+        function = functools.partial(self._compose_with, operands, params)
+        return jax.vmap(function)({place: leaf for place, (leaf, has_batch) in pairs if has_batch})
+
+    def _compose_with(self, operands: Operands, params: dict[str, Any], new: dict[int, Array]) -> list[Array]:
+        """`compose`, with new values for the leaves at some places."""
+        leaves, tree = jax.tree.flatten(operands, is_leaf=is_linear)
+        return self.compose(
+            tree.unflatten([new.get(place, leaf) for place, leaf in enumerate(leaves)]), **params
+        )
+
+
 def is_linear(operand: Any) -> bool:
     """In a transpose rule, whether a cotangent is wanted for this operand."""
     return ad.is_undefined_primal(operand)
@@ -133,23 +171,3 @@ def _vary_alike(leaves: Sequence[Any]) -> list[Any]:
         lax.pcast(leaf, tuple(sorted(union - own, key=str)), to="varying") if own != union else leaf
         for leaf, own in zip(leaves, varying, strict=True)
     ]
-
-
-def jvp_through(function: Callable[[Any], Any], operands: Any, tangents: Any) -> tuple[Any, Any]:
-    """`jax.jvp` of `function(operands)`, in those leaves only whose tangent is not None."""
-    leaves, tree = jax.tree.flatten(operands)
-    moving = {
-        place: tangent for place, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None
-    }
-
-    def of_moving(values: dict[int, Array]) -> Any:
-        return function(tree.unflatten([values.get(place, leaf) for place, leaf in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))
-
-
-def vmap_through(function: Callable[[Any], Any], operands: Any, batched: Any) -> Any:
-    """`jax.vmap` of `function(operands)`, over the front axis of the leaves that `batched` marks."""
-    leaves, tree = jax.tree.flatten(operands)
-    axes = [0 if flag else None for flag in jax.tree.leaves(batched)]
-    return jax.vmap(lambda *values: function(tree.unflatten(values)), in_axes=axes)(*leaves)

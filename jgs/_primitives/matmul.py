@@ -4,7 +4,6 @@ Only the plain forward pass is fused. The gradient in the kernel needs the aggre
 under a transform this is the two separate steps.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._backends.protocol import Backend, FusesMatmul
-from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, jvp_through, vmap_through
+from jgs._primitives.base import Composite, Shapes
 from jgs._primitives.sparse import aggregate
 from jgs._structure import Edges, Reduce
 
@@ -31,7 +30,7 @@ def aggregate_matmul(
     )
     precision = lax.Precision.DEFAULT if reduced else lax.Precision.HIGHEST
     operands = _Operands(edges, x, weight, kernel)
-    run = _two_steps if edges.split_over else _matmul.bind
+    run = _matmul.compose if edges.split_over else _matmul.bind
     return run(operands, reduce=reduce, always=always, precision=precision, backend=backend)[0]
 
 
@@ -42,43 +41,23 @@ class _Operands(NamedTuple):
     kernel: Any
 
 
-def _two_steps(
-    operands: _Operands, *, reduce: Reduce, always: bool, precision: Any, backend: str
-) -> list[Array]:
-    edges, x, weight, kernel = operands
-    rows = aggregate(edges, x, weight, reduce=reduce, dtype=x.dtype, backend=backend)
-    return [jnp.matmul(rows[:, 0], kernel, precision=precision)]
-
-
-class _Matmul(TreePrimitive[_Operands]):
+class _Matmul(Composite[_Operands]):
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         return [((operands.edges.num_destinations, operands.kernel.shape[1]), operands.x.dtype)]
 
+    def compose(self, operands: _Operands, **params: Any) -> list[Array]:
+        edges, x, weight, kernel = operands
+        rows = aggregate(edges, x, weight, reduce=params["reduce"], dtype=x.dtype, backend=params["backend"])
+        return [jnp.matmul(rows[:, 0], kernel, precision=params["precision"])]
+
     def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
         edges, x, _, kernel = operands
+        precision = params["precision"]
         if isinstance(kernels, FusesMatmul) and (
-            params["always"] or kernels.fusion_pays(edges, x, kernel, params["precision"])
+            params["always"] or kernels.fusion_pays(edges, x, kernel, precision)
         ):
-            return [
-                kernels.aggregate_matmul(*operands, reduce=params["reduce"], precision=params["precision"])
-            ]
-        return _two_steps(operands, **params)
-
-    def jvp(
-        self, operands: _Operands, tangents: _Operands, **params: Any
-    ) -> tuple[Sequence[Array], Sequence[Any]]:
-        return jvp_through(functools.partial(_two_steps, **params), operands, tangents)
-
-    def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
-        linear = {name: operand for name, operand in operands._asdict().items() if is_linear(operand)}
-        like = {name: jnp.zeros(operand.aval.shape, operand.aval.dtype) for name, operand in linear.items()}
-        transposed = jax.linear_transpose(
-            lambda values: _two_steps(operands._replace(**values), **params), like
-        )
-        return [(linear[name], value) for name, value in transposed(list(cotangents))[0].items()]
-
-    def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
-        return vmap_through(functools.partial(_two_steps, **params), operands, batched)
+            return [kernels.aggregate_matmul(*operands, reduce=params["reduce"], precision=precision)]
+        return self.compose(operands, **params)
 
 
 _matmul = _Matmul("jgs_aggregate_matmul")

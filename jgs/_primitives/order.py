@@ -21,9 +21,9 @@ def order(rows: Array, columns: Array | None, num_rows: int) -> Ordering:
     return Ordering(start, stop, row, column[0] if column else None, edge)
 
 
-def row_bounds(sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
-    """Where each row starts and stops. Rows before 0, and from `num_rows` on, are padding."""
-    start, stop = _bounds.bind(_Ends(sorted_rows, None), num_rows=num_rows)
+def row_bounds(sorted_rows: Array, num_rows: int, *, plain: bool = False) -> tuple[Array, Array]:
+    """Where each row starts and stops, among rows with padding on either side. `plain` means by XLA."""
+    start, stop = _bounds.bind(_Ends(sorted_rows, None), num_rows=num_rows, plain=plain)
     return start, stop
 
 
@@ -75,6 +75,8 @@ class _Bounds(_Order):
         return super().shapes(operands, **params)[:2]
 
     def choose(self, platform: str, operands: _Ends, **params: Any) -> Backend:
+        if params["plain"]:
+            return _backends.load("xla")
         # XLA makes a launch of nearly every step of a binary search.
         if platform == "cuda" and operands.rows.ndim == 1 and params["num_rows"] and operands.rows.size:
             candidates = map(_backends.load, ("pallas", "triton", "xla"))
@@ -85,10 +87,6 @@ class _Bounds(_Order):
         rows, num_rows = operands.rows, params["num_rows"]
         if hasattr(kernels, "row_bounds"):
             return kernels.row_bounds(rows, num_rows)
-        if hasattr(kernels, "order"):  # counting is faster than searching, but puts all padding last
-            counted = kernels.order(rows.astype(jnp.int32), None, num_rows)
-            leading = (rows < 0).sum(-1, keepdims=True, dtype=jnp.int32)
-            return [counted.start + leading, counted.stop + leading]
         bounds = _xla_bounds(rows, num_rows)
         return [bounds[..., :-1], bounds[..., 1:]]
 

@@ -82,7 +82,7 @@ class _Sddmm(NamedTuple):
     winners: Winners | None
 
 
-def _product_rule(
+def product_rule(
     product: Callable[..., Array], primals: tuple[Any, Any], tangents: tuple[Any, Any], dtype: np.dtype
 ) -> Array | None:
     """The tangent of a bilinear `product(left, right, dtype)`, rounded once."""
@@ -91,6 +91,15 @@ def _product_rule(
     if len(terms) < 2:
         return product(*terms[0], dtype) if terms else None
     return (product(*terms[0], accumulator(dtype)) + product(*terms[1], accumulator(dtype))).astype(dtype)
+
+
+def cotangent_of_sum(edges: Edges, cotangent: Array, reduce: Reduce) -> Array:
+    """The cotangent of the sum behind a sum or a mean."""
+    if reduce == "sum":
+        return cotangent
+    wide = accumulator(cotangent.dtype)
+    count = jnp.where(edges.in_degree < 0, jnp.nan, jnp.maximum(edges.in_degree, 1).astype(wide))
+    return cotangent.astype(wide) / count[:, None, None]
 
 
 def _flip(winners: Winners | None) -> Winners | None:
@@ -114,11 +123,18 @@ class _Aggregate(TreePrimitive[_Spmm]):
     def jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[Sequence[Array], Sequence[Any]]:
         if params["reduce"] in ("max", "min"):
             return self._extremum_jvp(operands, tangents, **params)
+        edges, x, weight, winners = operands
+        moving = tangents.x, tangents.weight
+        if edges.by_source and not winners and all(t is not None for t in moving) and x.shape[2] > 1:
+            from jgs._primitives import weighted  # which is built on this module
+
+            options = {name: params[name] for name in ("reduce", "dtype", "backend")}
+            return self.bind(operands, **params), [weighted.tangent(edges, x, weight, moving, **options)]
 
         def product(x: Any, weight: Any, dtype: np.dtype) -> Array:
             return self.bind(operands._replace(x=x, weight=weight), **params | {"dtype": dtype})[0]
 
-        tangent = _product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
+        tangent = product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
         return self.bind(operands, **params), [tangent]
 
     def _extremum_jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[list[Array], list[Any]]:
@@ -136,7 +152,7 @@ class _Aggregate(TreePrimitive[_Spmm]):
         if weight_tangent is not None and edges.promised:
             # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
             weight_tangent *= jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, 1).astype(weight_tangent.dtype)
-        total = _product_rule(product, (x, weight), (tangents.x, weight_tangent), wide)
+        total = product_rule(product, (x, weight), (tangents.x, weight_tangent), wide)
         tangent = None if total is None else (total / jnp.where(ties > 1, ties, 1)).astype(dtype)
         count = 1 + params["count_ties"]
         return [best.astype(dtype), ties][:count], [tangent, None][:count]
@@ -147,20 +163,10 @@ class _Aggregate(TreePrimitive[_Spmm]):
             raise ValueError(
                 "Only a sum or a mean can be transposed, in x or in edge_weight but not in both."
             )
-        [cotangent], backend = cotangents, params["backend"]
-        if params["reduce"] == "mean":
-            wide = accumulator(cotangent.dtype)
-            count = jnp.where(edges.in_degree < 0, jnp.nan, jnp.maximum(edges.in_degree, 1).astype(wide))
-            cotangent = cotangent.astype(wide) / count[:, None, None]
+        cotangent, backend = cotangent_of_sum(edges, cotangents[0], params["reduce"]), params["backend"]
         if is_linear(x):
-            return [
-                (
-                    x,
-                    aggregate(
-                        edges.T, cotangent, weight, _flip(winners), dtype=x.aval.dtype, backend=backend
-                    ),
-                )
-            ]
+            of_x = aggregate(edges.T, cotangent, weight, _flip(winners), dtype=x.aval.dtype, backend=backend)
+            return [(x, of_x)]
         return [(weight, edge_dot(edges, x, cotangent, winners, dtype=weight.aval.dtype, backend=backend))]
 
     def batch(self, operands: _Spmm, size: int, batched: _Spmm, **params: Any) -> Sequence[Array]:
@@ -198,7 +204,7 @@ class _EdgeDot(TreePrimitive[_Sddmm]):
         def product(a: Any, b: Any, dtype: np.dtype) -> Array:
             return self.bind(operands._replace(a=a, b=b), **params | {"dtype": dtype})[0]
 
-        tangent = _product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
+        tangent = product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
         return self.bind(operands, **params), [tangent]
 
     def transpose(self, cotangents: Sequence[Array], operands: _Sddmm, **params: Any) -> Cotangents:

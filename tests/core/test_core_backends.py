@@ -39,7 +39,8 @@ def test_the_named_back_end_runs(op, backend):
 @pytest.mark.parametrize(
     ("name", "dtype", "kernels"),
     [
-        ("mean-EH", "bfloat16", ["spmm_mean", "spmm_sum", "sddmm"]),
+        ("mean-EH", "bfloat16", ["spmm_mean", "spmm_weighted_gradients", "row_bounds"]),
+        ("softmax", "float32", ["spmm_softmax", "spmm_sum"]),
         ("max-E", "float32", ["spmm_max", "spmm_sum", "sddmm"]),
         ("segment-min", "float16", ["spmm_min"]),
         ("gat", "float32", ["attention", "attention_backward_sources", "attention_backward_destinations"]),

@@ -45,18 +45,12 @@ def test_what_saves_sorts():
     assert count_sorts(lambda x, edges: jgs.gather(x, edges[0]), X, SQUARE.index) == 0
 
 
-def test_a_promise_of_order_saves_one_sort(backend, monkeypatch, request):
-    if backend == "cpu":
-        reason = "with the C++ library, row bounds are found by its counting sort"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-    else:
-        monkeypatch.setattr(cpu_library, "problem", lambda: "hidden, so that XLA sorts as it does on a GPU")
-
+def test_a_promise_of_order_saves_one_sort(backend):
     def promised(x, edges):
         return jgs.gather_segment_reduce(x, edges, sorted=True, backend=backend).sum()
 
     assert count_sorts(promised, X, SQUARE.index) == 0
-    assert count_sorts(jax.value_and_grad(promised), X, SQUARE.index) <= 1
+    assert count_sorts(jax.value_and_grad(promised), X, SQUARE.index) == (backend != "xla")
 
 
 def test_attention_layers_share_their_sorts():

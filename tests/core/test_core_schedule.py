@@ -1,0 +1,88 @@
+"""The GPU kernels' work split, checked as data."""
+
+import jax
+import numpy as np
+import pytest
+import sample_graphs
+from numpy.testing import assert_array_equal
+from operations import assert_close
+
+import jgs
+from jgs import _backends
+from jgs._backends.gpu import runs_of
+from pallas_kernels.runs import HUB_PIECES
+
+SIZE = (257, 257, 42_001)
+GRAPHS = [
+    sample_graphs.skewed(3, SIZE, hubs=(20_000, 9_000, 1_025, 1_024)),
+    sample_graphs.with_rows([1_100] * 38, size=SIZE),
+    sample_graphs.with_rows([33] * 257, size=SIZE),
+    sample_graphs.with_rows([0], size=SIZE),
+]
+FORMS = {
+    "raw": lambda edges: jgs._graph.as_graph(edges, 257, 257, backend="auto"),
+    "prepared": lambda edges: jgs.prepare(edges, 257),
+    "with loops": lambda edges: jgs.prepare(edges, 257).with_self_loops(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_runs_cover_each_row_once_and_in_order(form):
+    @jax.jit
+    def split(edge_index):
+        edges = FORMS[form](edge_index)._edges
+        return edges.by_destination, runs_of(edges)
+
+    for graph in GRAPHS:
+        ordering, runs = jax.device_get(split(graph.index))
+        spans = {
+            target: range(first, first + count)
+            for first, count, target in zip(runs.first, runs.count, runs.target, strict=True)
+        }
+        assert not runs.count[runs.target == -1].any() and runs.count.max() <= 33
+        first_slots = np.arange(len(runs.pieces)) if runs.cut_slot is None else runs.cut_slot
+        for slot, pieces in zip(first_slots[runs.pieces > 0], runs.pieces[runs.pieces > 0], strict=True):
+            assert (
+                runs.slot_row[slot] not in spans
+                and (runs.slot_row[slot : slot + pieces] == runs.slot_row[slot]).all()
+            )
+            spans[runs.slot_row[slot]] = [
+                at for piece in range(pieces) for at in spans.pop(-2 - slot - piece)
+            ]
+        spans.pop(-1, None)
+        expected = {
+            row: list(range(*bounds))
+            for row, bounds in enumerate(zip(ordering.start, ordering.stop, strict=True))
+        }
+        assert {row: list(span) for row, span in spans.items()} == expected
+        assert np.bincount(np.flatnonzero(runs.pieces > HUB_PIECES) // HUB_PIECES, minlength=1).max() <= 1
+
+
+def test_prepared_runs_come_longest_first():
+    runs = jax.jit(lambda edges: runs_of(jgs.prepare(edges, 257)._edges))(GRAPHS[0].index)
+    steps = -(-np.asarray(runs.count) // 4)
+    assert steps[0] == 8 and (np.diff(steps) <= 0).all()
+
+
+@pytest.mark.thorough
+def test_self_loops_on_prepared_hubs(backend):
+    function = jax.jit(
+        lambda x, edges: jgs.gather_segment_reduce(x, FORMS["with loops"](edges), backend=backend)
+    )
+    x = np.random.default_rng(0).integers(-9, 9, (257, 3)).astype(np.float32)
+    for graph in GRAPHS:
+        kept = graph.exists & (graph.senders != graph.receivers)
+        expected = x.astype(np.float64)
+        np.add.at(expected, graph.receivers[kept], x[graph.senders[kept]])
+        assert_close(function(x, graph.index), expected)
+
+
+def test_row_bounds(backend):
+    kernels = _backends.load(backend)
+    if not hasattr(kernels, "row_bounds"):
+        pytest.skip(f"backend={backend!r} has no kernel for row bounds")
+    rows = np.sort(np.random.default_rng(0).integers(-1, 5_001, 9_000)).astype(np.int32)
+    rows[:3], rows[-3:] = -1, 5_000
+    start, stop = jax.jit(kernels.row_bounds, static_argnums=1)(rows, 5_000)
+    assert_array_equal(start, np.searchsorted(rows, np.arange(5_000), "left"))
+    assert_array_equal(stop, np.searchsorted(rows, np.arange(5_000), "right"))
