@@ -177,8 +177,8 @@ ffi::Future HandleOrder(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
   });
 }
 
-// Each bucket searches for its first row and scans from there. If the rows do not ascend after all, the
-// bounds mean nothing but still lie within the list.
+// Each bucket searches for its first row and scans from there. Where a stretch of rows does not ascend
+// after all, the bounds of those rows mean nothing but still lie within the list.
 ffi::Future HandleBounds(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                          int64_t num_rows, int64_t shift) {
   Buffers buffers(operands, results);
@@ -196,7 +196,7 @@ ffi::Future HandleBounds(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi:
     }
     for (int64_t row = first_row; row < last_row; ++row) {
       start[list * num_rows + row] = int32_t(position);
-      while (position < lists.num_edges && rows[position] == row) ++position;
+      while (position < lists.num_edges && rows[position] <= row) ++position;
       stop[list * num_rows + row] = int32_t(position);
     }
   });

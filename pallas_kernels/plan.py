@@ -85,8 +85,9 @@ def for_spmm(runs: Runs, heads: int, width: int, itemsize: int, *, gathers: bool
 def for_whole_heads(heads: int, width: int, itemsize: int) -> RowPlan:
     """For kernels that sum over a head's features at each edge, as attention does."""
     # With more than one warp, Triton moves each edge's scores between layouts through shared memory.
+    unroll = 4 if heads * width * itemsize <= CACHE_LINE else 2
     walk = tiling(
-        heads, width, itemsize, slab_bytes=_WIDE_SLAB, warps=1, unroll=2, repeat=2, whole_heads=True
+        heads, width, itemsize, slab_bytes=_WIDE_SLAB, warps=1, unroll=unroll, repeat=2, whole_heads=True
     )
     if walk.width * itemsize > _WIDE_SLAB:
         walk = dataclasses.replace(walk, lanes=1, warps=min(walk.width * itemsize // _WIDE_SLAB, 8))

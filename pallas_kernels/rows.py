@@ -25,7 +25,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.plan import RowPlan
 from pallas_kernels.reductions import Reduction, State, across_lanes, elementwise
 from pallas_kernels.runs import HUB_PIECES, Runs
-from pallas_kernels.tile import Index, Ref, Tile, launch, per_lane
+from pallas_kernels.tile import Index, Ref, Tile, full, launch, per_lane
 
 
 class EdgeTerm(NamedTuple):
@@ -169,7 +169,7 @@ def _ends(runs: Runs, position: Index) -> tuple[Index, Index]:
 
 def _empty(kernel: RowKernel, tile: Tile, carries: Sequence[Ref]) -> State:
     pairs = zip(carries, kernel.reduction.identity(kernel.dtype), strict=True)
-    return tuple(lax.full(tile.shape_of(carry), none, kernel.dtype) for carry, none in pairs)
+    return tuple(full(tile.shape_of(carry), none, kernel.dtype) for carry, none in pairs)
 
 
 def _divide_up(count: Array, divisor: int) -> Array:

@@ -13,8 +13,8 @@ _WIDE_SLAB_BYTES = 4 * CACHE_LINE
 _UNROLL, _MANY_TILES = 4, 8192
 
 _TAKE_ELEMENTS = 1024  # 8 to a thread
-# The longest axis that `take` holds in registers, and the most elements read for each one that is taken.
-_LONGEST_LOCAL_AXIS, _MOST_READ_PER_TAKEN = 128, 4
+# The axes that `take` holds in registers, and the most elements read for each one that is taken.
+_SHORTEST_LOCAL_AXIS, _LONGEST_LOCAL_AXIS, _MOST_READ_PER_TAKEN = 9, 128, 4
 
 
 def for_atomics(
@@ -44,10 +44,13 @@ class TakePlan:
 
 def for_take(outer: int, length: int, taken: int, inner: int, *, may_hold: bool) -> TakePlan:
     """For `taken` places on an axis of `length`. `may_hold` says that the kernel can gather within a tile."""
-    holds = may_hold and 1 < length <= min(_LONGEST_LOCAL_AXIS, _MOST_READ_PER_TAKEN * taken)
-    held = next_power_of_two(length) if holds else 0
-    width = min(next_power_of_two(inner), WARP if holds else _WARPS * WARP)
-    elements = max(_TAKE_ELEMENTS, held * (width if inner > 1 else WARP))
-    places = min(next_power_of_two(taken), elements // width)
-    lanes = min(next_power_of_two(outer), elements // (max(places, held) * width))
-    return TakePlan(Tiling(lanes, places, width, _WARPS, unroll=1), held)
+    fits = _SHORTEST_LOCAL_AXIS <= length <= min(_LONGEST_LOCAL_AXIS, _MOST_READ_PER_TAKEN * taken)
+    if may_hold and fits and (inner == 1 or inner > WARP // 2):
+        # Always a whole tile: Triton 3.6 fails an assertion on some gathers that do not fill the warps.
+        held, width = next_power_of_two(length), 1 if inner == 1 else WARP
+        lanes = max(_TAKE_ELEMENTS, held * WARP) // (held * width)
+        return TakePlan(Tiling(lanes, held, width, _WARPS, unroll=1), held)
+    width = min(next_power_of_two(inner), _WARPS * WARP)
+    places = min(next_power_of_two(taken), _TAKE_ELEMENTS // width)
+    lanes = min(next_power_of_two(outer), _TAKE_ELEMENTS // (places * width))
+    return TakePlan(Tiling(lanes, places, width, _WARPS, unroll=1), held=0)

@@ -18,7 +18,7 @@ from pallas_kernels.plan import RowPlan, next_power_of_two
 from pallas_kernels.reductions import Extremum, State, Sum
 from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
 from pallas_kernels.runs import Runs
-from pallas_kernels.tile import Index, Tile, per_lane
+from pallas_kernels.tile import Index, Tile, full, per_lane
 
 # Columns of the dense matrix that are multiplied at a time: at least Triton's smallest dot, and few enough
 # that a block fits in shared memory.
@@ -115,7 +115,7 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
             if isinstance(reduction, Sum):  # what is not live was loaded as 0
                 return (term,)
             live = jnp.broadcast_to(per_lane(edge.live), term.shape)
-            term = jnp.where(live, term, np.asarray(reduction.identity(wide)[0], wide))
+            term = jnp.where(live, term, full(term.shape, reduction.identity(wide)[0], wide))
             return (term, live.astype(wide)) if spec.count_ties else (term,)
 
         return EdgeTerm(fetch, compute)
@@ -127,7 +127,7 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
             if spec.reduce == "mean":
                 value /= jnp.maximum(degree, 1).astype(wide)
             else:
-                value = jnp.where(degree == 0, np.asarray(spec.empty_value, wide), value)
+                value = jnp.where(degree == 0, full(value.shape, spec.empty_value, wide), value)
         store(tile, inputs, outputs, row, (value, *state[1:]))
 
     reduction = Sum() if spec.reduce in ("sum", "mean") else Extremum(spec.reduce, spec.count_ties)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
@@ -37,6 +38,13 @@ class Index(NamedTuple):
         """The indices that a 1-D array holds here, live where they are at least 0 and below `count`."""
         at = plt.load(ref.at[self.at], mask=self.live, other=-1)
         return Index(at, lax.bitcast_convert_type(at, jnp.uint32) < count)
+
+
+def full(shape: tuple[int, ...], value: float, dtype: np.dtype) -> Array:
+    """`lax.full`, also for uint64 values from 2**63 on, which Pallas cannot lower as constants."""
+    if dtype != np.uint64:
+        return lax.full(shape, value, dtype)
+    return lax.bitcast_convert_type(lax.full(shape, np.uint64(value).astype(np.int64)), dtype)
 
 
 def per_lane(values: Array) -> Array:
@@ -78,7 +86,7 @@ class Tile:
         if ref is None:
             return None
         indices, mask = self._address(ref, index, feature)
-        return plt.load(ref.at[indices], mask=mask, other=lax.full(mask.shape, other, ref.dtype))
+        return plt.load(ref.at[indices], mask=mask, other=full(mask.shape, other, ref.dtype))
 
     def store(
         self,

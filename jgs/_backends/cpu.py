@@ -47,9 +47,8 @@ def unavailable(platform: str) -> str | None:
 
 
 def row_bounds(sorted_rows: Array, num_rows: int) -> list[Array]:
-    """Where each row starts and stops in int32 `[..., E]` rows that ascend."""
-    bounds = ShapeDtypeStruct((*sorted_rows.shape[:-1], num_rows), np.int32)
-    lists = sorted_rows.reshape(-1, sorted_rows.shape[-1]).astype(np.int32)
+    """Where each row starts and stops in `[E]` rows that ascend."""
+    bounds, lists = ShapeDtypeStruct((num_rows,), np.int32), sorted_rows[None].astype(np.int32)
     return _call("row_bounds", [bounds, bounds], [lists, None], num_rows=num_rows, shift=_BOUNDS_SHIFT)
 
 

@@ -65,8 +65,9 @@ def gather_segment_matmul(
             strategy = "aggregate_first"
     elif not {"fused": fusable, "transform_first": commutes}.get(strategy, True):
         raise ValueError(
-            f"strategy={strategy!r} does not apply to reduce={reduce!r} with x of {x.dtype}{list(x.shape)}, kernel "
-            f"of {kernel.dtype} and edge_weight of shape {getattr(weight, 'shape', None)}. Use strategy='auto'."
+            f"strategy={strategy!r} does not apply to reduce={reduce!r} with x of {x.dtype}{list(x.shape)}, "
+            f"kernel of {kernel.dtype} and edge_weight of shape {getattr(weight, 'shape', None)}. "
+            "Use strategy='auto'."
         )
     return _gather_segment_matmul(edges, x, weight, kernel, strategy=strategy, **options)
 

@@ -1,5 +1,6 @@
 """Sorts edges by row: with the C++ counting sort where it is there, else with XLA's sort."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jgs import _backends
 from jgs._backends.protocol import Backend
 from jgs._primitives import folding
 from jgs._primitives.base import Shapes, TreePrimitive, is_degenerate
-from jgs._structure import Ordering
+from jgs._structure import MAX_COUNT, Ordering
 
 
 def order(rows: Array, columns: Array | None, num_rows: int) -> Ordering:
@@ -75,20 +76,28 @@ class _Bounds(_Order):
         return super().shapes(operands, **params)[:2]
 
     def choose(self, platform: str, operands: _Ends, **params: Any) -> Backend:
-        if params["plain"]:
+        lists = math.prod(operands.rows.shape[:-1])
+        if params["plain"] or max(lists * (params["num_rows"] + 2), operands.rows.size) > MAX_COUNT:
             return _backends.load("xla")
         # XLA makes a launch of nearly every step of a binary search.
-        if platform == "cuda" and operands.rows.ndim == 1 and params["num_rows"] and operands.rows.size:
+        if platform == "cuda" and params["num_rows"] and operands.rows.size:
             candidates = map(_backends.load, ("pallas", "triton", "xla"))
             return next(kernels for kernels in candidates if not kernels.unavailable(platform))
         return super().choose(platform, operands, **params)
 
     def run(self, kernels: Backend, operands: _Ends, **params: Any) -> Sequence[Array]:
         rows, num_rows = operands.rows, params["num_rows"]
-        if hasattr(kernels, "row_bounds"):
+        if not hasattr(kernels, "row_bounds"):
+            bounds = _xla_bounds(rows, num_rows)
+            return [bounds[..., :-1], bounds[..., 1:]]
+        if rows.ndim == 1:
             return kernels.row_bounds(rows, num_rows)
-        bounds = _xla_bounds(rows, num_rows)
-        return [bounds[..., :-1], bounds[..., 1:]]
+        # A batch still ascends as one list, if each has its own numbers for its rows and its two paddings.
+        *batch, num_edges = rows.shape
+        lists, span = math.prod(batch), num_rows + 2
+        number = lax.iota(jnp.int32, lists).reshape(*batch, 1)
+        found = kernels.row_bounds((rows.astype(jnp.int32) + 1 + number * span).ravel(), lists * span)
+        return [bound.reshape(*batch, span)[..., 1:-1] - number * num_edges for bound in found]
 
 
 _order = _Order("jgs_order")

@@ -16,6 +16,8 @@ from jgs._structure import Edges
 
 # One pass holds whole heads, and a warp can load this much at once.
 _WIDEST_HEAD_BYTES = 512
+# It stores the weights' gradients out of order. Beyond an H100's L2 cache, that costs more than it saves.
+_MOST_WEIGHT_BYTES = 32 << 20
 
 
 def tangent(edges: Edges, x: Array, weight: Array, tangents: tuple[Array, Array], **params: Any) -> Array:
@@ -63,7 +65,8 @@ class _Gradients(Composite[_Operands]):
 
     def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
         narrow = operands.x.shape[2] * operands.linear.dtype.itemsize <= _WIDEST_HEAD_BYTES
-        if narrow and isinstance(kernels, FusesWeightedGradients):
+        cached = operands.weight.size * operands.weight.dtype.itemsize <= _MOST_WEIGHT_BYTES
+        if narrow and cached and isinstance(kernels, FusesWeightedGradients):
             return kernels.weighted_gradients(*operands)
         return self.compose(operands, **params)
 

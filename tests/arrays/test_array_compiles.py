@@ -61,3 +61,12 @@ def test_triton_gathers_within_a_tile_where_the_axis_fits(length, is_local):
 
     [code] = triton_code(take, features(length), features(32, dtype=np.int32), stage="ttgir")
     assert ("tt.gather" in code) == is_local
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 2), (3, 11, 2), (1, 9, 1), (2, 13, 17)])
+def test_triton_takes_from_arrays_smaller_than_a_tile(shape):
+    def take(x, indices):
+        return jgs.take_along_axis(x, indices, 1, backend="triton")
+
+    [ptx] = triton_code(take, jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape, np.int32))
+    assert "jgs_triton_take" in ptx

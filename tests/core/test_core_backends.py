@@ -126,3 +126,14 @@ def test_the_package_exports_exactly_what_is_public():
     assert public == set(jgs.__all__)
     with pytest.raises(AttributeError, match="no_such_name"):
         jgs.no_such_name  # noqa: B018
+
+
+def test_the_largest_uint64_lowers_for_cuda():
+    with jax.enable_x64():
+        text = programs.lowered_text(
+            lambda data, ids: jgs.segment_min(data, ids, 3, backend="pallas"),
+            jax.ShapeDtypeStruct((99, 2), "uint64"),
+            jax.ShapeDtypeStruct((99,), "int32"),
+            platform="cuda",
+        )
+    assert "jgs_spmm_min_merge" in text
