@@ -5,8 +5,8 @@ import dataclasses
 from pallas_kernels.plan import CACHE_LINE, WARP, WIDEST_LOAD, Tiling, next_power_of_two
 
 _WARPS = 4
-# Slabs one cache line wide pay only while a slab stays in the L2 cache, which has 40 MB or more since Ampere.
-# Beyond that, wider ones read the indices less often and longer stretches of memory.
+# Slabs one cache line wide pay only if a slab fits the L2 cache, which has 40 MB or more since Ampere, and
+# the whole operand and result do not. Otherwise wider ones read the indices less often.
 _L2_BYTES = 40 * 2**20
 _WIDE_SLAB_BYTES = 4 * CACHE_LINE
 # Tiles to a program, whose loads overlap, once there are enough tiles to fill a large GPU several times over.
@@ -25,7 +25,8 @@ def for_atomics(
     Any larger tile would be laid out for wide loads, and neighbouring threads' scalar atomics would no
     longer fall into the same sector of the cache.
     """
-    slab = (CACHE_LINE if num_nodes * CACHE_LINE <= _L2_BYTES else _WIDE_SLAB_BYTES) // itemsize
+    by_lines = num_nodes * CACHE_LINE <= _L2_BYTES < 2 * num_nodes * heads * width * itemsize
+    slab = (CACHE_LINE if by_lines else _WIDE_SLAB_BYTES) // itemsize
     tile_width = min(next_power_of_two(width), slab)
     tile_heads = min(next_power_of_two(heads), slab // tile_width)
     vector = min(WIDEST_LOAD // itemsize, width & -width) if packs else 1
