@@ -1,4 +1,4 @@
-// The handlers of attention's three passes. cpu.py lists their operands.
+// The handlers of attention's three passes. cpu_attention.py lists their operands.
 #include "handler.h"
 #include "row_schedule.h"
 

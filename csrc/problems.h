@@ -10,7 +10,7 @@ namespace jgs {
 
 enum class Type { kF16, kBF16, kF32, kF64, kS32, kS64, kU32, kU64 };
 enum class Reduce { kSum, kMean, kMax, kMin };  // in the order of REDUCTIONS in cpu.py
-enum class Score { kGat, kGatv2, kDot };        // in the order of SCORES in cpu.py
+enum class Score { kGat, kGatv2, kDot };        // in the order of SCORES in cpu_attention.py
 enum class Place { kSource, kDestination, kEdge };
 
 // A row-major operand; `data` is null if it is absent.
@@ -72,7 +72,7 @@ struct EdgeDot {
   void* out;
 };
 
-// Attention's depth is a multiple of this; DEPTH_MULTIPLE in cpu.py.
+// Attention's depth is a multiple of this; DEPTH_MULTIPLE in cpu_attention.py.
 constexpr int64_t kDepthMultiple = 8;
 
 // Attention's passes each accumulate three arrays over the rows of an ordering:

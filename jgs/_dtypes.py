@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+KERNEL_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
 
 def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))

@@ -10,7 +10,7 @@ def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The custom calls that jgs makes, as `disabled_checks` for `jax.export.export`.
 
     JAX makes no promise that a custom call stays compatible. Load an exported program with the same
-    versions of jgs and JAX, and call `jgs.available_backends()` first, which registers the kernels.
+    versions of jgs and JAX, and call `jgs.available_backends("cpu")` first, which registers the kernels.
 
     >>> function = jax.jit(lambda x: jgs.segment_sum(x, jnp.array([0, 0]), 1))
     >>> exported = jax.export.export(function, disabled_checks=jgs.export_safety_checks())(jnp.ones(2))

@@ -27,7 +27,7 @@ def take(x: Array, indices: Array, *, interpret: bool) -> Array:
 
         places = tile.load(indices, rows_of(indices))
         places = jnp.where(places < 0, places + length, places)
-        (rows, _, features), mask = tile._address(out, rows_of(x), None)
+        (rows, _, features), mask = tile.address(out, rows_of(x))
         features = features if x.shape[2] > 1 else jnp.zeros_like(features)
         mask &= (places >= 0) & (places < length)
         value = plt.load(x.at[rows, places, features], mask=mask, other=lax.full(mask.shape, 0, x.dtype))

@@ -86,7 +86,7 @@ def scatter(
 
 
 def _add(tile: Tile, out: Ref, row: Index, term: Array, wanted: Array | bool) -> None:
-    (rows, *others), mask = tile._address(out, row, None)
+    (rows, *others), mask = tile.address(out, row)
     mask, term = mask & wanted, jnp.broadcast_to(term, mask.shape)
     if out.dtype.kind == "f" and not tile.interpret:
         plt.atomic_add(out, (rows, *others), term, mask=mask)
@@ -99,7 +99,7 @@ def _add(tile: Tile, out: Ref, row: Index, term: Array, wanted: Array | bool) ->
 
 
 def _improve(tile: Tile, out: Ref, row: Index, key: Array, wanted: Array | bool, *, which: str) -> None:
-    indices, mask = tile._address(out, row, None)
+    indices, mask = tile.address(out, row)
     mask, key = mask & wanted, jnp.broadcast_to(key, mask.shape)
     if tile.interpret:  # its atomics take no mask, and keep just one of the lanes that meet in a row
         places = (jnp.where(mask, indices[0], out.shape[0]), *indices[1:])

@@ -8,6 +8,7 @@ from pallas_kernels.runs import HUB_PIECES, Runs
 WARP = 32
 WIDEST_LOAD = 16  # bytes that one thread can load at once
 CACHE_LINE = 128
+MAX_GRID_Y = 65535  # CUDA's limit
 
 # The constants and the tiles below were measured on an H100.
 _WIDE_SLAB = WARP * WIDEST_LOAD
@@ -38,6 +39,11 @@ class RowPlan:
 
 def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
+
+
+def grid(programs: int, slabs: int) -> tuple[int, int, int]:
+    """Slabs are the slow axes, so that the programs that run together share one in the L2 cache."""
+    return programs, min(slabs, MAX_GRID_Y), -(-slabs // MAX_GRID_Y)
 
 
 def tiling(

@@ -11,11 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from pallas_kernels.plan import Tiling
+from pallas_kernels.plan import MAX_GRID_Y, Tiling, grid
 
 Ref = Any
-
-_MAX_GRID_Y = 65535  # CUDA's limit
 
 
 class Index(NamedTuple):
@@ -85,7 +83,7 @@ class Tile:
         """The tile of the indexed rows, or just one `feature` of each head. None gives None."""
         if ref is None:
             return None
-        indices, mask = self._address(ref, index, feature)
+        indices, mask = self.address(ref, index, feature)
         return plt.load(ref.at[indices], mask=mask, other=full(mask.shape, other, ref.dtype))
 
     def store(
@@ -99,16 +97,16 @@ class Tile:
     ) -> None:
         if ref is None or value is None:
             return
-        if (
-            self.interpret
-        ):  # there a masked lane writes back what it read, which could undo a live lane's write
+        # When interpreted, a masked lane writes back what it read, which could undo a live lane's write.
+        if self.interpret:
             index = Index(jnp.where(index.live, index.at, ref.shape[0]), index.live)
-        indices, mask = self._address(ref, index, feature)
+        indices, mask = self.address(ref, index, feature)
         value = jnp.broadcast_to(value.astype(ref.dtype), mask.shape)
         # A result should not push operands out of the cache.
         plt.store(ref.at[indices], value, mask=mask, eviction_policy=None if reread else "evict_first")
 
-    def _address(self, ref: Ref, index: Index, feature: int | None) -> tuple[tuple[Array, ...], Array]:
+    def address(self, ref: Ref, index: Index, feature: int | None = None) -> tuple[tuple[Array, ...], Array]:
+        """The three index arrays of the tile in `ref`, and the mask of the elements that exist."""
         _, heads, width = ref.shape
         mask, indices = per_lane(index.live), [per_lane(index.at)]
         for places, size, block, fixed in (
@@ -140,30 +138,29 @@ def launch(
     """Runs `body(tile, input_refs, output_refs)` in `programs` programs for each slab of `shape`, `(H, D)`.
 
     `inputs` and `outputs` are pytrees. An output that is an array is updated in place; one that is a
-    `ShapeDtypeStruct` starts undefined. Slabs are the slow axes of the grid, so that the programs that run
-    together read the same features, and one slab of a large array can stay in the L2 cache.
+    `ShapeDtypeStruct` starts undefined.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_leaves, output_tree = jax.tree.flatten(outputs)
     updated = [place for place, leaf in enumerate(output_leaves) if isinstance(leaf, jax.Array)]
     head_blocks, width_blocks = pl.cdiv(shape[0], tiling.heads), pl.cdiv(shape[1], tiling.width)
     slabs = head_blocks * width_blocks
-    layers = pl.cdiv(slabs, _MAX_GRID_Y)
+    layered = slabs > MAX_GRID_Y
 
     def kernel(*refs: Ref) -> None:
-        slab = pl.program_id(1) + pl.program_id(2) * _MAX_GRID_Y if layers > 1 else pl.program_id(1)
+        slab = pl.program_id(1) + pl.program_id(2) * MAX_GRID_Y if layered else pl.program_id(1)
         blocks = jnp.int32(width_blocks)
         tile = Tile(tiling, lax.div(slab, blocks), lax.rem(slab, blocks), interpret)
         results = output_tree.unflatten(refs[len(input_leaves) + len(updated) :])
 
-        @pl.when(slab < slabs if layers > 1 else True)
+        @pl.when(slab < slabs if layered else True)
         def _() -> None:
             body(tile, input_tree.unflatten(refs[: len(input_leaves)]), results)
 
     results = pl.pallas_call(
         kernel,
         [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in output_leaves],
-        grid=(programs, min(slabs, _MAX_GRID_Y), layers),
+        grid=grid(programs, slabs),
         input_output_aliases={len(input_leaves) + order: place for order, place in enumerate(updated)},
         compiler_params=plt.CompilerParams(num_warps=tiling.warps, num_stages=1),
         interpret=interpret,

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import warnings
+from typing import Any
 
 import jax
 
@@ -16,6 +17,8 @@ _REGISTRY = {
     "pallas_interpret": "pallas:INTERPRETED",
     "triton": "triton",
 }
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 # What `auto` tries on each platform, in order, before it settles for XLA.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("pallas", "triton")}
@@ -77,21 +80,30 @@ def _warn_once(message: str) -> None:
 
 
 def default_platform() -> str:
-    """The platform of JAX's default device, by the name that lowering uses for it."""
+    """The platform of JAX's default back end, by the name that lowering uses for it."""
     platform = jax.default_backend()
     if platform != "gpu":
         return platform
     return "rocm" if "rocm" in jax.devices()[0].client.platform_version.lower() else "cuda"
 
 
+def as_platform(platform: Any) -> str:
+    """A user's name for a platform, as lowering knows it."""
+    if platform == "gpu":
+        return "rocm" if default_platform() == "rocm" else "cuda"
+    if platform not in PLATFORMS:
+        raise ValueError(f"Unknown platform {platform!r}. Use one of {', '.join(map(repr, PLATFORMS))}.")
+    return platform
+
+
 def available_backends(platform: str | None = None) -> tuple[str, ...]:
     """The values of `backend=`, besides "auto", that can run on a platform.
 
     Args:
-        platform: "cpu", "cuda", ...; by default that of JAX's default device.
+        platform: "cpu", "cuda" (or "gpu"), "rocm" or "tpu"; by default that of JAX's default back end.
 
     >>> "xla" in jgs.available_backends()
     True
     """
-    platform = platform or default_platform()
+    platform = default_platform() if platform is None else as_platform(platform)
     return tuple(name for name in _REGISTRY if load(name).unavailable(platform) is None)

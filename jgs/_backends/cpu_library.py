@@ -3,12 +3,13 @@
 import ctypes
 import importlib.metadata
 import os
-import re
 import threading
 from pathlib import Path
 
 import jax
 import jaxlib.version
+
+from jgs._backends.requirements import release
 
 FILE_NAME = "libjgs_cpu.so"
 ABI_VERSION = 1  # jgs_abi_version in csrc/library.cc
@@ -25,7 +26,7 @@ TARGETS = (
 )
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-_REINSTALL = "reinstall jgs from source with `pip install --force-reinstall --no-deps --no-cache-dir`"
+_REINSTALL = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in a checkout of jgs"
 _lock = threading.Lock()
 _outcome: ctypes.CDLL | str | None = None
 
@@ -99,7 +100,7 @@ def _open(path: Path) -> ctypes.CDLL:
         raise _Unusable(f"{path} was built for another version of jgs. To rebuild it, {_REINSTALL}.")
     # Registering a handler that was built on newer headers would stop JAX's whole CPU back end.
     built, installed = _text(library, "jgs_jaxlib_version"), jaxlib.version.__version__
-    if _release(installed) < _release(built):
+    if release(installed) < release(built):
         raise _Unusable(
             f"{path} was built against jaxlib {built}, but the older {installed} is installed. "
             f"Upgrade jaxlib, or {_REINSTALL}."
@@ -111,7 +112,3 @@ def _text(library: ctypes.CDLL, name: str) -> str:
     function = getattr(library, name)
     function.restype = ctypes.c_char_p
     return str(function().decode())
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]

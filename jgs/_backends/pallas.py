@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,28 +14,22 @@ from jax import Array, lax
 
 from jgs._backends import atomic, xla
 from jgs._backends.gpu import runs_of, set_up_spmm
+from jgs._backends.requirements import gpus, outdated_gpu
 from jgs._dtypes import accumulator
 from jgs._structure import AttentionInputs, Edges, LogSumExp, Reduce, Score, Winners
-from pallas_kernels import plan
+from pallas_kernels import messages, plan
+from pallas_kernels.quiet import ignoring
 
-_OLDEST_COMPUTE_CAPABILITY = 8.0
 _OLDEST_GPU = "NVIDIA A100"
 # A fused tile holds whole rows. Wider ones spill registers.
 _WIDEST_FUSED = 256
 # With fewer nodes, slabs of x stay in the L2 cache of an H100, which is worth more than fusing.
 _FUSED_NODES = 1 << 19
 
-# `warnings.catch_warnings` changes global state.
-_warnings_lock = threading.RLock()
-
 
 def _kernels(module: str) -> Any:
     """Imported late, so that a JAX without Pallas' Triton lowering gets a reason and a fallback."""
     return importlib.import_module(f"pallas_kernels.{module}")
-
-
-def _gpus() -> list[Any]:
-    return [device for device in jax.local_devices() if device.platform == "gpu"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +43,16 @@ class Pallas:
             importlib.import_module("jax.experimental.pallas.triton")
         except ImportError as error:
             return f"JAX {jax.__version__} has no Pallas Triton lowering ({error}). Use backend='triton'."
-        for gpu in [] if self.interpret else _gpus():
-            if float(gpu.compute_capability) < _OLDEST_COMPUTE_CAPABILITY:
-                return f"it needs an Ampere GPU or a newer one, not a {gpu.device_kind}. Use backend='xla'."
-        return None
+        return None if self.interpret else outdated_gpu()
 
     @contextlib.contextmanager
     def while_lowering(self) -> Iterator[None]:
         """Hides JAX's deprecation warning, and names a GPU to lower for on a machine that has none."""
         mesh = jax.sharding.get_abstract_mesh()
-        with _warnings_lock, warnings.catch_warnings(), contextlib.ExitStack() as stack:
-            warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+        with ignoring("The Pallas Triton backend is deprecated"), contextlib.ExitStack() as stack:
             if (
                 not self.interpret
-                and not _gpus()
+                and not gpus()
                 and getattr(mesh.abstract_device, "platform", "cpu") == "cpu"
             ):
                 gpu = jax.sharding.AbstractDevice(device_kind=_OLDEST_GPU, num_cores=None, platform="gpu")
@@ -129,11 +117,10 @@ class Pallas:
     ) -> Array:
         if a is None:  # XLA fuses a plain gather into its consumer, which no kernel can beat
             return xla.edge_dot(edges, a, b, winners, dtype=dtype)
-        mask = _kernels("messages").Winners()
+        mask = messages.Winners()
         if winners is not None:
-            mask = mask._make(
-                (winners.x, None if winners.weight is None else winners.weight[..., None], winners.best)
-            )
+            weight = None if winners.weight is None else winners.weight[..., None]
+            mask = messages.Winners(winners.x, weight, winners.best)
         return _kernels("sddmm").sddmm(
             *edges.walk(),
             a,

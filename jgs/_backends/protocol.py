@@ -11,7 +11,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from jax import Array, lax
 
-from jgs._structure import AttentionInputs, Edges, LogSumExp, Reduce, Score, Winners
+from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Reduce, Score, Winners
 
 
 class Backend(Protocol):
@@ -76,6 +76,22 @@ class FusesAttention(Protocol):
 
         That of `att` is left as `[destinations, H, D]`, for the caller to sum.
         """
+
+
+@runtime_checkable
+class Sorts(Protocol):
+    """Optional. Without this, edges go through XLA's sort."""
+
+    def order(self, rows: Array, columns: Array | None, num_rows: int) -> Ordering:
+        """Stably sorts int32 edges `[..., E]` by row. Those whose row is out of range go last."""
+
+
+@runtime_checkable
+class FindsRowBounds(Protocol):
+    """Optional. Without this, XLA makes a binary search for each row."""
+
+    def row_bounds(self, sorted_rows: Array, num_rows: int) -> list[Array]:
+        """Where each row starts and stops in `[E]` rows that ascend."""
 
 
 @runtime_checkable

@@ -5,7 +5,8 @@ They are imported late, so that a machine without Triton gets a reason and a fal
 
 import functools
 import importlib
-import re
+import os
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -13,11 +14,11 @@ from jax import Array
 
 from jgs._backends import atomic, xla
 from jgs._backends.gpu import set_up_spmm
+from jgs._backends.requirements import outdated_gpu, release
 from jgs._dtypes import accumulator, identity
 from jgs._structure import Edges, Reduce, Winners
 from pallas_kernels import messages, plan
 
-_OLDEST_COMPUTE_CAPABILITY = 8.0
 # From which release of jax-triton on, which package must be at least which version.
 _OLDEST = (
     ("0", "jax-triton", "0.3.1"),
@@ -25,6 +26,7 @@ _OLDEST = (
     ("0.4", "Triton", "3.7"),
     ("0.4", "JAX", "0.11"),
 )
+_CACHE_VARIABLE = "TRITON_CACHE_DIR"
 _REMEDY = (
     "A combination that works is JAX 0.11.2 with its CUDA plugin, jax-triton 0.3.1 and Triton 3.6.0: "
     "pip install 'jax[cuda13]==0.11.2' jax-triton==0.3.1 triton==3.6.0. Or use backend='auto'."
@@ -34,9 +36,8 @@ _REMEDY = (
 def unavailable(platform: str) -> str | None:
     if platform != "cuda":
         return "it needs an NVIDIA GPU. Use backend='auto'."
-    for gpu in jax.local_devices():
-        if gpu.platform == "gpu" and float(gpu.compute_capability) < _OLDEST_COMPUTE_CAPABILITY:
-            return f"it needs an Ampere GPU or a newer one, not a {gpu.device_kind}. Use backend='xla'."
+    if reason := outdated_gpu():
+        return reason
     problem = _installation_problem()
     return problem and f"{problem} {_REMEDY}"
 
@@ -46,12 +47,12 @@ def _installation_problem() -> str | None:
     versions = {"JAX": jax.__version__}
     for package, module in (("Triton", "triton"), ("jax-triton", "jax_triton")):
         try:
-            versions[package] = importlib.import_module(module).__version__
+            versions[package] = _import(module).__version__
         except Exception as error:  # a release for another JAX or Python can fail in any way
             return f"{package} cannot be imported ({type(error).__name__}: {error})."
     for since, package, oldest in _OLDEST:
-        applies = _release(versions["jax-triton"]) >= _release(since)
-        if applies and _release(versions[package]) < _release(oldest):
+        applies = release(versions["jax-triton"]) >= release(since)
+        if applies and release(versions[package]) < release(oldest):
             who = "jgs" if since == "0" else f"jax-triton {versions['jax-triton']}"
             return f"{who} needs {package} {oldest} or later, not {versions[package]}."
     if not hasattr(importlib.import_module("jaxlib.gpu_triton"), "TritonKernel"):
@@ -59,8 +60,15 @@ def _installation_problem() -> str | None:
     return None
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+def _import(name: str) -> ModuleType:
+    """jax-triton 0.3 empties `TRITON_CACHE_DIR` when it is imported, which breaks `torch.compile`."""
+    before = os.environ.get(_CACHE_VARIABLE)
+    try:
+        return importlib.import_module(name)
+    finally:
+        os.environ.pop(_CACHE_VARIABLE, None)
+        if before is not None:
+            os.environ[_CACHE_VARIABLE] = before
 
 
 def aggregate(

@@ -12,7 +12,7 @@ from jax import Array
 from jgs._dtypes import accumulator, identity, is_float
 from jgs._structure import Edges, Reduce, Winners
 
-_SEGMENT_OPS = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
+SEGMENT_OPS = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
 
 
 def unavailable(platform: str) -> str | None:
@@ -65,7 +65,7 @@ def aggregate(
     def reduce_rows(values: Array, how: str) -> Array:
         if is_sorted and sources is not None:  # an ordering can hold padding inside a row
             values = jnp.where((sources >= 0)[:, None, None], values, identity(how, values.dtype))
-        return _SEGMENT_OPS[how](values, destinations, edges.num_destinations, indices_are_sorted=is_sorted)
+        return SEGMENT_OPS[how](values, destinations, edges.num_destinations, indices_are_sorted=is_sorted)
 
     terms = _keep_winners(_terms(x, weight, sources, places), winners, sources, destinations, places)
     out = reduce_rows(terms, "sum" if reduce == "mean" else reduce)

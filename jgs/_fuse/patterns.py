@@ -12,12 +12,11 @@ from typing import Any, Literal
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from jgs._dtypes import is_float
+from jgs._dtypes import KERNEL_FLOATS, is_float
 from jgs._fuse.program import Step, Value
 from jgs._structure import MAX_COUNT, Reduce
 
 REDUCTIONS: dict[str, Reduce] = {"scatter-add": "sum", "scatter-max": "max", "scatter-min": "min"}
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 class NoMatch(Exception):
@@ -182,7 +181,7 @@ def is_filled_with(value: Value, number: Any) -> bool:
 def _check_operands(step: Step) -> None:
     for value in (*step.inputs, *step.outputs):
         dtype = value.aval.dtype
-        if not isinstance(dtype, np.dtype) or not (dtype.name in _FLOATS or dtype.kind in "iu"):
+        if not isinstance(dtype, np.dtype) or not (dtype.name in KERNEL_FLOATS or dtype.kind in "iu"):
             raise NoMatch(f"the kernels do not take {dtype}")
         if not all(isinstance(size, int) for size in value.shape):
             raise NoMatch("its shape is symbolic")

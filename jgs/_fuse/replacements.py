@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jgs._backends.xla import SEGMENT_OPS
 from jgs._dtypes import identity, is_float
 from jgs._fuse.patterns import REDUCTIONS, Messages, Rows, is_filled_with
 from jgs._fuse.program import Step, Value
@@ -23,8 +24,6 @@ from jgs._ops.segments import gather, segment_reduce
 from jgs._structure import Reduce
 
 Read = Callable[[Value], Array]
-
-_SEGMENT_OPS = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,7 +198,7 @@ def _add_filled(
     terms = jnp.full((len(receivers), *[1] * (out.ndim - 1)), fill, out.dtype)
     if weight is not None and not (known and fill != fill):  # no weight changes NaN
         terms = terms * lax.stop_gradient(weight)
-    filled = _SEGMENT_OPS[reduce](terms, receivers, len(out))
+    filled = SEGMENT_OPS[reduce](terms, receivers, len(out))
     if reduce == "sum":
         return out + filled
     # Not `maximum`, which would halve the gradient of a tie.

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jgs import _backends
-from jgs._fuse.calls import FlatCall, check_callable
+from jgs._calls import FlatCall, check_callable
 from jgs._fuse.evaluate import evaluate
 from jgs._fuse.plan import plan_function
 from jgs._fuse.report import FusionReport, list_sites

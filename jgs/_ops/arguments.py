@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jgs._dtypes import accumulator, is_float
+from jgs._dtypes import KERNEL_FLOATS, accumulator, is_float
 from jgs._sharding import explicit
 from jgs._sharding.layouts import Layout
 from jgs._sharding.mesh import reshape
 from jgs._structure import Reduce
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def on_edges(function: Callable[..., Array], layout: Callable[..., Layout]) -> Callable[..., Array]:
@@ -60,9 +59,9 @@ def common_type(**arrays: Array | None) -> np.dtype:
         dtype = jnp.result_type(*given.values())
     except (TypeError, ValueError) as error:
         raise type(error)(f"No common type for {described}: {error}") from None
-    if dtype.name not in _FLOATS and not np.issubdtype(dtype, np.integer):
+    if dtype.name not in KERNEL_FLOATS and not np.issubdtype(dtype, np.integer):
         raise TypeError(
-            f"{described} must be of an integer type or {', '.join(_FLOATS)}. Convert booleans with "
+            f"{described} must be of an integer type or {', '.join(KERNEL_FLOATS)}. Convert booleans with "
             ".astype, and give complex numbers a last axis of real and imaginary parts."
         )
     return dtype

@@ -124,9 +124,8 @@ class _LastWriter(_AlongAxis):
         nobody = jnp.full(shape, -1, dtype)
         if not indices.size or not nobody.size:
             return [nobody]
-        if kernels is _backends.load(
-            "xla"
-        ):  # unlike an overwrite, an integer max has one result in any order
+        # Unlike an overwrite, an integer max has one result in any order.
+        if kernels is _backends.load("xla"):
             positions = jax.lax.broadcasted_iota(dtype, indices.shape, axis)
             return [along_axis.scatter_with_xla(jax.lax.scatter_max, nobody, indices, positions, axis)]
         # The sort is stable, so the last update of a place ends its row.

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jgs import _backends
-from jgs._backends.protocol import Backend
+from jgs._backends.protocol import Backend, FindsRowBounds, Sorts
 from jgs._primitives import folding
 from jgs._primitives.base import Shapes, TreePrimitive, is_degenerate
 from jgs._structure import MAX_COUNT, Ordering
@@ -65,7 +65,8 @@ class _Order(TreePrimitive[_Ends]):
         )
 
     def run(self, kernels: Backend, operands: _Ends, **params: Any) -> Sequence[Array]:
-        return jax.tree.leaves(getattr(kernels, "order", _xla_order)(*operands, params["num_rows"]))
+        sort = kernels.order if isinstance(kernels, Sorts) else _xla_order
+        return jax.tree.leaves(sort(operands.rows, operands.columns, params["num_rows"]))
 
     def batch(self, operands: _Ends, size: int, batched: _Ends, **params: Any) -> Sequence[Array]:
         return self.bind(folding.broadcast(operands, batched, size), **params)
@@ -87,7 +88,7 @@ class _Bounds(_Order):
 
     def run(self, kernels: Backend, operands: _Ends, **params: Any) -> Sequence[Array]:
         rows, num_rows = operands.rows, params["num_rows"]
-        if not hasattr(kernels, "row_bounds"):
+        if not isinstance(kernels, FindsRowBounds):
             bounds = _xla_bounds(rows, num_rows)
             return [bounds[..., :-1], bounds[..., 1:]]
         if rows.ndim == 1:

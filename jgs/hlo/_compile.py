@@ -10,9 +10,7 @@ import jax
 import numpy as np
 
 from jgs import _backends
-from jgs._fuse.calls import FlatCall, check_callable, is_array
-
-PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+from jgs._calls import FlatCall, check_callable, is_array
 
 # The GPU that XLA compiles for where there is none, as a GpuTargetConfigProto.
 _STAND_IN_GPU = "NVIDIA H100 80GB HBM3"
@@ -49,19 +47,11 @@ class Program:
     note: str
 
 
-def as_platform(platform: Any) -> str:
-    if platform == "gpu":
-        return "rocm" if _backends.default_platform() == "rocm" else "cuda"
-    if platform not in PLATFORMS:
-        raise ValueError(f"Unknown platform {platform!r}. Use one of {', '.join(map(repr, PLATFORMS))}.")
-    return platform
-
-
 def build(fn: Callable[..., Any], args: Sequence[Any], platform: str | None) -> Program:
     check_callable(fn)
     if platform is None:
         return _compile(_trace(fn, args))
-    platform = as_platform(platform)
+    platform = _backends.as_platform(platform)
     try:
         device = jax.local_devices(backend=platform)[0]
     except RuntimeError:
@@ -83,7 +73,7 @@ def _build_without_device(fn: Callable[..., Any], args: Sequence[Any], platform:
     if platform != "cuda":
         reason = f"this machine has no {platform} device."
     elif not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        reason = "there is no GPU, and JAX's CUDA plugin is not installed (pip install 'jgs[cuda12]')."
+        reason = "there is no GPU, and JAX's CUDA plugin is not installed (pip install 'jax[cuda12]')."
     else:
         try:
             return _compile_for_stand_in(fn, args)
@@ -132,7 +122,7 @@ def _compile(traced: Any, platform: str | None = None) -> Program:
     executable = lowered.compile()
     if platform is None:
         device = executable.runtime_executable().local_devices()[0]
-        platform = as_platform("gpu") if device.platform == "gpu" else device.platform
+        platform = _backends.as_platform("gpu") if device.platform == "gpu" else device.platform
     memory = executable.memory_analysis()
     temp_bytes = None if memory is None else memory.temp_size_in_bytes
     return Program(platform, traced, lowered, executable.as_text(), True, temp_bytes, "optimised HLO")

@@ -6,10 +6,8 @@ import triton.language as tl
 from jax import Array
 
 from pallas_kernels.messages import Winners
-from pallas_kernels.plan import Tiling
+from pallas_kernels.plan import Tiling, grid
 from pallas_kernels.triton.launch import is_given, launch
-
-_MAX_GRID_Y = 65535  # CUDA's limit
 
 
 def scatter(
@@ -34,11 +32,7 @@ def scatter(
         jgs_triton_scatter,
         *arguments,
         out_shape=out,
-        grid=(
-            triton.cdiv(len(rows), tiling.unroll * tiling.lanes),
-            min(slabs, _MAX_GRID_Y),
-            triton.cdiv(slabs, _MAX_GRID_Y),
-        ),
+        grid=grid(triton.cdiv(len(rows), tiling.unroll * tiling.lanes), slabs),
         num_warps=tiling.warps,
         name=f"jgs_triton_scatter_{combine}",
         input_output_aliases={len(arguments) - 1: 0},

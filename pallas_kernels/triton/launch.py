@@ -1,21 +1,18 @@
 """The launch of a Triton kernel, with one calling convention for jax-triton 0.3 and 0.4."""
 
 import dataclasses
-import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import triton
 
+from pallas_kernels.quiet import ignoring
+
 # Stands for None, which jax-triton 0.3 drops from the arguments. Every release makes a 1 a constant.
 ABSENT = 1
 # What to compile for on a machine with no GPU: an H100.
 _DEFAULT_COMPUTE_CAPABILITY = 90
-
-# `warnings.catch_warnings` changes global state.
-_warnings_lock = threading.RLock()
 
 
 @triton.constexpr_function
@@ -97,8 +94,7 @@ def _run(call: Launch, args: list[Any]) -> Sequence[jax.Array]:
     for place, output in sorted(call.aliases.items(), key=lambda alias: alias[1]):
         options[call.kernel.arg_names[len(args) + output]], args[place] = args[place], ABSENT
         aliases[len(args) + len(aliases)] = output
-    with _warnings_lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
+    with ignoring("input_output_aliases is deprecated"):
         return jax_triton.triton_call(
             *args,
             out_type=call.outputs,

@@ -9,22 +9,18 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from pallas_kernels.plan import Tiling
+from pallas_kernels.plan import MAX_GRID_Y, Tiling, grid
 from pallas_kernels.triton.launch import is_given
 
-_MAX_GRID_Y = tl.constexpr(65535)  # CUDA's limit
+_MAX_GRID_Y = tl.constexpr(MAX_GRID_Y)
 
 
 def tiled(count: int, shape: tuple[int, ...], tiling: Tiling, *, across_width: bool = True) -> dict[str, Any]:
-    """The options of `launch` for a lane for each of `count` things, in each slab of `shape`, `(H, D)`.
-
-    Slabs are the slow axes of the grid, so that one slab of a large array can stay in the L2 cache.
-    """
+    """The options of `launch` for a lane for each of `count` things, in each slab of `shape`, `(H, D)`."""
     heads, width = shape
     slabs = triton.cdiv(heads, tiling.heads) * (triton.cdiv(width, tiling.width) if across_width else 1)
-    most = _MAX_GRID_Y.value
     return dict(
-        grid=(triton.cdiv(count, tiling.lanes), min(slabs, most), triton.cdiv(slabs, most)),
+        grid=grid(triton.cdiv(count, tiling.lanes), slabs),
         num_warps=tiling.warps,
         H=heads,
         D=width,
