@@ -60,6 +60,12 @@ class _Module(base.Layer, nnx.Module):
         if hasattr(self, "dropout"):
             self.edge_dropout = nnx.Dropout(self.dropout, rngs=rngs if self.dropout else None)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "dropout" and hasattr(self, "edge_dropout"):
+            base.check_fraction(value, name)
+            self.edge_dropout.rate = value
+        super().__setattr__(name, value)
+
     def _declared_widths(self) -> base.Widths | None:
         return None
 

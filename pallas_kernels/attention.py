@@ -125,7 +125,8 @@ def backward(
             for name in summed
         }
         refs = {"inputs": inputs, "cotangent": cotangent} | more_inputs
-        return reduce_rows(kernel, runs, refs, outputs, shape=out.shape[1:], plan=plan, interpret=interpret)
+        shape = out.shape[1], out.shape[2]
+        return reduce_rows(kernel, runs, refs, outputs, shape=shape, plan=plan, interpret=interpret)
 
     given = [name for name in _ON_EDGES if getattr(inputs, name) is not None]
     stored = {name: jax.ShapeDtypeStruct(getattr(inputs, name).shape, out.dtype) for name in given}

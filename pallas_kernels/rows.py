@@ -74,7 +74,7 @@ def reduce_rows(
         return outputs
     return launch(
         f"{kernel.name}_merge",
-        lambda tile, refs, results: _merge(kernel, tile, *refs, results),
+        lambda tile, refs, results: _merge(kernel, tile, *refs, outputs=results),
         (runs, inputs, carries),
         outputs,
         programs=pl.cdiv(len(runs.pieces), plan.merge.lanes),
@@ -119,7 +119,7 @@ def _walk(
 
 
 def _merge(
-    kernel: RowKernel, tile: Tile, runs: Runs, inputs: Any, carries: Sequence[Ref], outputs: Any
+    kernel: RowKernel, tile: Tile, runs: Runs, inputs: Any, carries: Sequence[Ref], *, outputs: Any
 ) -> None:
     lanes, num_slots = tile.tiling.lanes, runs.slot_row.shape[0]
     cut = tile.own(runs.pieces.shape[0])

@@ -151,11 +151,11 @@ def launch(
         slab = pl.program_id(1) + pl.program_id(2) * MAX_GRID_Y if layered else pl.program_id(1)
         blocks = jnp.int32(width_blocks)
         tile = Tile(tiling, lax.div(slab, blocks), lax.rem(slab, blocks), interpret)
-        results = output_tree.unflatten(refs[len(input_leaves) + len(updated) :])
+        results = jax.tree.unflatten(output_tree, refs[len(input_leaves) + len(updated) :])
 
         @pl.when(slab < slabs if layered else True)
         def _() -> None:
-            body(tile, input_tree.unflatten(refs[: len(input_leaves)]), results)
+            body(tile, jax.tree.unflatten(input_tree, refs[: len(input_leaves)]), results)
 
     results = pl.pallas_call(
         kernel,
@@ -166,4 +166,4 @@ def launch(
         interpret=interpret,
         name=name,
     )(*input_leaves, *(output_leaves[place] for place in updated))
-    return output_tree.unflatten(results)
+    return jax.tree.unflatten(output_tree, results)

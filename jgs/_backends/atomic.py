@@ -48,6 +48,8 @@ def aggregate(
         out = jnp.where(is_empty, np.asarray(empty_value, wide), keys.decode(found, wide))
         if count_ties:
             ties = scatter(jnp.zeros(shape, wide), None, None, WinnerTiles(*factors, out))
+    if edges.promised and is_float(wide):
+        out = jnp.where(degree < 0, jnp.nan, out)
     given = (edges.num_destinations, *view.given_shape)
     return out.astype(dtype).reshape(given), None if ties is None else ties.reshape(given)
 

@@ -129,7 +129,7 @@ class Pallas:
             flipped=bool(winners and winners.flipped),
             accumulator=accumulator(dtype),
             dtype=dtype,
-            tiling=plan.for_edges(*a.shape[1:], a.dtype.itemsize),
+            tiling=plan.for_edges(a.shape[1], a.shape[2], a.dtype.itemsize),
             interpret=self.interpret,
         )
 

@@ -124,7 +124,9 @@ def split_heads(x: Array, weight: Array | None) -> tuple[Array, Array | None]:
     )
     heads = math.prod(x.shape[1:rank])
     if weight is not None:
-        weight = jnp.broadcast_to(weight.reshape(weight.shape[:rank]), (len(weight), *x.shape[1:rank]))
+        weight, whole = weight.reshape(weight.shape[:rank]), (len(weight), *x.shape[1:rank])
+        if weight.shape != whole:  # the gradient is then a sum, which a half type must not round twice
+            weight = jnp.broadcast_to(weight.astype(accumulator(weight.dtype)), whole)
         weight = reshape(weight, len(weight), heads)
     return reshape(x, len(x), heads, math.prod(x.shape[rank:])), weight
 

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jgs import _backends
+from jgs._dtypes import accumulator
 from jgs._graph import EdgeIndex, read_edges
 from jgs._ops import arguments
 from jgs._primitives.attention import attend
@@ -133,14 +134,16 @@ def dot_product_attention(
     [[[2.0]], [[0.0]]]
     """
     query = arguments.as_data(query, "query")
+    traced_scale = None
     if isinstance(scale, jax.core.Tracer) and scale.ndim == 0:
-        query, scale = query * scale, 1.0
+        traced_scale, scale = scale, 1.0
     constant = max(query.shape[-1], 1) ** -0.5 if scale is None else arguments.as_constant(scale, "scale")
     return _checked_attention(
         Score("dot", constant),
         edge_index,
         sorted,
         backend,
+        traced_scale,
         key=("key", key, "SHD"),
         value=("value", value, "SHD"),
         query=("query", query, "NHD"),
@@ -158,6 +161,7 @@ def _checked_attention(
     edge_index: EdgeIndex,
     sorted: bool,
     backend: str,
+    query_scale: Array | None = None,
     **roles: tuple[str, ArrayLike | None, str],
 ) -> Array:
     """Each role of `AttentionInputs` comes as its name for the user, its value and its axes."""
@@ -181,9 +185,13 @@ def _checked_attention(
         arguments.common_type(**{roles[role][0]: array for role, array in arrays.items()})
     )
     inputs = AttentionInputs(*(arrays.get(role) for role in AttentionInputs._fields))  # type: ignore[arg-type]
-    return _attention(
-        edges, inputs, score=Score(score.kind, float(score.constant)), dtype=dtype, backend=backend
-    )
+    score = Score(score.kind, float(score.constant))
+    if query_scale is None:
+        return _attention(edges, inputs, score=score, dtype=dtype, backend=backend)
+    # Like a constant, it neither changes the result's type nor adds a rounding to a half type.
+    wide = accumulator(dtype)
+    inputs = inputs._replace(query=inputs.query.astype(wide) * query_scale.astype(wide))
+    return _attention(edges, inputs, score=score, dtype=wide, backend=backend).astype(dtype)
 
 
 @functools.partial(arguments.on_edges, layout=layouts.attention)

@@ -59,7 +59,8 @@ def gather_segment_matmul(
     fusable = same_type and x.ndim == 2 and shared_weight
 
     if strategy == "auto":
-        if commutes and same_type and _narrows(edges, *kernel.shape):
+        # In float16, one node's product can overflow where that of a mean does not.
+        if commutes and same_type and dtype != np.float16 and _narrows(edges, *kernel.shape):
             strategy = "transform_first"
         elif not fusable:
             strategy = "aggregate_first"

@@ -129,7 +129,7 @@ class _Tangent(Composite[_Operands]):
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
         flat = _backward.bind(operands._replace(linear=cotangents[0]), **params)
-        gradients = jax.tree.structure(operands.inputs).unflatten(flat)
+        gradients = jax.tree.unflatten(jax.tree.structure(operands.inputs), flat)
         if gradients.att is not None:
             gradients = gradients._replace(att=gradients.att.sum(0, keepdims=True))
         pairs = zip(operands.linear, gradients, strict=True)

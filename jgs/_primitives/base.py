@@ -129,6 +129,7 @@ class Composite(TreePrimitive[Operands]):
     def jvp(
         self, operands: Operands, tangents: Operands, **params: Any
     ) -> tuple[Sequence[Array], Sequence[Any]]:
+        tree: Any
         leaves, tree = jax.tree.flatten(operands)
         moving = {place: leaf for place, leaf in enumerate(tree.flatten_up_to(tangents)) if leaf is not None}
         function = functools.partial(self._compose_with, operands, params)
@@ -149,9 +150,8 @@ class Composite(TreePrimitive[Operands]):
     def _compose_with(self, operands: Operands, params: dict[str, Any], new: dict[int, Array]) -> list[Array]:
         """`compose`, with new values for the leaves at some places."""
         leaves, tree = jax.tree.flatten(operands, is_leaf=is_linear)
-        return self.compose(
-            tree.unflatten([new.get(place, leaf) for place, leaf in enumerate(leaves)]), **params
-        )
+        leaves = [new.get(place, leaf) for place, leaf in enumerate(leaves)]
+        return self.compose(jax.tree.unflatten(tree, leaves), **params)
 
 
 def is_linear(operand: Any) -> bool:

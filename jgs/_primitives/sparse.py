@@ -183,10 +183,8 @@ class _Aggregate(TreePrimitive[_Spmm]):
                 winners = Winners(winners_x, winners.weight, best, winners.flipped)
         else:
             x, weight, winners = folding.fold(operands[1:], batched[1:], size, axis)
-        if operands.x is None:
-            lengths = (operands.edges.num_destinations, operands.weight.shape[-1])
-        else:
-            lengths = (operands.edges.num_destinations, *operands.x.shape[-2:])
+        row_shape = operands.weight.shape[-1:] if operands.x is None else operands.x.shape[-2:]
+        lengths = (operands.edges.num_destinations, *row_shape)
         results = self.bind(_Spmm(edges, x, weight, winners), **params)
         return [folding.unfold(result, size, axis, lengths[axis]) for result in results]
 

@@ -137,3 +137,9 @@ def test_the_largest_uint64_lowers_for_cuda():
             platform="cuda",
         )
     assert "jgs_spmm_min_merge" in text
+
+
+def test_available_backends_knows_its_platforms():
+    assert jgs.available_backends("gpu") == jgs.available_backends("cuda")
+    with pytest.raises(ValueError, match="Unknown platform 'cdua'"):
+        jgs.available_backends("cdua")

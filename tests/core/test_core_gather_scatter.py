@@ -108,3 +108,12 @@ def test_auto_is_xla_on_cpu_in_silence_even_for_a_graph():
     with warnings.catch_warnings(action="error"):
         programs.assert_ran(programs.lowered_text(op.bind(GRAPH, "auto"), *arguments, platform="cpu"), "xla")
     assert_close(op.bind(GRAPH, "auto")(*arguments), op.expected(arguments[0], GRAPH)[0])
+
+
+def test_a_graph_with_a_false_promise_gives_no_wrong_mean(backend):
+    @jax.jit
+    def mean(x, edges):
+        return jgs.gather_scatter(x, jgs.prepare(edges, (3, 2), sorted=True), "mean", backend=backend)
+
+    out = mean(jnp.array([10.0, 20.0, 30.0]), jnp.array([[0, 1, 2], [1, 0, 1]]))
+    assert np.all(np.isnan(out) | (out == 20))

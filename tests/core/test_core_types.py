@@ -168,3 +168,27 @@ def test_the_fused_product_uses_tf32_only_if_the_matmul_precision_allows():
 
     assert "precision = [HIGHEST, HIGHEST]" in products("highest")
     assert "precision = [HIGHEST, HIGHEST]" not in products("default")
+
+
+def test_a_traced_scale_acts_as_a_constant_one():
+    op, dtype = OPERATIONS["dot"], jnp.bfloat16
+    arrays, _ = op.draw(SMALL, dtype=dtype)
+    out = jax.jit(lambda scale: op.bind(SMALL, "auto", scale=scale)(arrays, SMALL.index))(np.float32(7.3))
+    assert_close(out, op.expected(arrays, SMALL, scale=7.3)[0], dtype)
+
+
+@thorough
+@pytest.mark.usefixtures("strict_promotion")
+def test_the_gradient_of_a_broadcast_half_weight_is_rounded_once(backend):
+    x = jnp.array([[[1 + 2.0**-7] * 2, [-1] * 2]], jnp.bfloat16)
+    cotangent = jnp.array([[[1 + 2.0**-7] * 2, [1 + 2.0**-6] * 2]], jnp.bfloat16)
+    _, pullback = jax.vjp(
+        lambda w: jgs.gather_segment_reduce(x, jnp.zeros((2, 1), int), edge_weight=w, backend=backend),
+        jnp.ones((1, 1, 2), jnp.bfloat16),
+    )
+    assert_array_equal(np.float32(pullback(cotangent)[0]), [[[2.0**-14] * 2]])
+
+
+def test_auto_does_not_overflow_float16_by_transforming_first():
+    x, kernel = jnp.array([[400, 400], [-400, -398]], jnp.float16), jnp.full((2, 1), 100, jnp.float16)
+    assert jgs.gather_segment_matmul(x, kernel, jnp.array([[0, 1], [0, 0]])).tolist() == [[200], [0]]

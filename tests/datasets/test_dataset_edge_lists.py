@@ -32,6 +32,7 @@ SAME_GRAPH = {
     "floats": "0.000000e+00 1.000000e+00\n2.0 0.0\n1 2\n",
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
+    "fast bzip2": bz2.compress(CLEAN.encode(), 1),
     "xz": lzma.compress(CLEAN.encode()),
 }
 

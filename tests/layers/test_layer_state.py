@@ -99,3 +99,13 @@ def test_orbax_restores(tmp_path):
         restored = nnx.merge(structure, checkpointer.restore(tmp_path / "layer", abstract))
     call = nnx.jit(lambda layer: layer(*GATV2.arguments(GATV2.inputs(), EDGES)))
     np.testing.assert_array_equal(call(restored), call(layer))  # with the same dropout, too
+
+
+def test_dropout_can_be_changed_after_building():
+    arguments = GATV2.arguments(GATV2.inputs(), EDGES)
+    layer, plain = GATV2.nnx_layer(dropout=0.5), GATV2.nnx_layer()
+    assert not np.allclose(layer(*arguments), plain(*arguments))
+    layer.dropout = 0.0
+    np.testing.assert_array_equal(layer(*arguments), plain(*arguments))
+    with pytest.raises(ValueError, match="dropout"):
+        layer.dropout = 1.5

@@ -130,3 +130,18 @@ def test_the_kernels_import_nothing_of_pallas():
         assert not [name for name in sys.modules if name.startswith("jax.experimental.pallas")]
     """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+
+
+@pytest.mark.parametrize("before", [None, "/cache"])
+def test_importing_jax_triton_leaves_the_cache_setting_alone(before, install, monkeypatch, tmp_path):
+    install("0.11.2", "0.3.1", "3.6.0")
+    source = "import os\nos.environ['TRITON_CACHE_DIR'] = ''\n__version__ = '0.3.1'\n"
+    (tmp_path / "jax_triton.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "jax_triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", before or "")
+    if before is None:
+        monkeypatch.delenv("TRITON_CACHE_DIR")
+    assert backend.unavailable("cuda") is None
+    assert sys.modules["jax_triton"].__file__ == str(tmp_path / "jax_triton.py")
+    assert os.environ.get("TRITON_CACHE_DIR") == before
