@@ -404,6 +404,8 @@ def test_a_false_promise_of_order_gives_nan_everywhere():
         hub_edges(), lambda each: each._replace(start=each.start * 0, stop=each.stop * 0 - 1)
     )
     results, _ = row_kernel_results(edges)
+    out, lse, gradients = results["attention"]
+    results["attention"] = out, lse.top + lse.rest, gradients
     assert all(np.isnan(out).all() for out in jax.tree.leaves(results))
 
 
