@@ -13,8 +13,9 @@ from jgs import _backends
 
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:
-    # Compiling is nearly all of the suite's time.
+    # Compiling is nearly all of the suite's time, in the processes that tests start too.
     jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
