@@ -65,6 +65,8 @@ class Outcome:
         target = self.target
         if not self.values:
             return "not measured"
+        if target.each is None and target.mean is None:
+            return "no target"
         bounds = [(self.values[self.worst], target.each), (results.mean(self.values.values()), target.mean)]
         if not all(
             bound is None or (value <= bound if target.at_most else value >= (1 - _SLACK) * bound)
@@ -163,7 +165,7 @@ def _scatter_targets(platform: str) -> list[Target]:
     for backend in ("pallas", "triton"):
         found.append(_backend_against("scatter", backend, core, "jax-scatter", ("jax",), mean=1.0))
         for _, group in itertools.groupby(arrays.PROBLEMS, lambda case: case.op):
-            found.append(_backend_against("arrays", backend, tuple(group), "jgs:xla", ("kernels",), mean=1.0))
+            found.append(_backend_against("arrays", backend, tuple(group), "jgs:xla", ("kernels",)))
     return found
 
 

@@ -29,7 +29,7 @@ _PREFERRED_UNORDERED: dict[str, tuple[str, ...]] = {
     "gather_scatter": (),
     "scatter_add": (),
     "scatter": (),  # finds each place's last update, which is then read by "take_along_axis"
-    "take_along_axis": (),
+    "take_along_axis": ("triton",),  # on the shapes that `along_axis.take_pays` names
 }
 
 

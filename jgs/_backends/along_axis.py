@@ -11,11 +11,24 @@ from jgs._structure import MAX_COUNT
 
 Shape = tuple[int, ...]
 
+# On an H100, gathering within a tile is 1.5 to 1.8 times as fast as XLA for such an axis with such rows after
+# it. On shorter axes and on the last one, XLA already runs at the speed of a copy.
+_PAYING_LENGTHS, _PAYING_INNER = range(64, 129), 64
+
 
 def taken_shape(source: Shape, indices: Shape, axis: int) -> Shape:
     return tuple(
         own if place == axis or other == 1 else other
         for place, (other, own) in enumerate(zip(source, indices, strict=True))
+    )
+
+
+def take_pays(source: Shape, indices: Shape, axis: int) -> bool:
+    """Whether a kernel beats XLA's gather, which can also fuse into what reads its result."""
+    return (
+        source == indices
+        and source[axis] in _PAYING_LENGTHS
+        and math.prod(source[axis + 1 :]) >= _PAYING_INNER
     )
 
 

@@ -64,6 +64,12 @@ class _AlongAxis(TreePrimitive[_Operands]):
 class _Take(_AlongAxis):
     operation = "take_along_axis"
 
+    def choose(self, platform: str, operands: _Operands, **params: Any) -> Backend:
+        x, indices, _ = operands
+        if params["backend"] == "auto" and not along_axis.take_pays(x.shape, indices.shape, params["axis"]):
+            return _backends.load("xla")
+        return super().choose(platform, operands, **params)
+
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         x, indices, _ = operands
         return [(along_axis.taken_shape(x.shape, indices.shape, params["axis"]), x.dtype)]

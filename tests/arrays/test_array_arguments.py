@@ -13,6 +13,7 @@ import jgs
 from jgs import _backends
 
 X, INDICES = np.arange(12, dtype=np.float32).reshape(4, 3), np.array([1, 1])
+SQUARE = np.zeros((64, 64), np.int32)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_split_operands_stay_split():
         ("gather_scatter", lambda x: jgs.gather_scatter(x, (INDICES, INDICES))),
         ("scatter_add", lambda x: jgs.scatter_add(x, INDICES, 1)),
         ("scatter", lambda x: jgs.scatter(x, INDICES, 1)),
-        ("take_along_axis", lambda x: jgs.take_along_axis(x, INDICES[None], 1)),
+        ("take_along_axis", lambda x: jgs.take_along_axis(jnp.resize(x, SQUARE.shape), SQUARE, 0)),
     ],
 )
 def test_auto_follows_its_table_on_a_gpu_and_is_xla_on_a_cpu(operation, function, monkeypatch):
@@ -86,6 +87,14 @@ def test_auto_follows_its_table_on_a_gpu_and_is_xla_on_a_cpu(operation, function
             on_cpu, on_gpu = (programs.lowered_text(function, X, platform=name) for name in ("cpu", "cuda"))
         assert not programs.count_kernels(on_cpu, "xla")
         assert bool(programs.count_kernels(on_gpu, "pallas")) == bool(chosen)
+
+
+@pytest.mark.parametrize(("side", "axis"), [(64, 1), (32, 0), (256, 0)])
+def test_auto_takes_with_xla_where_no_kernel_measures_faster(side, axis, monkeypatch):
+    monkeypatch.setitem(_backends._PREFERRED_UNORDERED, "take_along_axis", ("pallas",))
+    indices = np.zeros((side, side), np.int32)
+    text = programs.lowered_text(lambda x: jgs.take_along_axis(x, indices, axis), indices, platform="cuda")
+    assert not programs.count_kernels(text, "pallas")
 
 
 def test_the_kernels_refuse_more_places_than_they_can_number():
