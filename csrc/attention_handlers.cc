@@ -1,4 +1,4 @@
-// The handlers of attention's three passes. cpu_attention.py lists their operands.
+// The handlers of attention's three passes and of the softmax. cpu_attention.py lists their operands.
 #include "handler.h"
 #include "row_schedule.h"
 
@@ -71,6 +71,23 @@ ffi::Future HandleAttention(ffi::ThreadPool pool, ffi::RemainingArgs operands, f
   return RunRows(pool, problem, ChosenKernels().attention(problem), kCostFactor * width * ElementBytes(key));
 }
 
+ffi::Future HandleSoftmax(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                          int64_t num_columns) {
+  Buffers buffers(operands, results);
+  const Buffer out = buffers.Result();
+  const Type type = TypeOf(out);
+  const int64_t num_edges = Extent(out, 0), width = Extent(out, 1), size = num_edges * width;
+  const SegmentSoftmax problem{ReadRows(buffers, num_columns, num_edges),
+                               Data<int32_t>(buffers.Operand(), Type::kS32, num_edges, "destination"),
+                               ReadArray(buffers.Operand(), type, size, "values"),
+                               OptionalArray(buffers.Operand(), type, size, "tangent"),
+                               width,
+                               Data(out, type, size, "the result")};
+  Require(IsFloat(type), "the result");
+  Require(size > 0 && problem.rows.num_rows > 0, "an empty problem");
+  return RunRows(pool, problem, ChosenKernels().softmax(problem), kCostFactor * width * ElementBytes(out));
+}
+
 }  // namespace
 }  // namespace jgs
 
@@ -87,3 +104,6 @@ JGS_HANDLER(jgs_cpu_attend, jgs::HandleAttention<jgs::Pass::kForward>, JGS_ATTEN
 JGS_HANDLER(jgs_cpu_attend_to_destinations, jgs::HandleAttention<jgs::Pass::kToDestinations>,
             JGS_ATTENTION_BINDING);
 JGS_HANDLER(jgs_cpu_attend_to_sources, jgs::HandleAttention<jgs::Pass::kToSources>, JGS_ATTENTION_BINDING);
+
+JGS_HANDLER(jgs_cpu_softmax, jgs::HandleSoftmax,
+            .RemainingArgs().RemainingRets().Attr<int64_t>("num_columns"));

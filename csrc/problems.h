@@ -96,6 +96,15 @@ struct Attention {
   void *features_gradient, *bias_gradient, *scale_gradient;  // written by kToDestinations
 };
 
+// The softmax of `values` over each row. With `tangent`, the derivative of the softmax that gave `values`.
+struct SegmentSoftmax {
+  Rows rows;
+  const int32_t* destination;  // of each edge in the caller's order; negative for padding
+  Array values, tangent;       // [edges, width]
+  int64_t width;
+  void* out;
+};
+
 // Whole rows or, if `carry` is set, the positions `begin <= k < end` of one long row.
 struct RowTask {
   int64_t first_row, last_row;
@@ -116,6 +125,7 @@ struct Kernels {
   const char* instruction_set;
   RowKernel<Aggregate> (*aggregate)(const Aggregate&);
   RowKernel<Attention> (*attention)(const Attention&);
+  RowKernel<SegmentSoftmax> (*softmax)(const SegmentSoftmax&);
   void (*edge_dot)(const EdgeDot&, int64_t begin, int64_t end);
 };
 

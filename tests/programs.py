@@ -5,7 +5,7 @@ import re
 import jax
 
 _SIGNS = {
-    "cpu": r"custom_call @jgs_cpu_(?:aggregate|edge_dot|attend)",
+    "cpu": r"custom_call @jgs_cpu_(?:aggregate|edge_dot|attend|softmax)",
     "pallas": r'custom_call @"?(?:__gpu\$xla\.gpu\.triton|triton_kernel_call)',
     "triton": r"jgs_triton_\w+/",
     # An interpreted kernel is ordinary HLO, under a scope with the kernel's name.

@@ -348,6 +348,20 @@ def test_attention_with_infinite_and_huge_scores_in_pieces_of_a_hub():
     )
 
 
+def test_softmax_with_infinite_and_huge_scores_in_pieces_of_a_hub():
+    edges = hub_edges()
+    in_hub = np.flatnonzero(edges.receivers == 2)
+    scores = np.zeros((edges.num_edges, 11), np.float32)
+    scores[in_hub, 0] = scores[in_hub[:-1], 1] = -np.inf
+    scores[in_hub[PIECE_EDGES + 1], 8:] = 1e30, np.inf, np.nan
+    expected = np.full((len(in_hub), 11), 1 / len(in_hub))
+    expected[:, [0, 1, 8]], expected[:, 9:] = 0, np.nan
+    expected[-1, 1] = expected[PIECE_EDGES + 1, 8] = 1
+    out = run(cpu.softmax, edges, scores, None)
+    np.testing.assert_allclose(out[in_hub], expected, rtol=1e-6)
+    assert np.isfinite(np.delete(out, in_hub, 0)).all()
+
+
 @jax.jit
 def call_every_row_kernel(edges, x, weight, y, inputs):
     options = {"empty_value": 0, "dtype": x.dtype}
@@ -364,6 +378,7 @@ def call_every_row_kernel(edges, x, weight, y, inputs):
             edges, x, weight, x[:, 0].T, reduce="sum", precision=jax.lax.Precision.DEFAULT
         ),
         "attention": attend_and_pull_back(edges, inputs, y, "dot"),
+        "softmax": [cpu.softmax(edges, weight, tangent) for tangent in (None, weight)],
     }, cpu.edge_dot(edges, x, y, winners, dtype=x.dtype)
 
 
@@ -406,6 +421,8 @@ def test_a_false_promise_of_order_gives_nan_everywhere():
     results, _ = row_kernel_results(edges)
     out, lse, gradients = results["attention"]
     results["attention"] = out, lse.top + lse.rest, gradients
+    assert not any(out[~edges.exists].any() for out in results["softmax"])
+    results["softmax"] = [out[edges.exists] for out in results["softmax"]]
     assert all(np.isnan(out).all() for out in jax.tree.leaves(results))
 
 

@@ -10,6 +10,9 @@ namespace jgs {
 static RowKernel<Attention> ChooseAttention(const Attention& problem) {
   return avx2_kernels.attention(problem);
 }
+static RowKernel<SegmentSoftmax> ChooseSoftmax(const SegmentSoftmax& problem) {
+  return avx2_kernels.softmax(problem);
+}
 static void RunEdgeDot(const EdgeDot& problem, int64_t begin, int64_t end) {
   avx2_kernels.edge_dot(problem, begin, end);
 }
@@ -17,10 +20,11 @@ static void RunEdgeDot(const EdgeDot& problem, int64_t begin, int64_t end) {
 #else
 #include "attention.h"
 #include "edge_dot.h"
+#include "softmax.h"
 #endif
 
 #define JGS_KERNELS_NAMED(name) \
-  const Kernels name##_kernels = {#name, ChooseAggregate, ChooseAttention, RunEdgeDot}
+  const Kernels name##_kernels = {#name, ChooseAggregate, ChooseAttention, ChooseSoftmax, RunEdgeDot}
 #define JGS_KERNELS(name) JGS_KERNELS_NAMED(name)
 
 namespace jgs {

@@ -12,6 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jgs._backends import cpu_library
 from jgs._backends.cpu_attention import attend as attend
 from jgs._backends.cpu_attention import attend_backward as attend_backward
+from jgs._backends.cpu_attention import softmax as softmax
 from jgs._backends.cpu_calls import call, cast, pad_last, row_operands
 from jgs._backends.cpu_order import order as order
 from jgs._backends.cpu_order import row_bounds as row_bounds

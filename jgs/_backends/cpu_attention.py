@@ -1,4 +1,4 @@
-"""The C++ attention kernels: one pass forward, and one for each end of the edges backward."""
+"""The C++ softmax, and attention: one pass forward, and one for each end of the edges backward."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +15,12 @@ from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
 # These two mirror csrc/problems.h.
 SCORES = ("gat", "gatv2", "dot")
 DEPTH_MULTIPLE = 8
+
+
+def softmax(edges: Edges, values: Array, tangent: Array | None) -> Array:
+    operands = [*row_operands(edges.by_destination, reads_edges=True), edges.receivers, values, tangent]
+    result = ShapeDtypeStruct(values.shape, values.dtype)
+    return call("softmax", [result], operands, num_columns=edges.num_sources)[0]
 
 
 def attend(edges: Edges, inputs: AttentionInputs, *, score: Score) -> tuple[Array, LogSumExp]:

@@ -12,13 +12,14 @@ import jaxlib.version
 from jgs._backends.requirements import release
 
 FILE_NAME = "libjgs_cpu.so"
-ABI_VERSION = 1  # jgs_abi_version in csrc/library.cc
+ABI_VERSION = 2  # jgs_abi_version in csrc/library.cc
 TARGETS = (
     "jgs_cpu_aggregate",
     "jgs_cpu_edge_dot",
     "jgs_cpu_attend",
     "jgs_cpu_attend_to_destinations",
     "jgs_cpu_attend_to_sources",
+    "jgs_cpu_softmax",
     "jgs_cpu_bucket_count",
     "jgs_cpu_bucket_fill",
     "jgs_cpu_order",

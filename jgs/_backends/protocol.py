@@ -120,6 +120,17 @@ class FusesWeightedGradients(Protocol):
 
 @runtime_checkable
 class FusesSoftmax(Protocol):
+    """Optional. A back end without this composes the softmax and its derivative from `Backend`'s kernels."""
+
+    def softmax(self, edges: Edges, values: Array, tangent: Array | None) -> Array:
+        """The softmax of `[E, H]` values. With `tangent`, the derivative of the one that gave `values`.
+
+        Padding gets 0. So does a row of only -inf, and one with NaN or +inf gets NaN.
+        """
+
+
+@runtime_checkable
+class FusesSoftmaxTotals(Protocol):
     """Optional. A back end without this makes two passes, a max and a sum."""
 
     def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
