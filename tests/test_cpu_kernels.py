@@ -137,6 +137,7 @@ def test_widths(width):
     edges = make_edges()
     x, weight, y = operands(edges, 1, width)
     x_by_head, data, y_by_head = operands(edges, width, 1)
+    check_aggregate(edges, x)
     check_aggregate(edges, x, reduce="mean")
     check_aggregate(edges, x, weight)
     check_aggregate(edges, None, data)

@@ -33,6 +33,11 @@ Target<T> CarryTarget(const Aggregate& problem, const void* carry) {
   return {values, values + problem.heads * problem.depth, count};
 }
 
+template <class T>
+JGS_INLINE T EmptyValue(const Aggregate& problem, int64_t row) {
+  return IsBroken(problem.rows, row) ? kNan<T> : *static_cast<const T*>(problem.empty_value);
+}
+
 template <class Tile, class Reduction, class State>
 JGS_INLINE void StoreRow(const Aggregate& problem, State* states, int64_t row, int64_t count,
                          const Target<typename Tile::T>& target, int64_t offset, int64_t lanes) {
@@ -50,8 +55,7 @@ JGS_INLINE void StoreRow(const Aggregate& problem, State* states, int64_t row, i
   if (target.count) {
     *target.count = count;
   } else if (count == 0) {
-    const V fill =
-        Splat<V>(IsBroken(problem.rows, row) ? kNan<T> : *static_cast<const T*>(problem.empty_value));
+    const V fill = Splat<V>(EmptyValue<T>(problem, row));
     for (int v = 0; v < Tile::kVectors; ++v) Tile::Write(stored, v, fill, lanes);
   } else if constexpr (Reduction::kIsSum && std::is_floating_point_v<T>) {
     if (problem.reduce != Reduce::kMean) return;
@@ -123,6 +127,26 @@ void WalkWidths(const Aggregate& problem, const RowTask& task, const Target<T>& 
   }
 }
 
+// The plain sum of one number for each source. On short rows, setting up a tile would take most of the time.
+void SumScalars(const Aggregate& problem, RowTask task, float* out) {
+  const Rows rows = problem.rows;
+  const float* x = As<float>(problem.term.values);
+  for (int64_t row = task.first_row; row < task.last_row; ++row) {
+    const Span span(rows, task, row);
+    int64_t count = span.end - span.begin;
+    float sum = 0;
+    for (int64_t position = span.begin; position < span.end; ++position) {
+      const int64_t source = ReadIndex(rows.column, position);
+      if (JGS_UNLIKELY(source >= rows.num_columns)) {
+        --count;
+      } else {
+        sum += x[source];
+      }
+    }
+    out[row - task.first_row] = count ? sum : EmptyValue<float>(problem, row);
+  }
+}
+
 template <class Stored>
 void WalkFloatSum(const Aggregate& problem, const RowTask& task, const Target<float>& target) {
   const Product& term = problem.term;
@@ -143,6 +167,9 @@ void WalkTerms(const Aggregate& problem, const RowTask& task, const Target<T>& t
       if (is_plain && winners.term.place == Place::kDestination && !winners.term.factor.data) {
         return WalkWidths<T, WinnerTerm, Sum>(problem, task, target);
       }
+    } else if (is_plain && problem.heads * problem.depth == 1 && problem.reduce == Reduce::kSum &&
+               !task.carry) {
+      return SumScalars(problem, task, target.values);
     } else if (!term.factor.data || problem.depth > 1 || problem.heads == 1) {
       if (term.values.type == Type::kBF16) return WalkFloatSum<BFloat16>(problem, task, target);
       if (term.values.type == Type::kF16) return WalkFloatSum<Float16>(problem, task, target);

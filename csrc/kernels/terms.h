@@ -114,9 +114,13 @@ struct EdgeTerm {
   template <class Tile>
   struct For {
     JGS_INLINE For(const Aggregate& problem, const Strip& strip)
-        : rows(problem.rows), data(problem.term.values, problem.heads, strip) {}
+        : rows(problem.rows),
+          data(problem.term.values, problem.heads, strip),
+          streams(!rows.edge && strip.count == problem.heads && Tile::kWidth * sizeof(Stored) >= 512) {}
 
-    JGS_INLINE void Prefetch(int64_t position) const { data.Prefetch(ReadEdge(rows.edge, position)); }
+    JGS_INLINE void Prefetch(int64_t position) const {
+      if (!streams) data.Prefetch(ReadEdge(rows.edge, position));
+    }
 
     template <class State>
     JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
@@ -128,6 +132,7 @@ struct EdgeTerm {
 
     Rows rows;
     Window<Tile, Stored> data;
+    bool streams;  // long rows, read whole and in order: the processor's own prefetcher is a quarter faster
   };
 };
 
