@@ -122,6 +122,15 @@ def _share_of_bandwidth(field: str) -> Measure:
     return measure
 
 
+def _by_wall_time(peers: tuple[str, ...] | None) -> Measure:
+    """What a call gains outside any larger program, where its dispatch counts."""
+
+    def measure(document: Document, record: Record) -> float | None:
+        return results.ratio(record | {"results": [r | {"device_s": None} for r in record["results"]]}, peers)
+
+    return measure
+
+
 def _speed(
     suite: str, title: str, cases: tuple[Case, ...], peers: tuple[str, ...] | None, **bounds: Any
 ) -> Target:
@@ -246,6 +255,8 @@ def all_targets(platform: str) -> list[Target]:
         halves = _cases("reduce", largest, [128], dtype="bfloat16")
         found += [
             _speed("sum", "reduce sum with gradient / plain JAX", gradients, plain, mean=2.5),
+            Target("sum", "a lone call's wall time / plain JAX", sums, plain, _by_wall_time(plain)),
+            Target("sum", "a lone call's wall time / fastest peer", sums, None, _by_wall_time(None)),
             _backend_against("sum", "triton", sums, "jgs", (), mean=0.9),
             *(
                 _speed("attention", f"{cases[0].subject} / PyG", cases, ("pyg",), mean=15)
