@@ -26,7 +26,7 @@ def dense(graph):
     ("content", "expected"),
     [
         (market(ENTRIES), MATRIX),
-        (gzip.compress(market(ENTRIES).encode()), MATRIX),
+        (gzip.compress(market(ENTRIES).encode(), mtime=0), MATRIX),
         ("\ufeff" + market("% note\n" + ENTRIES).replace("\n", " \r\n\r\n% note\r\n"), MATRIX),
         (market("2 2 2\n1 1\n2 1", "pattern symmetric"), [[1, 1], [1, 0]]),
         (market("2 2 1\n2 1 3\n", "integer skew-symmetric"), [[0, -3], [3, 0]]),
