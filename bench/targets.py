@@ -174,7 +174,7 @@ def _scatter_targets(platform: str) -> list[Target]:
     for backend in ("pallas", "triton"):
         found.append(_backend_against("scatter", backend, core, "jax-scatter", ("jax",), mean=1.0))
         for _, group in itertools.groupby(arrays.PROBLEMS, lambda case: case.op):
-            found.append(_backend_against("arrays", backend, tuple(group), "jgs:xla", ("kernels",)))
+            found.append(_backend_against("arrays", backend, tuple(group), "jgs:xla", ("kernels",), mean=1.0))
     return found
 
 
