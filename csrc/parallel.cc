@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <stdexcept>
+#include <thread>
 #include <vector>
 
 namespace jgs {
@@ -12,16 +15,24 @@ namespace {
 constexpr double kBytesPerWorker = 2 << 20;
 // The index handling of an edge or a row takes about as long as touching this much.
 constexpr int64_t kOverheadBytes = 64;
+// How long a handler waits for the last tasks. If they end later, its thread sleeps and has to be woken,
+// which cost 30 us on 16 cores. Waiting five times as long gained nothing more.
+constexpr std::chrono::microseconds kLinger{200};
 
 struct alignas(kCacheLine) Line {
   char bytes[kCacheLine];
 };
 
-// A worker starts on its own stretch of tasks and then helps with the others'. Dealing all tasks from one
-// counter would make every thread fault on the same fresh huge page of the output, each zeroing a copy.
+struct alignas(uint64_t) Range {
+  uint32_t next, end;
+
+  uint32_t size() const { return end - next; }
+};
+
+// A worker takes tasks from the front of its own stretch, and refills it with the back half of the longest
+// other one. Workers on neighbouring tasks would fault on the same fresh huge page, each zeroing a copy.
 struct alignas(kCacheLine) Stretch {
-  std::atomic<int64_t> next;
-  int64_t end;
+  std::atomic<Range> range;
 };
 
 class Job {
@@ -31,10 +42,11 @@ class Job {
         scratch_lines_(CeilDiv(scratch_bytes, kCacheLine)),
         scratch_(workers * scratch_lines_),
         run_(std::move(run)),
-        remaining_(tasks) {
+        remaining_(tasks),
+        unfinished_(tasks) {
     for (int64_t worker = 0; worker < workers; ++worker) {
-      stretches_[worker].next = tasks * worker / workers;
-      stretches_[worker].end = tasks * (worker + 1) / workers;
+      stretches_[worker].range = {uint32_t(tasks * worker / workers),
+                                  uint32_t(tasks * (worker + 1) / workers)};
     }
   }
 
@@ -42,23 +54,52 @@ class Job {
 
   // Tasks are counted rather than workers, so a thread that wakes after the end delays nothing.
   void Work(size_t worker) {
+    std::atomic<Range>& own = stretches_[worker].range;
     int64_t done = 0;
-    for (size_t step = 0; step < stretches_.size(); ++step) {
-      Stretch& stretch = stretches_[(worker + step) % stretches_.size()];
-      for (int64_t task; (task = stretch.next.fetch_add(1, std::memory_order_relaxed)) < stretch.end;
-           ++done) {
-        run_(task, scratch_.data() + worker * scratch_lines_);
+    do {
+      for (Range range; (range = own.load()).size();) {
+        if (!own.compare_exchange_weak(range, {range.next + 1, range.end})) continue;
+        run_(range.next, scratch_.data() + worker * scratch_lines_);
+        ++done;
       }
-    }
-    if (done > 0) remaining_.CountDown(done);
+    } while (Refill(own));
+    if (done == 0) return;
+    remaining_.CountDown(done);
+    unfinished_ -= done;
+  }
+
+  // Once `Work` has returned, every unfinished task belongs to a thread that is running.
+  void Linger() const {
+    const auto until = std::chrono::steady_clock::now() + kLinger;
+    while (unfinished_ && std::chrono::steady_clock::now() < until) std::this_thread::yield();
   }
 
  private:
+  bool Refill(std::atomic<Range>& own) {
+    while (true) {
+      Stretch* victim = nullptr;
+      Range longest{0, 0};
+      for (Stretch& stretch : stretches_) {
+        if (const Range range = stretch.range.load(); range.size() > longest.size()) {
+          victim = &stretch;
+          longest = range;
+        }
+      }
+      if (!victim) return false;
+      const uint32_t middle = longest.next + longest.size() / 2;
+      if (victim->range.compare_exchange_weak(longest, {longest.next, middle})) {
+        own = {middle, longest.end};
+        return true;
+      }
+    }
+  }
+
   std::vector<Stretch> stretches_;
   int64_t scratch_lines_;
   std::vector<Line> scratch_;
   std::function<void(int64_t, void*)> run_;
   ffi::CountDownPromise remaining_;
+  std::atomic<int64_t> unfinished_;  // the same count, which the promise does not show
 };
 
 }  // namespace
@@ -72,11 +113,13 @@ int64_t CountWorkers(const ffi::ThreadPool& pool, int64_t items, int64_t bytes) 
 ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t workers, int64_t tasks, int64_t scratch_bytes,
                      std::function<void(int64_t, void*)> run) {
   if (tasks == 0) return Finished();
+  if (tasks > UINT32_MAX) throw std::length_error("jgs: too many tasks for a CPU kernel. Split the batch.");
   workers = std::min(workers, tasks);
   auto job = std::make_shared<Job>(workers, tasks, scratch_bytes, std::move(run));
   ffi::Future completion = job->Completion();
   for (int64_t worker = 1; worker < workers; ++worker) pool.Schedule([job, worker] { job->Work(worker); });
   job->Work(0);
+  job->Linger();
   return completion;
 }
 

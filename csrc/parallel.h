@@ -1,6 +1,6 @@
 // Runs independent tasks on XLA's thread pool.
 //
-// Nothing ever waits: the pool's threads also run the handlers, so a handler that blocked could starve its
+// Nothing ever blocks: the pool's threads also run the handlers, so a handler that blocked could starve its
 // own tasks. The pool can only be reached until the handler returns, so work with several phases is
 // several custom calls.
 #pragma once

@@ -1,8 +1,8 @@
 // Splits an ordering into tasks, for every kernel that walks rows.
 //
-// Short rows go in blocks with about the same number of edges. A long row is cut into pieces at fixed
-// distances from its start, and whichever thread finishes the last piece merges all of them in order. So
-// the order of a row's arithmetic depends on that row alone, never on the number of threads.
+// Short rows go in blocks with about the same number of edges and rows. A long row is cut into pieces at
+// fixed distances from its start, and whichever thread finishes the last piece merges all of them in order.
+// So the order of a row's arithmetic depends on that row alone, never on the number of threads.
 #pragma once
 
 #include <algorithm>
@@ -21,28 +21,29 @@ class RowSchedule {
   // Long enough that a merge costs nothing beside its pieces, and short enough to balance 16 threads on
   // half a million edges. Changing it changes the rounding of longer rows.
   static constexpr int64_t kPieceEdges = 4096;
-  // Keeps a block's output in the second-level cache for kernels that pass over it more than once.
-  static constexpr int64_t kBlockRows = 384;
+  // Keeps the output in the second-level cache for kernels that pass over it more than once.
+  static constexpr int64_t kRowsAtOnce = 384;
   // Enough tasks that the last ones to finish leave the other workers idle only briefly.
   static constexpr int64_t kTasksPerWorker = 8;
 
   RowSchedule(const Rows& rows, int64_t workers, int64_t carry_bytes) : carry_bytes_(carry_bytes) {
     const int64_t wanted = workers == 1 ? 1 : workers * kTasksPerWorker;
-    const int64_t block_edges = std::min(kPieceEdges, CeilDiv(rows.num_edges, wanted));
-    const int64_t block_rows = std::min(kBlockRows, CeilDiv(rows.num_rows, wanted));
-    for (int64_t row = 0; row < rows.num_rows;) {
+    // No further apart than a piece is long, so that every long row has a mark.
+    const int64_t spacing = std::clamp<int64_t>((rows.num_edges + rows.num_rows) / wanted, 1, kPieceEdges);
+    const std::vector<int64_t> marked = MarkRows(rows, spacing);
+    tasks_.reserve(marked.size() + 1);
+    int64_t next = 0;
+    for (const int64_t row : marked) {
+      if (row < next) continue;
+      AddBlock(rows, next, row);
       const int64_t begin = std::clamp<int64_t>(rows.start[row], 0, rows.num_edges);
       const int64_t end = std::clamp<int64_t>(rows.stop[row], begin, rows.num_edges);
       // Rows that do not overlap have fewer pieces than this; the limit bounds the carries of those that do.
-      if (end - begin > kPieceEdges && pieces_ <= 2 * rows.num_edges / kPieceEdges) {
-        Cut(row++, begin, end);
-        continue;
-      }
-      const int64_t last =
-          FindBlockEnd(rows, row, std::min(row + block_rows, rows.num_rows), begin + block_edges);
-      tasks_.push_back({{row, last, 0, rows.num_edges, nullptr}, nullptr, 0});
-      row = last;
+      const bool is_long = end - begin > kPieceEdges && pieces_ <= 2 * rows.num_edges / kPieceEdges;
+      if (is_long) Cut(row, begin, end);
+      next = row + is_long;
     }
+    AddBlock(rows, next, rows.num_rows);
     carries_.reset(new char[pieces_ * carry_bytes]);
   }
 
@@ -51,9 +52,16 @@ class RowSchedule {
   template <class Problem>
   void Run(const RowKernel<Problem>& kernel, const Problem& problem, int64_t index, void* scratch) {
     auto [task, hub, piece] = tasks_[index];
-    if (hub) task.carry = Carry(piece);
+    if (!hub) {
+      for (const int64_t last = task.last_row; task.first_row < last; task.first_row += kRowsAtOnce) {
+        task.last_row = std::min(task.first_row + kRowsAtOnce, last);
+        kernel.walk(problem, task, scratch);
+      }
+      return;
+    }
+    task.carry = Carry(piece);
     kernel.walk(problem, task, scratch);
-    if (hub && hub->finished.fetch_add(1, std::memory_order_acq_rel) == hub->pieces - 1) {
+    if (hub->finished.fetch_add(1, std::memory_order_acq_rel) == hub->pieces - 1) {
       kernel.merge(problem, task.first_row, Carry(hub->first_piece), hub->pieces, scratch);
     }
   }
@@ -70,23 +78,23 @@ class RowSchedule {
     int64_t piece;
   };
 
-  // The end of the block that starts at `row`: the first later row, up to `limit`, that runs past `position`.
-  // A row ends no later than the next one starts, so no long row gets into a block.
-  static int64_t FindBlockEnd(const Rows& rows, int64_t row, int64_t limit, int64_t position) {
-    const auto fits = [&](int64_t candidate) {
-      return (candidate + 1 < rows.num_rows ? rows.start[candidate + 1] : rows.stop[candidate]) <= position;
-    };
-    if (fits(limit - 1)) return limit;
-    int64_t low = row + 1;
-    while (low < limit) {
-      const int64_t middle = (low + limit) / 2;
-      if (fits(middle)) {
-        low = middle + 1;
-      } else {
-        limit = middle;
+  // Counts along the rows and their edges, and gives the row at every multiple of `spacing`. The binary
+  // searches advance in step, so that their cache misses overlap: no worker can start until they end.
+  static std::vector<int64_t> MarkRows(const Rows& rows, int64_t spacing) {
+    std::vector<int64_t> marked(rows.num_rows ? CeilDiv(rows.num_edges + rows.num_rows, spacing) : 0);
+    for (int64_t length = rows.num_rows; length > 1; length -= length / 2) {
+      int64_t mark = 0;
+      for (int64_t& row : marked) {
+        const int64_t later = row + length / 2;
+        row += length / 2 & -int64_t(rows.start[later] + later <= mark);
+        mark += spacing;
       }
     }
-    return low;
+    return marked;
+  }
+
+  void AddBlock(const Rows& rows, int64_t first, int64_t last) {
+    if (first < last) tasks_.push_back({{first, last, 0, rows.num_edges, nullptr}, nullptr, 0});
   }
 
   void Cut(int64_t row, int64_t begin, int64_t end) {

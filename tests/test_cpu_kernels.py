@@ -201,6 +201,24 @@ def test_hubs(reduce):
     check_aggregate(edges, x.astype(jnp.bfloat16), reduce=reduce)
 
 
+def test_every_long_row_is_cut_wherever_it_lies():
+    """One that was left whole would round otherwise, and whether it is would depend on the threads."""
+    rng = np.random.default_rng(9)
+    lengths = rng.integers(-3, 4, 3000).clip(0)
+    lengths[[0, 1, -1, *rng.integers(3000, size=40)]] = PIECE_EDGES + rng.integers(0, 4, 43)
+    rows = np.repeat(np.arange(3000, dtype=np.int32), lengths)
+    edges = Edges(None, rows, np.int32(lengths), None, numpy_order(rows, None, 3000), None, 0, 3000, True)
+    data = rng.normal(size=(len(rows), 16)).astype(np.float32)
+
+    def in_order(terms):
+        return np.cumsum(terms, 0)[-1] if len(terms) else np.zeros(16, np.float32)
+
+    groups = np.split(data, np.cumsum(lengths)[:-1])
+    expected = np.stack([in_order(group[:PIECE_EDGES]) + in_order(group[PIECE_EDGES:]) for group in groups])
+    expected[lengths == 0] = 7
+    np.testing.assert_array_equal(aggregate(edges, None, data)[0][..., 0], expected)
+
+
 @pytest.mark.parametrize("reduce", ["max", "min"])
 def test_nan_survives_from_any_piece_of_a_hub(reduce):
     edges = hub_edges()

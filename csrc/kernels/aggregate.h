@@ -72,6 +72,8 @@ void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typena
   const typename Term::template For<Tile> term(problem, strip);
   const int64_t width = problem.heads * problem.depth, last_position = problem.rows.num_edges - 1;
   for (int64_t row = task.first_row; row < task.last_row; ++row) {
+    const int64_t offset = (row - task.first_row) * width + strip.offset;
+    if constexpr (!Tile::kIsNarrow) Tile::Prefetch(Address(target.values, offset + Tile::kRowsAhead * width));
     const Span span(problem.rows, task, row);
     int64_t count = span.end - span.begin;
     typename Reduction::template State<typename Tile::V> states[Tile::kVectors];
@@ -80,7 +82,6 @@ void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typena
       term.Prefetch(Min(position + Tile::kAhead, last_position));
       if (JGS_UNLIKELY(!term.AddTo(states, row, position))) --count;
     }
-    const int64_t offset = (row - task.first_row) * width + strip.offset;
     StoreRow<Tile, Reduction>(problem, states, row, count, target, offset, strip.count);
   }
 }

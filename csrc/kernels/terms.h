@@ -27,6 +27,13 @@ struct Tile {
   // Edges to prefetch ahead: about 50 cache lines in flight cover the latency of memory.
   static constexpr int kAhead = kTileBytes >= 512 ? 8 : kTileBytes >= 256 ? 12 : 24;
 
+  // Rows to prefetch the output ahead, so that its lines are owned when they are stored. Six did no better.
+  static constexpr int kRowsAhead = 2;
+
+  static JGS_INLINE void Prefetch(uintptr_t address) {
+    JGS_UNROLL for (int byte = 0; byte < kTileBytes; byte += kLineBytes) jgs::Prefetch(address + byte);
+  }
+
   template <class Stored>
   static JGS_INLINE V Read(const Stored* from, int vector, const void* end) {
     if constexpr (kIsNarrow) return LoadWithin<V>(from, end);
