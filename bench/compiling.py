@@ -2,6 +2,8 @@
 
 Tracing and lowering hold the GIL, so threads alone cannot use many cores. Worker processes each compile
 whole programs and send back the executables. Whatever they do not deliver is compiled here.
+
+Where the compile time is a result, the program gets a new process, whose caches are as empty as a user's.
 """
 
 import concurrent.futures
@@ -19,6 +21,9 @@ from jax.experimental import serialize_executable
 import jgs
 from bench.machine import cores
 from bench.programs import Program
+
+# XLA compiles on several threads, so a timed compilation takes the place of this many workers.
+_WORKERS_PER_TIMED = 4
 
 
 class CompileError(Exception):
@@ -74,28 +79,43 @@ def _compile_in_worker(program: Program) -> Executable:
     return dataclasses.replace(executable, call=serialize_executable.serialize(executable.call))
 
 
+def _processes(count: int) -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker)
+
+
+def _compile_in_new_process(program: Program) -> Executable:
+    with _processes(1) as process:
+        return process.submit(_compile_in_worker, program).result()
+
+
 class Compiler:
     def __init__(self, workers: int, say: Callable[[str], None]) -> None:
-        self._say = say
+        self._say, self._workers = say, workers
         self._done: dict[Program, Executable | CompileError] = {}
-        self._pool = None
-        if workers:
-            context = multiprocessing.get_context("spawn")
-            self._pool = concurrent.futures.ProcessPoolExecutor(workers, context, _start_worker)
+        self._pool = _processes(workers) if workers else None
+        if self._pool is not None:
             for _ in range(workers):  # They start up while the graphs load.
                 self._pool.submit(int)
 
     def compile_ahead(self, programs: Iterable[Program], meanwhile: Callable[[], None]) -> None:
-        """Calls `meanwhile` if there are workers to wait for."""
-        wanted = list(dict.fromkeys(programs))
+        """Those whose compile time is no result. Calls `meanwhile` if there are workers to wait for."""
+        wanted = [program for program in dict.fromkeys(programs) if not program.times_compile]
         self._say(f"Compiling {len(wanted)} programs")
         if self._pool is not None:
             with self._pool as pool:
-                self._collect_from(pool, wanted, meanwhile)
-        # A compile time is not measured while other threads hold the GIL.
-        rest = [program for program in wanted if program not in self._done and not program.times_compile]
+                self._collect_from(pool, _compile_in_worker, wanted, meanwhile)
         with concurrent.futures.ThreadPoolExecutor(cores()) as threads:
-            list(threads.map(self._compile_here, rest))
+            list(
+                threads.map(self._compile_here, [program for program in wanted if program not in self._done])
+            )
+
+    def compile_timed(self, programs: Iterable[Program]) -> None:
+        """The others, for when nothing else runs. Without workers, each is compiled at its first use."""
+        wanted = [program for program in dict.fromkeys(programs) if program.times_compile]
+        if wanted and self._workers:
+            self._say(f"Compiling {len(wanted)} programs in a process each")
+            with concurrent.futures.ThreadPoolExecutor(-(-self._workers // _WORKERS_PER_TIMED)) as threads:
+                self._collect_from(threads, _compile_in_new_process, wanted, lambda: None)
 
     def __getitem__(self, program: Program) -> Executable:
         if program not in self._done:
@@ -111,11 +131,15 @@ class Compiler:
             self._done[program] = CompileError(str(error))
 
     def _collect_from(
-        self, pool: concurrent.futures.Executor, programs: list[Program], meanwhile: Callable[[], None]
+        self,
+        pool: concurrent.futures.Executor,
+        build: Callable[[Program], Executable],
+        programs: list[Program],
+        meanwhile: Callable[[], None],
     ) -> None:
         jgs.available_backends()  # registers the custom calls that the executables name
         try:
-            futures = {pool.submit(_compile_in_worker, program): program for program in programs}
+            futures = {pool.submit(build, program): program for program in programs}
         except concurrent.futures.BrokenExecutor as error:
             self._say(f"The workers did not start, so this process compiles: {describe(error)}")
             futures = {}

@@ -1,11 +1,12 @@
 """Graphs on the host, each with the sample of rows on which results are checked."""
 
 import dataclasses
+import os
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bench import sweeps
+from bench import sweeps, unseen
 from jgs import datasets
 
 # Where an array's rows live. A shared operand has one row, which every edge reads.
@@ -58,6 +59,8 @@ class HostGraph:
 def load(name: str) -> HostGraph:
     if point := sweeps.GRAPHS.get(name):
         dataset = datasets.power_law(sweeps.EDGES // point.degree, sweeps.EDGES, point.hub)
+    elif name in unseen.GRAPHS and not os.path.isfile(name):
+        dataset = unseen.generate(name)
     else:
         dataset = datasets.load(name)
     senders, receivers = dataset.edge_index

@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import importlib
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -64,16 +63,16 @@ class Runner:
                 for case in cases
             }
             # The slowest to compile go first, so that no worker ends long after the others.
-            by_cost = sorted(self._entries, key=lambda e: (e.case.op not in ops.MODELS, not e.case.backward))
-            ahead = (
+            wanted = [
                 program
-                for entry in by_cost
+                for entry in sorted(self._entries, key=lambda entry: not entry.case.backward)
                 if not self._obstacle(entry, compiled=False)
                 for program in programs.needed_by(entry, self._size(entry))
-            )
-            of_arrays = (program for entry in self._array_entries for program in arrays.needed_by(entry))
-            self._compiler.compile_ahead(itertools.chain(ahead, of_arrays), meanwhile=self._start_peers)
+            ]
+            wanted += [program for entry in self._array_entries for program in arrays.needed_by(entry)]
+            self._compiler.compile_ahead(wanted, meanwhile=self._start_peers)
             self._expected = {case: future.result() for case, future in references.items()}
+        self._compiler.compile_timed(wanted)
 
     def records(self) -> Iterator[Record]:
         """Yields each case once all its contenders have run."""

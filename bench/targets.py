@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from bench import arrays, contenders, results, sweeps
+from bench import arrays, contenders, results, sweeps, unseen
 from bench.cases import CORE_WIDTHS, Case, Request, expand_datasets
 from bench.ops import REDUCTIONS, make_case
 from bench.results import Document, Record
@@ -18,6 +18,7 @@ SUITES = (
     "models",
     "fuse",
     "sweep",
+    "unseen",
     "bandwidth",
     "memory",
     "compile",
@@ -199,6 +200,7 @@ def all_targets(platform: str) -> list[Target]:
     maxima = on_core("reduce", reduce="max", backward=True)
     attention = [on_core(op, backward=True) for op in ("gat", "gatv2")]
     sweep = _cases("reduce", _SWEEP_GRAPHS, _SWEEP_WIDTHS) + _cases("reduce", small, CORE_WIDTHS)
+    held_out = _cases("reduce", unseen.GRAPHS, unseen.WIDTHS)
     steps = (
         on_core("gcn") + on_core("sage")
         if gpu
@@ -249,6 +251,8 @@ def all_targets(platform: str) -> list[Target]:
         ),
         against_plain("fuse", _cases("fuse", real, [128]), 1.5, 5),
         _speed("sweep", "widths and small graphs / plain JAX", sweep, plain, each=0.9),
+        _speed("unseen", "unseen graphs / plain JAX", held_out, plain, each=0.9),
+        _speed("unseen", "unseen graphs / fastest peer", held_out, None),
     ]
     if gpu:
         largest = ("road-fla", "reddit-like", "products-like")

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 # Runs go on until there are enough and they have filled the budget, or until there are the most.
-_ENOUGH_RUNS, _MOST_RUNS = 3, 10
+_ENOUGH_RUNS = 3
+_MOST_RUNS = {"gpu": 10, "cpu": 100}  # a few milliseconds of a shared CPU say little
 _BUDGET_S = {"gpu": 0.03, "cpu": 0.3}
 # A slower call gets two runs: its spread is small, and it would take most of the benchmark's time.
 _SLOW_S = {"gpu": 0.03, "cpu": 0.5}
@@ -30,7 +31,7 @@ def measure(call: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) 
     """Wall time, and on a GPU the time of the call's kernels."""
     platform = "gpu" if on_gpu else "cpu"
     wall: list[float] = []
-    while len(wall) < _MOST_RUNS and (len(wall) < _ENOUGH_RUNS or sum(wall) < _BUDGET_S[platform]):
+    while len(wall) < _MOST_RUNS[platform] and (len(wall) < _ENOUGH_RUNS or sum(wall) < _BUDGET_S[platform]):
         start = time.perf_counter()
         call()
         wall.append(time.perf_counter() - start)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jgs
-from bench import checking, command, contenders, machine, results, timing
+from bench import checking, command, contenders, graphs, machine, results, timing
 from bench.contenders.base import Contender
 
 RUN = Path(command.__file__).with_name("run.py")
@@ -27,7 +27,7 @@ def graph(tmp_path_factory):
 @pytest.fixture
 def run(graph, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_COPY_BYTES", {"cpu": 1024, "gpu": 1024})
-    monkeypatch.setattr(timing, "_MOST_RUNS", 2)
+    monkeypatch.setattr(timing, "_MOST_RUNS", {"cpu": 2, "gpu": 2})
 
     def run(flags):
         path = tmp_path / "results.json"
@@ -69,14 +69,35 @@ def test_a_hub_with_tiny_shares_is_still_checked():
     assert checking.error([shares * np.nan], [shares]) == np.inf
 
 
+@pytest.mark.parametrize(
+    ("name", "edges", "largest"),
+    [
+        ("mesh", 26 * 48**3, 26),
+        ("point-cloud", 1 << 20, 16),
+        ("cliques", 256 * 30 * 29, 29),
+        ("sampled", 1024 * 165, 15),
+        ("molecules", 1 << 15, None),
+        ("rmat", 1 << 21, None),
+    ],
+)
+def test_unseen_graphs(name, edges, largest):
+    graph = graphs.load(name)
+    jgs.check_edges((graph.senders, graph.receivers), graph.size.nodes)
+    found = graph.describe()
+    assert found["edges"] == edges and found["synthetic"]
+    assert found["largest_in_degree"] == largest if largest else found["largest_in_degree"] > 5000
+
+
 def test_every_matmul_strategy_runs(run):
     code, document = run("--op matmul --out-feature 3 --reduce mean --peers")
     assert code == 0 and list(statuses(document["cases"][0]).values()) == ["ok"] * 4
 
 
-def test_a_training_step_is_checked_against_its_peer(run):
+def test_a_training_step_is_compiled_apart_and_checked_against_its_peer(run, capsys):
     pytest.importorskip("flax")
-    code, document = run("--model sage --peers jax")
+    code, document = run("--model sage --peers jax --workers 1")
+    said = capsys.readouterr().err
+    assert "2 programs in a process each" in said and "this process" not in said
     ours, peer = document["cases"][0]["results"]
     assert code == 0 and ours["status"] == peer["status"] == "ok"
     assert ours["error"] < 0.25 and "error" not in peer
