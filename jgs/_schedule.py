@@ -18,7 +18,9 @@ from jgs._structure import MAX_COUNT, Ordering, Schedule
 # A run's steps follow one another at a memory latency each, so long runs outlast a small launch, while short
 # ones leave more to merge. On an H100 the best limit was the power of two above sqrt(edges) / this.
 _ROOT_PER_LIMIT = 16
-_SHORTEST_LIMIT, _LONGEST_LIMIT = 32, 512
+_SHORTEST_LIMIT, _LONGEST_LIMIT = 24, 512
+# Walking so few edges in one run takes less than launching the merge.
+_NEVER_CUT = 32
 # From so many edges on, sorting the runs pays within one call.
 _ALWAYS_SORTED = 1 << 22
 # Lengths are sorted in steps of this many edges. Finer steps gain nothing, and scatter neighbouring rows.
@@ -28,18 +30,20 @@ _MOST_RUNS = MAX_COUNT - (1 << 12)
 
 
 def limit_for(num_edges: int) -> int:
+    if num_edges <= _NEVER_CUT:
+        return _NEVER_CUT
     wanted = 1 << (math.isqrt(num_edges) // _ROOT_PER_LIMIT).bit_length()
     return max(_SHORTEST_LIMIT, min(wanted, _LONGEST_LIMIT))
 
 
 def fits(ordering: Ordering) -> bool:
-    return len(ordering.start) + 2 * len(ordering.row) // _SHORTEST_LIMIT < _MOST_RUNS
+    return len(ordering.start) + 2 * len(ordering.row) // limit_for(len(ordering.row)) < _MOST_RUNS
 
 
 def make(ordering: Ordering, *, prepared: bool) -> Schedule:
     """If `prepared`, it is worth two small sorts that put the longest runs first, and equal ones together."""
     if not fits(ordering):
-        raise ValueError("The GPU kernels need nodes + edges / 16 below 2**31. Use backend='xla'.")
+        raise ValueError("The GPU kernels need nodes + edges / 256 below 2**31. Use backend='xla'.")
     num_rows, num_edges = len(ordering.start), len(ordering.row)
     limit = limit_for(num_edges)
     spacing = limit // 2

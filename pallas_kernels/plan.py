@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Literal
 
 from pallas_kernels.runs import HUB_PIECES, Runs
 
@@ -14,8 +15,10 @@ MAX_GRID_Y = 65535  # CUDA's limit
 _WIDE_SLAB = WARP * WIDEST_LOAD
 # With this many rows, below this mean degree, starting programs is what takes the time.
 _MANY_ROWS, _SHORT_ROW = 1 << 16, 4
-# Fewer edges do not fill the GPU, and the time is the latency of the longest run.
-_FEW_EDGES = 1 << 16
+# Gathering fewer bytes does not fill the GPU, and the time is the latency of the longest run.
+_FEW_BYTES = 1 << 25
+# Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 10%.
+_MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,7 @@ class RowPlan:
 
     walk: Tiling  # of the launch that reads the edges
     merge: Tiling  # of the launch that joins the pieces
+    turns: Literal[1, 2] = 1  # tiles that a program walks; with 2, one from each end of the runs
 
 
 def next_power_of_two(count: int) -> int:
@@ -80,12 +84,16 @@ def for_spmm(runs: Runs, heads: int, width: int, itemsize: int, *, gathers: bool
     if heavy:
         walk = tile(warps=2, unroll=4)
     elif short_rows:
-        walk = tile(warps=1, unroll=2, repeat=4)
-    elif row_bytes < CACHE_LINE or not gathers or runs.num_edges < _FEW_EDGES:
+        # A half type's sums take twice the registers of its loads.
+        walk = tile(warps=1, unroll=2, repeat=min(itemsize, 4))
+    elif row_bytes < CACHE_LINE or not gathers or runs.num_edges * row_bytes < _FEW_BYTES:
         walk = tile(warps=1, unroll=8)
     else:
         walk = tile(warps=1, unroll=4, repeat=2)
-    return RowPlan(walk, _for_merge(heads, width, itemsize, unroll=4 if heavy else 8))
+    programs = len(runs.first) * heads * width // (walk.lanes * walk.heads * walk.width)
+    pairs = by_slabs and programs > _MANY_PROGRAMS and runs.num_edges < _MEDIUM_ROW * runs.num_rows
+    merge = _for_merge(heads, width, itemsize, unroll=4 if heavy else 8)
+    return RowPlan(walk, merge, turns=2 if pairs and not heavy else 1)
 
 
 def for_whole_heads(heads: int, width: int, itemsize: int) -> RowPlan:

@@ -2,8 +2,9 @@
 
 The caller has cut the rows into *runs* of bounded length, and has best sorted them by length. In the *walk*
 launch a program holds a tile of lanes in registers. Each lane walks one run, all in step, with the loads of
-several edges in flight. A lane with a whole row stores its result. One with a piece of a row stores its
-partial state as a carry, in the piece's slot.
+several edges in flight, and the indices of the next few. A lane with a whole row stores its result. One with
+a piece of a row stores its partial state as a carry, in the piece's slot. A program that takes two turns gets
+a tile from each end of the runs, so that long ones go with short ones.
 
 In the *merge* launch a lane joins the carries of one cut row. A hub, of which a tile holds at most one, is
 joined by all lanes together.
@@ -26,6 +27,8 @@ from pallas_kernels.plan import RowPlan
 from pallas_kernels.reductions import Reduction, State, across_lanes, elementwise
 from pallas_kernels.runs import HUB_PIECES, Runs
 from pallas_kernels.tile import Index, Ref, Tile, full, launch, per_lane
+
+_Ends = list[tuple[Index, Index]]  # the column and the edge at each position of a step
 
 
 class EdgeTerm(NamedTuple):
@@ -60,12 +63,25 @@ def reduce_rows(
     """Runs `kernel` over `shape`, `(H, D)`. `inputs` is a pytree of arrays and `outputs` one of shapes."""
     num_slots = 0 if runs.slot_row is None else len(runs.slot_row)
     carries = tuple(jax.ShapeDtypeStruct((max(num_slots, 1), *part), kernel.dtype) for part in kernel.shapes)
+    programs = pl.cdiv(len(runs.first), plan.walk.lanes * plan.turns)
+
+    def walk(tile: Tile, refs: Any, results: Any) -> None:
+        if plan.turns == 1:
+            return _walk(kernel, tile, *refs, *results)
+        number = pl.program_id(0)
+
+        def take_turn(turn: Array, _: None) -> None:
+            block = jnp.where(turn == 0, number, 2 * programs - 1 - number)
+            _walk(kernel, tile.at_lane_block(block), *refs, *results)
+
+        lax.fori_loop(jnp.int32(0), jnp.int32(2), take_turn, None)
+
     outputs, carries = launch(
         kernel.name,
-        lambda tile, refs, results: _walk(kernel, tile, *refs, *results),
+        walk,
         (runs, inputs),
         (outputs, carries),
-        programs=pl.cdiv(len(runs.first), plan.walk.lanes),
+        programs=programs,
         shape=shape,
         tiling=plan.walk,
         interpret=interpret,
@@ -102,14 +118,18 @@ def _walk(
 
     unroll = tile.tiling.unroll
 
-    def step(number: Array, state: State) -> State:
+    def locate(number: Array) -> _Ends:
         offsets = [number * unroll + offset for offset in range(unroll)]
-        ends = [_ends(runs, Index(first + offset, offset < count)) for offset in offsets]
-        fetched = [term.fetch(column, edge) for column, edge in ends]
-        parts = [term.compute(values, edge) for values, (_, edge) in zip(fetched, ends, strict=True)]
-        return kernel.reduction.merge([state, *parts], elementwise(tile.interpret))
+        return [_ends(runs, Index(first + offset, offset < count)) for offset in offsets]
 
-    state = lax.fori_loop(jnp.int32(0), _divide_up(count.max(), unroll), step, _empty(kernel, tile, carries))
+    def step(number: Array, held: tuple[State, _Ends]) -> tuple[State, _Ends]:
+        state, ends = held
+        fetched, following = [term.fetch(column, edge) for column, edge in ends], locate(number + 1)
+        parts = [term.compute(values, edge) for values, (_, edge) in zip(fetched, ends, strict=True)]
+        return kernel.reduction.merge([state, *parts], elementwise(tile.interpret)), following
+
+    start = _empty(kernel, tile, carries), locate(jnp.int32(0))
+    state, _ = lax.fori_loop(jnp.int32(0), _divide_up(count.max(), unroll), step, start)
     if runs.may_be_void and kernel.dtype.kind == "f":
         state = tuple(jnp.where(per_lane(given_count < 0), jnp.nan, part) for part in state)
     if slot is not None:

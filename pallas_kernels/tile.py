@@ -62,6 +62,11 @@ class Tile:
         self._heads = (head_block * tiling.heads + lax.iota(jnp.int32, tiling.heads))[None, :, None]
         self._features = self._features_of(width_block)
 
+    def at_lane_block(self, block: Array) -> "Tile":
+        moved = copy.copy(self)
+        moved._first = block * self.tiling.lanes
+        return moved
+
     def at_width_block(self, block: Array | int) -> "Tile":
         moved = copy.copy(self)
         moved._features = self._features_of(block)

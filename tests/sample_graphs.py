@@ -10,7 +10,7 @@ SMALL = (7, 6, 29)
 LARGE = (301, 257, 42_001)
 
 # One below, at and above each length at which a GPU kernel may cut a row.
-_MEDIUM_ROWS = [length + step for length in (32, 64, 128, 256, 512) for step in (-1, 0, 1)]
+_MEDIUM_ROWS = [length + step for length in (24, 32, 64, 128, 256, 512) for step in (-1, 0, 1)]
 # More than 64 pieces of 512 edges, which the GPU kernels join by a path of its own.
 _HUB = 34_000
 

@@ -68,7 +68,8 @@ def spmm(
         FLIPPED=flipped,
         MAY_BE_VOID=runs.may_be_void and identity.dtype.kind == "f",
         **reduction,
-        **tile.tiled(len(runs.first), shape, plan.walk),
+        TURNS=plan.turns,
+        **tile.tiled(triton.cdiv(len(runs.first), plan.turns), shape, plan.walk),
     )
     if num_slots:
         results = launch(
@@ -94,7 +95,7 @@ def jgs_triton_spmm(
     num_runs: tl.tensor, num_slots: tl.tensor, num_rows: tl.tensor,
     num_columns: tl.tensor, num_edges: tl.tensor,
     out: tl.tensor, out_ties: tl.tensor, carry: tl.tensor, carry_ties: tl.tensor,
-    WEIGHT_D: tl.constexpr, FLIPPED: tl.constexpr, MAY_BE_VOID: tl.constexpr,
+    WEIGHT_D: tl.constexpr, FLIPPED: tl.constexpr, MAY_BE_VOID: tl.constexpr, TURNS: tl.constexpr,
     REDUCE: tl.constexpr, IDENTITY: tl.constexpr, EMPTY: tl.constexpr, TIES: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr,
     LANES: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, UNROLL: tl.constexpr,
@@ -104,54 +105,66 @@ def jgs_triton_spmm(
     slab = tile.slab_at(head_block, width_block, H, D, HEADS, WIDTH)
     weight_slab = tile.slab_at(head_block, width_block, H, WEIGHT_D, HEADS, WIDTH)
 
-    run = tile.own(num_runs, LANES)
-    target, given_count = tile.read(targets, run, -1), tile.read(counts, run, 0)
-    # Clamped, so that no run can lead outside the edge list.
-    first = tl.minimum(tl.maximum(tile.read(firsts, run, 0), 0), num_edges)
-    count = tl.minimum(given_count, num_edges - first)
-    whole, slot = tile.within(target, num_rows), tile.within(-2 - target, num_slots)
-    row = whole
-    if is_given(slot_rows):
-        row = tile.within(tl.where(slot[1], tile.read(slot_rows, slot, -1), target), num_rows)
-    held = tile.load(winners_x if FLIPPED else best, row, slab)
+    for turn in range(TURNS):
+        block = tl.where(turn == 0, tl.program_id(0), 2 * tl.num_programs(0) - 1 - tl.program_id(0))
+        run = tile.within(block * LANES + tl.arange(0, LANES), num_runs)
+        target, given_count = tile.read(targets, run, -1), tile.read(counts, run, 0)
+        # Clamped, so that no run can lead outside the edge list.
+        first = tl.minimum(tl.maximum(tile.read(firsts, run, 0), 0), num_edges)
+        count = tl.minimum(given_count, num_edges - first)
+        whole, slot = tile.within(target, num_rows), tile.within(-2 - target, num_slots)
+        row = whole
+        if is_given(slot_rows):
+            row = tile.within(tl.where(slot[1], tile.read(slot_rows, slot, -1), target), num_rows)
+        held = tile.load(winners_x if FLIPPED else best, row, slab)
 
-    identity = tl.full((LANES, HEADS, WIDTH), IDENTITY, wide)
-    state = identity, tl.zeros_like(identity)
-    for step in range(0, tl.max(count, 0), UNROLL):
-        ends = ()
-        for offset in tl.static_range(UNROLL):
-            position = first + (step + offset), step + offset < count
-            column = tile.follow(columns, position, num_columns)
-            edge = tile.follow(edges, position, num_edges)
-            ends += ((column, (tl.where(edge[1], edge[0], 0) if is_given(edges) else edge[0], column[1])),)
+        identity = tl.full((LANES, HEADS, WIDTH), IDENTITY, wide)
+        state = identity, tl.zeros_like(identity)
+        ends = _locate(columns, edges, first, count, 0, num_columns, num_edges, UNROLL)
+        for step in range(0, tl.max(count, 0), UNROLL):
+            fetched = ()
+            for offset in tl.static_range(UNROLL):
+                column, edge = ends[offset]
+                factors = tile.load(x, column, slab), tile.load(weight, edge, weight_slab)
+                gathered = tile.load(best if FLIPPED else winners_x, column, slab)
+                fetched += ((factors, gathered, tile.load(winners_weight, edge, weight_slab), column[1]),)
+            ends = _locate(columns, edges, first, count, step + UNROLL, num_columns, num_edges, UNROLL)
 
-        fetched = ()
-        for offset in tl.static_range(UNROLL):
-            column, edge = ends[offset]
-            factors = tile.load(x, column, slab), tile.load(weight, edge, weight_slab)
-            gathered = tile.load(best if FLIPPED else winners_x, column, slab)
-            fetched += ((factors, gathered, tile.load(winners_weight, edge, weight_slab), column[1]),)
+            parts = (state,)
+            for offset in tl.static_range(UNROLL):
+                factors, gathered, factor, live = fetched[offset]
+                term = factors[0].to(wide) * factors[1].to(wide)  # 0 where not live
+                if is_given(best):
+                    term = tile.keep_winners(
+                        term, held if FLIPPED else gathered, factor, gathered if FLIPPED else held
+                    )
+                if is_extremum(REDUCE):
+                    term = tl.where(tile.per_lane(live), term, identity)
+                parts += ((term, tile.per_lane(live).to(wide)),)
+            state = merge(parts, REDUCE)
 
-        parts = (state,)
-        for offset in tl.static_range(UNROLL):
-            factors, gathered, factor, live = fetched[offset]
-            term = factors[0].to(wide) * factors[1].to(wide)  # 0 where not live
-            if is_given(best):
-                term = tile.keep_winners(
-                    term, held if FLIPPED else gathered, factor, gathered if FLIPPED else held
-                )
-            if is_extremum(REDUCE):
-                term = tl.where(tile.per_lane(live), term, identity)
-            parts += ((term, tile.per_lane(live).to(wide)),)
-        state = merge(parts, REDUCE)
+        if MAY_BE_VOID:
+            state = tl.where(tile.per_lane(given_count < 0), float("nan"), state[0]), state[1]
+        if is_given(slot_rows):
+            tile.store(carry, slot, slab, state[0], REREAD=True)
+            if TIES:
+                tile.store(carry_ties, slot, slab, state[1], REREAD=True)
+        _finish(state, degrees, out, out_ties, whole, slab, REDUCE, EMPTY, TIES)
 
-    if MAY_BE_VOID:
-        state = tl.where(tile.per_lane(given_count < 0), float("nan"), state[0]), state[1]
-    if is_given(slot_rows):
-        tile.store(carry, slot, slab, state[0], REREAD=True)
-        if TIES:
-            tile.store(carry_ties, slot, slab, state[1], REREAD=True)
-    _finish(state, degrees, out, out_ties, whole, slab, REDUCE, EMPTY, TIES)
+
+@triton.jit
+def _locate(
+    columns: tl.tensor, edges: tl.tensor, first: tl.tensor, count: tl.tensor, step: tl.tensor,
+    num_columns: tl.tensor, num_edges: tl.tensor, UNROLL: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The column and the edge at each position of a step, neither of them live for padding."""
+    ends = ()
+    for offset in tl.static_range(UNROLL):
+        position = first + (step + offset), step + offset < count
+        column = tile.follow(columns, position, num_columns)
+        edge = tile.follow(edges, position, num_edges)
+        ends += ((column, (tl.where(edge[1], edge[0], 0) if is_given(edges) else edge[0], column[1])),)
+    return ends
 
 
 @triton.jit

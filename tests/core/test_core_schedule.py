@@ -9,14 +9,15 @@ from operations import assert_close
 
 import jgs
 from jgs import _backends
-from jgs._backends.gpu import runs_of
+from jgs._backends.gpu import runs_of, set_up_spmm
 from pallas_kernels.runs import HUB_PIECES
 
 SIZE = (257, 257, 42_001)
+LIMIT = 24  # edges in a run, at that size
 GRAPHS = [
-    sample_graphs.skewed(3, SIZE, hubs=(20_000, 9_000, 1_025, 1_024)),
+    sample_graphs.skewed(3, SIZE, hubs=(20_000, 9_000, HUB_PIECES * LIMIT + 1, HUB_PIECES * LIMIT)),
     sample_graphs.with_rows([1_100] * 38, size=SIZE),
-    sample_graphs.with_rows([33] * 257, size=SIZE),
+    sample_graphs.with_rows([LIMIT + 1] * 257, size=SIZE),
     sample_graphs.with_rows([0], size=SIZE),
 ]
 FORMS = {
@@ -39,7 +40,7 @@ def test_runs_cover_each_row_once_and_in_order(form):
             target: range(first, first + count)
             for first, count, target in zip(runs.first, runs.count, runs.target, strict=True)
         }
-        assert not runs.count[runs.target == -1].any() and runs.count.max() <= 33
+        assert not runs.count[runs.target == -1].any() and runs.count.max() <= LIMIT + 1
         first_slots = np.arange(len(runs.pieces)) if runs.cut_slot is None else runs.cut_slot
         for slot, pieces in zip(first_slots[runs.pieces > 0], runs.pieces[runs.pieces > 0], strict=True):
             assert (
@@ -61,7 +62,7 @@ def test_runs_cover_each_row_once_and_in_order(form):
 def test_prepared_runs_come_longest_first():
     runs = jax.jit(lambda edges: runs_of(jgs.prepare(edges, 257)._edges))(GRAPHS[0].index)
     steps = -(-np.asarray(runs.count) // 4)
-    assert steps[0] == 8 and (np.diff(steps) <= 0).all()
+    assert steps[0] == LIMIT // 4 and (np.diff(steps) <= 0).all()
 
 
 @pytest.mark.thorough
@@ -75,6 +76,16 @@ def test_self_loops_on_prepared_hubs(backend):
         expected = x.astype(np.float64)
         np.add.at(expected, graph.receivers[kept], x[graph.senders[kept]])
         assert_close(function(x, graph.index), expected)
+
+
+def test_programs_that_take_two_turns(backend):
+    graph = sample_graphs.skewed(4, (50, 1_203, 10_001), hubs=(900,))
+    x = np.random.default_rng(0).integers(-9, 9, (50, 160)).astype(np.float32)
+    prepared = jgs.prepare(graph.index, (50, 1_203))
+    assert set_up_spmm(prepared._edges, x[:, None], None, None, count_ties=False).plan.turns == 2
+    expected = np.zeros((1_203, 160))
+    np.add.at(expected, graph.receivers[graph.exists], x[graph.senders[graph.exists]])
+    assert_array_equal(jgs.gather_segment_reduce(x, prepared, backend=backend), expected)
 
 
 def test_row_bounds(backend):

@@ -15,6 +15,8 @@ from triton_rig import compiled, interpreted, needs_interpreter
 
 import jgs
 from jgs._backends import triton as backend
+from jgs._backends.gpu import set_up_spmm
+from pallas_kernels import plan
 
 SMALL = sample_graphs.small()
 # Whole rows, an empty one, cut ones, and a hub of more than 32 pieces.
@@ -78,6 +80,18 @@ def test_nan_wins_in_whole_rows_cut_rows_and_hubs(ran, how, dtype):
         out = jgs.segment_reduce(data, ids, 4, how, empty_value=-7, backend="triton")
     np.testing.assert_array_equal(out, [[np.nan, np.inf]] * 3 + [[-7, -7]])
     assert f"jgs_triton_spmm_{how}_merge" in ran
+
+
+@needs_interpreter
+def test_programs_that_take_two_turns(ran, monkeypatch):
+    monkeypatch.setattr(plan, "_MANY_PROGRAMS", 0)
+    graph = sample_graphs.with_rows([0, 50, 3, 0, 9, 1, 2, 2, 4], size=(7, 9, 75))
+    x = np.random.default_rng(0).integers(-9, 9, (7, 32)).astype(np.float32)
+    edges = jgs.prepare(graph.index, (7, 9))._edges
+    assert set_up_spmm(edges, x[:, None], None, None, count_ties=False).plan.turns == 2
+    expected = [x[graph.senders[graph.exists & (graph.receivers == row)]].sum(0) for row in range(9)]
+    np.testing.assert_array_equal(reduce(x, graph, "sum"), expected)
+    assert "jgs_triton_spmm_sum" in ran
 
 
 @needs_interpreter
