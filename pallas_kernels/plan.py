@@ -39,6 +39,7 @@ class RowPlan:
     walk: Tiling  # of the launch that reads the edges
     merge: Tiling  # of the launch that joins the pieces
     turns: Literal[1, 2] = 1  # tiles that a program walks; with 2, one from each end of the runs
+    looks_ahead: bool = False  # whether a step loads the indices of the next; up to 9% slower on short rows
 
 
 def next_power_of_two(count: int) -> int:
@@ -75,10 +76,11 @@ def for_spmm(runs: Runs, heads: int, width: int, itemsize: int, *, gathers: bool
     """`gathers` is False where each operand row is read once; `heavy` means twice the registers an edge."""
     row_bytes = heads * width * itemsize
     short_rows = runs.num_rows >= _MANY_ROWS and runs.num_edges < _SHORT_ROW * runs.num_rows
+    few_bytes = not heavy and runs.num_edges * row_bytes < _FEW_BYTES
+    reuses_lines = gathers and not short_rows and row_bytes % CACHE_LINE == 0
     # Narrow slabs keep the gathered array in L2, and make the most of L1. That is of no use without reuse,
-    # or where a row shares its cache lines with others.
-    by_slabs = gathers and not short_rows and row_bytes % CACHE_LINE == 0
-    slab_bytes = max(CACHE_LINE, 4 * CACHE_LINE // itemsize) if by_slabs else _WIDE_SLAB
+    # where a row shares its cache lines with others, or where everything fits.
+    slab_bytes = max(CACHE_LINE, 4 * CACHE_LINE // itemsize) if reuses_lines and not few_bytes else _WIDE_SLAB
     tile = functools.partial(tiling, heads, width, itemsize, slab_bytes=slab_bytes)
     # Only for a single warp does the assembler spend the registers to keep eight loads in flight.
     if heavy:
@@ -86,14 +88,14 @@ def for_spmm(runs: Runs, heads: int, width: int, itemsize: int, *, gathers: bool
     elif short_rows:
         # A half type's sums take twice the registers of its loads.
         walk = tile(warps=1, unroll=2, repeat=min(itemsize, 4))
-    elif row_bytes < CACHE_LINE or not gathers or runs.num_edges * row_bytes < _FEW_BYTES:
+    elif row_bytes < CACHE_LINE or not gathers or few_bytes:
         walk = tile(warps=1, unroll=8)
     else:
         walk = tile(warps=1, unroll=4, repeat=2)
     programs = len(runs.first) * heads * width // (walk.lanes * walk.heads * walk.width)
-    pairs = by_slabs and programs > _MANY_PROGRAMS and runs.num_edges < _MEDIUM_ROW * runs.num_rows
+    pairs = reuses_lines and programs > _MANY_PROGRAMS and runs.num_edges < _MEDIUM_ROW * runs.num_rows
     merge = _for_merge(heads, width, itemsize, unroll=4 if heavy else 8)
-    return RowPlan(walk, merge, turns=2 if pairs and not heavy else 1)
+    return RowPlan(walk, merge, turns=2 if pairs and not heavy else 1, looks_ahead=not short_rows)
 
 
 def for_whole_heads(heads: int, width: int, itemsize: int) -> RowPlan:

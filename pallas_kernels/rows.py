@@ -2,9 +2,9 @@
 
 The caller has cut the rows into *runs* of bounded length, and has best sorted them by length. In the *walk*
 launch a program holds a tile of lanes in registers. Each lane walks one run, all in step, with the loads of
-several edges in flight, and the indices of the next few. A lane with a whole row stores its result. One with
-a piece of a row stores its partial state as a carry, in the piece's slot. A program that takes two turns gets
-a tile from each end of the runs, so that long ones go with short ones.
+several edges in flight. A lane with a whole row stores its result. One with a piece of a row stores its
+partial state as a carry, in the piece's slot. A program that takes two turns gets a tile from each end of the
+runs, so that long ones go with short ones.
 
 In the *merge* launch a lane joins the carries of one cut row. A hub, of which a tile holds at most one, is
 joined by all lanes together.
@@ -67,12 +67,12 @@ def reduce_rows(
 
     def walk(tile: Tile, refs: Any, results: Any) -> None:
         if plan.turns == 1:
-            return _walk(kernel, tile, *refs, *results)
+            return _walk(kernel, plan, tile, *refs, *results)
         number = pl.program_id(0)
 
         def take_turn(turn: Array, _: None) -> None:
             block = jnp.where(turn == 0, number, 2 * programs - 1 - number)
-            _walk(kernel, tile.at_lane_block(block), *refs, *results)
+            _walk(kernel, plan, tile.at_lane_block(block), *refs, *results)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(2), take_turn, None)
 
@@ -101,7 +101,13 @@ def reduce_rows(
 
 
 def _walk(
-    kernel: RowKernel, tile: Tile, runs: Runs, inputs: Any, outputs: Any, carries: Sequence[Ref]
+    kernel: RowKernel,
+    plan: RowPlan,
+    tile: Tile,
+    runs: Runs,
+    inputs: Any,
+    outputs: Any,
+    carries: Sequence[Ref],
 ) -> None:
     run = tile.own(runs.first.shape[0])
     target, given_count = run.read(runs.target), run.read(runs.count)
@@ -123,12 +129,13 @@ def _walk(
         return [_ends(runs, Index(first + offset, offset < count)) for offset in offsets]
 
     def step(number: Array, held: tuple[State, _Ends]) -> tuple[State, _Ends]:
-        state, ends = held
-        fetched, following = [term.fetch(column, edge) for column, edge in ends], locate(number + 1)
+        state, ends = held[0], held[1] if plan.looks_ahead else locate(number)
+        fetched = [term.fetch(column, edge) for column, edge in ends]
+        following = locate(number + 1) if plan.looks_ahead else []
         parts = [term.compute(values, edge) for values, (_, edge) in zip(fetched, ends, strict=True)]
         return kernel.reduction.merge([state, *parts], elementwise(tile.interpret)), following
 
-    start = _empty(kernel, tile, carries), locate(jnp.int32(0))
+    start = _empty(kernel, tile, carries), locate(jnp.int32(0)) if plan.looks_ahead else []
     state, _ = lax.fori_loop(jnp.int32(0), _divide_up(count.max(), unroll), step, start)
     if runs.may_be_void and kernel.dtype.kind == "f":
         state = tuple(jnp.where(per_lane(given_count < 0), jnp.nan, part) for part in state)

@@ -69,6 +69,7 @@ def spmm(
         MAY_BE_VOID=runs.may_be_void and identity.dtype.kind == "f",
         **reduction,
         TURNS=plan.turns,
+        LOOKS_AHEAD=plan.looks_ahead,
         **tile.tiled(triton.cdiv(len(runs.first), plan.turns), shape, plan.walk),
     )
     if num_slots:
@@ -95,7 +96,8 @@ def jgs_triton_spmm(
     num_runs: tl.tensor, num_slots: tl.tensor, num_rows: tl.tensor,
     num_columns: tl.tensor, num_edges: tl.tensor,
     out: tl.tensor, out_ties: tl.tensor, carry: tl.tensor, carry_ties: tl.tensor,
-    WEIGHT_D: tl.constexpr, FLIPPED: tl.constexpr, MAY_BE_VOID: tl.constexpr, TURNS: tl.constexpr,
+    WEIGHT_D: tl.constexpr, FLIPPED: tl.constexpr, MAY_BE_VOID: tl.constexpr,
+    TURNS: tl.constexpr, LOOKS_AHEAD: tl.constexpr,
     REDUCE: tl.constexpr, IDENTITY: tl.constexpr, EMPTY: tl.constexpr, TIES: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr,
     LANES: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, UNROLL: tl.constexpr,
@@ -122,13 +124,16 @@ def jgs_triton_spmm(
         state = identity, tl.zeros_like(identity)
         ends = _locate(columns, edges, first, count, 0, num_columns, num_edges, UNROLL)
         for step in range(0, tl.max(count, 0), UNROLL):
+            if not LOOKS_AHEAD:
+                ends = _locate(columns, edges, first, count, step, num_columns, num_edges, UNROLL)
             fetched = ()
             for offset in tl.static_range(UNROLL):
                 column, edge = ends[offset]
                 factors = tile.load(x, column, slab), tile.load(weight, edge, weight_slab)
                 gathered = tile.load(best if FLIPPED else winners_x, column, slab)
                 fetched += ((factors, gathered, tile.load(winners_weight, edge, weight_slab), column[1]),)
-            ends = _locate(columns, edges, first, count, step + UNROLL, num_columns, num_edges, UNROLL)
+            if LOOKS_AHEAD:
+                ends = _locate(columns, edges, first, count, step + UNROLL, num_columns, num_edges, UNROLL)
 
             parts = (state,)
             for offset in tl.static_range(UNROLL):

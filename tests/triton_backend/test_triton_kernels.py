@@ -83,12 +83,16 @@ def test_nan_wins_in_whole_rows_cut_rows_and_hubs(ran, how, dtype):
 
 
 @needs_interpreter
-def test_programs_that_take_two_turns(ran, monkeypatch):
-    monkeypatch.setattr(plan, "_MANY_PROGRAMS", 0)
-    graph = sample_graphs.with_rows([0, 50, 3, 0, 9, 1, 2, 2, 4], size=(7, 9, 75))
+@pytest.mark.parametrize(
+    ("lowered", "edges", "turns", "looks_ahead"),
+    [("_MANY_PROGRAMS", 75, 2, True), ("_MANY_ROWS", 35, 1, False)],
+)
+def test_the_plans_of_larger_graphs(ran, monkeypatch, lowered, edges, turns, looks_ahead):
+    monkeypatch.setattr(plan, lowered, 0)
+    graph = sample_graphs.with_rows([0, 25, 3, 0, 1, 1, 2, 0, 1], size=(7, 9, edges))
     x = np.random.default_rng(0).integers(-9, 9, (7, 32)).astype(np.float32)
-    edges = jgs.prepare(graph.index, (7, 9))._edges
-    assert set_up_spmm(edges, x[:, None], None, None, count_ties=False).plan.turns == 2
+    call = set_up_spmm(jgs.prepare(graph.index, (7, 9))._edges, x[:, None], None, None, count_ties=False)
+    assert (call.plan.turns, call.plan.looks_ahead) == (turns, looks_ahead)
     expected = [x[graph.senders[graph.exists & (graph.receivers == row)]].sum(0) for row in range(9)]
     np.testing.assert_array_equal(reduce(x, graph, "sum"), expected)
     assert "jgs_triton_spmm_sum" in ran
