@@ -17,7 +17,7 @@ _WIDE_SLAB = WARP * WIDEST_LOAD
 _MANY_ROWS, _SHORT_ROW = 1 << 16, 4
 # Gathering fewer bytes does not fill the GPU, and the time is the latency of the longest run.
 _FEW_BYTES = 1 << 25
-# Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 10%.
+# Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 15%.
 _MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
 
 
