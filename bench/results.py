@@ -62,6 +62,10 @@ def case_of(record: Record) -> Case:
     return Case(**record["case"])
 
 
+def find(document: Document, case: Case) -> Record | None:
+    return next((record for record in document["cases"] if case_of(record) == case), None)
+
+
 def timed(record: Record) -> list[Result]:
     """The results that count: those that ran and were right."""
     return [result for result in record["results"] if result["status"] == "ok"]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from bench import arrays, contenders, results, sweeps, unseen
+from bench import arrays, contenders, measures, results, sweeps, unseen
 from bench.cases import CORE_WIDTHS, Case, Request, expand_datasets
+from bench.measures import Measure
 from bench.ops import REDUCTIONS, make_case
-from bench.results import Document, Record
+from bench.results import Document
 
 SUITES = (
     "sum",
@@ -33,8 +34,6 @@ _SWEEP_WIDTHS = (1, 3, 16, 64, 100, 256, 602)
 # A graph with hubs, a dense one and one with locality.
 _SWEEP_GRAPHS = ("github", "tolokers", "road-fla")
 _SEPARATE_STEPS = ("jgs-aggregate_first",)
-
-Measure = Callable[[Document, Record], float | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,56 +81,6 @@ def _cases(op: str, datasets: Iterable[str], widths: Iterable[int], **options: A
     return tuple(dict.fromkeys(make_case(op, dataset, width, **options) for dataset, width in pairs))
 
 
-def _find(document: Document, case: Case) -> Record | None:
-    return next((record for record in document["cases"] if results.case_of(record) == case), None)
-
-
-def _own(field: str) -> Measure:
-    return lambda document, record: (results.named(record) or {}).get(field)
-
-
-def _temporary_share(document: Document, record: Record) -> float | None:
-    temporary = _own("temp_bytes")(document, record)
-    return (
-        None if temporary is None else temporary / (4 * record["graph"]["edges"] * record["case"]["feature"])
-    )
-
-
-def _against_plain(field: str, compare: Callable[[float, float], float]) -> Measure:
-    """Compares a field of jgs with the smallest among the forms of plain JAX."""
-
-    def measure(document: Document, record: Record) -> float | None:
-        ours = _own(field)(document, record)
-        theirs = [r[field] for r in results.timed(record) if r["group"] == "jax" and r[field]]
-        return compare(ours, min(theirs)) if ours and theirs else None
-
-    return measure
-
-
-def _gain_over_float32(document: Document, record: Record) -> float | None:
-    single = _find(document, dataclasses.replace(results.case_of(record), dtype="float32"))
-    if single and (wide := results.named(single)) and (narrow := results.named(record)):
-        return results.seconds(single, wide) / results.seconds(record, narrow)
-    return None
-
-
-def _share_of_bandwidth(field: str) -> Measure:
-    def measure(document: Document, record: Record) -> float | None:
-        ours, bandwidth = results.named(record), document["runs"][record["run"]]["copy_bandwidth"]
-        return record[field] / results.seconds(record, ours) / bandwidth if ours else None
-
-    return measure
-
-
-def _by_wall_time(peers: tuple[str, ...] | None) -> Measure:
-    """What a call gains outside any larger program, where its dispatch counts."""
-
-    def measure(document: Document, record: Record) -> float | None:
-        return results.ratio(record | {"results": [r | {"device_s": None} for r in record["results"]]}, peers)
-
-    return measure
-
-
 def _speed(
     suite: str, title: str, cases: tuple[Case, ...], peers: tuple[str, ...] | None, **bounds: Any
 ) -> Target:
@@ -167,7 +116,16 @@ def _scatter_targets(platform: str) -> list[Target]:
         )
         title = f"distinct results of the default in 5 runs, {'with gradient' if backward else 'forward'}"
         found.append(
-            Target("atomics", title, cases, peers, _own("distinct_results"), each=1, at_most=True, repeats=5)
+            Target(
+                "atomics",
+                title,
+                cases,
+                peers,
+                measures.own("distinct_results"),
+                each=1,
+                at_most=True,
+                repeats=5,
+            )
         )
     if platform == "cpu":
         return found
@@ -213,7 +171,7 @@ def all_targets(platform: str) -> list[Target]:
             "distinct results in 10 runs, with gradient",
             gradients,
             (),
-            _own("distinct_results"),
+            measures.own("distinct_results"),
             each=1,
             at_most=True,
             repeats=10,
@@ -229,7 +187,7 @@ def all_targets(platform: str) -> list[Target]:
             "gatv2 peak memory, plain JAX / jgs",
             _cases("gatv2", ["tolokers"], [128], backward=True),
             plain,
-            _against_plain("peak_bytes", lambda ours, theirs: theirs / ours),
+            measures.against_plain("peak_bytes", lambda ours, theirs: theirs / ours),
             each=10,
         ),
         Target(
@@ -245,7 +203,7 @@ def all_targets(platform: str) -> list[Target]:
             "first call, seconds more than plain JAX",
             steps,
             ("jax",),
-            _against_plain("first_call_s", lambda ours, theirs: ours - theirs),
+            measures.against_plain("first_call_s", lambda ours, theirs: ours - theirs),
             each=3,
             at_most=True,
         ),
@@ -259,8 +217,8 @@ def all_targets(platform: str) -> list[Target]:
         halves = _cases("reduce", largest, [128], dtype="bfloat16")
         found += [
             _speed("sum", "reduce sum with gradient / plain JAX", gradients, plain, mean=2.5),
-            Target("sum", "a lone call's wall time / plain JAX", sums, plain, _by_wall_time(plain)),
-            Target("sum", "a lone call's wall time / fastest peer", sums, None, _by_wall_time(None)),
+            Target("sum", "a lone call's wall time / plain JAX", sums, plain, measures.by_wall_time(plain)),
+            Target("sum", "a lone call's wall time / fastest peer", sums, None, measures.by_wall_time(None)),
             _backend_against("sum", "triton", sums, "jgs", (), mean=0.9),
             *(
                 _speed("attention", f"{cases[0].subject} / PyG", cases, ("pyg",), mean=15)
@@ -274,13 +232,13 @@ def all_targets(platform: str) -> list[Target]:
                 _speed("models", f"{op} step / PyG", on_core(op), ("pyg",), mean=1.3)
                 for op in ("gcn", "sage")
             ),
-            Target("bandwidth", "bfloat16 against float32", halves, (), _gain_over_float32, mean=1.5),
+            Target("bandwidth", "bfloat16 against float32", halves, (), measures.gain_over_float32, mean=1.5),
             Target(
                 "bandwidth",
                 "floor bytes, share of copy bandwidth",
                 _cases("reduce", ["road-fla"], [128]),
                 (),
-                _share_of_bandwidth("floor_bytes"),
+                measures.share_of_bandwidth("floor_bytes"),
                 each=0.85,
             ),
             Target(
@@ -288,7 +246,7 @@ def all_targets(platform: str) -> list[Target]:
                 "gathered bytes, share of copy bandwidth",
                 _cases("reduce", ["products-like"], [128]),
                 (),
-                _share_of_bandwidth("gathered_bytes"),
+                measures.share_of_bandwidth("gathered_bytes"),
                 each=0.85,
             ),
         ]
@@ -306,7 +264,7 @@ def all_targets(platform: str) -> list[Target]:
                 "temporary bytes over E x F, with gradient",
                 every,
                 (),
-                _temporary_share,
+                measures.temporary_share,
                 each=0.99,
                 at_most=True,
             ),
@@ -315,7 +273,7 @@ def all_targets(platform: str) -> list[Target]:
                 "seconds to compile with closed-over edges",
                 _cases("closed_over", ["tolokers"], [32], backward=True),
                 (),
-                _own("compile_s"),
+                measures.own("compile_s"),
                 each=3,
                 at_most=True,
             ),
@@ -328,7 +286,7 @@ def requests(chosen: Iterable[Target], platform: str) -> list[Request]:
     cases: set[Case] = set()
     for target in chosen:
         cases.update(target.cases)
-        if target.measure is _gain_over_float32:
+        if target.measure is measures.gain_over_float32:
             cases.update(dataclasses.replace(case, dtype="float32") for case in target.cases)
     return [
         Request(case, target.backends, target.peers, repeats=target.repeats)
@@ -342,7 +300,7 @@ def evaluate(document: Document, target: Target) -> Outcome:
     """A contender that does not fit is excused. Any other that lacks a right result leaves a gap."""
     values, complete = {}, True
     for case in target.cases:
-        if (record := _find(document, case)) is None:
+        if (record := results.find(document, case)) is None:
             complete = False
             continue
         if (value := target.measure(document, record)) is not None:

@@ -1,0 +1,55 @@
+"""The numbers that targets bound, each read from one case of a result file; None where it is lacking."""
+
+import dataclasses
+from collections.abc import Callable
+
+from bench import results
+from bench.results import Document, Record
+
+Measure = Callable[[Document, Record], float | None]
+
+
+def own(field: str) -> Measure:
+    return lambda document, record: (results.named(record) or {}).get(field)
+
+
+def temporary_share(document: Document, record: Record) -> float | None:
+    temporary = own("temp_bytes")(document, record)
+    return (
+        None if temporary is None else temporary / (4 * record["graph"]["edges"] * record["case"]["feature"])
+    )
+
+
+def against_plain(field: str, compare: Callable[[float, float], float]) -> Measure:
+    """Compares a field of jgs with the smallest among the forms of plain JAX."""
+
+    def measure(document: Document, record: Record) -> float | None:
+        ours = own(field)(document, record)
+        theirs = [r[field] for r in results.timed(record) if r["group"] == "jax" and r[field]]
+        return compare(ours, min(theirs)) if ours and theirs else None
+
+    return measure
+
+
+def gain_over_float32(document: Document, record: Record) -> float | None:
+    single = results.find(document, dataclasses.replace(results.case_of(record), dtype="float32"))
+    if single and (wide := results.named(single)) and (narrow := results.named(record)):
+        return results.seconds(single, wide) / results.seconds(record, narrow)
+    return None
+
+
+def share_of_bandwidth(field: str) -> Measure:
+    def measure(document: Document, record: Record) -> float | None:
+        ours, bandwidth = results.named(record), document["runs"][record["run"]]["copy_bandwidth"]
+        return record[field] / results.seconds(record, ours) / bandwidth if ours else None
+
+    return measure
+
+
+def by_wall_time(peers: tuple[str, ...] | None) -> Measure:
+    """What a call gains outside any larger program, where its dispatch counts."""
+
+    def measure(document: Document, record: Record) -> float | None:
+        return results.ratio(record | {"results": [r | {"device_s": None} for r in record["results"]]}, peers)
+
+    return measure
