@@ -17,7 +17,7 @@ from bench.runner import Runner
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(machine, "_COPY_BYTES", {"cpu": 1024, "gpu": 1024})
-    monkeypatch.setattr(timing, "_MOST_RUNS", 2)
+    monkeypatch.setattr(timing, "_MOST_RUNS", {"cpu": 2, "gpu": 2})
 
 
 @pytest.fixture
