@@ -16,7 +16,8 @@ try:
     from flax import linen
 except ImportError as error:
     raise ImportError(
-        "jgs.linen needs Flax. Install jgs with its `flax` extra, or run `pip install flax`."
+        f"jgs.linen needs Flax, which cannot be imported ({error}). Install jgs with its `flax` extra, "
+        "which also picks a JAX that Flax runs on."
     ) from error
 
 from jgs._graph import EdgeIndex

@@ -23,7 +23,8 @@ try:
     from flax import nnx
 except ImportError as error:
     raise ImportError(
-        "jgs.nn needs Flax. Install jgs with its `flax` extra, or run `pip install flax`."
+        f"jgs.nn needs Flax, which cannot be imported ({error}). Install jgs with its `flax` extra, "
+        "which also picks a JAX that Flax runs on."
     ) from error
 
 from jgs import _indices

@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
+import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 from pallas_kernels import scatter_plan
 from pallas_kernels.tile import Index, Ref, Tile, launch

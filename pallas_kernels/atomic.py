@@ -9,11 +9,11 @@ import functools
 from typing import Any
 
 import jax
+import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 from pallas_kernels import keys
 from pallas_kernels.messages import Winners, product

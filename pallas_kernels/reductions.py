@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import jax
+import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.pallas import triton as plt
 
 State = tuple[Array, ...]
 Extreme = Literal["max", "min"]

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.messages import Winners, keep_winners, product
 from pallas_kernels.plan import RowPlan, next_power_of_two

@@ -7,6 +7,7 @@ os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
+import programs
 import pytest
 
 from jgs import _backends
@@ -45,6 +46,10 @@ def pytest_collection_modifyitems(config, items):
             backend == "xla" and not item.get_closest_marker("thorough_on_xla")
         )
 
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(value, str) and value in ("pallas", "pallas_interpret") for value in values):
+            item.add_marker(programs.needs_pallas)
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]
 

@@ -1,8 +1,13 @@
 """Reads what JAX made of a function: which kernels it launches, and how often it sorts."""
 
+import importlib.util
 import re
 
 import jax
+import pytest
+
+HAS_PALLAS = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+needs_pallas = pytest.mark.skipif(not HAS_PALLAS, reason="this JAX has no Pallas Triton lowering")
 
 _SIGNS = {
     "cpu": r"custom_call @jgs_cpu_(?:aggregate|edge_dot|attend|softmax)",

@@ -42,7 +42,10 @@ class Pallas:
         try:
             importlib.import_module("jax.experimental.pallas.triton")
         except ImportError as error:
-            return f"JAX {jax.__version__} has no Pallas Triton lowering ({error}). Use backend='triton'."
+            return (
+                f"JAX {jax.__version__} has no Pallas Triton lowering ({error}). "
+                "Use backend='triton', or install 'jax<0.12.2'."
+            )
         return None if self.interpret else outdated_gpu()
 
     @contextlib.contextmanager

@@ -78,6 +78,7 @@ def test_split_operands_stay_split():
         ("take_along_axis", lambda x: jgs.take_along_axis(jnp.resize(x, SQUARE.shape), SQUARE, 0)),
     ],
 )
+@programs.needs_pallas
 def test_auto_follows_its_table_on_a_gpu_and_is_xla_on_a_cpu(operation, function, monkeypatch):
     for chosen in (("pallas",), ()):
         table = dict.fromkeys(_backends._PREFERRED_UNORDERED, ()) | {operation: chosen}
@@ -97,6 +98,7 @@ def test_auto_takes_with_xla_where_no_kernel_measures_faster(side, axis, monkeyp
     assert not programs.count_kernels(text, "pallas")
 
 
+@programs.needs_pallas
 def test_the_kernels_refuse_more_places_than_they_can_number():
     def add(operand, indices):
         return jgs.scatter_add(operand, indices, 1, backend="pallas_interpret")

@@ -28,6 +28,7 @@ def everything(x, weight, edges, backend):
 ARGUMENTS = features(3, 8, dtype=np.float16), jax.ShapeDtypeStruct((50_000, 3), np.float16), EDGES
 
 
+@programs.needs_pallas
 def test_pallas_lowers_for_a_gpu():
     text = programs.lowered_text(lambda *arrays: everything(*arrays, "pallas"), *ARGUMENTS, platform="cuda")
     assert all(f"jgs_{name}" in text for name in ("scatter_add", "scatter_max", "scatter_min", "take"))

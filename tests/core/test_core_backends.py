@@ -49,6 +49,7 @@ def test_the_named_back_end_runs(op, backend):
         ("fused-sum-E", "float32", ["spmm_sum_matmul"]),
     ],
 )
+@programs.needs_pallas
 def test_pallas_kernels_lower_for_cuda_without_a_gpu_or_a_warning(name, dtype, kernels):
     op = OPERATIONS[name]
     arrays, cotangent = op.draw(CUT, dtype=jax.numpy.dtype(dtype))
@@ -69,9 +70,10 @@ def test_auto_chooses_by_the_target_platform_in_silence(platform, chosen):
 
 
 def test_available_backends():
-    assert set(jgs.available_backends("cpu")) == {"xla", "cpu", "pallas_interpret"}
-    assert "pallas" in jgs.available_backends("cuda") and "cpu" not in jgs.available_backends("cuda")
-    assert ("pallas" in jgs.available_backends()) == (jax.default_backend() == "gpu")
+    assert set(jgs.available_backends("cpu")) == {"xla", "cpu", *["pallas_interpret"] * programs.HAS_PALLAS}
+    assert ("pallas" in jgs.available_backends("cuda")) == programs.HAS_PALLAS
+    assert "cpu" not in jgs.available_backends("cuda")
+    assert ("pallas" in jgs.available_backends()) == (programs.HAS_PALLAS and jax.default_backend() == "gpu")
 
 
 @pytest.mark.parametrize(
@@ -128,6 +130,7 @@ def test_the_package_exports_exactly_what_is_public():
         jgs.no_such_name  # noqa: B018
 
 
+@programs.needs_pallas
 def test_the_largest_uint64_lowers_for_cuda():
     with jax.enable_x64():
         text = programs.lowered_text(

@@ -73,6 +73,7 @@ def test_export(op, backend):
     assert_close(actual, expected_with_gradients(op, arrays, GRAPHS[1], cotangent))
 
 
+@programs.needs_pallas
 def test_export_for_two_platforms_has_the_kernels_of_both():
     function = jax.jit(lambda x, edges: jgs.gather_segment_reduce(x, edges))
     x, edges = np.float32([1, 2, 4]), np.int32([[0, 1, 2], [1, 0, 0]])

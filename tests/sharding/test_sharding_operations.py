@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import programs
 import pytest
 import sample_graphs
 from meshes import collectives, cpu_mesh, put, run
@@ -157,6 +158,7 @@ def test_edges_split_by_the_callers_shard_map(name, backend):
     ("name", "split"),
     [("max-E", {"E": "gpus"}), pytest.param("gat", {"H": "gpus"}, marks=pytest.mark.exhaustive)],
 )
+@programs.needs_pallas
 def test_the_pallas_kernels_lower_for_a_mesh_of_gpus(name, split):
     op = OPERATIONS[name]
     device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")

@@ -66,6 +66,7 @@ def test_auto_runs_triton_on_the_gpu_without_pallas(without_pallas):
     )
 
 
+@programs.needs_pallas
 def test_auto_picks_triton_after_pallas(monkeypatch):
     """The choice alone, which needs neither jax-triton nor a CUDA plugin."""
     monkeypatch.setattr(backend, "_installation_problem", lambda: None)
