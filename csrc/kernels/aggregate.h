@@ -73,7 +73,10 @@ void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typena
   const int64_t width = problem.heads * problem.depth, last_position = problem.rows.num_edges - 1;
   for (int64_t row = task.first_row; row < task.last_row; ++row) {
     const int64_t offset = (row - task.first_row) * width + strip.offset;
-    if constexpr (!Tile::kIsNarrow) Tile::Prefetch(Address(target.values, offset + Tile::kRowsAhead * width));
+    if constexpr (!Tile::kIsNarrow) {
+      PrefetchLines<Tile::kWidth * sizeof *target.values>(
+          Address(target.values, offset + Tile::kRowsAhead * width));
+    }
     const Span span(problem.rows, task, row);
     int64_t count = span.end - span.begin;
     typename Reduction::template State<typename Tile::V> states[Tile::kVectors];

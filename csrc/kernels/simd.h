@@ -223,6 +223,11 @@ JGS_INLINE uintptr_t Address(const T* base, int64_t index) {
 
 JGS_INLINE void Prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
 
+template <int kBytes>
+JGS_INLINE void PrefetchLines(uintptr_t address) {
+  JGS_UNROLL for (int byte = 0; byte < kBytes; byte += kLineBytes) Prefetch(address + byte);
+}
+
 // Prefetches the start of a row. Past this limit the processor's own prefetcher has caught on.
 JGS_INLINE void PrefetchRow(uintptr_t address, int64_t bytes) {
   constexpr int64_t kMostBytes = 1024;

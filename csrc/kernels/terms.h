@@ -30,10 +30,6 @@ struct Tile {
   // Rows to prefetch the output ahead, so that its lines are owned when they are stored. Six did no better.
   static constexpr int kRowsAhead = 2;
 
-  static JGS_INLINE void Prefetch(uintptr_t address) {
-    JGS_UNROLL for (int byte = 0; byte < kTileBytes; byte += kLineBytes) jgs::Prefetch(address + byte);
-  }
-
   template <class Stored>
   static JGS_INLINE V Read(const Stored* from, int vector, const void* end) {
     if constexpr (kIsNarrow) return LoadWithin<V>(from, end);
@@ -62,7 +58,7 @@ class Window {
 
   JGS_INLINE void Prefetch(int64_t index) const {
     const uintptr_t address = Address(first_, index * width_);
-    JGS_UNROLL for (int byte = 0; byte < kBytes; byte += kLineBytes) jgs::Prefetch(address + byte);
+    PrefetchLines<kBytes>(address);
     if (straddles_) jgs::Prefetch(address + kBytes - 1);
   }
 
