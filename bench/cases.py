@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 SMALL = ("cora", "citeseer", "pubmed")
-REAL = ("github", "slashdot0902", "tolokers", "road-fla")
+REAL = ("github", "slashdot0902", "tolokers", "road-fla", "ogbl-ddi", "wiki-squirrel")
 _CORE_ON_CPU = (*REAL, "arxiv-like", "star")
 _CORE = (*_CORE_ON_CPU, "reddit-like", "products-like")
 CORE_WIDTHS = (32, 128)

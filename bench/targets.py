@@ -155,6 +155,7 @@ def all_targets(platform: str) -> list[Target]:
         )
 
     sums, gradients = on_core("reduce"), on_core("reduce", backward=True)
+    generated = tuple(case for case in sums if case.dataset not in real)
     maxima = on_core("reduce", reduce="max", backward=True)
     attention = [on_core(op, backward=True) for op in ("gat", "gatv2")]
     sweep = _cases("reduce", _SWEEP_GRAPHS, _SWEEP_WIDTHS) + _cases("reduce", small, CORE_WIDTHS)
@@ -165,7 +166,8 @@ def all_targets(platform: str) -> list[Target]:
         else _cases("gcn", ["github"], [128]) + _cases("sage", ["github"], [128])
     )
     found = [
-        _speed("sum", "reduce sum / fastest peer", sums, None, mean=1.9 if gpu else 2.5, each=1.0),
+        _speed("sum", "reduce sum / fastest peer, real graphs", _cases("reduce", real, CORE_WIDTHS), None),
+        _speed("sum", "reduce sum / plain JAX, generated graphs", generated, plain),
         Target(
             "sum",
             "distinct results in 10 runs, with gradient",

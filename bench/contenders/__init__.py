@@ -3,10 +3,12 @@
 import importlib.util
 
 from bench.cases import Request
-from bench.contenders import atomics, libraries, models, ours, plain
+from bench.contenders import atomics, cusparse, libraries, models, ours, plain
 from bench.contenders.base import Contender, Entry
 
-ALL = (*ours.CONTENDERS, *plain.CONTENDERS, *libraries.CONTENDERS, *models.CONTENDERS, *atomics.CONTENDERS)
+ALL = tuple(
+    each for module in (ours, plain, libraries, cusparse, models, atomics) for each in module.CONTENDERS
+)
 PEER_NAMES = sorted({name for peer in ALL if peer.group != "jgs" for name in (peer.name, peer.group)})
 
 

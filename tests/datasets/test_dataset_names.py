@@ -70,6 +70,8 @@ def serve(monkeypatch):
         ("slashdot0902", 82_168, 948_464, 2_553),
         ("tolokers", 11_758, 1_038_000, 2_138),
         ("road-fla", 1_070_376, 2_687_902, 8),
+        ("ogbl-ddi", 4_267, 2_135_822, 2_234),
+        ("wiki-squirrel", 5_201, 396_846, 1_904),
     ],
 )
 def test_real_graphs_have_their_stated_sizes(real_data, name, nodes, edges, hub):
