@@ -15,31 +15,33 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench import arrays, report
-from pallas_kernels.triton import arrays as kernels
+from pallas_kernels.routes import triton_call
+from pallas_kernels.scatter import take_in_tile
+from pallas_kernels.scatter.tiling import for_take_in_tile
 
 
 def _compile(shape: tuple[int, ...]) -> tuple[dict[str, Any], str]:
     """The constants and the PTX of the kernel that `take` launches on float32 of this shape."""
-    with mock.patch.object(kernels, "launch") as launch:
-        kernels.take(*(jax.ShapeDtypeStruct(shape, dtype) for dtype in (np.float32, np.int32)))  # type: ignore[arg-type]
-    kernel, options = launch.call_args.args[0], launch.call_args.kwargs
-    constants = {name: value for name, value in options.items() if name.isupper()}
-    signature = dict(zip(kernel.arg_names, ("i32", "*fp32", "*i32", "*fp32"), strict=False))
-    aligned = {(place,): [["tt.divisibility", 16]] for place in (1, 2, 3)}
+    x, indices = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (np.float32, np.int32))
+    with mock.patch.object(triton_call, "call") as call:
+        take_in_tile.take(x, indices, for_take_in_tile(shape[1], *shape[1:]))  # type: ignore[arg-type]
+    (kernel, launch), constants = call.call_args.args, dict(call.call_args.kwargs)
+    signature = dict(zip(kernel.arg_names, ("*fp32", "*i32", "*fp32"), strict=False))
+    aligned = {(place,): [["tt.divisibility", 16]] for place in range(3)}
     source = triton.compiler.ASTSource(
         kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
     )
     built = triton.compile(
         source,
         GPUTarget("cuda", 90, 32),
-        {"num_warps": options["num_warps"], "num_stages": 1, "enable_fp_fusion": True},
+        {"num_warps": launch.warps, "num_stages": 1, "enable_fp_fusion": True},
     )
     return constants, built.asm["ptx"]
 
 
 def _instructions(ptx: str) -> collections.Counter[tuple[bool, str]]:
     """Counts shuffles and shared-memory accesses, by whether they come from the line of `tl.gather`."""
-    lines, first = inspect.getsourcelines(kernels.jgs_triton_take.fn)
+    lines, first = inspect.getsourcelines(take_in_tile.jgs_triton_take_in_tile.fn)
     gather_line = first + next(number for number, line in enumerate(lines) if "tl.gather(" in line)
     counts: collections.Counter[tuple[bool, str]] = collections.Counter()
     in_gather = False
@@ -58,7 +60,7 @@ def table() -> str:
     for side in arrays.TILE_SIDES:
         for axis in (0, 1):
             constants, ptx = _compile(arrays.tile_problem(side, axis).array)
-            outer, held, inner = (constants[name] for name in ("TILE_OUTER", "HELD", "TILE_INNER"))
+            outer, held, inner = (constants[name] for name in ("TILE_OUTER", "TILE_TAKEN", "TILE_INNER"))
             counts = _instructions(ptx)
             rows.append(
                 [

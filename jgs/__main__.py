@@ -11,7 +11,7 @@ import jax
 
 import jgs
 from jgs import _backends
-from jgs._backends import cpu_library
+from jgs._backends.cpu import library
 
 _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "jax-triton", "triton")
 
@@ -34,7 +34,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     except RuntimeError as error:
         raise SystemExit(f"JAX cannot start its back end: {error}") from None
     yield "devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    yield "CPU instruction set", "none" if cpu_library.problem() else cpu_library.instruction_set()
+    yield "CPU instruction set", "none" if library.problem() else library.instruction_set()
     target = _backends.default_platform()
     yield f"back ends on {target}", ""
     for name in _backends.names():

@@ -17,11 +17,3 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     if dtype.itemsize >= 4:
         return dtype
     return np.dtype("f4" if is_float(dtype) else f"{dtype.kind}4")
-
-
-def identity(reduce: str, dtype: DTypeLike) -> np.ndarray:
-    """The value that changes nothing in a sum, a max or a min."""
-    if reduce not in ("max", "min"):
-        return np.zeros((), dtype)
-    lowest, highest = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.asarray(lowest if reduce == "max" else highest, dtype)

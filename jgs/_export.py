@@ -17,6 +17,6 @@ def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> exported.call(jnp.ones(2)).tolist()
     [2.0]
     """
-    from jgs._backends.cpu_library import TARGETS
+    from jgs._backends.cpu.library import TARGETS
 
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in (*TARGETS, *_GPU_TARGETS)]

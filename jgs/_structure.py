@@ -8,12 +8,10 @@ for each feature has D = 1. Edge operands are always in the caller's edge order.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 from jax import Array
-
-Reduce = Literal["sum", "mean", "max", "min"]
 
 # Nodes and edges are numbered in int32.
 MAX_COUNT = 2**31 - 1
@@ -24,33 +22,69 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-class Schedule(NamedTuple):
-    """An ordering's rows as runs of bounded length, for the GPU. `pallas_kernels.runs` gives the meanings."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The rows of an ordering, cut into *runs* of bounded length for the GPU. All arrays are int32.
 
-    first: Array
-    count: Array  # type: ignore[assignment]
-    target: Array
-    slot_row: Array | None
-    cut_slot: Array | None
-    pieces: Array | None
+    Take rows of 2, 0, 9 and 1 edges, and runs of at most 4. Row 2 covers the positions 2 to 10, and is cut
+    into three *pieces*. Each piece gets a *slot*, in which a kernel leaves its partial result. There is a
+    slot at every second position, so row 2 uses the slots 1, 2 and 3. Apart from entries that stand for no
+    run::
+
+        first    [0, 2,  2,  5,  8, 11]
+        count    [2, 0,  3,  3,  3,  1]
+        target   [0, 1, -3, -4, -5,  3]
+        slot_row [0, 2, 2, 2, 2, 2]
+        cut_slot [1]
+        pieces   [3]
+    """
+
+    # A cut row with more pieces than this is a *hub*. Each aligned group of this many cuts holds at most one.
+    HUB_PIECES: ClassVar[int] = 32
+
+    first: Array  # Each run's first position.
+    count: Array  # How many positions it has. It is negative after a false `sorted=True`.
+    target: Array  # Its row if it is the whole row, `-2 - slot` if it is a piece, and -1 if it is no run.
+    slot_row: Array | None  # The row at each slot. This and the next two are None if no row can be cut.
+    cut_slot: Array | None  # The first slot of each cut row. None stands for 0, 1, 2 and so on.
+    pieces: Array | None  # How many pieces each cut row has, or 0 for an entry that stands for no row.
 
 
 class Ordering(NamedTuple):
-    """The edges grouped by one of their ends, the row, in a stable order. All arrays are int32.
+    """The edges grouped by destination in a stable order, as in CSR. All arrays are int32.
 
-    Row `r` owns the positions `start[r] <= k < stop[r]`. `start` never decreases and rows do not overlap,
-    but positions between rows may belong to none. `stop[r] < start[r]` marks a false `sorted=True`: such a
-    row's floating-point results are NaN.
+    The edges of destination `r` are its *row*, and have the positions `start[r] <= k < stop[r]`. `start`
+    never decreases and rows do not overlap, but positions between rows may belong to none. `stop[r] <
+    start[r]` marks a false `sorted=True`, and such a row's floating-point results are NaN.
     """
 
-    start: Array  # [rows]
-    stop: Array  # [rows]
-    row: Array  # [E] the row that owns each position; out of range where none does
-    # [E] the edge's other end. Out of range means that the edge is padding, even inside a row.
-    # None where edges have one end only, as segment ids do.
-    column: Array | None
-    edge: Array | None  # [E] each position's place in the caller's order; None where that is the same
-    schedule: Schedule | None = None  # sorted by length, which only `prepare` pays for
+    start: Array  # `[destinations]`
+    stop: Array  # `[destinations]`
+    row: Array  # `[E]`: the destination at each position, or out of range where there is none.
+    # `[E]`: the source at each position. One out of range marks padding, even inside a row.
+    # It is None where edges have one end only, as segment ids do.
+    source: Array | None
+    edge: Array | None  # `[E]`: each position's place in the caller's order. None if that is the same.
+    schedule: Schedule | None = None  # Only `prepare` makes one ahead of the call.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RawEdges:
+    """Checked index arrays that have not been sorted yet."""
+
+    ends: Array | tuple[Array | None, Array]  # `[2, E]`, or a pair. Segment ids have no sources.
+    num_sources: int = static()
+    num_destinations: int = static()
+    sorted: bool = static()  # Whether the caller has promised that destinations never decrease.
+    ordered: bool = static()  # Whether to sort at all.
+    prepared: bool = static(default=False)  # Whether the result is meant for many calls.
+    split_over: tuple[Any, ...] = static(default=())  # As in `Edges`.
+
+    @property
+    def num_edges(self) -> int:
+        return (self.ends[1] if isinstance(self.ends, tuple) else self.ends).shape[-1]
 
 
 @jax.tree_util.register_dataclass
@@ -58,60 +92,62 @@ class Ordering(NamedTuple):
 class Edges:
     """An edge list with its orderings, if it has any. Without them, back ends scatter atomically."""
 
-    senders: Array | None  # [E] int32, -1 for padding; None for segment ids
-    receivers: Array  # [E] int32, -1 for padding
-    in_degree: Array  # [destinations] int32, -1 after a false `sorted=True`
+    sources: Array | None  # `[E]` int32, with -1 for padding. None for segment ids.
+    destinations: Array  # `[E]` int32, with -1 for padding.
+    in_degree: Array  # `[destinations]` int32. It is -1 after a false `sorted=True`.
     out_degree: Array | None
-    by_destination: Ordering | None
-    by_source: Ordering | None
+    ordering: Ordering | None
+    reverse_ordering: Ordering | None  # That of the reversed edges, `T`.
     num_sources: int = static()
     num_destinations: int = static()
     # Whether the orderings are already paid for. If not, they are computed only when a kernel reads them,
     # so a kernel that can do without should.
     prepared: bool = static()
-    promised: bool = static(default=False)  # whether an ordering rests on `sorted=True`
+    promised: bool = static(default=False)  # Whether an ordering rests on `sorted=True`.
     # The mesh axes over which other devices hold more edges of this graph. The arrays above ignore those.
     split_over: tuple[Any, ...] = static(default=())
 
     @property
     def num_edges(self) -> int:
-        return self.receivers.shape[-1]
+        return self.destinations.shape[-1]
 
     @property
     def exists(self) -> Array:
         """`[E]`, False for padding."""
-        return self.receivers >= 0
+        return self.destinations >= 0
+
+    def without_padding(self, per_edge: Array) -> Array:
+        """Sets the padding's rows of `[E, ...]` to 0."""
+        return jax.numpy.where(jax.lax.expand_dims(self.exists, range(1, per_edge.ndim)), per_edge, 0)
 
     @property
     def T(self) -> Edges:
-        assert self.senders is not None and self.out_degree is not None
-        return Edges(
-            senders=self.receivers,
-            receivers=self.senders,
+        assert self.sources is not None and self.out_degree is not None
+        return dataclasses.replace(
+            self,
+            sources=self.destinations,
+            destinations=self.sources,
             in_degree=self.out_degree,
             out_degree=self.in_degree,
-            by_destination=self.by_source,
-            by_source=self.by_destination,
+            ordering=self.reverse_ordering,
+            reverse_ordering=self.ordering,
             num_sources=self.num_destinations,
             num_destinations=self.num_sources,
-            prepared=self.prepared,
-            promised=self.promised,
-            split_over=self.split_over,
         )
 
     @property
     def ascends(self) -> bool:
         """Whether `walk` goes by ascending destination, which it does if that costs no sort."""
-        return self.by_destination is not None and (self.prepared or self.by_destination.edge is None)
+        return self.ordering is not None and (self.prepared or self.ordering.edge is None)
 
     def walk(self) -> tuple[Array | None, Array, Array | None]:
         """Sources, destinations and caller's places in the cheapest order for a kernel with no rows.
 
         An edge is padding if either end is out of range. Places are None where nothing is reordered.
         """
-        if self.by_destination is not None and self.ascends:
-            return self.by_destination.column, self.by_destination.row, self.by_destination.edge
-        return self.senders, self.receivers, None
+        if self.ordering is not None and self.ascends:
+            return self.ordering.source, self.ordering.row, self.ordering.edge
+        return self.sources, self.destinations, None
 
 
 @jax.tree_util.register_dataclass

@@ -27,8 +27,8 @@ except ImportError as error:
         "which also picks a JAX that Flax runs on."
     ) from error
 
-from jgs import _indices
 from jgs._graph import EdgeIndex
+from jgs._graph.indices import as_count
 from jgs._layers import attention, base, convolutions
 from jgs._layers.base import NodeFeatures
 from jgs._layers.pooling import global_add_pool, global_max_pool, global_mean_pool, global_sum_pool
@@ -128,9 +128,7 @@ class _ModuleWithKernels(base.LayerWithKernels, _Module):
     def _declared_widths(self) -> base.Widths:
         given: Any = self.in_features
         paired = self._takes_pairs and isinstance(given, tuple) and len(given) == 2
-        source, destination = (
-            _indices.as_count(n, "in_features") for n in (given if paired else [given] * 2)
-        )
+        source, destination = (as_count(n, "in_features") for n in (given if paired else [given] * 2))
         return base.Widths(source, destination, paired)
 
 

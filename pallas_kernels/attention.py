@@ -18,11 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.plan import RowPlan
+from pallas_kernels.csr import Csr
 from pallas_kernels.reductions import SoftmaxSum, State, Sum
+from pallas_kernels.routes.base import Route
 from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
-from pallas_kernels.runs import Runs
 from pallas_kernels.tile import Index, Tile, per_lane
+from pallas_kernels.tiling import RowTiling
 
 ScoreFunction = Callable[[Any], tuple[Array, Array]]
 Loader = Callable[[Tile, Any, Any, Index], dict[str, Any]]
@@ -44,7 +45,7 @@ def _widen(tiles: Any, dtype: np.dtype) -> Any:
 
 
 def forward(
-    runs: Runs, inputs: Any, score: ScoreFunction, *, dtype: np.dtype, plan: RowPlan, interpret: bool
+    csr: Csr, inputs: Any, score: ScoreFunction, *, dtype: np.dtype, tiling: RowTiling, route: Route
 ) -> tuple[Array, Array, Array]:
     """The result `[destinations, H, D]`, and the log-sum-exp as the top score and the rest."""
     heads, width = inputs.messages.shape[1:]
@@ -52,9 +53,9 @@ def forward(
     def begin(tile: Tile, refs: Any, outputs: Any, row: Index) -> EdgeTerm:
         held = _load(tile, refs, ("query",), row) | _load_att(tile, refs, row)
 
-        def fetch(column: Index, edge: Index) -> Any:
+        def fetch(source: Index, edge: Index) -> Any:
             return refs._replace(
-                **held, **_load(tile, refs, _ON_SOURCES, column), **_load(tile, refs, _ON_EDGES, edge)
+                **held, **_load(tile, refs, _ON_SOURCES, source), **_load(tile, refs, _ON_EDGES, edge)
             )
 
         def compute(fetched: Any, edge: Index) -> State:
@@ -78,21 +79,21 @@ def forward(
     kernel = RowKernel(
         "jgs_attention", SoftmaxSum(2), dtype, [(heads, 1), (heads, 1), (heads, width)], begin, finish
     )
-    outputs = tuple(jax.ShapeDtypeStruct((runs.num_rows, heads, size), dtype) for size in (width, 1, 1))
-    return reduce_rows(kernel, runs, inputs, outputs, shape=(heads, width), plan=plan, interpret=interpret)
+    outputs = tuple(jax.ShapeDtypeStruct((csr.num_rows, heads, size), dtype) for size in (width, 1, 1))
+    return reduce_rows(kernel, csr, inputs, outputs, shape=(heads, width), tiling=tiling, route=route)
 
 
 def backward(
-    by_destination: Runs,
-    by_source: Runs,
+    csr: Csr,
+    reverse: Csr,
     inputs: Any,
     out: Array,
     lse: tuple[Array, Array],
     cotangent: Array,
     score: ScoreFunction,
     *,
-    plan: RowPlan,
-    interpret: bool,
+    tiling: RowTiling,
+    route: Route,
 ) -> dict[str, Array]:
     """The gradients by name. That of `att` has a row for each destination; padding is left unwritten."""
     # The second pass gathers a few scalars of each destination and head, so the first packs them into one
@@ -118,22 +119,22 @@ def backward(
         query = scalars.pop() if packs_query else tile.load(refs["inputs"].query, index)
         return {"query": query, "upstream": (tile.load(refs["cotangent"], index), *scalars)}
 
-    def run(side: str, runs: Runs, more_inputs: Any, stored: Any, *how: Any) -> dict[str, Array]:
+    def run(side: str, csr: Csr, more_inputs: Any, stored: Any, *how: Any) -> dict[str, Array]:
         kernel, summed = _backward_pass(f"jgs_attention_backward_{side}", inputs, score, out.dtype, *how)
         outputs = stored | {
-            name: jax.ShapeDtypeStruct((runs.num_rows, *getattr(inputs, name).shape[1:]), out.dtype)
+            name: jax.ShapeDtypeStruct((csr.num_rows, *getattr(inputs, name).shape[1:]), out.dtype)
             for name in summed
         }
         refs = {"inputs": inputs, "cotangent": cotangent} | more_inputs
         shape = out.shape[1], out.shape[2]
-        return reduce_rows(kernel, runs, refs, outputs, shape=shape, plan=plan, interpret=interpret)
+        return reduce_rows(kernel, csr, refs, outputs, shape=shape, tiling=tiling, route=route)
 
     given = [name for name in _ON_EDGES if getattr(inputs, name) is not None]
     stored = {name: jax.ShapeDtypeStruct(getattr(inputs, name).shape, out.dtype) for name in given}
     saved = {"out": out, "lse": lse}
     gradients = run(
         "destinations",
-        by_destination,
+        csr,
         saved,
         stored | {"summary": summary},
         ("query", "att"),
@@ -141,7 +142,7 @@ def backward(
         of_source,
     )
     packed = {"summary": gradients.pop("summary")}
-    return gradients | run("sources", by_source, packed, {}, _ON_SOURCES, of_source, of_destination)
+    return gradients | run("sources", reverse, packed, {}, _ON_SOURCES, of_source, of_destination)
 
 
 def _backward_pass(
@@ -151,7 +152,7 @@ def _backward_pass(
     dtype: np.dtype,
     on_rows: tuple[str, ...],
     of_row: Loader,
-    of_column: Loader,
+    of_other_end: Loader,
 ) -> tuple[RowKernel, list[str]]:
     """A kernel that sums the gradients named `on_rows`, and stores each per-edge one that has an output."""
     summed = [name for name in on_rows if getattr(inputs, name) is not None]
@@ -159,9 +160,11 @@ def _backward_pass(
     def begin(tile: Tile, refs: Any, outputs: Any, row: Index) -> EdgeTerm:
         held = of_row(tile, refs, outputs, row) | _load_att(tile, refs["inputs"], row)
 
-        def fetch(column: Index, edge: Index) -> Any:
+        def fetch(source: Index, edge: Index) -> Any:
             loaded = (
-                held | of_column(tile, refs, outputs, column) | _load(tile, refs["inputs"], _ON_EDGES, edge)
+                held
+                | of_other_end(tile, refs, outputs, source)
+                | _load(tile, refs["inputs"], _ON_EDGES, edge)
             )
             upstream = loaded.pop("upstream")
             return refs["inputs"]._replace(**loaded), upstream

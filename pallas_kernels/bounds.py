@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from pallas_kernels.plan import WARP, Tiling
+from pallas_kernels.routes.base import Route
 from pallas_kernels.tile import Index, Tile, launch, per_lane
+from pallas_kernels.tiling import WARP, Tiling, divide_up
 
 _TILING = Tiling(lanes=4 * WARP, heads=1, width=1, warps=4, unroll=1)
 
 
-def row_bounds(sorted_rows: Array, num_rows: int, *, interpret: bool) -> list[Array]:
+def row_bounds(sorted_rows: Array, num_rows: int, *, route: Route) -> tuple[Array, Array]:
     """For each row, how many of `sorted_rows` are below it, and how many are at most it."""
     size = len(sorted_rows)
 
@@ -35,14 +35,14 @@ def row_bounds(sorted_rows: Array, num_rows: int, *, interpret: bool) -> list[Ar
         for output, bound in zip(outputs, found, strict=True):
             tile.store(output, row, per_lane(bound))
 
-    bounds = launch(
+    start, stop = launch(
         "jgs_row_bounds",
         body,
         sorted_rows,
         [jax.ShapeDtypeStruct((num_rows, 1, 1), jnp.int32)] * 2,
-        programs=pl.cdiv(num_rows, _TILING.lanes),
+        programs=divide_up(num_rows, _TILING.lanes),
         shape=(1, 1),
         tiling=_TILING,
-        interpret=interpret,
+        route=route,
     )
-    return [bound.reshape(num_rows) for bound in bounds]
+    return start.reshape(num_rows), stop.reshape(num_rows)

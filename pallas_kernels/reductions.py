@@ -7,16 +7,15 @@ and the lanes of a tile.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import jax
-import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.routes.base import Extreme, Route
+
 State = tuple[Array, ...]
-Extreme = Literal["max", "min"]
 
 
 class Fold(NamedTuple):
@@ -24,38 +23,19 @@ class Fold(NamedTuple):
     extreme: Callable[[Sequence[Array], Extreme], Array]  # NaN wins, which Triton's own max does not promise
 
 
-def _is_float(values: Array | np.ndarray) -> bool:
-    return bool(jnp.issubdtype(values.dtype, jnp.floating))
-
-
-def _extreme_of_parts(interpret: bool, parts: Sequence[Array], which: Extreme) -> Array:
-    def pick(held: Array, new: Array) -> Array:
-        if interpret or not _is_float(new):
-            return getattr(lax, which)(held, new)
-        if new.dtype != jnp.float32:
-            return jnp.where((new > held if which == "max" else new < held) | (new != new), new, held)
-        [best] = plt.elementwise_inline_asm(
-            f"{which}.NaN.f32 $0, $1, $2;",
-            args=[held, new],
-            constraints="=f,f,f",
-            pack=1,
-            result_shape_dtypes=[jax.ShapeDtypeStruct(new.shape, new.dtype)],
-        )
-        return best
-
-    return functools.reduce(pick, parts)
-
-
 def _extreme_of_lanes(parts: Sequence[Array], which: Extreme) -> Array:
     [values] = parts
     best = getattr(values, which)(0, keepdims=True)
-    if not _is_float(values):
+    if values.dtype.kind != "f":
         return best
     return jnp.where((values != values).astype(jnp.int32).max(0, keepdims=True) > 0, jnp.nan, best)
 
 
-def elementwise(interpret: bool) -> Fold:
-    return Fold(functools.partial(functools.reduce, lax.add), functools.partial(_extreme_of_parts, interpret))
+def elementwise(route: Route) -> Fold:
+    def extreme(parts: Sequence[Array], which: Extreme) -> Array:
+        return functools.reduce(functools.partial(route.extreme, which=which), parts)
+
+    return Fold(functools.partial(functools.reduce, lax.add), extreme)
 
 
 def across_lanes() -> Fold:
@@ -63,7 +43,7 @@ def across_lanes() -> Fold:
 
 
 class Reduction(Protocol):
-    def identity(self, dtype: np.dtype) -> Sequence[float]:
+    def identity(self) -> Sequence[float]:
         """One value for each array of the state."""
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State: ...
@@ -71,11 +51,11 @@ class Reduction(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Sum:
-    """Of `count` arrays side by side."""
+    """Sums `count` arrays side by side."""
 
     count: int = 1
 
-    def identity(self, dtype: np.dtype) -> Sequence[float]:
+    def identity(self) -> Sequence[float]:
         return (0,) * self.count
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State:
@@ -87,13 +67,11 @@ class Extremum:
     """The best value and, with `count_ties`, how many terms have it."""
 
     which: Extreme
+    worst: float  # The value that never wins.
     count_ties: bool
 
-    def identity(self, dtype: np.dtype) -> Sequence[float]:
-        lowest, highest = (
-            (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        )
-        return (lowest if self.which == "max" else highest, 0)[: 1 + self.count_ties]
+    def identity(self) -> Sequence[float]:
+        return (self.worst, 0)[: 1 + self.count_ties]
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State:
         best = fold.extreme([part[0] for part in parts], self.which)
@@ -108,7 +86,7 @@ class SoftmaxSum:
 
     count: int
 
-    def identity(self, dtype: np.dtype) -> Sequence[float]:
+    def identity(self) -> Sequence[float]:
         return -np.inf, *(0,) * self.count
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State:

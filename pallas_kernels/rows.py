@@ -1,13 +1,16 @@
 """The deterministic, load-balanced reduction of each row's edges, on which SpMM and attention run.
 
-The caller has cut the rows into *runs* of bounded length, and has best sorted them by length. In the *walk*
-launch a program holds a tile of lanes in registers. Each lane walks one run, all in step, with the loads of
-several edges in flight. A lane with a whole row stores its result. One with a piece of a row stores its
-partial state as a carry, in the piece's slot. A program that takes two turns gets a tile from each end of the
-runs, so that long ones go with short ones.
+Degrees vary too much for one row to be one unit of work. So the graph's schedule cuts the rows into *runs* of
+bounded length: a short row is one run, and a long one is several, its *pieces*. There are two launches.
 
-In the *merge* launch a lane joins the carries of one cut row. A hub, of which a tile holds at most one, is
-joined by all lanes together.
+In the *walk* launch each lane of a tile reads the edges of one run. The lanes advance together, so runs of
+equal length should stand together, and the loads of several edges are in flight at once. A lane with a whole
+row stores its result. A lane with a piece stores its partial result, the *carry*, in that piece's *slot* of a
+scratch array. A program that takes two *turns* gets a tile from each end of the schedule, so that long runs
+go with short ones.
+
+In the *merge* launch each lane joins the carries of one cut row. A row of very many pieces is a *hub*. A tile
+holds at most one hub, and all its lanes join that together.
 
 Every result is stored once, with no atomics and no zero fill, and the order of operations depends only on
 the graph.
@@ -21,20 +24,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from pallas_kernels.plan import RowPlan
+from pallas_kernels.csr import Csr
 from pallas_kernels.reductions import Reduction, State, across_lanes, elementwise
-from pallas_kernels.runs import HUB_PIECES, Runs
-from pallas_kernels.tile import Index, Ref, Tile, full, launch, per_lane
+from pallas_kernels.routes.base import Ref, Route
+from pallas_kernels.tile import Index, Tile, full, launch, per_lane, when
+from pallas_kernels.tiling import RowTiling, divide_up
 
-_Ends = list[tuple[Index, Index]]  # the column and the edge at each position of a step
+_Ends = list[tuple[Index, Index]]  # the source and the edge at each position of a step
 
 
 class EdgeTerm(NamedTuple):
     """What an edge adds to its row, in two steps so that several edges' loads can be in flight."""
 
-    fetch: Callable[[Index, Index], Any]  # (column, edge) -> loaded values
+    fetch: Callable[[Index, Index], Any]  # (source, edge) -> loaded values
     compute: Callable[[Any, Index], State]  # (loaded values, edge) -> state; the identity where not live
 
 
@@ -52,92 +55,94 @@ class RowKernel:
 
 def reduce_rows(
     kernel: RowKernel,
-    runs: Runs,
+    csr: Csr,
     inputs: Any,
     outputs: Any,
     *,
     shape: tuple[int, int],
-    plan: RowPlan,
-    interpret: bool,
+    tiling: RowTiling,
+    route: Route,
 ) -> Any:
     """Runs `kernel` over `shape`, `(H, D)`. `inputs` is a pytree of arrays and `outputs` one of shapes."""
-    num_slots = 0 if runs.slot_row is None else len(runs.slot_row)
+    if not route.unrolls:
+        walk_tile, merge_tile = (dataclasses.replace(each, unroll=1) for each in (tiling.walk, tiling.merge))
+        tiling = dataclasses.replace(tiling, walk=walk_tile, merge=merge_tile)
+    num_slots = 0 if csr.schedule.slot_row is None else len(csr.schedule.slot_row)
     carries = tuple(jax.ShapeDtypeStruct((max(num_slots, 1), *part), kernel.dtype) for part in kernel.shapes)
-    programs = pl.cdiv(len(runs.first), plan.walk.lanes * plan.turns)
+    programs = divide_up(len(csr.schedule.first), tiling.walk.lanes * tiling.turns)
 
     def walk(tile: Tile, refs: Any, results: Any) -> None:
-        if plan.turns == 1:
-            return _walk(kernel, plan, tile, *refs, *results)
-        number = pl.program_id(0)
+        if tiling.turns == 1:
+            return _walk(kernel, tiling, tile, *refs, *results)
 
         def take_turn(turn: Array, _: None) -> None:
-            block = jnp.where(turn == 0, number, 2 * programs - 1 - number)
-            _walk(kernel, plan, tile.at_lane_block(block), *refs, *results)
+            block = jnp.where(turn == 0, tile.program, 2 * programs - 1 - tile.program)
+            _walk(kernel, tiling, tile.at_lane_block(block), *refs, *results)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(2), take_turn, None)
 
     outputs, carries = launch(
         kernel.name,
         walk,
-        (runs, inputs),
+        (csr, inputs),
         (outputs, carries),
         programs=programs,
         shape=shape,
-        tiling=plan.walk,
-        interpret=interpret,
+        tiling=tiling.walk,
+        route=route,
     )
     if not num_slots:
         return outputs
     return launch(
         f"{kernel.name}_merge",
         lambda tile, refs, results: _merge(kernel, tile, *refs, outputs=results),
-        (runs, inputs, carries),
+        (csr, inputs, carries),
         outputs,
-        programs=pl.cdiv(len(runs.pieces), plan.merge.lanes),
+        programs=divide_up(len(csr.schedule.pieces), tiling.merge.lanes),
         shape=shape,
-        tiling=plan.merge,
-        interpret=interpret,
+        tiling=tiling.merge,
+        route=route,
     )
 
 
 def _walk(
     kernel: RowKernel,
-    plan: RowPlan,
+    tiling: RowTiling,
     tile: Tile,
-    runs: Runs,
+    csr: Csr,
     inputs: Any,
     outputs: Any,
     carries: Sequence[Ref],
 ) -> None:
-    run = tile.own(runs.first.shape[0])
-    target, given_count = run.read(runs.target), run.read(runs.count)
+    run = tile.own(csr.schedule.first.shape[0])
+    target, given_count = run.read(csr.schedule.target), run.read(csr.schedule.count)
     # Clamped, so that no run can lead outside the edge list.
-    first = jnp.clip(run.read(runs.first), 0, runs.num_edges)
-    count = jnp.minimum(given_count, runs.num_edges - first)
-    whole = Index(target, run.live).within(runs.num_rows)
+    first = jnp.clip(run.read(csr.schedule.first), 0, csr.num_edges)
+    count = jnp.minimum(given_count, csr.num_edges - first)
+    whole = Index(target, run.live).within(csr.num_rows)
     row, slot = whole, None
-    if runs.slot_row is not None:
-        slot = Index(-2 - target, run.live).within(runs.slot_row.shape[0])
-        at = jnp.where(slot.live, slot.read(runs.slot_row), target)
-        row = Index(at, whole.live | slot.live).within(runs.num_rows)
+    if csr.schedule.slot_row is not None:
+        slot = Index(-2 - target, run.live).within(csr.schedule.slot_row.shape[0])
+        at = jnp.where(slot.live, slot.read(csr.schedule.slot_row), target)
+        row = Index(at, whole.live | slot.live).within(csr.num_rows)
     term = kernel.begin(tile, inputs, outputs, row)
 
     unroll = tile.tiling.unroll
 
     def locate(number: Array) -> _Ends:
         offsets = [number * unroll + offset for offset in range(unroll)]
-        return [_ends(runs, Index(first + offset, offset < count)) for offset in offsets]
+        return [_ends(csr, Index(first + offset, offset < count)) for offset in offsets]
 
     def step(number: Array, held: tuple[State, _Ends]) -> tuple[State, _Ends]:
-        state, ends = held[0], held[1] if plan.looks_ahead else locate(number)
-        fetched = [term.fetch(column, edge) for column, edge in ends]
-        following = locate(number + 1) if plan.looks_ahead else []
+        state, ends = held[0], held[1] if tiling.looks_ahead else locate(number)
+        fetched = [term.fetch(source, edge) for source, edge in ends]
+        following = locate(number + 1) if tiling.looks_ahead else []
         parts = [term.compute(values, edge) for values, (_, edge) in zip(fetched, ends, strict=True)]
-        return kernel.reduction.merge([state, *parts], elementwise(tile.interpret)), following
+        return kernel.reduction.merge([state, *parts], elementwise(tile.route)), following
 
-    start = _empty(kernel, tile, carries), locate(jnp.int32(0)) if plan.looks_ahead else []
-    state, _ = lax.fori_loop(jnp.int32(0), _divide_up(count.max(), unroll), step, start)
-    if runs.may_be_void and kernel.dtype.kind == "f":
+    start = _empty(kernel, tile, carries), locate(jnp.int32(0)) if tiling.looks_ahead else []
+    state, _ = lax.fori_loop(jnp.int32(0), _count_steps(count.max(), unroll), step, start)
+    if csr.promised and kernel.dtype.kind == "f":
         state = tuple(jnp.where(per_lane(given_count < 0), jnp.nan, part) for part in state)
     if slot is not None:
         for carry, part in zip(carries, state, strict=True):
@@ -146,14 +151,14 @@ def _walk(
 
 
 def _merge(
-    kernel: RowKernel, tile: Tile, runs: Runs, inputs: Any, carries: Sequence[Ref], *, outputs: Any
+    kernel: RowKernel, tile: Tile, csr: Csr, inputs: Any, carries: Sequence[Ref], *, outputs: Any
 ) -> None:
-    lanes, num_slots = tile.tiling.lanes, runs.slot_row.shape[0]
-    cut = tile.own(runs.pieces.shape[0])
-    slot = cut if runs.cut_slot is None else cut.follow(runs.cut_slot, num_slots)
-    count = jnp.where(slot.live, jnp.minimum(cut.read(runs.pieces), num_slots - slot.at), 0)
-    row = slot.where(count > 0).follow(runs.slot_row, runs.num_rows)
-    is_hub, most = count > HUB_PIECES, count.max()
+    lanes, num_slots = tile.tiling.lanes, csr.schedule.slot_row.shape[0]
+    cut = tile.own(csr.schedule.pieces.shape[0])
+    slot = cut if csr.schedule.cut_slot is None else cut.follow(csr.schedule.cut_slot, num_slots)
+    count = jnp.where(slot.live, jnp.minimum(cut.read(csr.schedule.pieces), num_slots - slot.at), 0)
+    row = slot.where(count > 0).follow(csr.schedule.slot_row, csr.num_rows)
+    is_hub, most = count > csr.schedule.HUB_PIECES, count.max()
     unroll, empty = tile.tiling.unroll, _empty(kernel, tile, carries)
 
     def join(first: Array, stride: int, count: Array, longest: Array) -> State:
@@ -162,42 +167,45 @@ def _merge(
         def step(number: Array, held: list[State]) -> list[State]:
             offsets = [number * unroll + offset for offset in range(unroll)]
             slots = [Index(first + offset * stride, offset < count) for offset in offsets]
-            pairs = list(zip(carries, kernel.reduction.identity(kernel.dtype), strict=True))
-            state = kernel.reduction.merge(held, elementwise(tile.interpret))
+            pairs = list(zip(carries, kernel.reduction.identity(), strict=True))
+            state = kernel.reduction.merge(held, elementwise(tile.route))
             return [
                 state,
                 *(tuple(tile.load(carry, slot, other=none) for carry, none in pairs) for slot in slots),
             ]
 
-        return lax.fori_loop(jnp.int32(0), _divide_up(longest, unroll) + 1, step, [empty] * (1 + unroll))[0]
+        return lax.fori_loop(jnp.int32(0), _count_steps(longest, unroll) + 1, step, [empty] * (1 + unroll))[0]
 
     def with_hub(state: State) -> State:
         first = jnp.where(is_hub, slot.at, 0).max() + tile.lanes
-        partial = join(first, lanes, _divide_up(most - tile.lanes, lanes), _divide_up(most, lanes))
+        partial = join(first, lanes, _count_steps(most - tile.lanes, lanes), _count_steps(most, lanes))
         total = kernel.reduction.merge([partial], across_lanes())
         return tuple(jnp.where(per_lane(is_hub), hub, part) for hub, part in zip(total, state, strict=True))
 
-    @pl.when(most > 0)
-    def _() -> None:
+    def finish_rows() -> None:
         own = jnp.where(is_hub, 0, count)
-        state = lax.cond(most > HUB_PIECES, with_hub, lambda state: state, join(slot.at, 1, own, own.max()))
+        state = lax.cond(
+            most > csr.schedule.HUB_PIECES, with_hub, lambda state: state, join(slot.at, 1, own, own.max())
+        )
         kernel.finish(tile, inputs, outputs, row, state)
 
+    when(most > 0, finish_rows)
 
-def _ends(runs: Runs, position: Index) -> tuple[Index, Index]:
-    """The column and the edge at a position, neither of them live for padding."""
-    column = edge = position
-    if runs.column is not None:
-        column = position.follow(runs.column, runs.num_columns)
-    if runs.edge is not None:
-        edge = position.follow(runs.edge, runs.num_edges)
-    return column, Index(edge.at if runs.edge is None else jnp.where(edge.live, edge.at, 0), column.live)
+
+def _ends(csr: Csr, position: Index) -> tuple[Index, Index]:
+    """The source and the edge at a position, neither of them live for padding."""
+    source = edge = position
+    if csr.source is not None:
+        source = position.follow(csr.source, csr.num_sources)
+    if csr.edge is not None:
+        edge = position.follow(csr.edge, csr.num_edges)
+    return source, Index(edge.at if csr.edge is None else jnp.where(edge.live, edge.at, 0), source.live)
 
 
 def _empty(kernel: RowKernel, tile: Tile, carries: Sequence[Ref]) -> State:
-    pairs = zip(carries, kernel.reduction.identity(kernel.dtype), strict=True)
+    pairs = zip(carries, kernel.reduction.identity(), strict=True)
     return tuple(full(tile.shape_of(carry), none, kernel.dtype) for carry, none in pairs)
 
 
-def _divide_up(count: Array, divisor: int) -> Array:
+def _count_steps(count: Array, divisor: int) -> Array:
     return lax.div(count + (divisor - 1), jnp.int32(divisor))

@@ -11,51 +11,52 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from pallas_kernels.messages import Winners, keep_winners, product
-from pallas_kernels.plan import Tiling
+from pallas_kernels.messages import has_won, load_rivals, product
+from pallas_kernels.routes.base import Route
 from pallas_kernels.tile import Tile, launch, per_lane
+from pallas_kernels.tiling import Tiling, divide_up
 
 
 def sddmm(
-    columns: Array,
+    sources: Array,
     rows: Array,
     places: Array | None,
     a: Array,
     b: Array,
-    winners: Winners,
+    winners: Any,
     *,
-    flipped: bool,
     accumulator: np.dtype,
     dtype: np.dtype,
     tiling: Tiling,
-    interpret: bool,
+    route: Route,
 ) -> Array:
-    """`out[places[k], h] = sum(a[columns[k], h] * b[rows[k], h])`, and 0 if either index is out of range."""
+    """`out[places[k], h] = sum(a[sources[k], h] * b[rows[k], h])`, and 0 if either index is out of range."""
     num_edges, (_, heads, width) = len(rows), a.shape
 
     def body(tile: Tile, refs: Any, out: Any) -> None:
-        columns, rows, places, a, b, winners = refs
+        sources, rows, places, a, b, winners = refs
         position = tile.own(num_edges)
         edge = position if places is None else position.follow(places, num_edges)
-        column = position.follow(columns, a.shape[0])
-        row = position.follow(rows, b.shape[0]).where(column.live & edge.live)
-        column = column.where(row.live)
-        x_at, best_at = (row, column) if flipped else (column, row)
-        weight = tile.load(winners.weight, edge)
+        source = position.follow(sources, a.shape[0])
+        row = position.follow(rows, b.shape[0]).where(source.live & edge.live)
+        source = source.where(row.live)
+        weight = None if winners is None else tile.load(winners.weight, edge)
 
         def add_slab(total: Array, block: Array | int) -> Array:
             slab = tile.at_width_block(block)
-            loaded = Winners(slab.load(winners.x, x_at), weight, slab.load(winners.best, best_at))
-            return total + keep_winners(product(accumulator, slab.load(a, column), slab.load(b, row)), loaded)
+            term = product(accumulator, slab.load(a, source), slab.load(b, row))
+            if winners is None:
+                return total + term
+            x, best = load_rivals(slab, winners, source, row)
+            return total + jnp.where(has_won(accumulator, x, weight, best), term, 0)
 
         def step(number: Array, total: Array) -> Array:
             for offset in range(tiling.unroll):
                 total = add_slab(total, number * tiling.unroll + offset)
             return total
 
-        blocks = pl.cdiv(width, tiling.width)
+        blocks = divide_up(width, tiling.width)
         steps = (blocks - 1) // tiling.unroll
         total = jnp.zeros(tile.shape_of(a), accumulator)
         if steps:
@@ -68,10 +69,10 @@ def sddmm(
     return launch(
         "jgs_sddmm",
         body,
-        (columns, rows, places, a, b, winners),
+        (sources, rows, places, a, b, winners),
         jax.ShapeDtypeStruct((num_edges, heads, 1), dtype),
-        programs=pl.cdiv(num_edges, tiling.lanes),
+        programs=divide_up(num_edges, tiling.lanes),
         shape=(heads, 1),
         tiling=tiling,
-        interpret=interpret,
+        route=route,
     )[..., 0]

@@ -1,4 +1,4 @@
-"""SpMM: each row's sum, mean, max or min of `x[column] * weight[edge]`, optionally times a dense matrix.
+"""SpMM: each row's sum, mean, max or min of `x[source] * weight[edge]`, optionally times a dense matrix.
 
 The work split is that of `pallas_kernels.rows`. The dense product runs on the finished tile, in registers.
 """
@@ -8,17 +8,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.messages import Winners, keep_winners, product
-from pallas_kernels.plan import RowPlan, next_power_of_two
+from pallas_kernels.csr import Csr
+from pallas_kernels.messages import has_won, product
 from pallas_kernels.reductions import Extremum, State, Sum
+from pallas_kernels.routes.base import Route
 from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
-from pallas_kernels.runs import Runs
 from pallas_kernels.tile import Index, Tile, full, per_lane
+from pallas_kernels.tiling import RowTiling, divide_up, next_power_of_two
 
 # Columns of the dense matrix that are multiplied at a time: at least Triton's smallest dot, and few enough
 # that a block fits in shared memory.
@@ -26,30 +26,32 @@ _MIN_DOT, _MAX_DOT = 16, 64
 
 
 class Operands(NamedTuple):
-    x: Any  # [columns, H, D] or None
-    weight: Any  # [E, H, D], [E, H, 1] or None
-    degree: Any  # [rows], the number of edges that are not padding
-    winners: Winners = Winners()
-    matrix: Any = None  # [D, K], for `spmm_matmul`
+    x: Any  # `[sources, H, D]` or None.
+    weight: Any  # `[E, H, D]`, `[E, H, 1]` or None.
+    degree: Any  # `[rows]`: the number of edges that are not padding.
+    winners: Any = None  # See `pallas_kernels.messages`.
+    matrix: Any = None  # `[D, K]`, for `spmm_matmul`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    reduce: str
-    accumulator: np.dtype
+    reduce: Any  # "sum", "mean", "max" or "min".
+    identity: np.ndarray  # The reduction's, in the type to accumulate in.
+    finish: Callable[
+        [Array, Array, Array], Array
+    ]  # The result, from the total, the degree and `empty_value`.
     empty_value: float = 0
     count_ties: bool = False
-    flipped: bool = False  # whether the winners' `x` is read at the row, and `best` at the column
 
 
 def spmm(
-    runs: Runs,
+    csr: Csr,
     operands: Operands,
     spec: Spec,
     dtype: np.dtype,
     *,
-    plan: RowPlan,
-    interpret: bool,
+    tiling: RowTiling,
+    route: Route,
 ) -> list[Array]:
     """The result `[rows, H, D]` of `dtype`, followed by the number of ties if that is asked for."""
 
@@ -58,64 +60,66 @@ def spmm(
             tile.store(ref, row, value)
 
     shape = (operands.weight if operands.x is None else operands.x).shape[1:]
-    types = [dtype, spec.accumulator][: 1 + spec.count_ties]
-    outputs = [jax.ShapeDtypeStruct((runs.num_rows, *shape), dtype) for dtype in types]
+    types = [dtype, spec.identity.dtype][: 1 + spec.count_ties]
+    outputs = [jax.ShapeDtypeStruct((csr.num_rows, *shape), dtype) for dtype in types]
     kernel = _kernel(f"jgs_spmm_{spec.reduce}", spec, shape, store)
-    return reduce_rows(kernel, runs, operands, outputs, shape=shape, plan=plan, interpret=interpret)
+    return reduce_rows(kernel, csr, operands, outputs, shape=shape, tiling=tiling, route=route)
 
 
 def spmm_matmul(
-    runs: Runs, operands: Operands, spec: Spec, precision: lax.Precision, *, plan: RowPlan, interpret: bool
+    csr: Csr, operands: Operands, spec: Spec, precision: lax.Precision, *, tiling: RowTiling, route: Route
 ) -> Array:
-    """`spmm(...)[:, 0] @ matrix`. The plan's tiles must cover the whole width."""
-    width, columns = operands.matrix.shape
-    block = min(max(next_power_of_two(columns), _MIN_DOT), _MAX_DOT)
+    """`spmm(...)[:, 0] @ matrix`. The tiles must cover the whole width."""
+    width, out_width = operands.matrix.shape
+    block = min(max(next_power_of_two(out_width), _MIN_DOT), _MAX_DOT)
 
     def multiply(tile: Tile, inputs: Operands, out: Any, row: Index, state: State) -> None:
         lanes, tile_width = tile.tiling.lanes, tile.tiling.width
         exists = lax.iota(jnp.int32, tile_width)[None, :] < width
         left = jnp.where(exists, state[0].reshape(lanes, tile_width), 0).astype(out.dtype)
         inner = lax.iota(jnp.int32, tile_width)[:, None]
-        target = jnp.where(row.live, row.at, out.shape[0])[:, None]
 
         def multiply_block(number: Array, _: None) -> None:
             outer = (number * block + lax.iota(jnp.int32, block))[None, :]
-            right = plt.load(
-                inputs.matrix.at[inner, outer], mask=(inner < width) & (outer < columns), other=0
-            )
-            result = jnp.dot(left, right, precision=precision, preferred_element_type=spec.accumulator)
-            plt.store(
-                out.at[target, outer], result.astype(out.dtype), mask=row.live[:, None] & (outer < columns)
-            )
+            mask = (inner < width) & (outer < out_width)
+            right = inputs.matrix.load((inner, outer), mask, full(mask.shape, 0, out.dtype))
+            result = jnp.dot(left, right, precision=precision, preferred_element_type=spec.identity.dtype)
+            mask = row.live[:, None] & (outer < out_width)
+            out.store((row.at[:, None], outer), result.astype(out.dtype), mask, reread=True)
 
-        lax.fori_loop(jnp.int32(0), jnp.int32(-(-columns // block)), multiply_block, None)
+        lax.fori_loop(jnp.int32(0), jnp.int32(divide_up(out_width, block)), multiply_block, None)
 
     kernel = _kernel(f"jgs_spmm_{spec.reduce}_matmul", spec, (1, width), multiply)
-    out = jax.ShapeDtypeStruct((runs.num_rows, columns), operands.x.dtype)
-    return reduce_rows(kernel, runs, operands, out, shape=(1, width), plan=plan, interpret=interpret)
+    out = jax.ShapeDtypeStruct((csr.num_rows, out_width), operands.x.dtype)
+    return reduce_rows(kernel, csr, operands, out, shape=(1, width), tiling=tiling, route=route)
 
 
 def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., None]) -> RowKernel:
-    wide = spec.accumulator
+    wide = spec.identity.dtype
 
     def begin(tile: Tile, inputs: Operands, outputs: Any, row: Index) -> EdgeTerm:
         winners = inputs.winners
-        of_row, of_column = (winners.x, winners.best) if spec.flipped else (winners.best, winners.x)
-        held = tile.load(of_row, row)
+        if winners is not None:
+            on_rows, on_sources = (winners.x, winners.best) if winners.flipped else (winners.best, winners.x)
+            held = tile.load(on_rows, row)
 
-        def fetch(column: Index, edge: Index) -> Any:
-            gathered = tile.load(of_column, column)
-            x, best = (held, gathered) if spec.flipped else (gathered, held)
-            loaded = Winners(x, tile.load(winners.weight, edge), best)
-            return tile.load(inputs.x, column), tile.load(inputs.weight, edge), loaded
+        def fetch(source: Index, edge: Index) -> Any:
+            contest = None
+            if winners is not None:
+                gathered = tile.load(on_sources, source)
+                x, best = (held, gathered) if winners.flipped else (gathered, held)
+                contest = x, tile.load(winners.weight, edge), best
+            return tile.load(inputs.x, source), tile.load(inputs.weight, edge), contest
 
         def compute(fetched: Any, edge: Index) -> State:
-            x, weight, loaded = fetched
-            term = keep_winners(product(wide, x, weight), loaded)
-            if isinstance(reduction, Sum):  # what is not live was loaded as 0
+            x, weight, contest = fetched
+            term = product(wide, x, weight)
+            if contest is not None:
+                term = jnp.where(has_won(wide, *contest), term, 0)
+            if adds:  # What is not live was loaded as 0.
                 return (term,)
             live = jnp.broadcast_to(per_lane(edge.live), term.shape)
-            term = jnp.where(live, term, full(term.shape, reduction.identity(wide)[0], wide))
+            term = jnp.where(live, term, full(term.shape, spec.identity.item(), wide))
             return (term, live.astype(wide)) if spec.count_ties else (term,)
 
         return EdgeTerm(fetch, compute)
@@ -124,11 +128,9 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
         value = state[0]
         if spec.reduce != "sum":
             degree = per_lane(row.read(inputs.degree))
-            if spec.reduce == "mean":
-                value /= jnp.maximum(degree, 1).astype(wide)
-            else:
-                value = jnp.where(degree == 0, full(value.shape, spec.empty_value, wide), value)
+            value = spec.finish(value, degree, full(value.shape, spec.empty_value, wide))
         store(tile, inputs, outputs, row, (value, *state[1:]))
 
-    reduction = Sum() if spec.reduce in ("sum", "mean") else Extremum(spec.reduce, spec.count_ties)  # type: ignore[arg-type]
+    adds = spec.reduce in ("sum", "mean")
+    reduction = Sum() if adds else Extremum(spec.reduce, spec.identity.item(), spec.count_ties)
     return RowKernel(name, reduction, wide, [shape] * (1 + spec.count_ties), begin, finish)

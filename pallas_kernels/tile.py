@@ -1,19 +1,23 @@
-"""Masked access to `[rows, H, D]` arrays from inside a kernel, and the launch of a kernel."""
+"""Masked access to `[rows, H, D]` arrays from inside a kernel, and the launch of a kernel.
+
+A *program* is one CUDA thread block. It holds a *tile* in registers, of shape `[lanes, heads, width]`. A
+*lane* works on one row or one edge. The heads and features that a program covers are its *slab*. For example,
+with tiles of `[8, 1, 32]`, an array of `[80, 1, 128]` takes 10 programs for each of its 4 slabs.
+"""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from pallas_kernels.plan import MAX_GRID_Y, Tiling, grid
+from pallas_kernels.routes.base import Launch, Ref, Route
+from pallas_kernels.tiling import Tiling, divide_up
 
-Ref = Any
+_MAX_GRID_Y = 65535  # This is CUDA's limit.
 
 
 class Index(NamedTuple):
@@ -30,11 +34,11 @@ class Index(NamedTuple):
 
     def read(self, ref: Ref) -> Array:
         """From a 1-D array."""
-        return plt.load(ref.at[self.at], mask=self.live, other=0)
+        return ref.load((self.at,), self.live, full(self.at.shape, 0, ref.dtype))
 
     def follow(self, ref: Ref, count: int) -> "Index":
         """The indices that a 1-D array holds here, live where they are at least 0 and below `count`."""
-        at = plt.load(ref.at[self.at], mask=self.live, other=-1)
+        at = ref.load((self.at,), self.live, full(self.at.shape, -1, ref.dtype))
         return Index(at, lax.bitcast_convert_type(at, jnp.uint32) < count)
 
 
@@ -43,6 +47,11 @@ def full(shape: tuple[int, ...], value: float, dtype: np.dtype) -> Array:
     if dtype != np.uint64:
         return lax.full(shape, value, dtype)
     return lax.bitcast_convert_type(lax.full(shape, np.uint64(value).astype(np.int64)), dtype)
+
+
+def when(condition: Array, action: Callable[[], None]) -> None:
+    """Runs `action` in the programs for which a scalar is True."""
+    lax.cond(condition, action, lambda: None)
 
 
 def per_lane(values: Array) -> Array:
@@ -54,10 +63,10 @@ class Tile:
     """This program's heads and features. An array whose H or D is 1 is broadcast along that axis."""
 
     def __init__(
-        self, tiling: Tiling, head_block: Array | int, width_block: Array | int, interpret: bool
+        self, route: Route, tiling: Tiling, program: Array, head_block: Array, width_block: Array
     ) -> None:
-        self.tiling, self.interpret = tiling, interpret
-        self._first = pl.program_id(0) * tiling.lanes
+        self.route, self.tiling, self.program = route, tiling, program
+        self._first = program * tiling.lanes
         self.lanes = lax.iota(jnp.int32, tiling.lanes)
         self._heads = (head_block * tiling.heads + lax.iota(jnp.int32, tiling.heads))[None, :, None]
         self._features = self._features_of(width_block)
@@ -89,7 +98,7 @@ class Tile:
         if ref is None:
             return None
         indices, mask = self.address(ref, index, feature)
-        return plt.load(ref.at[indices], mask=mask, other=full(mask.shape, other, ref.dtype))
+        return ref.load(indices, mask, full(mask.shape, other, ref.dtype))
 
     def store(
         self,
@@ -102,13 +111,8 @@ class Tile:
     ) -> None:
         if ref is None or value is None:
             return
-        # When interpreted, a masked lane writes back what it read, which could undo a live lane's write.
-        if self.interpret:
-            index = Index(jnp.where(index.live, index.at, ref.shape[0]), index.live)
         indices, mask = self.address(ref, index, feature)
-        value = jnp.broadcast_to(value.astype(ref.dtype), mask.shape)
-        # A result should not push operands out of the cache.
-        plt.store(ref.at[indices], value, mask=mask, eviction_policy=None if reread else "evict_first")
+        ref.store(indices, jnp.broadcast_to(value.astype(ref.dtype), mask.shape), mask, reread=reread)
 
     def address(self, ref: Ref, index: Index, feature: int | None = None) -> tuple[tuple[Array, ...], Array]:
         """The three index arrays of the tile in `ref`, and the mask of the elements that exist."""
@@ -138,37 +142,33 @@ def launch(
     programs: int,
     shape: tuple[int, int],
     tiling: Tiling,
-    interpret: bool,
+    route: Route,
 ) -> Any:
     """Runs `body(tile, input_refs, output_refs)` in `programs` programs for each slab of `shape`, `(H, D)`.
 
-    `inputs` and `outputs` are pytrees. An output that is an array is updated in place; one that is a
-    `ShapeDtypeStruct` starts undefined.
+    `inputs` and `outputs` are pytrees. If the outputs are arrays, they are updated in place. If they are
+    `ShapeDtypeStruct`s, they start undefined.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_leaves, output_tree = jax.tree.flatten(outputs)
-    updated = [place for place, leaf in enumerate(output_leaves) if isinstance(leaf, jax.Array)]
-    head_blocks, width_blocks = pl.cdiv(shape[0], tiling.heads), pl.cdiv(shape[1], tiling.width)
+    updates = isinstance(output_leaves[0], jax.Array)
+    head_blocks, width_blocks = divide_up(shape[0], tiling.heads), divide_up(shape[1], tiling.width)
     slabs = head_blocks * width_blocks
-    layered = slabs > MAX_GRID_Y
+    # Slabs are the grid's slow axes, so that the programs that run together share one in the L2 cache.
+    grid = programs, min(slabs, _MAX_GRID_Y), divide_up(slabs, _MAX_GRID_Y)
 
-    def kernel(*refs: Ref) -> None:
-        slab = pl.program_id(1) + pl.program_id(2) * MAX_GRID_Y if layered else pl.program_id(1)
+    def kernel(program_id: Callable[[int], Array], refs: Sequence[Ref]) -> None:
+        slab = program_id(1) + program_id(2) * _MAX_GRID_Y if grid[2] > 1 else program_id(1)
         blocks = jnp.int32(width_blocks)
-        tile = Tile(tiling, lax.div(slab, blocks), lax.rem(slab, blocks), interpret)
-        results = jax.tree.unflatten(output_tree, refs[len(input_leaves) + len(updated) :])
+        tile = Tile(route, tiling, program_id(0), lax.div(slab, blocks), lax.rem(slab, blocks))
+        split = len(input_leaves)
+        trees = jax.tree.unflatten(input_tree, refs[:split]), jax.tree.unflatten(output_tree, refs[split:])
+        if grid[2] > 1:
+            when(slab < slabs, lambda: body(tile, *trees))
+        else:
+            body(tile, *trees)
 
-        @pl.when(slab < slabs if layered else True)
-        def _() -> None:
-            body(tile, jax.tree.unflatten(input_tree, refs[: len(input_leaves)]), results)
-
-    results = pl.pallas_call(
-        kernel,
-        [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in output_leaves],
-        grid=grid(programs, slabs),
-        input_output_aliases={len(input_leaves) + order: place for order, place in enumerate(updated)},
-        compiler_params=plt.CompilerParams(num_warps=tiling.warps, num_stages=1),
-        interpret=interpret,
-        name=name,
-    )(*input_leaves, *(output_leaves[place] for place in updated))
-    return jax.tree.unflatten(output_tree, results)
+    results = {"updated" if updates else "outputs": output_leaves}
+    return jax.tree.unflatten(
+        output_tree, route.run(kernel, Launch(name, grid, tiling.warps, input_leaves, **results))
+    )

@@ -10,23 +10,24 @@ import jax
 import numpy as np
 from jax import Array
 
+from pallas_kernels.csr import Csr
 from pallas_kernels.messages import product
-from pallas_kernels.plan import RowPlan
 from pallas_kernels.reductions import State, Sum
+from pallas_kernels.routes.base import Route
 from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
-from pallas_kernels.runs import Runs
 from pallas_kernels.tile import Index, Tile
+from pallas_kernels.tiling import RowTiling
 
 
 def gradients(
-    by_source: Runs,
+    reverse: Csr,
     x: Array,
     weight: Array,
     cotangent: Array,
     *,
     accumulator: np.dtype,
-    plan: RowPlan,
-    interpret: bool,
+    tiling: RowTiling,
+    route: Route,
 ) -> tuple[Array, Array]:
     """Of `x` `[sources, H, D]` and `weight` `[E, H, 1]`. The latter is left unwritten for padding."""
 
@@ -40,7 +41,7 @@ def gradients(
             tile.store(outputs[1], edge, dot, reread=True)
             return (product(accumulator, upstream, factor),)
 
-        return EdgeTerm(lambda column, edge: (tile.load(cotangent, column), tile.load(weight, edge)), compute)
+        return EdgeTerm(lambda source, edge: (tile.load(cotangent, source), tile.load(weight, edge)), compute)
 
     def finish(tile: Tile, refs: Any, outputs: Any, row: Index, state: State) -> None:
         tile.store(outputs[0], row, state[0])
@@ -49,5 +50,5 @@ def gradients(
     kernel = RowKernel("jgs_spmm_weighted_gradients", Sum(), accumulator, [shape], begin, finish)
     outputs = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, weight))
     return reduce_rows(
-        kernel, by_source, (x, weight, cotangent), outputs, shape=shape, plan=plan, interpret=interpret
+        kernel, reverse, (x, weight, cotangent), outputs, shape=shape, tiling=tiling, route=route
     )

@@ -1,10 +1,12 @@
 """Settings and fixtures for the whole suite."""
 
+import contextlib
 import os
 
 # Eight virtual CPU devices for the sharding tests; several test processes can share one GPU.
 os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JGS_KERNEL_CACHE", "")
 
 import jax
 import programs
@@ -28,7 +30,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     for marker in (
-        "thorough: runs on the compiled kernels, and on pallas_interpret and xla only with --thorough",
+        "thorough: runs on the compiled kernels, and in the interpreters and on xla only with --thorough",
         "thorough_on_xla: always runs on xla, which has code of its own for what is tested",
         "exhaustive: runs only with --exhaustive",
     ):
@@ -42,13 +44,15 @@ def pytest_collection_modifyitems(config, items):
         if config.getoption("thorough") or not item.get_closest_marker("thorough"):
             return False
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        return backend == "pallas_interpret" or (
-            backend == "xla" and not item.get_closest_marker("thorough_on_xla")
+        return (
+            backend == "pallas_interpret"
+            or (backend == "triton" and not ON_GPU)
+            or (backend == "xla" and not item.get_closest_marker("thorough_on_xla"))
         )
 
     for item in items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        if any(isinstance(value, str) and value in ("pallas", "pallas_interpret") for value in values):
+        if any(isinstance(value, str) and value == "pallas" for value in values):
             item.add_marker(programs.needs_pallas)
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]
@@ -64,12 +68,19 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def backend(request):
-    """Each registered back end, with its device as the default. One that needs a missing GPU is skipped."""
+    """Each registered back end, with its device as the default. Without a GPU, Triton is interpreted."""
     name = request.param
     platform = "cpu" if name in ("cpu", "pallas_interpret") else _backends.default_platform()
-    if platform == "cpu" and name in ("pallas", "triton"):
-        pytest.skip(f"backend={name!r} needs an NVIDIA GPU")
-    with jax.default_device(jax.devices(platform)[0]):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.default_device(jax.devices(platform)[0]))
+        if platform == "cpu" and name == "pallas":
+            pytest.skip("backend='pallas' needs an NVIDIA GPU")
+        if platform == "cpu" and name == "triton":
+            import triton_rig
+
+            if not triton_rig.CAN_INTERPRET:
+                pytest.skip("backend='triton' needs an NVIDIA GPU, or the interpreter of Triton 3.9")
+            stack.enter_context(triton_rig.interpreted())
         yield name
 
 

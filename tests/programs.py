@@ -9,13 +9,16 @@ import pytest
 HAS_PALLAS = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 needs_pallas = pytest.mark.skipif(not HAS_PALLAS, reason="this JAX has no Pallas Triton lowering")
 
-_SIGNS = {
-    "cpu": r"custom_call @jgs_cpu_(?:aggregate|edge_dot|attend|softmax)",
-    "pallas": r'custom_call @"?(?:__gpu\$xla\.gpu\.triton|triton_kernel_call)',
-    "triton": r"jgs_triton_\w+/",
-    # An interpreted kernel is ordinary HLO, under a scope with the kernel's name.
-    "pallas_interpret": r"jgs_(?:spmm|sddmm|attention|scatter)\w*/(?:while|pallas_call)",
+# Each finds the name of a kernel in lowered text. No back end's kernel matches another's pattern.
+_KERNELS = {
+    "cpu": r"custom_call @jgs_cpu_(\w+)",
+    "pallas": r'custom_call @"?__gpu\$xla\.gpu\.triton.* name = "jgs_(\w+)"',
+    "triton": r"jgs_triton_(\w+)/(?:ffi_call|pure_callback)",
+    # An interpreted kernel is a loop over the programs, under a scope with the kernel's name.
+    "pallas_interpret": r"jgs_(?!triton)(\w+)/(?:pallas_call/)?while",
 }
+# The sort takes these from the platform's preferred back end, whichever one the call names.
+_SORT_KERNELS = ("row_bounds", "order", "bucket_count", "bucket_fill")
 _SORT = r' sort\(|custom_call_target="(?:jgs_cpu_order|[^"]*(?:RadixSort|cub_sort)[^"]*)"'
 
 
@@ -24,9 +27,15 @@ def lowered_text(function, *arguments, platform=None):
     return traced.lower(lowering_platforms=platform and (platform,)).as_text(debug_info=True)
 
 
+def kernel_names(text, backend):
+    """The names of `backend`'s kernels in lowered text, without their prefix."""
+    return re.findall(_KERNELS[backend], text)
+
+
 def count_kernels(text, backend):
-    """The signs of `backend`'s kernels in lowered text. For `xla`, those of every other back end."""
-    return len(re.findall("|".join(_SIGNS.values()) if backend == "xla" else _SIGNS[backend], text))
+    """Those that compute, as against sorting. For `xla`, those of every other back end."""
+    names = [name for each in _KERNELS if backend in (each, "xla") for name in kernel_names(text, each)]
+    return sum(name not in _SORT_KERNELS for name in names)
 
 
 def assert_ran(text, backend):
@@ -34,6 +43,11 @@ def assert_ran(text, backend):
         assert not count_kernels(text, backend) and "stablehlo.scatter" in text
     else:
         assert count_kernels(text, backend), f"no kernel of {backend} is in the program"
+
+
+def assert_ran_only(text, backend):
+    assert_ran(text, backend)
+    assert count_kernels(text, backend) == count_kernels(text, "xla"), "another back end's kernel ran too"
 
 
 def optimised_text(function, *arguments):

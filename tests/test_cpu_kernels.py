@@ -13,8 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgs._backends import cpu, cpu_library
+from jgs._backends.cpu import library as cpu_library
+from jgs._backends.cpu.backend import Cpu
 from jgs._structure import AttentionInputs, Edges, Ordering, Score, Winners
+
+cpu = Cpu()
 
 PIECE_EDGES = 4096  # RowSchedule::kPieceEdges
 # One below, at and above the widths of vectors and tiles, and rows of several tiles.
@@ -52,12 +55,12 @@ def make_edges(hub_edges=0, other_edges=150):
         numpy_order(senders, receivers, num_sources),
     )
     return Edges(
-        senders=senders,
-        receivers=receivers,
+        sources=senders,
+        destinations=receivers,
         in_degree=forward.stop - forward.start,
         out_degree=backward.stop - backward.start,
-        by_destination=forward,
-        by_source=backward,
+        ordering=forward,
+        reverse_ordering=backward,
         num_sources=num_sources,
         num_destinations=num_destinations,
         prepared=True,
@@ -81,7 +84,8 @@ def run(kernel, *operands, **options):
 def aggregate(edges, x, weight=None, winners=None, *, reduce="sum", count_ties=False):
     dtype = (weight if x is None else x).dtype
     options = {"reduce": reduce, "empty_value": 7, "count_ties": count_ties, "dtype": dtype}
-    return run(cpu.aggregate, edges, x, weight, winners, **options)
+    out, *ties = run(cpu.aggregate, edges, x, weight, winners, **options)
+    return out, ties[0] if ties else None
 
 
 def products(x, weight, nodes):
@@ -92,7 +96,7 @@ def products(x, weight, nodes):
 def keep_winners(edges, terms, winners):
     if winners is None:
         return terms
-    x_at, best_at = (edges.senders, edges.receivers)[:: -1 if winners.flipped else 1]
+    x_at, best_at = (edges.sources, edges.destinations)[:: -1 if winners.flipped else 1]
     return np.where(products(winners.x, winners.weight, x_at) == winners.best[best_at], terms, 0)
 
 
@@ -105,19 +109,21 @@ def reduce_rows(terms, rows, num_rows, reduce, empty=7):
 
 def check_aggregate(edges, x, weight=None, winners=None, *, reduce="sum", count_ties=False):
     out, ties = aggregate(edges, x, weight, winners, reduce=reduce, count_ties=count_ties)
-    terms = keep_winners(edges, products(x, weight, edges.senders), winners)
-    expected = reduce_rows(terms, edges.receivers, edges.num_destinations, reduce)
+    terms = keep_winners(edges, products(x, weight, edges.sources), winners)
+    expected = reduce_rows(terms, edges.destinations, edges.num_destinations, reduce)
     np.testing.assert_array_equal(out.astype(np.float64), expected.astype(out.dtype).astype(np.float64))
     if count_ties:
-        counts = reduce_rows(terms == expected[edges.receivers], edges.receivers, len(out), "sum", empty=0)
+        counts = reduce_rows(
+            terms == expected[edges.destinations], edges.destinations, len(out), "sum", empty=0
+        )
         np.testing.assert_array_equal(ties[edges.in_degree > 0], counts[edges.in_degree > 0])
 
 
 def check_edge_dot(edges, a, b, winners=None):
     terms = keep_winners(
-        edges, products(a, None, edges.senders) * products(b, None, edges.receivers), winners
+        edges, products(a, None, edges.sources) * products(b, None, edges.destinations), winners
     )
-    expected = np.where(edges.receivers[:, None] >= 0, terms.sum(-1), 0)
+    expected = np.where(edges.destinations[:, None] >= 0, terms.sum(-1), 0)
     np.testing.assert_array_equal(
         run(cpu.edge_dot, edges, a, b, winners, dtype=b.dtype).astype(np.float64), expected
     )
@@ -222,7 +228,7 @@ def test_every_long_row_is_cut_wherever_it_lies():
 @pytest.mark.parametrize("reduce", ["max", "min"])
 def test_nan_survives_from_any_piece_of_a_hub(reduce):
     edges = hub_edges()
-    in_hub = np.flatnonzero(edges.receivers == 2)
+    in_hub = np.flatnonzero(edges.destinations == 2)
     data = small_integers(0, (edges.num_edges, 4))
     data[in_hub[[0, PIECE_EDGES, -1]], [0, 1, 2]] = np.nan
     check_aggregate(edges, None, data, reduce=reduce)
@@ -230,12 +236,12 @@ def test_nan_survives_from_any_piece_of_a_hub(reduce):
 
 def test_padding_inside_rows_is_not_counted():
     edges = hub_edges()
-    ordering = edges.by_destination
-    dropped = (ordering.column == 3) | (ordering.row == 5)
-    receivers = edges.receivers.copy()
+    ordering = edges.ordering
+    dropped = (ordering.source == 3) | (ordering.row == 5)
+    receivers = edges.destinations.copy()
     receivers[ordering.edge[dropped]] = -1
-    ordering = ordering._replace(column=np.where(dropped, -1, ordering.column))
-    edges = dataclasses.replace(edges, receivers=receivers, by_destination=ordering)
+    ordering = ordering._replace(source=np.where(dropped, -1, ordering.source))
+    edges = dataclasses.replace(edges, destinations=receivers, ordering=ordering)
     x, weight, _ = operands(edges, 1, 35)
     weight[receivers < 0] = np.nan
     check_aggregate(edges, x, weight, reduce="mean")
@@ -253,7 +259,7 @@ def test_matmul(depth, width, dtype):
     out = run(
         cpu.aggregate_matmul, edges, x, weight, kernel, reduce="sum", precision=jax.lax.Precision.DEFAULT
     )
-    rows = reduce_rows(products(x, weight, edges.senders), edges.receivers, len(out), "sum", empty=0)
+    rows = reduce_rows(products(x, weight, edges.sources), edges.destinations, len(out), "sum", empty=0)
     np.testing.assert_array_equal(out, rows[:, 0] @ kernel)
 
 
@@ -310,17 +316,17 @@ def numpy_attention(edges, inputs, kind):
     """Also right for complex inputs, whose imaginary parts then carry a derivative."""
     key, value, query, att, features, bias, scale = inputs
     features = 0 if features is None else features
-    shifted, query = key[edges.senders] + features, query[edges.receivers]
+    shifted, query = key[edges.sources] + features, query[edges.destinations]
     if kind == "dot":
-        scores, messages = SLOPE * (shifted * query).sum(-1, keepdims=True), value[edges.senders] + features
+        scores, messages = SLOPE * (shifted * query).sum(-1, keepdims=True), value[edges.sources] + features
     else:
         scores = (shifted + query) * np.where((shifted + query).real > 0, 1, SLOPE)
         scores = scores if kind == "gat" else (att * scores).sum(-1, keepdims=True)
-        messages = (value if kind == "gat" else key)[edges.senders]
+        messages = (value if kind == "gat" else key)[edges.sources]
     weights = np.exp(scores + (0 if bias is None else bias))
     terms = weights * (1 if scale is None else scale) * messages
     sums, totals = (
-        reduce_rows(each, edges.receivers, edges.num_destinations, "sum", 0) for each in (terms, weights)
+        reduce_rows(each, edges.destinations, edges.num_destinations, "sum", 0) for each in (terms, weights)
     )
     return sums / np.where(totals == 0, 1, totals)
 
@@ -353,13 +359,13 @@ def test_attention(kind):
 
 def test_attention_with_infinite_and_huge_scores_in_pieces_of_a_hub():
     edges = hub_edges()
-    in_hub = np.flatnonzero(edges.receivers == 2)
+    in_hub = np.flatnonzero(edges.destinations == 2)
     inputs = attention_inputs(edges, "gat", heads=5, depth=8, per_edge=False)
     bias = np.zeros((edges.num_edges, 5, 1), np.float32)
     bias[in_hub, 0] = bias[in_hub[:-1], 1] = -np.inf
     bias[in_hub[PIECE_EDGES + 1], 2:, 0] = 1e30, np.inf, np.nan
     out, lse = run(cpu.attend, edges, inputs._replace(bias=bias), score=Score("gat", SLOPE))
-    values = inputs.value[edges.senders[in_hub]]
+    values = inputs.value[edges.sources[in_hub]]
     expected = [np.zeros(8), values[-1, 1], values[PIECE_EDGES + 1, 2], *np.full((2, 8), np.nan)]
     np.testing.assert_array_equal(out[2], expected)
     np.testing.assert_array_equal(
@@ -369,14 +375,14 @@ def test_attention_with_infinite_and_huge_scores_in_pieces_of_a_hub():
 
 def test_softmax_with_infinite_and_huge_scores_in_pieces_of_a_hub():
     edges = hub_edges()
-    in_hub = np.flatnonzero(edges.receivers == 2)
+    in_hub = np.flatnonzero(edges.destinations == 2)
     scores = np.zeros((edges.num_edges, 11), np.float32)
     scores[in_hub, 0] = scores[in_hub[:-1], 1] = -np.inf
     scores[in_hub[PIECE_EDGES + 1], 8:] = 1e30, np.inf, np.nan
     expected = np.full((len(in_hub), 11), 1 / len(in_hub))
     expected[:, [0, 1, 8]], expected[:, 9:] = 0, np.nan
     expected[-1, 1] = expected[PIECE_EDGES + 1, 8] = 1
-    out = run(cpu.softmax, edges, scores, None)
+    out = run(cpu.softmax, edges, scores)
     np.testing.assert_allclose(out[in_hub], expected, rtol=1e-6)
     assert np.isfinite(np.delete(out, in_hub, 0)).all()
 
@@ -397,7 +403,7 @@ def call_every_row_kernel(edges, x, weight, y, inputs):
             edges, x, weight, x[:, 0].T, reduce="sum", precision=jax.lax.Precision.DEFAULT
         ),
         "attention": attend_and_pull_back(edges, inputs, y, "dot"),
-        "softmax": [cpu.softmax(edges, weight, tangent) for tangent in (None, weight)],
+        "softmax": [cpu.softmax(edges, weight), cpu.softmax_derivative(edges, weight, weight)],
     }, cpu.edge_dot(edges, x, y, winners, dtype=x.dtype)
 
 
@@ -410,11 +416,11 @@ def row_kernel_results(edges):
 
 def with_orderings(edges, change):
     return dataclasses.replace(
-        edges, by_destination=change(edges.by_destination), by_source=change(edges.by_source)
+        edges, ordering=change(edges.ordering), reverse_ordering=change(edges.reverse_ordering)
     )
 
 
-@pytest.mark.parametrize("field", ["start", "stop", "row", "column", "edge"])
+@pytest.mark.parametrize("field", ["start", "stop", "row", "source", "edge"])
 def test_garbage_in_an_ordering_stays_in_bounds(field):
     """Beyond returning finite numbers, this is for the sanitizers to judge."""
     rng = np.random.default_rng(8)
@@ -427,7 +433,7 @@ def test_garbage_in_an_ordering_stays_in_bounds(field):
 
     edges = with_orderings(edges, spoil)
     results, _ = row_kernel_results(edges)
-    is_marked = edges.by_destination.stop < edges.by_destination.start
+    is_marked = edges.ordering.stop < edges.ordering.start
     for out in (results["sum"][0], results["max"], results["matmul"], results["attention"][0]):
         assert np.isfinite(out[~is_marked]).all()
         assert np.isnan(out[is_marked]).all()

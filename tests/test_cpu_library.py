@@ -2,7 +2,10 @@
 
 import pytest
 
-from jgs._backends import cpu, cpu_library
+from jgs._backends.cpu import library as cpu_library
+from jgs._backends.cpu.backend import Cpu
+
+cpu = Cpu()
 
 
 @pytest.fixture
@@ -37,7 +40,7 @@ def test_bad_settings_are_explained(unloaded, name, value, message):
     ("target", "value", "message"),
     [
         ("jaxlib.version.__version__", "0.9.9", "Upgrade jaxlib"),
-        ("jgs._backends.cpu_library.ABI_VERSION", 0, "another version of jgs"),
+        ("jgs._backends.cpu.library.ABI_VERSION", 0, "another version of jgs"),
     ],
 )
 def test_a_library_that_does_not_fit_is_refused(unloaded, target, value, message):

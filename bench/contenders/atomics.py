@@ -57,9 +57,10 @@ def _take(case: Case, x: Array, indices: Array, *, backend: str) -> Array:
 
 
 def _take_by_loads(case: Case, x: Array, indices: Array) -> Array:
-    from pallas_kernels.triton.arrays import take
+    from pallas_kernels.routes.triton import Triton
+    from pallas_kernels.scatter.take import take
 
-    return take(x, indices, may_hold=False)
+    return take(x, indices, route=Triton())
 
 
 def _update(function: Callable[..., Array]) -> Callable[..., Array]:

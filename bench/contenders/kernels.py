@@ -9,83 +9,59 @@ import triton.language as tl
 from jax import Array
 
 from bench.contenders.base import Sorted
-from pallas_kernels import plan
-from pallas_kernels.triton.launch import launch
+from pallas_kernels.routes import triton_call
+from pallas_kernels.routes.base import Launch
+from pallas_kernels.tiling import CACHE_LINE, WARP, WIDEST_LOAD, Tiling, tiling
 
 _AHEAD = 4  # edges whose loads are issued before the first is used, as in jgs's kernels
 _CHUNK = 32  # consecutive edges that one lane of `edge_chunks` sums
 
 
 def _over_slabs(
-    kernel: Any,
-    count: int,
-    per_program: int | None,
-    tiling: plan.Tiling,
-    *arguments: Any,
-    out: Array,
-    **options: Any,
+    kernel: Any, programs: int, tile: Tiling, *inputs: Array, start: Array | None = None, **constants: Any
 ) -> Array:
-    """Launches a program for each slab and each `per_program` of `count` things; by default one to a lane."""
-    width = out.shape[1]
-    return launch(
-        kernel,
-        *arguments,
-        out_shape=out,
-        grid=(triton.cdiv(count, per_program or tiling.lanes), triton.cdiv(width, tiling.width)),
-        num_warps=tiling.warps,
-        name=kernel.__name__,
-        WIDTH=width,
-        LANES=tiling.lanes,
-        SLAB=tiling.width,
-        AHEAD=_AHEAD,
-        **options,
+    """Launches `programs` for each slab. The result is shaped like the last input."""
+    x = inputs[-1]
+    grid = programs, triton.cdiv(x.shape[1], tile.width)
+    result: Any = (
+        {"outputs": [jax.ShapeDtypeStruct(x.shape, x.dtype)]} if start is None else {"updated": [start]}
     )
+    launch = Launch(kernel.__name__, grid, tile.warps, inputs, **result)
+    constants |= {"WIDTH": x.shape[1], "LANES": tile.lanes, "SLAB": tile.width, "AHEAD": _AHEAD}
+    return triton_call.call(kernel, launch, **constants)[0]
 
 
-def _tiling(x: Array, warps: int, slab_bytes: int) -> plan.Tiling:
-    return plan.tiling(1, x.shape[1], x.dtype.itemsize, slab_bytes=slab_bytes, warps=warps, unroll=_AHEAD)
+def _tiling(x: Array, warps: int, slab_bytes: int) -> Tiling:
+    return tiling(1, x.shape[1], x.dtype.itemsize, slab_bytes=slab_bytes, warps=warps, unroll=_AHEAD)
 
 
 def csr_row(edges: Sorted, x: Array) -> Array:
     """One row to a program of one warp, whose lanes take turns along the row."""
-    tiling = _tiling(x, 1, plan.WARP * plan.WIDEST_LOAD)
-    return _over_slabs(bench_csr_row, len(x), 1, tiling, edges.row_start, edges.senders, x, out=x)
+    tile = _tiling(x, 1, WARP * WIDEST_LOAD)
+    return _over_slabs(bench_csr_row, len(x), tile, edges.row_start, edges.senders, x)
 
 
 def csr_rows(edges: Sorted, x: Array) -> Array:
     """A row to each lane, with no balancing: a program runs as long as its longest row."""
-    arguments = len(x), edges.row_start, edges.senders, x
-    return _over_slabs(bench_csr_rows, len(x), None, _tiling(x, 4, plan.CACHE_LINE), *arguments, out=x)
+    tile = _tiling(x, 4, CACHE_LINE)
+    programs = triton.cdiv(len(x), tile.lanes)
+    return _over_slabs(bench_csr_rows, programs, tile, edges.row_start, edges.senders, x, num_rows=len(x))
 
 
 def edge_chunks(edges: Sorted, x: Array) -> Array:
     """A chunk of sorted edges to each lane, with no row pointers. Only its first and last row are atomic."""
-    count = len(edges.senders)
+    count, tile = len(edges.senders), _tiling(x, 4, CACHE_LINE)
+    programs, inputs = triton.cdiv(count, _CHUNK * tile.lanes), (edges.senders, edges.receivers, x)
     return _over_slabs(
-        bench_edge_chunks,
-        triton.cdiv(count, _CHUNK),
-        None,
-        _tiling(x, 4, plan.CACHE_LINE),
-        *(count, edges.senders, edges.receivers, x, jnp.zeros_like(x)),
-        out=x,
-        input_output_aliases={4: 0},
-        CHUNK=_CHUNK,
+        bench_edge_chunks, programs, tile, *inputs, start=jnp.zeros_like(x), num_edges=count, CHUNK=_CHUNK
     )
 
 
 def serial_scatter_add(operand: Array, indices: Array, updates: Array) -> Array:
     """One thread for each feature walks all the updates in order. Indices must be in range."""
-    return launch(
-        bench_serial_scatter_add,
-        *(len(indices), indices, updates, operand),
-        out_shape=jax.ShapeDtypeStruct(operand.shape, operand.dtype),
-        grid=triton.cdiv(operand.shape[1], plan.WARP),
-        num_warps=1,
-        name="bench_serial_scatter_add",
-        input_output_aliases={3: 0},
-        WIDTH=operand.shape[1],
-        SLAB=plan.WARP,
-    )
+    width = operand.shape[1]
+    launch = Launch("bench_serial_scatter_add", (triton.cdiv(width, WARP),), 1, (indices, updates), [operand])
+    return triton_call.call(bench_serial_scatter_add, launch, count=len(indices), WIDTH=width, SLAB=WARP)[0]
 
 
 @triton.jit
@@ -135,11 +111,11 @@ def bench_csr_row(
 
 @triton.jit
 def bench_csr_rows(
-    num_rows: tl.tensor,
     row_start: tl.tensor,
     senders: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
+    num_rows: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     SLAB: tl.constexpr,
@@ -161,12 +137,11 @@ def bench_csr_rows(
 
 @triton.jit
 def bench_edge_chunks(
-    num_edges: tl.tensor,
     senders: tl.tensor,
     receivers: tl.tensor,
     x: tl.tensor,
-    zeros: tl.tensor,
     out: tl.tensor,
+    num_edges: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     SLAB: tl.constexpr,
@@ -198,11 +173,10 @@ def bench_edge_chunks(
 
 @triton.jit
 def bench_serial_scatter_add(
-    count: tl.tensor,
     indices: tl.tensor,
     updates: tl.tensor,
-    operand: tl.tensor,
     out: tl.tensor,
+    count: tl.constexpr,
     WIDTH: tl.constexpr,
     SLAB: tl.constexpr,
 ) -> None:

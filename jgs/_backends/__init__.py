@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 
-from jgs._backends.protocol import Backend
+from jgs._backends.base import Backend
 
-# Name -> "module" or "module:attribute". Modules are imported on first use.
+# Each name's module in this package, and its class. Modules are imported on first use.
 _REGISTRY = {
-    "xla": "xla",
-    "cpu": "cpu",
-    "pallas": "pallas:COMPILED",
-    "pallas_interpret": "pallas:INTERPRETED",
-    "triton": "triton",
+    "xla": "xla:Xla",
+    "cpu": "cpu.backend:Cpu",
+    "pallas": "gpu.pallas:Pallas",
+    "pallas_interpret": "gpu.backend:Interpreted",
+    "triton": "gpu.triton:Triton",
 }
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -37,10 +37,10 @@ def names() -> tuple[str, ...]:
     return tuple(_REGISTRY)
 
 
+@functools.cache
 def load(name: str) -> Backend:
-    module_name, _, attribute = _REGISTRY[name].partition(":")
-    module = importlib.import_module(f"{__name__}.{module_name}")
-    return getattr(module, attribute) if attribute else module  # type: ignore[return-value]
+    module, _, class_name = _REGISTRY[name].partition(":")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)()
 
 
 def check_name(name: object, *, atomic: bool = False) -> None:
@@ -62,16 +62,21 @@ def select(name: str, platform: str, *, atomic: bool = False, operation: str = "
             raise RuntimeError(f"backend={name!r} cannot run on {platform}: {reason}")
         return load(name)
     if atomic:
-        candidates = _PREFERRED_UNORDERED[operation] if platform == "cuda" else ()
-        return load(next((each for each in candidates if not load(each).unavailable(platform)), "xla"))
-    reasons = []
-    for candidate in _PREFERRED.get(platform, ()):
-        if not (reason := load(candidate).unavailable(platform)):
-            return load(candidate)
-        reasons.append(f"{candidate}: {reason}")
-    if reasons:
-        _warn_once(f"jgs falls back to backend='xla' on {platform}, which is slower. {' '.join(reasons)}")
-    return load("xla")
+        return _first_available(_PREFERRED_UNORDERED[operation] if platform == "cuda" else (), platform)
+    backend = preferred(platform)
+    if backend is load("xla") and platform in _PREFERRED:
+        reasons = " ".join(f"{each}: {load(each).unavailable(platform)}" for each in _PREFERRED[platform])
+        _warn_once(f"jgs falls back to backend='xla' on {platform}, which is slower. {reasons}")
+    return backend
+
+
+def preferred(platform: str) -> Backend:
+    """What `auto` takes for edges with an ordering, without the warning."""
+    return _first_available(_PREFERRED.get(platform, ()), platform)
+
+
+def _first_available(candidates: tuple[str, ...], platform: str) -> Backend:
+    return load(next((name for name in candidates if not load(name).unavailable(platform)), "xla"))
 
 
 @functools.cache

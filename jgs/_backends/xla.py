@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jgs._dtypes import accumulator, identity, is_float
-from jgs._structure import Edges, Reduce, Winners
+from jgs._backends.base import Backend
+from jgs._dtypes import accumulator, is_float
+from jgs._reductions import Reduce, finish, identity
+from jgs._structure import Edges, Winners
 
 SEGMENT_OPS = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
-
-
-def unavailable(platform: str) -> str | None:
-    return None
 
 
 def _take(array: Array, indices: Array) -> Array:
@@ -48,43 +46,45 @@ def _keep_winners(
     )
 
 
-def aggregate(
-    edges: Edges,
-    x: Array | None,
-    weight: Array | None,
-    winners: Winners | None,
-    *,
-    reduce: Reduce,
-    empty_value: float,
-    count_ties: bool,
-    dtype: np.dtype,
-) -> tuple[Array, Array | None]:
-    sources, destinations, places = edges.walk()
-    is_sorted = edges.ascends
+class Xla(Backend):
+    def aggregate(
+        self,
+        edges: Edges,
+        x: Array | None,
+        weight: Array | None,
+        winners: Winners | None = None,
+        *,
+        dtype: np.dtype,
+        reduce: Reduce = "sum",
+        empty_value: float = 0,
+        count_ties: bool = False,
+    ) -> list[Array]:
+        sources, destinations, places = edges.walk()
+        is_sorted = edges.ascends
 
-    def reduce_rows(values: Array, how: str) -> Array:
-        if is_sorted and sources is not None:  # an ordering can hold padding inside a row
-            values = jnp.where((sources >= 0)[:, None, None], values, identity(how, values.dtype))
-        return SEGMENT_OPS[how](values, destinations, edges.num_destinations, indices_are_sorted=is_sorted)
+        def reduce_rows(values: Array, how: str) -> Array:
+            if is_sorted and sources is not None:  # an ordering can hold padding inside a row
+                values = jnp.where((sources >= 0)[:, None, None], values, identity(how, values.dtype))
+            return SEGMENT_OPS[how](
+                values, destinations, edges.num_destinations, indices_are_sorted=is_sorted
+            )
 
-    terms = _keep_winners(_terms(x, weight, sources, places), winners, sources, destinations, places)
-    out = reduce_rows(terms, "sum" if reduce == "mean" else reduce)
-    ties = None
-    if count_ties:
-        ties = reduce_rows((terms == _take(out, destinations)).astype(out.dtype), "sum")
-    degree = edges.in_degree[:, None, None]
-    if reduce == "mean":
-        out = out / jnp.maximum(degree, 1).astype(out.dtype)
-    elif reduce != "sum":
-        out = jnp.where(degree == 0, np.asarray(empty_value, out.dtype), out)
-    if edges.promised and is_float(dtype):
-        out = jnp.where(degree < 0, jnp.nan, out)
-    return out.astype(dtype), ties
+        terms = _keep_winners(_terms(x, weight, sources, places), winners, sources, destinations, places)
+        out = reduce_rows(terms, "sum" if reduce == "mean" else reduce)
+        ties = (
+            [reduce_rows((terms == _take(out, destinations)).astype(out.dtype), "sum")] if count_ties else []
+        )
+        degree = edges.in_degree[:, None, None]
+        out = finish(reduce, out, degree, np.asarray(empty_value, out.dtype))
+        if edges.promised and is_float(dtype):
+            out = jnp.where(degree < 0, jnp.nan, out)
+        return [out.astype(dtype), *ties]
 
-
-def edge_dot(edges: Edges, a: Array | None, b: Array, winners: Winners | None, *, dtype: np.dtype) -> Array:
-    terms = _take(b, edges.receivers)
-    if a is not None:
-        terms *= _terms(a, None, edges.senders, None)
-    terms = _keep_winners(terms, winners, edges.senders, edges.receivers, None)
-    return jnp.where(edges.exists[:, None], terms.sum(-1, dtype=terms.dtype), 0).astype(dtype)
+    def edge_dot(
+        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
+    ) -> Array:
+        terms = _take(b, edges.destinations)
+        if a is not None:
+            terms *= _terms(a, None, edges.sources, None)
+        terms = _keep_winners(terms, winners, edges.sources, edges.destinations, None)
+        return jnp.where(edges.exists[:, None], terms.sum(-1, dtype=terms.dtype), 0).astype(dtype)

@@ -14,7 +14,8 @@ from jax.lax import GatherScatterMode
 
 from jgs._dtypes import KERNEL_FLOATS, is_float
 from jgs._fuse.program import Step, Value
-from jgs._structure import MAX_COUNT, Reduce
+from jgs._reductions import Reduce
+from jgs._structure import MAX_COUNT
 
 REDUCTIONS: dict[str, Reduce] = {"scatter-add": "sum", "scatter-max": "max", "scatter-min": "min"}
 

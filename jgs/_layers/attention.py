@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jgs import _indices
-from jgs._dtypes import accumulator, identity
+from jgs._dtypes import accumulator
 from jgs._graph import Graph
+from jgs._graph.indices import as_count
 from jgs._layers.base import (
     Dropout,
     Inputs,
@@ -27,6 +27,7 @@ from jgs._layers.propagation import is_loop
 from jgs._ops.arguments import as_constant
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
 from jgs._ops.segments import segment_reduce
+from jgs._reductions import identity
 from jgs._sharding import explicit
 
 
@@ -47,11 +48,11 @@ class _Attention(LayerWithKernels):
 
     def _check_options(self) -> None:
         super()._check_options()
-        if _indices.as_count(self.heads, "heads") == 0:
+        if as_count(self.heads, "heads") == 0:
             raise ValueError("heads must be at least 1, got 0.")
         check_fraction(self.dropout, "dropout")
         if self.edge_dim is not None:
-            _indices.as_count(self.edge_dim, "edge_dim")
+            as_count(self.edge_dim, "edge_dim")
 
     def _edge_shapes(self) -> Shapes:
         return {} if self.edge_dim is None else dense_shapes("edge", self.edge_dim, self._all_heads)

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jgs import _backends, _indices
+from jgs import _backends
 from jgs._dtypes import is_float
 from jgs._graph import EdgeIndex, Graph, as_graph
+from jgs._graph.indices import as_count
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._ops.arguments import as_constant, as_data, as_reduce
 from jgs.distributed import PartitionedGraph
@@ -172,7 +173,7 @@ class LayerWithKernels(Layer):
 
     def _check_options(self) -> None:
         super()._check_options()
-        _indices.as_count(self.out_features, "out_features")
+        as_count(self.out_features, "out_features")
 
     @property
     def _multiplies_first(self) -> bool:

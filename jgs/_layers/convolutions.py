@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jgs import _indices
 from jgs._dtypes import accumulator
 from jgs._graph import Graph
+from jgs._graph.indices import as_count
 from jgs._layers.base import (
     Inputs,
     Layer,
@@ -79,7 +79,7 @@ class APPNP(_Normalizing):
 
     def _check_options(self) -> None:
         super()._check_options()
-        _indices.as_count(self.K, "K")
+        as_count(self.K, "K")
         check_fraction(self.alpha, "alpha")
         check_fraction(self.dropout, "dropout")
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jgs import _indices
 from jgs._graph import read_segments
+from jgs._graph.indices import as_count, as_indices, is_concrete
 from jgs._layers.base import check_method
 from jgs._ops.arguments import as_data
 from jgs._ops.message_passing import gather_scatter
@@ -43,12 +43,12 @@ def _pool(reduce: str) -> _Pool:
             )
         if batch is None:
             batch, size = jnp.zeros(len(x), jnp.int32), 1 if size is None else size
-        ids = _indices.as_indices(batch, "batch")
+        ids = as_indices(batch, "batch")
         if ids.shape != (len(x),):
             raise ValueError(f"batch must have shape ({len(x)},), one graph for each node, got {ids.shape}.")
         if size is not None:
-            size = _indices.as_count(size, "size")
-        elif _indices.is_concrete(ids):
+            size = as_count(size, "size")
+        elif is_concrete(ids):
             size = read_segments(ids, None, "batch", backend=backend).num_destinations
         else:
             raise TypeError("batch is traced, so the number of graphs cannot be read from it. Pass size.")

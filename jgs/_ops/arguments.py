@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from jgs._dtypes import KERNEL_FLOATS, accumulator, is_float
+from jgs._graph.build import build
+from jgs._reductions import Reduce
 from jgs._sharding import explicit
 from jgs._sharding.layouts import Layout
 from jgs._sharding.mesh import reshape
-from jgs._structure import Reduce
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
 
@@ -27,8 +28,13 @@ def on_edges(function: Callable[..., Array], layout: Callable[..., Layout]) -> C
     """
     parameters = inspect.signature(function).parameters.values()
 
+    def on_one_device(edges: Any, *arrays: Any, **static: Any) -> Array:
+        return function(build(edges), *arrays, **static)
+
     def run(edges: Any, *arrays: Any, **static: Any) -> Array:
-        return explicit.call(function, layout, edges, arrays, static)
+        if explicit.is_split(edges, arrays):
+            return explicit.call(on_one_device, layout, edges, arrays, static)
+        return on_one_device(edges, *arrays, **static)
 
     run.__name__ = run.__qualname__ = f"jgs_{function.__name__.lstrip('_')}"
     return jax.jit(run, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY])

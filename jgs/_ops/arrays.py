@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jgs import _backends, _indices
+from jgs import _backends
 from jgs._backends.along_axis import taken_shape
 from jgs._dtypes import accumulator
+from jgs._graph.indices import as_count, as_indices, narrow
 from jgs._ops import arguments
 from jgs._primitives import arrays
 from jgs._sharding import mesh
@@ -135,7 +136,7 @@ def _read_updates(operand: Array, updates: Any) -> tuple[np.dtype, Array]:
 
 
 def _as_indices(indices: Any) -> Array:
-    return _indices.narrow(_indices.as_indices(indices, "indices"), None, "indices")
+    return narrow(as_indices(indices, "indices"), None, "indices")
 
 
 def _as_axis(axis: Any, array: Array, name: str) -> int:
@@ -146,7 +147,7 @@ def _as_axis(axis: Any, array: Array, name: str) -> int:
             f"axis={axis} is not an axis of {name}, of shape {array.shape}. "
             f"Use {-array.ndim} to {array.ndim - 1}."
         )
-    _indices.as_count(array.shape[axis], f"The length of axis {axis} of {name}")
+    as_count(array.shape[axis], f"The length of axis {axis} of {name}")
     return operator.index(axis) % array.ndim
 
 

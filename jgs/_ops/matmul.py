@@ -11,8 +11,9 @@ from jgs._graph import EdgeIndex
 from jgs._ops import arguments
 from jgs._ops.message_passing import read_messages, reduce_messages
 from jgs._primitives.matmul import aggregate_matmul
+from jgs._reductions import Reduce
 from jgs._sharding import layouts
-from jgs._structure import Edges, Reduce
+from jgs._structure import Edges
 
 _STRATEGIES = ("auto", "fused", "aggregate_first", "transform_first")
 

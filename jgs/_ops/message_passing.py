@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 from jgs import _backends
 from jgs._graph import EdgeIndex, Partitioned, read_edges
 from jgs._ops import arguments
-from jgs._primitives import sparse
+from jgs._primitives.sparse import Differentiable
+from jgs._reductions import Reduce
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges, Reduce
+from jgs._structure import Edges
 
 
 def gather_segment_reduce(
@@ -123,13 +124,12 @@ def reduce_messages(
     backend: str,
 ) -> Array:
     types = arguments.Widening(dtype)
-    out = sparse.aggregate(
+    [out] = Differentiable(backend).aggregate(
         edges,
         *arguments.split_heads(types.lift(x), types.factor(weight)),
         reduce=reduce,
         empty_value=types.lift_constant(empty_value),
         dtype=types.wide,
-        backend=backend,
     )
     return reshape(types.lower(out), len(out), *x.shape[1:])
 
@@ -168,5 +168,5 @@ def _edge_dot(edges: Edges, a: Array, b: Array, *, dtype: np.dtype, backend: str
     *heads, width = a.shape[1:]
     types = arguments.Widening(dtype)
     a, b = (reshape(array, len(array), math.prod(heads), width) for array in (types.lift(a), types.factor(b)))
-    out = sparse.edge_dot(edges, a, b, dtype=types.wide, backend=backend)
+    out = Differentiable(backend).edge_dot(edges, a, b, dtype=types.wide)
     return reshape(types.lower(out), edges.num_edges, *heads)

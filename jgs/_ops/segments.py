@@ -7,15 +7,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jgs import _backends, _indices
-from jgs._dtypes import accumulator, identity
+from jgs import _backends
+from jgs._dtypes import accumulator
 from jgs._graph import Graph, read_segments, refuse_partitioned
+from jgs._graph.indices import as_indices
 from jgs._ops import arguments
-from jgs._primitives import sparse
 from jgs._primitives.softmax import softmax
+from jgs._primitives.sparse import Differentiable
+from jgs._reductions import Reduce, identity
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges, Reduce
+from jgs._structure import Edges
 
 SegmentIds = ArrayLike | Graph
 
@@ -131,7 +133,7 @@ def gather(x: ArrayLike, indices: SegmentIds, *, backend: str = "auto") -> Array
     if isinstance(indices, Graph):
         ids, shape = indices, (indices.num_edges,)
     else:
-        array = _indices.as_indices(indices, "indices")
+        array = as_indices(indices, "indices")
         ids, shape = array.reshape(-1), array.shape
     edges = read_segments(ids, len(x), "indices", backend=backend)
     rows = _gather(edges, x, dtype=arguments.common_type(x=x), backend=backend)
@@ -158,8 +160,8 @@ def _segment_reduce(
     types = arguments.Widening(dtype)
     rows = arguments.flatten_rows(types.lift(data))
     empty_value = types.lift_constant(empty_value)
-    out = sparse.aggregate(
-        edges, None, rows, reduce=reduce, empty_value=empty_value, dtype=types.wide, backend=backend
+    [out] = Differentiable(backend).aggregate(
+        edges, None, rows, reduce=reduce, empty_value=empty_value, dtype=types.wide
     )
     return reshape(types.lower(out), len(out), *data.shape[1:])
 
@@ -173,4 +175,4 @@ def _segment_softmax(edges: Edges, data: Array, *, dtype: np.dtype, backend: str
 @functools.partial(arguments.on_edges, layout=layouts.gather)
 def _gather(edges: Edges, x: Array, *, dtype: np.dtype, backend: str) -> Array:
     types = arguments.Widening(dtype)
-    return types.lower(sparse.spread_to_edges(edges, types.lift(x), backend=backend))
+    return types.lower(Differentiable(backend).gather(edges, types.lift(x)))

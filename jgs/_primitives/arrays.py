@@ -14,10 +14,9 @@ from jax import Array
 
 from jgs import _backends
 from jgs._backends import along_axis
-from jgs._backends.protocol import Backend
+from jgs._backends.base import Backend
 from jgs._dtypes import accumulator
-from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_degenerate, is_linear
-from jgs._primitives.order import order
+from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear
 from jgs._structure import MAX_COUNT
 
 
@@ -50,8 +49,7 @@ class _AlongAxis(TreePrimitive[_Operands]):
         shapes = [leaf.shape for leaf in jax.tree.leaves(operands)] + [self.shapes(operands, **params)[0][0]]
         if name == "auto" and max(map(np.prod, shapes)) > MAX_COUNT:  # the kernels may refuse these
             name = "xla"
-        kernels = _backends.select(name, platform, atomic=True, operation=self.operation)
-        return kernels if all(map(all, shapes)) else _backends.load("xla")
+        return _backends.select(name, platform, atomic=True, operation=self.operation)
 
     def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
         lifted = jax.tree.map(lambda leaf, has: leaf if has else leaf[None], operands, batched)
@@ -74,10 +72,8 @@ class _Take(_AlongAxis):
         x, indices, _ = operands
         return [(along_axis.taken_shape(x.shape, indices.shape, params["axis"]), x.dtype)]
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        if is_degenerate(operands):
-            return [jnp.zeros(*self.shapes(operands, **params)[0])]
-        return [along_axis.take(kernels, operands.array, operands.indices, params["axis"])]
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
+        return [backend.take(operands.array, operands.indices, params["axis"])]
 
     def jvp(
         self, operands: _Operands, tangents: _Operands, **params: Any
@@ -97,10 +93,11 @@ class _Add(_AlongAxis):
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         return [(operands.array.shape, operands.array.dtype)]
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        return [
-            operands.array if is_degenerate(operands) else along_axis.add(kernels, *operands, params["axis"])
-        ]
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
+        return [backend.add(*operands, params["axis"])]
+
+    def run_empty(self, operands: _Operands, **params: Any) -> Sequence[Array]:
+        return [operands.array]
 
     def jvp(
         self, operands: _Operands, tangents: _Operands, **params: Any
@@ -125,21 +122,11 @@ class _LastWriter(_AlongAxis):
         shape[params["axis"]] = params["length"]
         return [(tuple(shape), np.dtype(np.int32))]
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        [(shape, dtype)], indices, axis = self.shapes(operands, **params), operands.indices, params["axis"]
-        nobody = jnp.full(shape, -1, dtype)
-        if not indices.size or not nobody.size:
-            return [nobody]
-        # Unlike an overwrite, an integer max has one result in any order.
-        if kernels is _backends.load("xla"):
-            positions = jax.lax.broadcasted_iota(dtype, indices.shape, axis)
-            return [along_axis.scatter_with_xla(jax.lax.scatter_max, nobody, indices, positions, axis)]
-        # The sort is stable, so the last update of a place ends its row.
-        places = order(along_axis.flat_places(shape, indices, axis), None, nobody.size)
-        assert places.edge is not None
-        last = places.edge.at[places.stop - 1].get(mode="clip", wrap_negative_indices=False)
-        position = last // int(np.prod(shape[axis + 1 :])) % indices.shape[axis]
-        return [jnp.where(places.stop > places.start, position, -1).reshape(shape)]
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
+        return [backend.last_writer(operands.indices, self.shapes(operands, **params)[0][0], params["axis"])]
+
+    def run_empty(self, operands: _Operands, **params: Any) -> Sequence[Array]:
+        return [jnp.full(shape, -1, dtype) for shape, dtype in self.shapes(operands, **params)]
 
 
 _take = _Take("jgs_take")

@@ -1,8 +1,8 @@
 """Fused attention as three primitives: its value, its tangent, and the tangent's transpose.
 
 The value and the transpose are the fused kernels. The tangent, and any derivative of the other two, is
-composed from the sparse primitives, as is everything on a back end without fused attention. The saved
-result and log-sum-exp are only a short cut for the fused backward kernel: nothing is differentiated in them.
+composed from the sparse primitives. The saved result and log-sum-exp are only
+a short cut for the fused backward kernel: nothing is differentiated in them.
 """
 
 import functools
@@ -13,54 +13,34 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._backends.protocol import Backend, FusesAttention
+from jgs._backends.base import Backend
 from jgs._dtypes import accumulator
 from jgs._primitives import folding
 from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear
 from jgs._primitives.softmax import softmax
-from jgs._primitives.sparse import aggregate, edge_dot, reduce_edges, spread_to_edges
-from jgs._sharding.mesh import reshape
+from jgs._primitives.sparse import Differentiable
 from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
 
 
 def attend(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
     """`[destinations, H, D]` in the accumulator's type. See `AttentionInputs`."""
-    if backend == "xla" or edges.by_destination is None or edges.split_over or score.width_over:
+    if backend == "xla" or edges.ordering is None or edges.split_over or score.width_over:
         return _composed(edges, inputs, score=score, backend=backend)
     return _attend.bind(_Operands(edges, inputs), score=score, backend=backend)[0]
 
 
+class _WithSoftmax(Differentiable):
+    """The softmax is a primitive too, with a kernel and a derivative of its own."""
+
+    def softmax(self, edges: Edges, scores: Array) -> Array:
+        return softmax(edges, scores, self.name)
+
+
 def _composed(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
-    """Attention from the sparse primitives. `att` may also have a row for each destination."""
-    wide = accumulator(inputs.key.dtype)
-    key, value, query, att, *per_edge = jax.tree.map(lambda array: array.astype(wide), inputs)
-    features, bias, scale = jax.tree.map(
-        lambda array: jnp.where(edges.exists[:, None, None], array, 0), per_edge
-    )
-    spread = functools.partial(spread_to_edges, backend=backend)
-    if score.kind == "dot" and features is None:
-        scores = edge_dot(edges, key, query, dtype=wide, backend=backend)[..., None] * score.constant
-        scores = lax.psum(scores, score.width_over)
-        scores = scores if bias is None else scores + bias
-    else:
-        at_edge = AttentionInputs(
-            key=spread(edges.T, key),
-            value=None if value is None else spread(edges.T, value),
-            query=spread(edges, query),
-            att=att if att is None or len(att) == 1 else spread(edges, att),
-            features=features,
-            bias=bias,
-            scale=None,
-        )
-        scores, messages = score(at_edge)
-    weights = softmax(edges, scores[..., 0], backend)
-    if scale is not None:
-        weights *= scale[..., 0]
-    if score.kind == "dot" and features is not None:
-        _, heads, width = key.shape
-        terms = reshape(weights[..., None] * messages, edges.num_edges, heads * width)
-        return reshape(reduce_edges(edges, terms, backend=backend), edges.num_destinations, heads, width)
-    return aggregate(edges, key if value is None else value, weights, dtype=wide, backend=backend)
+    """Attention from the other primitives. `att` may also have a row for each destination."""
+    # An input can be read twice, and the two parts of its gradient must be added before they are rounded.
+    inputs = jax.tree.map(lambda array: array.astype(accumulator(array.dtype)), inputs)
+    return _WithSoftmax(backend).attend(edges, inputs, score)[0]
 
 
 class _Operands(NamedTuple):
@@ -100,11 +80,8 @@ class _Attend(_Fused):
         shape, wide = _result_shape(operands), accumulator(operands.inputs.key.dtype)
         return [(shape, wide)] + [((*shape[:2], 1), wide)] * 2
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        if isinstance(kernels, FusesAttention):
-            return jax.tree.leaves(kernels.attend(operands.edges, operands.inputs, score=params["score"]))
-        unused_lse = jnp.zeros(*self.shapes(operands)[1])
-        return [_composed(operands.edges, operands.inputs, **params), unused_lse, unused_lse]
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
+        return jax.tree.leaves(backend.attend(operands.edges, operands.inputs, params["score"]))
 
     def jvp(
         self, operands: _Operands, tangents: _Operands, **params: Any
@@ -153,12 +130,10 @@ class _Backward(_Fused, Composite[_Operands]):
             inputs = inputs._replace(att=jnp.zeros_like(inputs.query) + inputs.att)
         return jax.tree.leaves(jax.vjp(functools.partial(_composed, edges, **params), inputs)[1](cotangent))
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        if not isinstance(kernels, FusesAttention):
-            return self.compose(operands, **params)
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
         edges, inputs, (out, *lse), cotangent = operands
         return jax.tree.leaves(
-            kernels.attend_backward(edges, inputs, out, LogSumExp(*lse), cotangent, score=params["score"])
+            backend.attend_backward(edges, inputs, out, LogSumExp(*lse), cotangent, params["score"])
         )
 
 

@@ -1,18 +1,18 @@
 """A JAX primitive whose operands are a pytree, so that its rules can use names instead of positions."""
 
 import abc
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jgs import _backends
-from jgs._backends.protocol import Backend
+from jgs._backends.base import Backend
 from jgs._sharding.mesh import batch_per_shard, lower_for_one_device
 
 Operands = TypeVar("Operands")
@@ -31,7 +31,7 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
         primitive.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
-        batching.primitive_batchers[primitive] = self._batch
+        batching.fancy_primitive_batchers[primitive] = self._batch
         for platform in ("cpu", "cuda", None):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
 
@@ -44,7 +44,7 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
         """The shape and type of each result."""
 
     @abc.abstractmethod
-    def run(self, kernels: Backend, operands: Operands, **params: Any) -> Sequence[Array]:
+    def run(self, backend: Backend, operands: Operands, /, **params: Any) -> Sequence[Array]:
         """Computes the results with the back end that was chosen for the platform."""
 
     @abc.abstractmethod
@@ -61,10 +61,13 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
         raise NotImplementedError(f"{self.primitive} is not linear.")
 
     def choose(self, platform: str, operands: Operands, **params: Any) -> Backend:
-        """The back end to run on. Kernels need not handle arrays of size zero."""
-        atomic = operands.edges.by_destination is None  # type: ignore[attr-defined]
-        kernels = _backends.select(params["backend"], platform, atomic=atomic)
-        return _backends.load("xla") if is_degenerate(operands) else kernels
+        """The back end to run on."""
+        atomic = operands.edges.ordering is None  # type: ignore[attr-defined]
+        return _backends.select(params["backend"], platform, atomic=atomic)
+
+    def run_empty(self, operands: Operands, **params: Any) -> Sequence[Array]:
+        """The results where an operand or a result has size zero, which no back end has to handle."""
+        return [jnp.zeros(shape, dtype) for shape, dtype in self.shapes(operands, **params)]
 
     def _abstract_eval(self, *avals: Any, tree: Any, **params: Any) -> list[Any]:
         like = avals[0]
@@ -93,26 +96,32 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
         }
         return [found.get(id(leaf)) for leaf in leaves]
 
-    def _batch(self, leaves: Any, axes: Any, *, tree: Any, **params: Any) -> tuple[list[Array], list[int]]:
+    def _batch(
+        self, axis: Any, leaves: Any, axes: Any, /, *, tree: Any, **params: Any
+    ) -> tuple[list[Array], list[Any]]:
+        if all(own is None for own in axes):
+            results = self.primitive.bind(*leaves, tree=tree, **params)
+            return results, [None] * len(results)
         pairs = list(zip(leaves, axes, strict=True))
-        size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
-        fronted = [leaf if axis is None else jax.numpy.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
-        batched = [axis is not None for axis in axes]
+        fronted = [leaf if own is None else jnp.moveaxis(leaf, own, 0) for leaf, own in pairs]
+        batched = [own is not None for own in axes]
 
         def rule(leaves: list[Array], size: int) -> list[Array]:
             return list(self.batch(tree.unflatten(leaves), size, tree.unflatten(batched), **params))
 
-        results = list(batch_per_shard(rule, fronted, batched, size))
+        results = list(batch_per_shard(rule, fronted, batched, axis.size))
         return results, [0] * len(results)
 
     def _lower(self, platform: str | None, ctx: Any, *values: Any, tree: Any, **params: Any) -> Any:
         platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
-        kernels = self.choose(platform, tree.unflatten(ctx.avals_in), **params)
+        backend = self.choose(platform, tree.unflatten(ctx.avals_in), **params)
 
         def run(*leaves: Array) -> Sequence[Array]:
-            return self.run(kernels, tree.unflatten(leaves), **params)
+            if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
+                return self.run_empty(tree.unflatten(leaves), **params)
+            return self.run(backend, tree.unflatten(leaves), **params)
 
-        with getattr(kernels, "while_lowering", contextlib.nullcontext)():
+        with backend.while_lowering():
             return lower_for_one_device(run, ctx, *values)
 
 
@@ -123,7 +132,7 @@ class Composite(TreePrimitive[Operands]):
     def compose(self, operands: Operands, **params: Any) -> list[Array]:
         """The results from other primitives, through which every rule goes unless it is overridden."""
 
-    def run(self, kernels: Backend, operands: Operands, **params: Any) -> Sequence[Array]:
+    def run(self, backend: Backend, operands: Operands, /, **params: Any) -> Sequence[Array]:
         return self.compose(operands, **params)
 
     def jvp(
@@ -157,10 +166,6 @@ class Composite(TreePrimitive[Operands]):
 def is_linear(operand: Any) -> bool:
     """In a transpose rule, whether a cotangent is wanted for this operand."""
     return ad.is_undefined_primal(operand)
-
-
-def is_degenerate(operands: Any) -> bool:
-    return any(leaf.size == 0 for leaf in jax.tree.leaves(operands))
 
 
 def _vary_alike(leaves: Sequence[Any]) -> list[Any]:

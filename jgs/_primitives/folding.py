@@ -60,7 +60,7 @@ def fold_edges(edges: Edges, batched: Edges, size: int) -> tuple[Edges, int]:
         offsets = jnp.arange(size, dtype=jnp.int32)[:, None] * count
         return jnp.where((ids >= 0) & (ids < count), ids + offsets, -1).ravel()
 
-    def join(ordering: Ordering | None, rows: int, columns: int) -> Ordering | None:
+    def join(ordering: Ordering | None, rows: int, sources: int) -> Ordering | None:
         if ordering is None:
             return None
         offsets = jnp.arange(size, dtype=jnp.int32)[:, None] * edges.num_edges
@@ -69,18 +69,18 @@ def fold_edges(edges: Edges, batched: Edges, size: int) -> tuple[Edges, int]:
             start=(ordering.start + offsets).ravel(),
             stop=(ordering.stop + offsets).ravel(),
             row=renumber(ordering.row, rows),
-            column=renumber(ordering.column, columns),
+            source=renumber(ordering.source, sources),
             edge=renumber(in_place if ordering.edge is None else ordering.edge, edges.num_edges),
         )
 
     union = dataclasses.replace(
         edges,
-        senders=renumber(edges.senders, edges.num_sources),
-        receivers=renumber(edges.receivers, edges.num_destinations),
+        sources=renumber(edges.sources, edges.num_sources),
+        destinations=renumber(edges.destinations, edges.num_destinations),
         in_degree=edges.in_degree.ravel(),
         out_degree=None if edges.out_degree is None else edges.out_degree.ravel(),
-        by_destination=join(edges.by_destination, edges.num_destinations, edges.num_sources),
-        by_source=join(edges.by_source, edges.num_sources, edges.num_destinations),
+        ordering=join(edges.ordering, edges.num_destinations, edges.num_sources),
+        reverse_ordering=join(edges.reverse_ordering, edges.num_sources, edges.num_destinations),
         num_sources=size * edges.num_sources,
         num_destinations=size * edges.num_destinations,
         # Each graph's padding now stands between rows, so `row` no longer ascends as XLA would assume.

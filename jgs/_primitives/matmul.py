@@ -1,6 +1,6 @@
 """Aggregation fused with a matrix product.
 
-Only the plain forward pass is fused. The gradient in the kernel needs the aggregate in memory anyway, so
+Only the plain forward pass is fused. The gradient in the matrix needs the aggregate in memory anyway, so
 under a transform this is the two separate steps.
 """
 
@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._backends.protocol import Backend, FusesMatmul
+from jgs._backends.base import Backend
 from jgs._primitives.base import Composite, Shapes
-from jgs._primitives.sparse import aggregate
-from jgs._structure import Edges, Reduce
+from jgs._primitives.sparse import Differentiable
+from jgs._reductions import Reduce
+from jgs._structure import Edges
 
 
 def aggregate_matmul(
-    edges: Edges, x: Array, weight: Array | None, kernel: Array, *, reduce: Reduce, always: bool, backend: str
+    edges: Edges, x: Array, weight: Array | None, matrix: Array, *, reduce: Reduce, always: bool, backend: str
 ) -> Array:
-    """See `FusesMatmul`. Unless `always`, it is fused only where the back end finds that faster."""
+    """See `Backend.aggregate_matmul`. Unless `always`, it is fused only where that pays."""
     reduced = jax.config.jax_default_matmul_precision in (
         None,
         "default",
@@ -29,7 +29,7 @@ def aggregate_matmul(
         "tensorfloat32",
     )
     precision = lax.Precision.DEFAULT if reduced else lax.Precision.HIGHEST
-    operands = _Operands(edges, x, weight, kernel)
+    operands = _Operands(edges, x, weight, matrix)
     run = _matmul.compose if edges.split_over else _matmul.bind
     return run(operands, reduce=reduce, always=always, precision=precision, backend=backend)[0]
 
@@ -38,26 +38,23 @@ class _Operands(NamedTuple):
     edges: Edges
     x: Any
     weight: Any
-    kernel: Any
+    matrix: Any
 
 
 class _Matmul(Composite[_Operands]):
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
-        return [((operands.edges.num_destinations, operands.kernel.shape[1]), operands.x.dtype)]
+        return [((operands.edges.num_destinations, operands.matrix.shape[1]), operands.x.dtype)]
 
     def compose(self, operands: _Operands, **params: Any) -> list[Array]:
-        edges, x, weight, kernel = operands
-        rows = aggregate(edges, x, weight, reduce=params["reduce"], dtype=x.dtype, backend=params["backend"])
-        return [jnp.matmul(rows[:, 0], kernel, precision=params["precision"])]
+        backend = Differentiable(params["backend"])
+        return [backend.aggregate_matmul(*operands, reduce=params["reduce"], precision=params["precision"])]
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        edges, x, _, kernel = operands
-        precision = params["precision"]
-        if isinstance(kernels, FusesMatmul) and (
-            params["always"] or kernels.fusion_pays(edges, x, kernel, precision)
-        ):
-            return [kernels.aggregate_matmul(*operands, reduce=params["reduce"], precision=precision)]
-        return self.compose(operands, **params)
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
+        edges, x, _, matrix = operands
+        options = {name: params[name] for name in ("reduce", "precision")}
+        if params["always"] or backend.fusion_pays(edges, x, matrix, params["precision"]):
+            return [backend.aggregate_matmul(*operands, **options)]
+        return [Backend.aggregate_matmul(backend, *operands, **options)]
 
 
 _matmul = _Matmul("jgs_aggregate_matmul")

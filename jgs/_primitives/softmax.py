@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jgs._backends.protocol import Backend, FusesSoftmax, FusesSoftmaxTotals
+from jgs._backends.base import Backend
 from jgs._primitives import folding
 from jgs._primitives.base import Composite, Cotangents, Shapes
-from jgs._primitives.sparse import reduce_edges, spread_to_edges
+from jgs._primitives.sparse import Differentiable
 from jgs._structure import Edges
 
 
@@ -21,32 +20,15 @@ class _Operands(NamedTuple):
     tangent: Any = None
 
 
-def _powers(edges: Edges, scores: Array, top: Array, backend: str) -> Array:
-    shift = spread_to_edges(edges, jnp.where(top == -jnp.inf, 0, top), backend=backend)
-    return jnp.where(edges.exists[:, None], jnp.exp(scores - shift), 0)
-
-
-def _divide(edges: Edges, powers: Array, total: Array, backend: str) -> Array:
-    return powers * spread_to_edges(edges, 1 / jnp.where(total == 0, 1, total), backend=backend)
-
-
 class _Softmax(Composite[_Operands]):
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         return [(operands.values.shape, operands.values.dtype)]
 
     def compose(self, operands: _Operands, **params: Any) -> list[Array]:
-        edges, scores, _ = operands
-        powers = _powers(edges, scores, reduce_edges(edges, scores, reduce="max", **params), **params)
-        return [_divide(edges, powers, reduce_edges(edges, powers, **params), **params)]
+        return list(self.run(Differentiable(params["backend"]), operands))
 
-    def run(self, kernels: Backend, operands: _Operands, **params: Any) -> Sequence[Array]:
-        edges, scores, tangent = operands
-        if edges.by_destination is not None and isinstance(kernels, FusesSoftmax):
-            return [kernels.softmax(*operands)]
-        if edges.by_destination is not None and isinstance(kernels, FusesSoftmaxTotals) and tangent is None:
-            top, total = kernels.softmax_totals(edges, scores)
-            return [_divide(edges, _powers(edges, scores, top, **params), total, **params)]
-        return self.compose(operands, **params)
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
+        return [backend.softmax(operands.edges, operands.values)]
 
     def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
         edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
@@ -61,11 +43,8 @@ class _Softmax(Composite[_Operands]):
 class _Derivative(_Softmax):
     """Linear in the tangent, and its own transpose, since a softmax's Jacobian is symmetric."""
 
-    def compose(self, operands: _Operands, **params: Any) -> list[Array]:
-        edges, out, tangent = operands
-        tangent = jnp.where(edges.exists[:, None], tangent, 0)
-        expected = spread_to_edges(edges, reduce_edges(edges, out * tangent, **params), **params)
-        return [out * (tangent - expected)]
+    def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
+        return [backend.softmax_derivative(*operands)]
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
         return [(operands.tangent, self.bind(operands._replace(tangent=cotangents[0]), **params)[0])]

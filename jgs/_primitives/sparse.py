@@ -6,66 +6,52 @@ Leaving out `x` makes them a segment reduction and a gather. A max or a min is d
 form limited to its `Winners`.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jgs._backends.protocol import Backend
+from jgs._backends.base import Backend
 from jgs._dtypes import accumulator
 from jgs._primitives import folding
-from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_degenerate, is_linear
+from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear
+from jgs._reductions import Reduce, finish
 from jgs._sharding import combine
-from jgs._sharding.mesh import reshape
-from jgs._structure import Edges, Reduce, Winners
+from jgs._structure import Edges, Winners
 
 
-def aggregate(
-    edges: Edges,
-    x: Array | None,
-    weight: Array | None,
-    winners: Winners | None = None,
-    *,
-    reduce: Reduce = "sum",
-    empty_value: float = 0,
-    dtype: DTypeLike,
-    backend: str,
-) -> Array:
-    """See `Backend.aggregate`."""
-    params = {"reduce": reduce, "empty_value": empty_value, "dtype": np.dtype(dtype)}
+@dataclasses.dataclass(frozen=True)
+class Differentiable(Backend):
+    """A back end whose two kernels are the primitives, which run on the back end called `name`.
 
-    def kernel(*operands: Any, **params: Any) -> list[Array]:
-        defaults = {"reduce": "sum", "empty_value": 0, "count_ties": False, "backend": backend}
-        return _aggregate.bind(_Spmm(*operands), **defaults | params)
+    All that `Backend` composes from the two kernels thereby works under every transform.
+    """
 
-    if edges.split_over:
-        return combine.aggregate(kernel, edges, x, weight, **params)  # type: ignore[arg-type]
-    return kernel(edges, x, weight, winners, **params)[0]
+    name: str
 
+    def aggregate(
+        self,
+        edges: Edges,
+        x: Array | None,
+        weight: Array | None,
+        winners: Winners | None = None,
+        **options: Any,
+    ) -> list[Array]:
+        options = {"reduce": "sum", "empty_value": 0, **options, "dtype": np.dtype(options["dtype"])}
+        if edges.split_over:
+            return [combine.aggregate(self.aggregate, edges, x, weight, **options)]
+        operands = _Spmm(edges, x, weight, winners)
+        return _aggregate.bind(operands, **{"count_ties": False} | options, backend=self.name)
 
-def edge_dot(
-    edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: DTypeLike, backend: str
-) -> Array:
-    """See `Backend.edge_dot`."""
-    if edges.split_over:
-        edges, a, b = combine.local(edges), combine.widen(a), combine.widen(b)
-    [out] = _edge_dot.bind(_Sddmm(edges, a, b, winners), dtype=np.dtype(dtype), backend=backend)
-    return out
-
-
-def reduce_edges(edges: Edges, data: Array, *, reduce: Reduce = "sum", backend: str) -> Array:
-    """`[E, H]` to `[destinations, H]`."""
-    return aggregate(edges, None, data, reduce=reduce, dtype=data.dtype, backend=backend)[..., 0]
-
-
-def spread_to_edges(edges: Edges, rows: Array, *, backend: str) -> Array:
-    """`[destinations, ...]` to `[E, ...]`, with zeros for padding."""
-    flat = reshape(rows, len(rows), int(np.prod(rows.shape[1:])), 1)
-    spread = edge_dot(edges, None, flat, dtype=rows.dtype, backend=backend)
-    return reshape(spread, edges.num_edges, *rows.shape[1:])
+    def edge_dot(
+        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
+    ) -> Array:
+        if edges.split_over:
+            edges, a, b = combine.local(edges), combine.widen(a), combine.widen(b)
+        return _edge_dot.bind(_Sddmm(edges, a, b, winners), dtype=np.dtype(dtype), backend=self.name)[0]
 
 
 class _Spmm(NamedTuple):
@@ -82,7 +68,7 @@ class _Sddmm(NamedTuple):
     winners: Winners | None
 
 
-def product_rule(
+def _product_rule(
     product: Callable[..., Array], primals: tuple[Any, Any], tangents: tuple[Any, Any], dtype: np.dtype
 ) -> Array | None:
     """The tangent of a bilinear `product(left, right, dtype)`, rounded once."""
@@ -93,13 +79,13 @@ def product_rule(
     return (product(*terms[0], accumulator(dtype)) + product(*terms[1], accumulator(dtype))).astype(dtype)
 
 
-def cotangent_of_sum(edges: Edges, cotangent: Array, reduce: Reduce) -> Array:
+def _cotangent_of_sum(edges: Edges, cotangent: Array, reduce: Reduce) -> Array:
     """The cotangent of the sum behind a sum or a mean."""
     if reduce == "sum":
         return cotangent
-    wide = accumulator(cotangent.dtype)
-    count = jnp.where(edges.in_degree < 0, jnp.nan, jnp.maximum(edges.in_degree, 1).astype(wide))
-    return cotangent.astype(wide) / count[:, None, None]
+    degree = edges.in_degree[:, None, None]
+    share = finish(reduce, cotangent.astype(accumulator(cotangent.dtype)), degree, 0)
+    return jnp.where(degree < 0, jnp.nan, share) if edges.promised else share
 
 
 def _flip(winners: Winners | None) -> Winners | None:
@@ -112,32 +98,33 @@ class _Aggregate(TreePrimitive[_Spmm]):
         shape = (edges.num_destinations, *((weight.shape[1], 1) if x is None else x.shape[1:]))
         return [(shape, params["dtype"])] + [(shape, accumulator(params["dtype"]))] * params["count_ties"]
 
-    def run(self, kernels: Backend, operands: _Spmm, **params: Any) -> Sequence[Array]:
-        if is_degenerate(operands):
-            shapes = self.shapes(operands, **params)
-            return [jnp.full(shape, np.asarray(params["empty_value"], dtype)) for shape, dtype in shapes]
+    def run(self, backend: Backend, operands: _Spmm, /, **params: Any) -> Sequence[Array]:
         del params["backend"]
-        out, ties = kernels.aggregate(*operands, **params)
-        return [out] if ties is None else [out, ties]
+        return backend.aggregate(*operands, **params)
+
+    def run_empty(self, operands: _Spmm, **params: Any) -> Sequence[Array]:
+        shapes = self.shapes(operands, **params)
+        return [jnp.full(shape, np.asarray(params["empty_value"], dtype)) for shape, dtype in shapes]
 
     def jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[Sequence[Array], Sequence[Any]]:
         if params["reduce"] in ("max", "min"):
             return self._extremum_jvp(operands, tangents, **params)
         edges, x, weight, winners = operands
         moving = tangents.x, tangents.weight
-        if edges.by_source and not winners and all(t is not None for t in moving) and x.shape[2] > 1:
-            from jgs._primitives import weighted  # which is built on this module
-
+        if edges.reverse_ordering and not winners and all(t is not None for t in moving) and x.shape[2] > 1:
             options = {name: params[name] for name in ("reduce", "dtype", "backend")}
-            return self.bind(operands, **params), [weighted.tangent(edges, x, weight, moving, **options)]
+            return self.bind(operands, **params), _weighted_tangent.bind(
+                _Weighted(edges, x, weight, moving), **options
+            )
 
         def product(x: Any, weight: Any, dtype: np.dtype) -> Array:
             return self.bind(operands._replace(x=x, weight=weight), **params | {"dtype": dtype})[0]
 
-        tangent = product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
+        tangent = _product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
         return self.bind(operands, **params), [tangent]
 
     def _extremum_jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[list[Array], list[Any]]:
+        """A max equals the mean of the terms that attain it, so its tangent is the mean of their tangents."""
         edges, x, weight, _ = operands
         dtype, wide = params["dtype"], accumulator(params["dtype"])
         # Winners are found by equality, so a product must not be rounded before that.
@@ -146,13 +133,13 @@ class _Aggregate(TreePrimitive[_Spmm]):
         winners = lax.stop_gradient(Winners(x, weight, best))
 
         def product(x: Any, weight: Any, dtype: np.dtype) -> Array:
-            return aggregate(edges, x, weight, winners, dtype=dtype, backend=params["backend"])
+            return Differentiable(params["backend"]).aggregate(edges, x, weight, winners, dtype=dtype)[0]
 
         weight_tangent = tangents.weight
         if weight_tangent is not None and edges.promised:
             # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
             weight_tangent *= jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, 1).astype(weight_tangent.dtype)
-        total = product_rule(product, (x, weight), (tangents.x, weight_tangent), wide)
+        total = _product_rule(product, (x, weight), (tangents.x, weight_tangent), wide)
         tangent = None if total is None else (total / jnp.where(ties > 1, ties, 1)).astype(dtype)
         count = 1 + params["count_ties"]
         return [best.astype(dtype), ties][:count], [tangent, None][:count]
@@ -163,11 +150,14 @@ class _Aggregate(TreePrimitive[_Spmm]):
             raise ValueError(
                 "Only a sum or a mean can be transposed, in x or in edge_weight but not in both."
             )
-        cotangent, backend = cotangent_of_sum(edges, cotangents[0], params["reduce"]), params["backend"]
+        cotangent, backend = (
+            _cotangent_of_sum(edges, cotangents[0], params["reduce"]),
+            Differentiable(params["backend"]),
+        )
         if is_linear(x):
-            of_x = aggregate(edges.T, cotangent, weight, _flip(winners), dtype=x.aval.dtype, backend=backend)
+            [of_x] = backend.aggregate(edges.T, cotangent, weight, _flip(winners), dtype=x.aval.dtype)
             return [(x, of_x)]
-        return [(weight, edge_dot(edges, x, cotangent, winners, dtype=weight.aval.dtype, backend=backend))]
+        return [(weight, backend.edge_dot(edges, x, cotangent, winners, dtype=weight.aval.dtype))]
 
     def batch(self, operands: _Spmm, size: int, batched: _Spmm, **params: Any) -> Sequence[Array]:
         edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
@@ -193,16 +183,14 @@ class _EdgeDot(TreePrimitive[_Sddmm]):
     def shapes(self, operands: _Sddmm, **params: Any) -> Shapes:
         return [((operands.edges.num_edges, operands.b.shape[1]), params["dtype"])]
 
-    def run(self, kernels: Backend, operands: _Sddmm, **params: Any) -> Sequence[Array]:
-        if is_degenerate(operands):
-            return [jnp.zeros(*self.shapes(operands, **params)[0])]
-        return [kernels.edge_dot(*operands, dtype=params["dtype"])]
+    def run(self, backend: Backend, operands: _Sddmm, /, **params: Any) -> Sequence[Array]:
+        return [backend.edge_dot(*operands, dtype=params["dtype"])]
 
     def jvp(self, operands: _Sddmm, tangents: _Sddmm, **params: Any) -> tuple[Sequence[Array], Sequence[Any]]:
         def product(a: Any, b: Any, dtype: np.dtype) -> Array:
             return self.bind(operands._replace(a=a, b=b), **params | {"dtype": dtype})[0]
 
-        tangent = product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
+        tangent = _product_rule(product, operands[1:3], tangents[1:3], params["dtype"])
         return self.bind(operands, **params), [tangent]
 
     def transpose(self, cotangents: Sequence[Array], operands: _Sddmm, **params: Any) -> Cotangents:
@@ -211,9 +199,10 @@ class _EdgeDot(TreePrimitive[_Sddmm]):
             raise ValueError("edge_dot can be transposed in a or in b, but not in both.")
         if is_linear(a):
             edges, a, b, winners = edges.T, b, a, _flip(winners)
-        return [
-            (b, aggregate(edges, a, cotangents[0], winners, dtype=b.aval.dtype, backend=params["backend"]))
-        ]
+        [of_b] = Differentiable(params["backend"]).aggregate(
+            edges, a, cotangents[0], winners, dtype=b.aval.dtype
+        )
+        return [(b, of_b)]
 
     def batch(self, operands: _Sddmm, size: int, batched: _Sddmm, **params: Any) -> Sequence[Array]:
         edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
@@ -221,5 +210,48 @@ class _EdgeDot(TreePrimitive[_Sddmm]):
         return [folding.unfold(out, size, axis, (operands.edges.num_edges, operands.b.shape[-2])[axis])]
 
 
+class _Weighted(NamedTuple):
+    edges: Edges
+    x: Any
+    weight: Any
+    linear: Any  # The tangents of `x` and `weight`, or the cotangent of their sum.
+
+
+class _WeightedTangent(Composite[_Weighted]):
+    """Both terms of the product rule, bound together so that their transposes can share one pass."""
+
+    def shapes(self, operands: _Weighted, **params: Any) -> Shapes:
+        return [((operands.edges.num_destinations, *operands.x.shape[1:]), params["dtype"])]
+
+    def compose(self, operands: _Weighted, **params: Any) -> list[Any]:
+        edges, x, weight, tangents = operands
+        backend = Differentiable(params["backend"])
+
+        def product(x: Array, weight: Array, dtype: np.dtype) -> Array:
+            return backend.aggregate(edges, x, weight, reduce=params["reduce"], dtype=dtype)[0]
+
+        return [_product_rule(product, (x, weight), tangents, params["dtype"])]
+
+    def transpose(self, cotangents: Sequence[Array], operands: _Weighted, **params: Any) -> Cotangents:
+        if not all(map(is_linear, operands.linear)):
+            return super().transpose(cotangents, operands, **params)
+        cotangent = _cotangent_of_sum(operands.edges, cotangents[0], params["reduce"])
+        gradients = _weighted_gradients.bind(operands._replace(linear=cotangent), backend=params["backend"])
+        return list(zip(operands.linear, gradients, strict=True))
+
+
+class _WeightedGradients(Composite[_Weighted]):
+    def shapes(self, operands: _Weighted, **params: Any) -> Shapes:
+        return [(array.shape, array.dtype) for array in (operands.x, operands.weight)]
+
+    def compose(self, operands: _Weighted, **params: Any) -> list[Array]:
+        return Differentiable(params["backend"]).weighted_gradients(*operands)
+
+    def run(self, backend: Backend, operands: _Weighted, /, **params: Any) -> Sequence[Array]:
+        return backend.weighted_gradients(*operands)
+
+
+_weighted_tangent = _WeightedTangent("jgs_weighted_tangent")
+_weighted_gradients = _WeightedGradients("jgs_weighted_gradients")
 _aggregate = _Aggregate("jgs_aggregate")
 _edge_dot = _EdgeDot("jgs_edge_dot")

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._dtypes import accumulator, identity, is_float
+from jgs._dtypes import accumulator, is_float
+from jgs._reductions import Reduce, finish, identity
 from jgs._sharding import mesh
-from jgs._structure import Edges, Ordering, Reduce, Winners
+from jgs._structure import Edges, Ordering, Winners
 
 
 def local(edges: Edges) -> Edges:
@@ -63,10 +64,8 @@ def aggregate(
     def total(weight: Array | None, winners: Winners | None = None) -> Array:
         return lax.psum(kernel(local(edges), x, weight, winners, dtype=wide)[0], axes)
 
-    if reduce == "sum":
-        return total(weight).astype(dtype)
-    if reduce == "mean":
-        return (total(weight) / jnp.maximum(degree, 1).astype(wide)).astype(dtype)
+    if reduce in ("sum", "mean"):
+        return finish(reduce, total(weight), degree, 0).astype(dtype)
 
     fixed = lax.stop_gradient((x, weight))
     neutral = identity(reduce, wide)
@@ -89,7 +88,7 @@ def aggregate(
             # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
             weight = weight * jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, 1).astype(wide)
         best = _with_derivatives_of(best, total(weight, Winners(*fixed, best)) / jnp.maximum(ties, 1))
-    return jnp.where(degree == 0, np.asarray(empty_value, wide), best).astype(dtype)
+    return finish(reduce, best, degree, np.asarray(empty_value, wide)).astype(dtype)
 
 
 @jax.custom_jvp
@@ -105,7 +104,7 @@ def keep_loops_once(edges: Edges) -> Edges:
     """Every device has appended a loop for each node. Makes padding of all but the first device's."""
     if not edges.split_over:
         return edges
-    assert edges.senders is not None and edges.out_degree is not None
+    assert edges.sources is not None and edges.out_degree is not None
     is_copy = lax.axis_index(edges.split_over) > 0
     first_loop = edges.num_edges - edges.num_destinations
     dropped = is_copy & (lax.iota(jnp.int32, edges.num_edges) >= first_loop)
@@ -113,9 +112,9 @@ def keep_loops_once(edges: Edges) -> Edges:
     def drop(ordering: Ordering | None) -> Ordering | None:
         if ordering is None:
             return None
-        assert ordering.edge is not None and ordering.column is not None
+        assert ordering.edge is not None and ordering.source is not None
         return ordering._replace(
-            column=jnp.where(is_copy & (ordering.edge >= first_loop), -1, ordering.column)
+            source=jnp.where(is_copy & (ordering.edge >= first_loop), -1, ordering.source)
         )
 
     def recount(degree: Array) -> Array:
@@ -123,10 +122,10 @@ def keep_loops_once(edges: Edges) -> Edges:
 
     return dataclasses.replace(
         edges,
-        senders=jnp.where(dropped, -1, edges.senders),
-        receivers=jnp.where(dropped, -1, edges.receivers),
+        sources=jnp.where(dropped, -1, edges.sources),
+        destinations=jnp.where(dropped, -1, edges.destinations),
         in_degree=recount(edges.in_degree),
         out_degree=recount(edges.out_degree),
-        by_destination=drop(edges.by_destination),
-        by_source=drop(edges.by_source),
+        ordering=drop(edges.ordering),
+        reverse_ordering=drop(edges.reverse_ordering),
     )

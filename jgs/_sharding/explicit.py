@@ -12,15 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs import _edges
 from jgs._dtypes import accumulator, is_float
-from jgs._edges import RawEdges
 from jgs._sharding import combine, mesh
 from jgs._sharding.layouts import EDGES, NODES, Layout, Names
 from jgs._sharding.mesh import Axes
-from jgs._structure import Edges
+from jgs._structure import Edges, RawEdges
 
 AnyEdges = RawEdges | Edges
+
+
+def is_split(edges: AnyEdges, arrays: Sequence[Any]) -> bool:
+    return bool(edge_axes(edges)) or mesh.is_split(arrays)
 
 
 def call(
@@ -30,9 +32,7 @@ def call(
     arrays: Sequence[Any],
     options: dict[str, Any],
 ) -> Array:
-    """`function(edges, *arrays, **options)` with the edges sorted, on each device's part of the operands."""
-    if not edge_axes(edges) and not mesh.is_split(arrays):
-        return function(build_local(edges, ()), *arrays, **options)
+    """Calls `function(edges, *arrays, **options)` on each device's part of the operands."""
     names, result, adjust = layout(*arrays, **options)
     leaves, tree = jax.tree.flatten(arrays)
     split = _agree(edges, leaves, names)
@@ -44,7 +44,7 @@ def call(
         leaves = [combine.widen(leaf) for leaf in leaves]
         options["dtype"] = accumulator(options["dtype"])
 
-    def run(edges: Edges, *local: Array) -> Array:
+    def run(edges: AnyEdges, *local: Array) -> Array:
         out = lax.psum(function(edges, *jax.tree.unflatten(tree, local), **options), summed)
         return out if dtype is None else out.astype(dtype)
 
@@ -52,21 +52,10 @@ def call(
     return per_shard(run, edges, split.get(EDGES, ()), leaves, specs, out_spec)
 
 
-def build(edges: RawEdges) -> Edges:
-    """Sorts edges. Split ones stay where they are."""
+def on_each_device(function: Callable[[Any], Edges], edges: AnyEdges) -> Edges:
+    """Applies `function` to the edges of each device, and leaves the results split as they were."""
     axes = edge_axes(edges)
-    return per_shard(lambda built: built, edges, axes, [], [], jax.P(axes)) if axes else _edges.build(edges)
-
-
-def with_self_loops(edges: Edges) -> Edges:
-    """Each device appends N edges to its own. They are the loops on the first, and padding on the others."""
-
-    def append(edges: Edges) -> Edges:
-        looped = _edges.with_self_loops(edges)
-        return combine.keep_loops_once(dataclasses.replace(looped, split_over=edges.split_over))
-
-    axes = edge_axes(edges)
-    return per_shard(append, edges, axes, [], [], jax.P(axes)) if axes else append(build_local(edges, ()))
+    return per_shard(function, edges, axes, [], [], jax.P(axes)) if axes else function(edges)
 
 
 def append_rows(edges: Edges, old: Array, new: Array, padding: int) -> Array:
@@ -102,34 +91,15 @@ def per_shard(
     in_specs: Sequence[Any],
     out_specs: Any,
 ) -> Any:
-    """Maps `function(edges, *arrays)` over the mesh, with the edges split over `axes` and sorted."""
-    if isinstance(edges, Edges) and axes and not edge_axes(edges):
-        # Only other operands are split by edge, and an ordering of all edges is of no use for a part.
-        ends = (edges.senders, edges.receivers)
-        whole, ordered = edges, edges.by_destination is not None
-        edges = RawEdges(ends, whole.num_sources, whole.num_destinations, False, ordered)
-        split_over = whole.split_over + axes
-    else:
-        split_over = axes
-    specs = jax.tree.map(lambda leaf: mesh.spec([()] * (leaf.ndim - 1) + [axes]), edges)
-    return mesh.per_shard(
-        lambda edges, *local: function(build_local(edges, split_over), *local),
-        (edges, *arrays),
-        (specs, *in_specs),
-        out_specs,
-    )
-
-
-def build_local(edges: AnyEdges, split_over: Axes) -> Edges:
-    """Sorts one device's edges, unless they are sorted. Then it checks that they are one device's."""
+    """Maps `function(edges, *arrays)` over the mesh, with the edges split over `axes`."""
     if isinstance(edges, RawEdges):
-        return dataclasses.replace(_edges.build(edges), split_over=split_over)
-    if len(edges.in_degree) != edges.num_destinations:
-        raise ValueError(
-            "The Graph is not split between devices as it was when it was sorted, so its orderings are void. "
-            "Split edge_index instead and call jgs.prepare on that, with axis_name inside shard_map."
-        )
-    return edges
+        edges = dataclasses.replace(edges, split_over=axes)
+    elif axes and not edge_axes(edges):
+        # Only other operands are split by edge, and an ordering of all edges is of no use for a part.
+        ends, counts = (edges.sources, edges.destinations), (edges.num_sources, edges.num_destinations)
+        edges = RawEdges(ends, *counts, False, edges.ordering is not None, split_over=edges.split_over + axes)
+    specs = jax.tree.map(lambda leaf: mesh.spec([()] * (leaf.ndim - 1) + [axes]), edges)
+    return mesh.per_shard(function, (edges, *arrays), (specs, *in_specs), out_specs)
 
 
 def edge_axes(edges: AnyEdges) -> Axes:

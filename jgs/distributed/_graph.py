@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jgs import _backends, _indices
+from jgs import _backends
 from jgs._graph import Graph, Partitioned
+from jgs._graph.indices import as_count
 from jgs._ops import arguments
 from jgs._ops.message_passing import gather_segment_reduce
 from jgs._ops.segments import gather
@@ -125,12 +126,12 @@ class PartitionedGraph(Partitioned):
     def _gather_segment_reduce(
         self, x: Any, reduce: str, weight: Any, num_segments: int | None, empty_value: float, backend: str
     ) -> Array:
-        _backends.check_name(backend, atomic=self._local.by_destination is None)
+        _backends.check_name(backend, atomic=self._local.ordering is None)
         x = arguments.as_data(x, "x")
         weight = None if weight is None else arguments.as_data(weight, "edge_weight")
         if weight is not None:
             arguments.check_weight(weight, x.shape, len(weight))
-        if num_segments is not None and _indices.as_count(num_segments, "num_segments") != len(x):
+        if num_segments is not None and as_count(num_segments, "num_segments") != len(x):
             raise ValueError(
                 f"num_segments is {num_segments}, but x has {len(x)} rows on a {self}. Leave it out."
             )
@@ -151,7 +152,7 @@ class PartitionedGraph(Partitioned):
 
     def _unordered(self) -> PartitionedGraph:
         """Without orderings, so that aggregations scatter."""
-        local = dataclasses.replace(self._local, by_destination=None, by_source=None)
+        local = dataclasses.replace(self._local, ordering=None, reverse_ordering=None)
         return dataclasses.replace(self, _local=local)
 
 

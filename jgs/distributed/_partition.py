@@ -11,11 +11,11 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
 
-from jgs import _edges, _indices
-from jgs._edges import RawEdges
 from jgs._graph import EdgeIndex, Graph
+from jgs._graph.build import build
+from jgs._graph.indices import as_count, as_ends, as_indices, is_concrete, narrow
 from jgs._sharding.mesh import Axes, as_axes, per_shard
-from jgs._structure import Edges
+from jgs._structure import Edges, RawEdges
 from jgs.distributed._graph import PartitionedGraph
 from jgs.distributed._plan import Plan
 
@@ -46,7 +46,7 @@ def partition(
     >>> graph.unshard_nodes(jgs.gather_segment_reduce(x, graph)).tolist()
     [6.0, 1.0, 0.0]
     """
-    num_nodes = _indices.as_count(num_nodes, "num_nodes")
+    num_nodes = as_count(num_nodes, "num_nodes")
     axes = _read_axes(mesh, axis_name)
     num_shards = int(np.prod([mesh.shape[axis] for axis in axes]))
     owners = None if assignment is None else _read_assignment(assignment, num_nodes, num_shards)
@@ -89,7 +89,7 @@ def partition(
 @functools.partial(jax.jit, static_argnames="axes")
 def _sort(raw: RawEdges, axes: Axes) -> Edges:
     def sort(raw: RawEdges) -> Edges:
-        return _edges.build(dataclasses.replace(raw, prepared=True))
+        return build(dataclasses.replace(raw, prepared=True))
 
     specs = jax.tree.map(lambda ends: jax.P(*[None] * (ends.ndim - 1), axes), raw)
     return per_shard(sort, [raw], [specs], jax.P(axes))
@@ -109,16 +109,14 @@ def _read_ends(edge_index: EdgeIndex, num_nodes: int) -> tuple[np.ndarray, np.nd
         if (edge_index.num_sources, edge_index.num_destinations) != (num_nodes, num_nodes):
             raise ValueError(f"edge_index is a {edge_index}, but num_nodes is {num_nodes}. They must match.")
         edge_index = edge_index.senders, edge_index.receivers
-    ends = _indices.as_ends(edge_index)
+    ends = as_ends(edge_index)
     _check_readable(ends, "edge_index")
     senders, receivers = jax.device_get(ends)
-    return _indices.narrow(senders, num_nodes, "edge_index"), _indices.narrow(
-        receivers, num_nodes, "edge_index"
-    )
+    return narrow(senders, num_nodes, "edge_index"), narrow(receivers, num_nodes, "edge_index")
 
 
 def _read_assignment(assignment: ArrayLike, num_nodes: int, num_shards: int) -> np.ndarray:
-    owners = _indices.as_indices(assignment, "assignment")
+    owners = as_indices(assignment, "assignment")
     _check_readable(owners, "assignment")
     owners = np.asarray(owners)
     if owners.shape != (num_nodes,):
@@ -134,7 +132,7 @@ def _read_assignment(assignment: ArrayLike, num_nodes: int, num_shards: int) -> 
 
 
 def _check_readable(arrays: Any, name: str) -> None:
-    if not all(map(_indices.is_concrete, jax.tree.leaves(arrays))):
+    if not all(map(is_concrete, jax.tree.leaves(arrays))):
         raise TypeError(
             f"partition reads values, but {name} is traced or spread over processes. Call it outside jit, "
             "with the whole array in each process."

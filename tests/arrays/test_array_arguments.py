@@ -87,7 +87,7 @@ def test_auto_follows_its_table_on_a_gpu_and_is_xla_on_a_cpu(operation, function
         with warnings.catch_warnings(action="error"):
             on_cpu, on_gpu = (programs.lowered_text(function, X, platform=name) for name in ("cpu", "cuda"))
         assert not programs.count_kernels(on_cpu, "xla")
-        assert bool(programs.count_kernels(on_gpu, "pallas")) == bool(chosen)
+        assert bool(programs.kernel_names(on_gpu, "pallas")) == bool(chosen)
 
 
 @pytest.mark.parametrize(("side", "axis"), [(64, 1), (32, 0), (256, 0)])
@@ -98,7 +98,6 @@ def test_auto_takes_with_xla_where_no_kernel_measures_faster(side, axis, monkeyp
     assert not programs.count_kernels(text, "pallas")
 
 
-@programs.needs_pallas
 def test_the_kernels_refuse_more_places_than_they_can_number():
     def add(operand, indices):
         return jgs.scatter_add(operand, indices, 1, backend="pallas_interpret")

@@ -14,7 +14,9 @@ from operations import OPERATIONS, assert_close, each_operation, expected_with_g
 
 import jgs
 from jgs import _backends
-from jgs._backends import cpu_library
+from jgs._backends.base import Backend
+from jgs._backends.cpu import library as cpu_library
+from jgs._backends.xla import Xla
 
 GRAPH = sample_graphs.small()
 CUT = sample_graphs.with_rows([0, 700, 3, 65, 0, 1], size=(7, 6, 801))
@@ -29,11 +31,12 @@ def lower_sum(backend, platform=None):
 def test_the_named_back_end_runs(op, backend):
     arrays, cotangent = op.draw(GRAPH)
     text = programs.lowered_text(with_gradients(op.bind(GRAPH, backend)), arrays, GRAPH.index, cotangent)
-    programs.assert_ran(text, backend)
+    programs.assert_ran_only(text, backend)
     if backend != "xla":
         assert backend == "pallas_interpret" or "stablehlo.scatter" not in text
-        if "attention" in op.function and backend != "triton":
-            assert ("jgs_cpu_attend_to_sources" if backend == "cpu" else "jgs_attention_backward") in text
+        if "attention" in op.function:
+            fused = "attend_to_sources" if backend == "cpu" else "attention_backward_sources"
+            assert fused in programs.kernel_names(text, backend)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +63,7 @@ def test_pallas_kernels_lower_for_cuda_without_a_gpu_or_a_warning(name, dtype, k
         text = programs.lowered_text(function, *arguments, platform="cuda")
     assert [str(warning.message) for warning in caught] == []
     programs.assert_ran(text, "pallas")
-    assert [kernel for kernel in kernels if f"jgs_{kernel}" not in text] == []
+    assert set(kernels) <= set(programs.kernel_names(text, "pallas"))
 
 
 @pytest.mark.parametrize(("platform", "chosen"), [("cpu", "cpu"), ("cuda", "pallas"), ("tpu", "xla")])
@@ -69,15 +72,36 @@ def test_auto_chooses_by_the_target_platform_in_silence(platform, chosen):
         programs.assert_ran(lower_sum("auto", platform), chosen)
 
 
+@each_operation("max-E softmax gat-all gatv2-all dot-all fused-sum-E")
+def test_a_back_end_of_two_kernels_has_every_operation(op, monkeypatch):
+    class Minimal(Backend):
+        aggregate, edge_dot = Xla.aggregate, Xla.edge_dot
+
+    monkeypatch.setattr(_backends, "select", lambda *arguments, **options: Minimal())
+    jax.clear_caches()
+    arrays, cotangent = op.draw(GRAPH)
+    function = jax.jit(with_gradients(op.bind(GRAPH, "auto")))
+    assert not programs.count_kernels(function.lower(arrays, GRAPH.index, cotangent).as_text(), "xla")
+    assert_close(
+        function(arrays, GRAPH.index, cotangent), expected_with_gradients(op, arrays, GRAPH, cotangent)
+    )
+    jax.clear_caches()
+
+
 def test_available_backends():
-    assert set(jgs.available_backends("cpu")) == {"xla", "cpu", *["pallas_interpret"] * programs.HAS_PALLAS}
+    assert set(jgs.available_backends("cpu")) == {"xla", "cpu", "pallas_interpret"}
     assert ("pallas" in jgs.available_backends("cuda")) == programs.HAS_PALLAS
     assert "cpu" not in jgs.available_backends("cuda")
     assert ("pallas" in jgs.available_backends()) == (programs.HAS_PALLAS and jax.default_backend() == "gpu")
 
 
 @pytest.mark.parametrize(
-    ("name", "platform", "reason"), [("pallas", "cpu", "needs an NVIDIA GPU"), ("cpu", "cuda", "CPU only")]
+    ("name", "platform", "reason"),
+    [
+        ("triton", "rocm", "needs an NVIDIA GPU"),
+        ("pallas", "cpu", "needs an NVIDIA GPU"),
+        ("cpu", "cuda", "CPU only"),
+    ],
 )
 def test_a_named_back_end_that_cannot_run_raises(name, platform, reason):
     with pytest.raises(RuntimeError, match=f"backend='{name}' cannot run on {platform}.*{reason}.*'auto'"):

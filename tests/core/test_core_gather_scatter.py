@@ -31,8 +31,6 @@ backend = scatter_backends.backend
 
 @each_operation(thorough="scatter-sum-EH scatter-max")
 def test_results_and_gradients_on_hubs(op, backend):
-    if scatter_backends.triton_is_interpreted():
-        pytest.skip("too many programs for Triton's interpreter")
     check_gradients(op, sample_graphs.large_family(backend), backend, slack=4)
 
 
@@ -90,7 +88,7 @@ def test_float64(op, backend):
 
 @each_operation(thorough="scatter-sum-E")
 def test_several_slabs_and_several_tiles_to_a_program(op, backend, monkeypatch):
-    monkeypatch.setattr("pallas_kernels.scatter_plan._MANY_TILES", 1)
+    monkeypatch.setattr("pallas_kernels.scatter.tiling._MANY_TILES", 1)
     check_gradients(op, {"small": sample_graphs.small(size=(7, 6, 70))}, backend, sizes={"H": 2, "D": 22})
 
 

@@ -9,9 +9,11 @@ from operations import assert_close
 
 import jgs
 from jgs import _backends
-from jgs._backends.gpu import runs_of, set_up_spmm
-from pallas_kernels.runs import HUB_PIECES
+from jgs._structure import Schedule
+from pallas_kernels import tiling
 
+HUB_PIECES = Schedule.HUB_PIECES
+csr_of = _backends.load("pallas_interpret").csr
 SIZE = (257, 257, 42_001)
 LIMIT = 24  # edges in a run, at that size
 GRAPHS = [
@@ -32,7 +34,7 @@ def test_runs_cover_each_row_once_and_in_order(form):
     @jax.jit
     def split(edge_index):
         edges = FORMS[form](edge_index)._edges
-        return edges.by_destination, runs_of(edges)
+        return edges.ordering, csr_of(edges).schedule
 
     for graph in GRAPHS:
         ordering, runs = jax.device_get(split(graph.index))
@@ -60,7 +62,7 @@ def test_runs_cover_each_row_once_and_in_order(form):
 
 
 def test_prepared_runs_come_longest_first():
-    runs = jax.jit(lambda edges: runs_of(jgs.prepare(edges, 257)._edges))(GRAPHS[0].index)
+    runs = jax.jit(lambda edges: csr_of(jgs.prepare(edges, 257)._edges).schedule)(GRAPHS[0].index)
     steps = -(-np.asarray(runs.count) // 4)
     assert steps[0] == LIMIT // 4 and (np.diff(steps) <= 0).all()
 
@@ -82,18 +84,16 @@ def test_programs_that_take_two_turns(backend):
     graph = sample_graphs.skewed(4, (50, 1_203, 10_001), hubs=(900,))
     x = np.random.default_rng(0).integers(-9, 9, (50, 160)).astype(np.float32)
     prepared = jgs.prepare(graph.index, (50, 1_203))
-    assert set_up_spmm(prepared._edges, x[:, None], None, None, count_ties=False).plan.turns == 2
+    assert tiling.for_spmm(csr_of(prepared._edges), 1, 160, 4, gathers=True, heavy=False).turns == 2
     expected = np.zeros((1_203, 160))
     np.add.at(expected, graph.receivers[graph.exists], x[graph.senders[graph.exists]])
     assert_array_equal(jgs.gather_segment_reduce(x, prepared, backend=backend), expected)
 
 
 def test_row_bounds(backend):
-    kernels = _backends.load(backend)
-    if not hasattr(kernels, "row_bounds"):
-        pytest.skip(f"backend={backend!r} has no kernel for row bounds")
     rows = np.sort(np.random.default_rng(0).integers(-1, 5_001, 9_000)).astype(np.int32)
     rows[:3], rows[-3:] = -1, 5_000
-    start, stop = jax.jit(kernels.row_bounds, static_argnums=1)(rows, 5_000)
+    with _backends.load(backend).while_lowering():
+        start, stop = jax.jit(_backends.load(backend).row_bounds, static_argnums=1)(rows, 5_000)
     assert_array_equal(start, np.searchsorted(rows, np.arange(5_000), "left"))
     assert_array_equal(stop, np.searchsorted(rows, np.arange(5_000), "right"))

@@ -158,7 +158,6 @@ def test_index_types(dtype):
         )
 
 
-@programs.needs_pallas
 def test_the_fused_product_uses_tf32_only_if_the_matmul_precision_allows():
     op = OPERATIONS["fused-sum"]
     arrays, _ = op.draw(SMALL, D=32, K=32)

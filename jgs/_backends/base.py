@@ -1,0 +1,230 @@
+"""What a back end is: forward kernels, as functions of JAX arrays.
+
+A back end must write two kernels, `aggregate` and `edge_dot`. Every other method has a default that is
+composed from those two or from plain JAX, and a back end overrides it where it has a faster kernel.
+
+The methods are called while a primitive is lowered, so they never meet a transform, and no size is zero.
+Operands are float16, bfloat16, float32, float64 or 32- or 64-bit integers. They may differ in type within a
+call, but share one accumulator type (`jgs._dtypes.accumulator`), in which all arithmetic is done.
+`jgs._structure` gives the shapes and the meaning of padding.
+"""
+
+import abc
+import contextlib
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgs._backends import along_axis
+from jgs._dtypes import accumulator
+from jgs._reductions import Reduce
+from jgs._sharding.mesh import reshape
+from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Score, Winners
+
+
+class Backend(abc.ABC):
+    def unavailable(self, platform: str) -> str | None:
+        """Why this cannot run on `platform` ("cpu", "cuda", ...), with the remedy; None if it can."""
+        return None
+
+    def while_lowering(self) -> contextlib.AbstractContextManager[Any]:
+        """A context that is held while the kernels are lowered."""
+        return contextlib.nullcontext()
+
+    # The two sparse products.
+
+    @abc.abstractmethod
+    def aggregate(
+        self,
+        edges: Edges,
+        x: Array | None,
+        weight: Array | None,
+        winners: Winners | None = None,
+        *,
+        dtype: np.dtype,
+        reduce: Reduce = "sum",
+        empty_value: float = 0,
+        count_ties: bool = False,
+    ) -> list[Array]:
+        """SpMM: reduces `x[source, h, d] * weight[edge, h]` to `[destinations, H, D]` of `dtype`.
+
+        A factor that is None is 1; without `x`, D is 1. A row without edges is `empty_value`. `winners`
+        comes with a floating-point sum only, and a mean is always of floats. With `count_ties`, for a
+        floating-point max or min, a second result counts in the accumulator's type the terms that equal
+        the first; its value is free for rows that are empty or NaN.
+        """
+
+    @abc.abstractmethod
+    def edge_dot(
+        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
+    ) -> Array:
+        """SDDMM: sums `a[source, h, d] * b[destination, h, d]` over d, to `[E, H]`; 0 for padding.
+
+        Without `a`, D is 1 and this gathers `b`.
+        """
+
+    def reduce_edges(self, edges: Edges, data: Array, reduce: Reduce = "sum") -> Array:
+        """Reduces `[E, ...]` to `[destinations, ...]`."""
+        flat = reshape(data, len(data), math.prod(data.shape[1:]))
+        [rows] = self.aggregate(edges, None, flat, reduce=reduce, dtype=data.dtype)
+        return reshape(rows, len(rows), *data.shape[1:])
+
+    def gather(self, edges: Edges, rows: Array, dtype: np.dtype | None = None) -> Array:
+        """Spreads `[destinations, ...]` to `[E, ...]`, with zeros for padding."""
+        flat = reshape(rows, len(rows), math.prod(rows.shape[1:]), 1)
+        spread = self.edge_dot(edges, None, flat, dtype=rows.dtype if dtype is None else dtype)
+        return reshape(spread, edges.num_edges, *rows.shape[1:])
+
+    def weighted_gradients(self, edges: Edges, x: Array, weight: Array, cotangent: Array) -> list[Array]:
+        """The gradients of a weighted sum in `x` and in `weight`, each of its operand's type."""
+        [of_x] = self.aggregate(edges.T, cotangent, weight, dtype=x.dtype)
+        return [of_x, self.edge_dot(edges, x, cotangent, dtype=weight.dtype)]
+
+    def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
+        """Whether this back end's own `aggregate_matmul` beats the default, judged by shapes and types."""
+        return False
+
+    def aggregate_matmul(
+        self,
+        edges: Edges,
+        x: Array,
+        weight: Array | None,
+        matrix: Array,
+        *,
+        reduce: Reduce,
+        precision: lax.Precision,
+    ) -> Array:
+        """Aggregates floating-point `x` `[sources, 1, D]` and multiplies by `matrix` `[D, K]`.
+
+        `weight` is `[E, 1]` and empty rows are 0. The result is `[destinations, K]`, of `x`'s type.
+        """
+        [rows] = self.aggregate(edges, x, weight, reduce=reduce, dtype=x.dtype)
+        return jnp.matmul(rows[:, 0], matrix, precision=precision)
+
+    # The softmax over each destination's edges, of `[E, H]` scores in an accumulator's type.
+
+    def softmax(self, edges: Edges, scores: Array) -> Array:
+        """Padding gets 0. So does a row of only -inf, and one with NaN or +inf gets NaN."""
+        top, total = self.softmax_totals(edges, scores)
+        return self._powers(edges, scores, top) * self.gather(edges, 1 / jnp.where(total == 0, 1, total))
+
+    def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
+        """Each destination's top score and its sum of `exp(score - top)`, which is 0 if the top is -inf."""
+        top = self.reduce_edges(edges, scores, "max")
+        return [top, self.reduce_edges(edges, self._powers(edges, scores, top))]
+
+    def _powers(self, edges: Edges, scores: Array, top: Array) -> Array:
+        shift = self.gather(edges, jnp.where(top == -jnp.inf, 0, top))
+        return jnp.where(edges.exists[:, None], jnp.exp(scores - shift), 0)
+
+    def softmax_derivative(self, edges: Edges, weights: Array, tangent: Array) -> Array:
+        """How the result of a softmax, `weights`, moves when its scores move by `tangent`."""
+        tangent = jnp.where(edges.exists[:, None], tangent, 0)
+        return weights * (tangent - self.gather(edges, self.reduce_edges(edges, weights * tangent)))
+
+    # Attention. `AttentionInputs` has the formulas.
+
+    def attend(self, edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Array, LogSumExp]:
+        """The result `[destinations, H, D]` in the accumulator's type, and what `attend_backward` needs.
+
+        A row with no edges, or only scores of -inf, gives 0. A score of NaN or +inf gives NaN.
+        """
+        wide = accumulator(inputs.key.dtype)
+        at_edge = self._at_edges(edges, inputs)
+        scores, messages = score(at_edge)
+        if score.kind == "dot" and inputs.features is None:  # This stores nothing of the size E x H x D.
+            products = self.edge_dot(edges, inputs.key, inputs.query, dtype=wide)[..., None]
+            scores = lax.psum(products * score.constant, score.width_over)
+            scores = scores if at_edge.bias is None else scores + at_edge.bias
+        weights = self.softmax(edges, scores[..., 0])
+        if at_edge.scale is not None:
+            weights *= at_edge.scale[..., 0]
+        if score.kind == "dot" and inputs.features is not None:
+            out = self.reduce_edges(edges, weights[..., None] * messages)
+        else:
+            [out] = self.aggregate(edges, inputs.messages, weights, dtype=wide)
+        unused = jnp.zeros((*out.shape[:2], 1), wide)
+        return out, LogSumExp(unused, unused)
+
+    def attend_backward(
+        self,
+        edges: Edges,
+        inputs: AttentionInputs,
+        out: Array,
+        lse: LogSumExp,
+        cotangent: Array,
+        score: Score,
+    ) -> AttentionInputs:
+        """The gradient of each input that is not None, in the accumulator's type; 0 for padding.
+
+        That of `att` is left as `[destinations, H, D]`, for the caller to sum.
+        """
+        at_edge = self._at_edges(edges, inputs)
+        if at_edge.att is not None:
+            at_edge = at_edge._replace(att=jnp.broadcast_to(at_edge.att, at_edge.query.shape))
+        (scores, messages), pull_back = jax.vjp(score, at_edge)
+        weights, upstream = self.softmax(edges, scores[..., 0])[..., None], self.gather(edges, cotangent)
+        agreement = (upstream * messages).sum(-1, keepdims=True)
+        scale = 1 if at_edge.scale is None else at_edge.scale
+        of_scores = self.softmax_derivative(edges, weights[..., 0], (agreement * scale)[..., 0])
+        [found] = pull_back((of_scores[..., None], weights * scale * upstream))
+        found = found._replace(scale=None if at_edge.scale is None else weights * agreement)
+        return AttentionInputs(
+            *jax.tree.map(functools.partial(self.reduce_edges, edges.T), found[:2]),
+            *jax.tree.map(functools.partial(self.reduce_edges, edges), found[2:4]),
+            *jax.tree.map(edges.without_padding, found[4:]),
+        )
+
+    def _at_edges(self, edges: Edges, inputs: AttentionInputs) -> AttentionInputs:
+        """The inputs with a row for each edge. An `att` of one row stays as it is."""
+        key, value, query, att, *per_edge = inputs
+        wide = accumulator(key.dtype)
+        return AttentionInputs(
+            self.gather(edges.T, key, wide),
+            None if value is None else self.gather(edges.T, value, wide),
+            self.gather(edges, query, wide),
+            None if att is None else att.astype(wide) if len(att) == 1 else self.gather(edges, att, wide),
+            *jax.tree.map(lambda array: edges.without_padding(array.astype(wide)), per_edge),
+        )
+
+    # Sorting. The leading axes of `[..., E]` hold a batch of edge lists.
+
+    def order(self, rows: Array, sources: Array | None, num_rows: int) -> Ordering:
+        """Stably sorts int32 edges by their row. Padding is -1 in both arrays, and goes last."""
+        # A radix sort makes a pass for each byte of the keys.
+        key_type = next(kind for kind in (np.uint8, np.uint16, np.int32) if num_rows <= np.iinfo(kind).max)
+        keys = jnp.where(rows < 0, num_rows, rows).astype(key_type)
+        places = lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
+        keys, edge = lax.sort((keys, places), num_keys=1, is_stable=True)
+        if sources is not None and sources.size:
+            sources = jnp.take_along_axis(sources, edge.astype(jnp.uint32), -1, mode="promise_in_bounds")
+        return Ordering(*self.row_bounds(keys, num_rows), keys.astype(jnp.int32), sources, edge)
+
+    def row_bounds(self, sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
+        """Where each row starts and stops among ascending rows, which may have padding on either side."""
+        if sorted_rows.ndim > 1:
+            return jax.vmap(lambda rows: Backend.row_bounds(self, rows, num_rows))(sorted_rows)
+        rows = jnp.arange(num_rows + 1, dtype=sorted_rows.dtype)
+        bounds = jnp.searchsorted(sorted_rows, rows, method="scan_unrolled").astype(jnp.int32)
+        return bounds[:-1], bounds[1:]
+
+    # The array functions. Operands have one rank and broadcast on the other axes, and negative indices wrap.
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        """`take_along_axis` for any type, with 0 where an index is out of range."""
+        return jnp.take_along_axis(x, indices, axis, mode="fill", fill_value=0)
+
+    def add(self, operand: Array, indices: Array, updates: Array, axis: int) -> Array:
+        """The transpose of `take`, added to `operand`."""
+        return along_axis.scatter(lax.scatter_add, operand, indices, updates, axis)
+
+    def last_writer(self, indices: Array, shape: tuple[int, ...], axis: int) -> Array:
+        """For each place in an array of `shape`, the last position along `axis` that names it, or -1."""
+        # Unlike an overwrite, an integer max has one result in any order.
+        positions = lax.broadcasted_iota(jnp.int32, indices.shape, axis)
+        return along_axis.scatter(lax.scatter_max, jnp.full(shape, -1, jnp.int32), indices, positions, axis)

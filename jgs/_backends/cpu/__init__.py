@@ -1,0 +1,1 @@
+"""The back end on the C++ kernels in `csrc/`."""

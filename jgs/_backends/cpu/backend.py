@@ -1,0 +1,166 @@
+"""`Backend` on the C++ kernels.
+
+Only the operand that an aggregation gathers is read in a half type; the others are converted here.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jgs._backends.base import Backend
+from jgs._backends.cpu import attention, library, order
+from jgs._backends.cpu.calls import call, cast, pad_last, row_operands
+from jgs._dtypes import accumulator
+from jgs._reductions import Reduce
+from jgs._structure import Edges, Winners
+
+# These two mirror csrc/problems.h.
+REDUCTIONS = ("sum", "mean", "max", "min")
+PANEL_WIDTH = 32
+
+# Fusing saves writing the aggregated rows and reading them back, which is slow once they outgrow the caches,
+_FUSED_MATMUL_LEAST_BYTES = 4 << 20
+# but reads the whole matrix for each tile of rows, which is fast only from the second-level cache.
+_FUSED_MATRIX_MOST_BYTES = 256 << 10
+
+
+class Cpu(Backend):
+    def unavailable(self, platform: str) -> str | None:
+        if platform != "cpu":
+            return f"The C++ kernels run on CPU only, not on {platform}. Use backend='auto'."
+        return library.problem()
+
+    def aggregate(
+        self,
+        edges: Edges,
+        x: Array | None,
+        weight: Array | None,
+        winners: Winners | None = None,
+        *,
+        dtype: np.dtype,
+        reduce: Reduce = "sum",
+        empty_value: float = 0,
+        count_ties: bool = False,
+    ) -> list[Array]:
+        heads, depth = _heads_and_depth(x, weight)
+        shape = (edges.num_destinations, heads, depth)
+        wide = accumulator(dtype)
+        out, ties = _aggregate(
+            edges,
+            x,
+            weight,
+            winners,
+            None,
+            [ShapeDtypeStruct(shape, dtype), ShapeDtypeStruct(shape, wide) if count_ties else None],
+            reduce,
+            empty_value,
+        )
+        return [out, ties] if count_ties else [out]
+
+    def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
+        wide = accumulator(x.dtype)
+        aggregated_bytes = edges.num_destinations * matrix.shape[0] * wide.itemsize
+        return (
+            aggregated_bytes >= _FUSED_MATMUL_LEAST_BYTES
+            and matrix.size * wide.itemsize <= _FUSED_MATRIX_MOST_BYTES
+        )
+
+    def aggregate_matmul(
+        self,
+        edges: Edges,
+        x: Array,
+        weight: Array | None,
+        matrix: Array,
+        *,
+        reduce: Reduce,
+        precision: lax.Precision,
+    ) -> Array:
+        """Every `precision` is the full one on CPU."""
+        wide = accumulator(x.dtype)
+        depth, width = matrix.shape
+        panels = pad_last(matrix.astype(wide), PANEL_WIDTH).reshape(depth, -1, PANEL_WIDTH).swapaxes(0, 1)
+        result = ShapeDtypeStruct((edges.num_destinations, width), wide)
+        out, _ = _aggregate(edges, x, weight, None, panels, [result, None], reduce, 0)
+        return out.astype(x.dtype)
+
+    def edge_dot(
+        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
+    ) -> Array:
+        mask_reads_sources = winners is not None and (winners.flipped or winners.x is not None)
+        if a is not None:
+            ends = edges.walk()
+        else:
+            ends = (edges.sources if mask_reads_sources else None, edges.destinations, None)
+        # A plain gather only copies, so it can do that in the result's type.
+        computed = np.dtype(dtype) if a is None and winners is None else accumulator(dtype)
+        _, heads, depth = b.shape
+        (out,) = call(
+            "edge_dot",
+            [ShapeDtypeStruct((edges.num_edges, heads), computed)],
+            [*ends, *cast(computed, a, b), *_winner_operands(winners, computed)],
+            num_sources=edges.num_sources,
+            num_destinations=edges.num_destinations,
+            heads=heads,
+            depth=depth,
+            flipped=winners is not None and winners.flipped,
+        )
+        return out.astype(dtype)
+
+    def softmax(self, edges: Edges, scores: Array) -> Array:
+        return attention.softmax(edges, scores, None)
+
+    def softmax_derivative(self, edges: Edges, weights: Array, tangent: Array) -> Array:
+        return attention.softmax(edges, weights, tangent)
+
+    attend = staticmethod(attention.attend)
+    attend_backward = staticmethod(attention.attend_backward)
+    row_bounds = staticmethod(order.row_bounds)
+    order = staticmethod(order.order)
+
+
+def _aggregate(
+    edges: Edges,
+    x: Array | None,
+    weight: Array | None,
+    winners: Winners | None,
+    panels: Array | None,
+    results: Sequence[Any],
+    reduce: Reduce,
+    empty_value: float,
+) -> list[Any]:
+    wide = accumulator(results[0].dtype)
+    heads, depth = _heads_and_depth(x, weight)
+    reads_edges = weight is not None or (winners is not None and winners.weight is not None)
+    if x is not None:
+        (weight,) = cast(wide, weight)
+    return call(
+        "aggregate",
+        results,
+        [
+            *row_operands(edges.ordering, reads_edges),
+            x,
+            weight,
+            *_winner_operands(winners, wide),
+            np.array([empty_value], wide),
+            panels,
+        ],
+        num_sources=edges.num_sources,
+        num_edges=edges.num_edges,
+        heads=heads,
+        depth=depth,
+        reduce=REDUCTIONS.index(reduce),
+        flipped=winners is not None and winners.flipped,
+    )
+
+
+def _heads_and_depth(x: Array | None, weight: Array | None) -> tuple[int, int]:
+    if x is not None:
+        return x.shape[1], x.shape[2]
+    assert weight is not None
+    return weight.shape[1], 1
+
+
+def _winner_operands(winners: Winners | None, dtype: np.dtype) -> list[Array | None]:
+    return [None] * 3 if winners is None else cast(dtype, winners.x, winners.weight, winners.best)

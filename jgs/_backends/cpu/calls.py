@@ -1,0 +1,50 @@
+"""Calls the C++ handlers, which take their operands in a fixed order and an empty array for an absent one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jgs._backends.cpu import library
+from jgs._structure import Ordering
+
+_ABSENT = np.zeros(0, np.int32)
+
+
+def call(
+    name: str,
+    results: Sequence[ShapeDtypeStruct | None],
+    operands: Sequence[Array | np.ndarray | None],
+    initial: Mapping[int, Array] | None = None,
+    **attributes: Any,
+) -> list[Any]:
+    """Calls a handler. None is an absent operand or result; `initial` gives results to update in place."""
+    library.load()
+    initial = initial or {}
+    aliases = {len(operands) + place: result for place, result in enumerate(initial)}
+    operands = [*operands, *initial.values()]
+    absent = ShapeDtypeStruct(_ABSENT.shape, _ABSENT.dtype)
+    handler = jax.ffi.ffi_call(
+        f"jgs_cpu_{name}",
+        [absent if result is None else result for result in results],
+        input_output_aliases=aliases,
+    )
+    outputs = handler(*(_ABSENT if operand is None else operand for operand in operands), **attributes)
+    return [None if result is None else output for result, output in zip(results, outputs, strict=True)]
+
+
+def row_operands(ordering: Ordering | None, reads_edges: bool) -> list[Array | None]:
+    assert ordering is not None
+    return [ordering.start, ordering.stop, ordering.source, ordering.edge if reads_edges else None]
+
+
+def cast(dtype: np.dtype, *arrays: Array | None) -> list[Array | None]:
+    return [None if array is None else array.astype(dtype) for array in arrays]
+
+
+def pad_last(array: Array, multiple: int) -> Array:
+    missing = -array.shape[-1] % multiple
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array

@@ -1,0 +1,115 @@
+"""Finds the compiled CPU kernels, checks that they fit this jaxlib, and registers them with XLA."""
+
+import ctypes
+import importlib.metadata
+import os
+import threading
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+from jgs._backends.requirements import release
+
+FILE_NAME = "libjgs_cpu.so"
+ABI_VERSION = 2  # jgs_abi_version in csrc/library.cc
+TARGETS = (
+    "jgs_cpu_aggregate",
+    "jgs_cpu_edge_dot",
+    "jgs_cpu_attend",
+    "jgs_cpu_attend_to_destinations",
+    "jgs_cpu_attend_to_sources",
+    "jgs_cpu_softmax",
+    "jgs_cpu_bucket_count",
+    "jgs_cpu_bucket_fill",
+    "jgs_cpu_order",
+    "jgs_cpu_row_bounds",
+)
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+_REINSTALL = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in a checkout of jgs"
+_lock = threading.Lock()
+_outcome: ctypes.CDLL | str | None = None
+
+
+class _Unusable(Exception):
+    """Carries the reason why the library cannot be used, with the remedy."""
+
+
+def problem() -> str | None:
+    """Why the kernels cannot run, with the remedy; None once they are registered."""
+    outcome = _load_once()
+    return outcome if isinstance(outcome, str) else None
+
+
+def load() -> ctypes.CDLL:
+    """The library, with its handlers registered."""
+    outcome = _load_once()
+    if isinstance(outcome, str):
+        raise RuntimeError(outcome)
+    return outcome
+
+
+def instruction_set() -> str:
+    """Which of `INSTRUCTION_SETS` the kernels use: the best on this machine, up to `JGS_CPU_ISA`."""
+    return _text(load(), "jgs_instruction_set")
+
+
+def _load_once() -> ctypes.CDLL | str:
+    global _outcome
+    with _lock:
+        if _outcome is None:
+            try:
+                library = _open(_find())
+            except _Unusable as reason:
+                _outcome = str(reason)
+            else:
+                for target in TARGETS:
+                    handler = jax.ffi.pycapsule(getattr(library, target))
+                    jax.ffi.register_ffi_target(target, handler, platform="cpu")
+                _outcome = library
+        return _outcome
+
+
+def _find() -> Path:
+    if override := os.environ.get("JGS_CPU_LIBRARY"):
+        if not Path(override).is_file():
+            raise _Unusable(f"JGS_CPU_LIBRARY is {override!r}, which is not a file. Correct it or unset it.")
+        return Path(override).resolve()
+    # In an editable install, or when a checkout shadows an install, the library is not beside this file.
+    candidates = [Path(__file__).parents[2] / FILE_NAME]
+    for distribution in importlib.metadata.distributions(name="jgs"):
+        candidates.append(Path(str(distribution.locate_file(f"jgs/{FILE_NAME}"))))
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate.resolve()
+    raise _Unusable(
+        "The C++ kernels were not built: jgs was installed without a working C++ compiler, or is run from a "
+        f"checkout that was never installed. On Linux or macOS, install GCC or Clang and {_REINSTALL}."
+    )
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    if (cap := os.environ.get("JGS_CPU_ISA")) and cap not in INSTRUCTION_SETS:
+        raise _Unusable(f"JGS_CPU_ISA is {cap!r}. Set it to one of {INSTRUCTION_SETS}, or unset it.")
+    try:
+        library = ctypes.CDLL(str(path))
+        abi_version = library.jgs_abi_version()
+    except (OSError, AttributeError) as error:
+        raise _Unusable(f"{path} cannot be loaded ({error}). To rebuild it, {_REINSTALL}.") from error
+    if abi_version != ABI_VERSION:
+        raise _Unusable(f"{path} was built for another version of jgs. To rebuild it, {_REINSTALL}.")
+    # Registering a handler that was built on newer headers would stop JAX's whole CPU back end.
+    built, installed = _text(library, "jgs_jaxlib_version"), jaxlib.version.__version__
+    if release(installed) < release(built):
+        raise _Unusable(
+            f"{path} was built against jaxlib {built}, but the older {installed} is installed. "
+            f"Upgrade jaxlib, or {_REINSTALL}."
+        )
+    return library
+
+
+def _text(library: ctypes.CDLL, name: str) -> str:
+    function = getattr(library, name)
+    function.restype = ctypes.c_char_p
+    return str(function().decode())

@@ -1,0 +1,201 @@
+"""`Backend` on the kernels of `pallas_kernels`, for any route."""
+
+import abc
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgs._backends.base import Backend
+from jgs._backends.gpu import arrays, atomic, schedule
+from jgs._backends.gpu.operands import View, with_sorted_weights
+from jgs._backends.xla import Xla
+from jgs._dtypes import accumulator
+from jgs._reductions import Reduce, finish, identity
+from jgs._structure import MAX_COUNT, AttentionInputs, Edges, LogSumExp, Score, Winners
+from pallas_kernels import attention, bounds, sddmm, softmax, spmm, tiling, weighted
+from pallas_kernels.csr import Csr
+from pallas_kernels.routes.base import Route
+from pallas_kernels.scatter import take
+
+# A tile of the fused matrix product holds whole rows. Wider ones spill registers.
+_WIDEST_FUSED = 256
+# With fewer nodes, slabs of x stay in the L2 cache of an H100, which is worth more than fusing.
+_FUSED_NODES = 1 << 19
+# The kernel for both gradients of a weighted sum holds whole heads, and a warp can load this much at once.
+_WIDEST_HEAD_BYTES = 512
+# It stores the weights' gradients out of order. Beyond an H100's L2 cache, that costs more than it saves.
+_MOST_WEIGHT_BYTES = 32 << 20
+
+
+class Gpu(Backend):
+    @property
+    @abc.abstractmethod
+    def route(self) -> Route:
+        """It is imported late, so that a machine that lacks what it needs gets a reason and a fallback."""
+
+    def csr(self, edges: Edges) -> Csr:
+        """Edges that were not prepared get their schedule here."""
+        ordering = edges.ordering
+        assert ordering is not None
+        runs = ordering.schedule or schedule.make(ordering, self.order, prepared=False)
+        sizes = edges.num_destinations, edges.num_sources, edges.num_edges
+        return Csr(runs, ordering.source, ordering.edge, *sizes, edges.promised)
+
+    def aggregate(
+        self,
+        edges: Edges,
+        x: Array | None,
+        weight: Array | None,
+        winners: Winners | None = None,
+        **options: Any,
+    ) -> list[Array]:
+        if edges.ordering is None:
+            return atomic.aggregate(self.route, edges, x, weight, winners, **options)
+        view, csr, spec = View(x, weight, winners), self.csr(edges), _spec(**options)
+        heavy = spec.count_ties or winners is not None
+        tiles = tiling.for_spmm(csr, *view.shape, view.itemsize, gathers=x is not None, heavy=heavy)
+        weight, winners = view.edges(weight), view.winners(winners)
+        if x is not None and view.shape[0] == 1 and view.shape[1] > tiles.walk.width:
+            # Each slab would gather the same scattered weights again, a whole memory sector for each.
+            csr, weight, winners = with_sorted_weights(csr, weight, winners)
+        operands = spmm.Operands(view.nodes(x), weight, edges.in_degree, winners)
+        results = spmm.spmm(csr, operands, spec, options["dtype"], tiling=tiles, route=self.route)
+        return [view.restore(result) for result in results]
+
+    def edge_dot(
+        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
+    ) -> Array:
+        if a is None:  # XLA fuses a plain gather into its consumer, which no kernel can beat.
+            return Xla().edge_dot(edges, a, b, winners, dtype=dtype)
+        if winners is not None and winners.weight is not None:
+            winners = dataclasses.replace(winners, weight=winners.weight[..., None])
+        sources, rows, places = edges.walk()
+        assert sources is not None
+        tiles = tiling.for_edges(a.shape[1], a.shape[2], a.dtype.itemsize)
+        types = {"accumulator": accumulator(dtype), "dtype": dtype}
+        return sddmm.sddmm(sources, rows, places, a, b, winners, tiling=tiles, route=self.route, **types)
+
+    def weighted_gradients(self, edges: Edges, x: Array, weight: Array, cotangent: Array) -> list[Array]:
+        too_wide = x.shape[2] * cotangent.dtype.itemsize > _WIDEST_HEAD_BYTES
+        if too_wide or weight.size * weight.dtype.itemsize > _MOST_WEIGHT_BYTES:
+            return super().weighted_gradients(edges, x, weight, cotangent)
+        reverse = self.csr(edges.T)
+        of_x, of_weight = weighted.gradients(
+            reverse,
+            x,
+            weight[..., None],
+            cotangent,
+            accumulator=accumulator(x.dtype),
+            tiling=tiling.for_whole_heads(reverse, cotangent),
+            route=self.route,
+        )
+        return [of_x, _fill_unvisited(edges, of_weight)[..., 0]]
+
+    def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
+        on_tensor_cores = x.dtype.itemsize == 2 or precision == lax.Precision.DEFAULT
+        in_range = all(32 <= size <= 128 for size in matrix.shape)
+        return on_tensor_cores and in_range and min(edges.num_sources, edges.num_destinations) >= _FUSED_NODES
+
+    def aggregate_matmul(
+        self,
+        edges: Edges,
+        x: Array,
+        weight: Array | None,
+        matrix: Array,
+        *,
+        reduce: Reduce,
+        precision: lax.Precision,
+    ) -> Array:
+        if not 1 < len(matrix) <= _WIDEST_FUSED or x.dtype.itemsize > 4:
+            return super().aggregate_matmul(edges, x, weight, matrix, reduce=reduce, precision=precision)
+        operands = spmm.Operands(
+            x, None if weight is None else weight[..., None], edges.in_degree, None, matrix
+        )
+        spec, tiles = _spec(x.dtype, reduce), tiling.for_matmul(len(matrix))
+        return spmm.spmm_matmul(self.csr(edges), operands, spec, precision, tiling=tiles, route=self.route)
+
+    def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
+        if edges.ordering is None:
+            return super().softmax_totals(edges, scores)
+        csr = self.csr(edges)
+        tiles = tiling.for_spmm(csr, 1, scores.shape[1], scores.dtype.itemsize, gathers=False, heavy=False)
+        return [total[:, 0] for total in softmax.totals(csr, scores[:, None], tiling=tiles, route=self.route)]
+
+    def attend(self, edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Array, LogSumExp]:
+        csr, wide = self.csr(edges), accumulator(inputs.key.dtype)
+        tiles = tiling.for_whole_heads(csr, inputs.messages)
+        out, *lse = attention.forward(csr, inputs, score, dtype=wide, tiling=tiles, route=self.route)
+        return out, LogSumExp(*lse)
+
+    def attend_backward(
+        self,
+        edges: Edges,
+        inputs: AttentionInputs,
+        out: Array,
+        lse: LogSumExp,
+        cotangent: Array,
+        score: Score,
+    ) -> AttentionInputs:
+        csr, reverse = self.csr(edges), self.csr(edges.T)
+        tiles = tiling.for_whole_heads(csr, inputs.messages)
+        gradients = attention.backward(
+            csr, reverse, inputs, out, lse, cotangent, score, tiling=tiles, route=self.route
+        )
+        for name in gradients.keys() & {"features", "bias", "scale"}:
+            gradients[name] = _fill_unvisited(edges, gradients[name])
+        return inputs._replace(**gradients)
+
+    def row_bounds(self, sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
+        """XLA would make a launch of nearly every step of a binary search."""
+        if sorted_rows.ndim == 1:
+            return bounds.row_bounds(sorted_rows, num_rows, route=self.route)
+        # A batch still ascends as one list, if each has its own numbers for its rows and its two paddings.
+        *batch, num_edges = sorted_rows.shape
+        lists, span = math.prod(batch), num_rows + 2
+        if max(lists * span, sorted_rows.size) > MAX_COUNT:
+            return super().row_bounds(sorted_rows, num_rows)
+        number = lax.iota(jnp.int32, lists).reshape(*batch, 1)
+        found = self.row_bounds((sorted_rows.astype(jnp.int32) + 1 + number * span).ravel(), lists * span)
+        start, stop = (bound.reshape(*batch, span)[..., 1:-1] - number * num_edges for bound in found)
+        return start, stop
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        return arrays.take(self._take_along_middle, x, indices, axis)
+
+    def _take_along_middle(self, x: Array, indices: Array) -> Array:
+        return take.take(x, indices, route=self.route)
+
+    def add(self, operand: Array, indices: Array, updates: Array, axis: int) -> Array:
+        return arrays.add(self.route, operand, indices, updates, axis)
+
+    def last_writer(self, indices: Array, shape: tuple[int, ...], axis: int) -> Array:
+        return arrays.last_writer(self.order, indices, shape, axis)
+
+
+class Interpreted(Gpu):
+    """The kernels as XLA operations on any platform, for tests."""
+
+    @property
+    def route(self) -> Route:
+        from pallas_kernels.routes.interpreter import Interpreter
+
+        return Interpreter()
+
+
+def _spec(
+    dtype: np.dtype, reduce: Reduce = "sum", empty_value: float = 0, count_ties: bool = False
+) -> spmm.Spec:
+    start = identity(reduce, accumulator(dtype))
+    return spmm.Spec(reduce, start, functools.partial(finish, reduce), empty_value, count_ties)
+
+
+def _fill_unvisited(edges: Edges, per_edge: Array) -> Array:
+    """The row kernels skip padding, and after a false `sorted=True` they skip every edge."""
+    if edges.promised:
+        per_edge = jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, per_edge)
+    return edges.without_padding(per_edge)

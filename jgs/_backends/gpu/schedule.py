@@ -1,0 +1,125 @@
+"""Makes a `Schedule`, by which the GPU kernels balance their load. That class has a worked example.
+
+A row of at most `limit` edges is one run. A longer one is cut into equal pieces. There is a slot at every
+`limit / 2` positions of the edge list, so a cut row covers at least as many slots as it has pieces, and it
+uses the first of those. Every shape then depends on N and E alone, and each run can be worked out by itself.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgs._structure import MAX_COUNT, Ordering, Schedule
+
+# This is `Backend.order`, or the primitive that calls it.
+Sort = Callable[[Array, None, int], Ordering]
+
+# A run's steps follow one another at a memory latency each, so long runs outlast a small launch, while short
+# ones leave more to merge. On an H100 the best limit was the power of two above sqrt(edges) / this.
+_ROOT_PER_LIMIT = 16
+_SHORTEST_LIMIT, _LONGEST_LIMIT = 24, 512
+# Walking so few edges in one run takes less than launching the merge.
+_NEVER_CUT = 32
+# Above this many edges, sorting the runs by length saves more than it costs, even for a single call.
+_ALWAYS_SORTED = 1 << 22
+# Lengths are sorted in steps of this many edges. Finer steps gain nothing, and scatter neighbouring rows.
+_LENGTH_STEP = 4
+# Room for a program's lanes beyond the last run.
+_MOST_RUNS = MAX_COUNT - (1 << 12)
+
+
+def limit_for(num_edges: int) -> int:
+    if num_edges <= _NEVER_CUT:
+        return _NEVER_CUT
+    wanted = 1 << (math.isqrt(num_edges) // _ROOT_PER_LIMIT).bit_length()
+    return max(_SHORTEST_LIMIT, min(wanted, _LONGEST_LIMIT))
+
+
+def fits(ordering: Ordering) -> bool:
+    return len(ordering.start) + 2 * len(ordering.row) // limit_for(len(ordering.row)) < _MOST_RUNS
+
+
+def make(ordering: Ordering, order: Sort, *, prepared: bool) -> Schedule:
+    """If `prepared`, it is worth two small sorts that put the longest runs first, and equal ones together."""
+    if not fits(ordering):
+        raise ValueError("The GPU kernels need nodes + edges / 256 below 2**31. Use backend='xla'.")
+    num_rows, num_edges = len(ordering.start), len(ordering.row)
+    limit = limit_for(num_edges)
+    spacing = limit // 2
+    num_slots = _divide_up(num_edges, spacing) if num_edges > limit else 0
+
+    # A possible run for each slot, then one for each row.
+    item = lax.iota(jnp.int32, num_slots + num_rows)
+    is_slot = item < num_slots
+    row = jnp.where(
+        is_slot, _take(ordering.row, jnp.minimum(item, num_slots - 1) * spacing), item - num_slots
+    )
+    start = _take(ordering.start, row)
+    length = jnp.where((row >= 0) & (row < num_rows), _take(ordering.stop, row) - start, 0)
+    pieces = jnp.maximum(_divide_up(length, limit), 1)
+    piece = jnp.where(is_slot, item - _divide_up(start, spacing), 0)
+    exists = jnp.where(is_slot, (pieces > 1) & (piece < pieces), pieces == 1)
+    share, spare = jnp.divmod(length, pieces)
+    first = start + piece * share + jnp.minimum(piece, spare)
+    count = jnp.where(exists, share + (piece < spare).astype(jnp.int32), 0)
+    target = jnp.where(exists, jnp.where(is_slot, -2 - item, row), -1)
+    slot_row, cut_slot, pieces = (
+        row[:num_slots],
+        None,
+        jnp.where(exists & (piece == 0), pieces, 0)[:num_slots],
+    )
+
+    if prepared or num_edges >= _ALWAYS_SORTED:
+        steps = _divide_up(jnp.maximum(count, 0), _LENGTH_STEP)
+        longest_first = _descending(order, jnp.where(exists, steps, -1), limit // _LENGTH_STEP)
+        first, count, target = (_take(array, longest_first) for array in (first, count, target))
+        if num_slots:
+            cut_slot = _compact_cuts(order, pieces, num_edges // limit)
+            pieces = _take(pieces, cut_slot)
+    return Schedule(
+        first, count, target, *((slot_row, cut_slot, pieces) if num_slots else (None, None, None))
+    )
+
+
+def _compact_cuts(order: Sort, pieces: Array, most_cuts: int) -> Array:
+    """The first slots of the cut rows, by falling number of pieces, but with one hub leading each group."""
+    most = Schedule.HUB_PIECES
+    ranked = _descending(order, jnp.minimum(pieces, most + 1), most + 1)
+    hubs = (pieces > most).sum(dtype=jnp.int32)
+    place = lax.iota(jnp.int32, most_cuts)
+    group, within = jnp.divmod(place, most)
+    return _take(
+        ranked, jnp.where(group >= hubs, place, jnp.where(within == 0, group, hubs + place - group - 1))
+    )
+
+
+def _descending(order: Sort, keys: Array, largest: int) -> Array:
+    """The stable permutation that sorts `keys`, which are from -1 to `largest`."""
+    ranked = order(largest - keys, None, largest + 2).edge
+    assert ranked is not None
+    return ranked
+
+
+def with_loops(ordering: Ordering) -> Schedule | None:
+    """The schedule once every row has one more edge at its end. The runs keep their order."""
+    if ordering.schedule is None:
+        return None
+    schedule = ordering.schedule
+    first, count, target, slot_row = schedule.first, schedule.count, schedule.target, schedule.slot_row
+    row = target
+    if slot_row is not None:
+        row = jnp.where(target < -1, _take(slot_row, -2 - target), target)
+    is_last = (target != -1) & (count >= 0) & (first + count == _take(ordering.stop, row))
+    return dataclasses.replace(schedule, first=first + row, count=count + is_last.astype(jnp.int32))
+
+
+def _take(array: Array, indices: Array) -> Array:
+    return array.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def _divide_up(counts: Any, divisor: int) -> Any:
+    return (counts - 1) // divisor + 1

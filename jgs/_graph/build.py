@@ -1,0 +1,179 @@
+"""Builds `Edges` from index arrays: marks padding, counts degrees and finds both orderings.
+
+Everything here is traced. Under `jit`, whatever no kernel reads is never computed.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgs._backends.gpu import schedule
+from jgs._primitives.order import order, row_bounds
+from jgs._structure import MAX_COUNT, Edges, Ordering, RawEdges
+
+
+def build(edges: RawEdges | Edges) -> Edges:
+    """Sorts one device's edges. If they are sorted already, it checks that they are one device's."""
+    if isinstance(edges, RawEdges):
+        return dataclasses.replace(_sort(edges), split_over=edges.split_over)
+    if len(edges.in_degree) != edges.num_destinations:
+        raise ValueError(
+            "The Graph is not split between devices as it was when it was sorted, so its orderings are void. "
+            "Split edge_index instead and call jgs.prepare on that, with axis_name inside shard_map."
+        )
+    return edges
+
+
+def _sort(raw: RawEdges) -> Edges:
+    # Without the barrier, XLA sorts closed-over indices at compile time, in its slow interpreter.
+    given_sources, given_destinations = lax.optimization_barrier(raw.ends)
+    unmasked = destinations = _in_range(given_destinations, raw.num_destinations)
+    sources = None
+    if given_sources is not None:
+        sources = _in_range(given_sources, raw.num_sources)
+        exists = (sources >= 0) & (destinations >= 0)
+        sources, destinations = jnp.where(exists, sources, -1), jnp.where(exists, destinations, -1)
+    is_sorted = raw.sorted and raw.num_edges > 0
+    if not raw.ordered:
+        edges = _unordered(sources, destinations, raw.num_sources, raw.num_destinations)
+        if not is_sorted:
+            return edges
+        ordering, broken = _promised(unmasked, sources, raw.num_destinations, backend="xla")
+        in_degree = _degree(ordering, has_holes=sources is not None)
+        out_degree = None if edges.out_degree is None else jnp.where(broken, -1, edges.out_degree)
+        return dataclasses.replace(
+            edges, ordering=ordering, in_degree=in_degree, out_degree=out_degree, promised=True
+        )
+
+    reverse_ordering = None if sources is None else order(sources, destinations, raw.num_sources)
+    if is_sorted:
+        ordering, broken = _promised(unmasked, sources, raw.num_destinations)
+        reverse_ordering = reverse_ordering and _mark_false_promise(reverse_ordering, broken)
+    else:
+        ordering = order(destinations, sources, raw.num_destinations)
+    if raw.prepared and reverse_ordering:
+        ordering, reverse_ordering = _scheduled(ordering), _scheduled(reverse_ordering)
+    return Edges(
+        sources=sources,
+        destinations=destinations,
+        in_degree=_degree(ordering, has_holes=is_sorted and sources is not None),
+        out_degree=None if reverse_ordering is None else _degree(reverse_ordering, has_holes=False),
+        ordering=ordering,
+        reverse_ordering=reverse_ordering,
+        num_sources=raw.num_sources,
+        num_destinations=raw.num_destinations,
+        prepared=raw.prepared,
+        promised=is_sorted,
+    )
+
+
+def _scheduled(ordering: Ordering) -> Ordering:
+    if not len(ordering.start) or not len(ordering.row) or not schedule.fits(ordering):
+        return ordering
+    return ordering._replace(schedule=schedule.make(ordering, order, prepared=True))
+
+
+def _in_range(indices: Array, count: int) -> Array:
+    """As int32, with -1 for whatever is out of range. The comparison is made before narrowing."""
+    if indices.dtype.itemsize < 4:
+        indices = indices.astype(jnp.int32)
+    return jnp.where((indices >= 0) & (indices < count), indices.astype(jnp.int32), -1)
+
+
+def _unordered(sources: Array | None, destinations: Array, num_sources: int, num_destinations: int) -> Edges:
+    def count(ids: Array, length: int) -> Array:
+        return jax.ops.segment_sum(jnp.ones_like(ids), ids, length)
+
+    return Edges(
+        sources=sources,
+        destinations=destinations,
+        in_degree=count(destinations, num_destinations),
+        out_degree=None if sources is None else count(sources, num_sources),
+        ordering=None,
+        reverse_ordering=None,
+        num_sources=num_sources,
+        num_destinations=num_destinations,
+        prepared=False,
+    )
+
+
+def _promised(
+    rows: Array, sources: Array | None, num_rows: int, *, backend: str = "auto"
+) -> tuple[Ordering, Array]:
+    """The ordering of edges that are said to be sorted already, and whether that was false."""
+    leading = lax.iota(jnp.int32, len(rows)) < lax.argmax(rows >= 0, 0, np.int32)
+    rows = jnp.where((rows >= 0) | leading, rows, num_rows)
+    broken = jnp.any(rows[1:] < rows[:-1])
+    return _mark_false_promise(
+        Ordering(*row_bounds(rows, num_rows, backend=backend), rows, sources, None), broken
+    ), broken
+
+
+def _mark_false_promise(ordering: Ordering, broken: Array) -> Ordering:
+    """Marks every row as the result of a false `sorted=True`, if `broken` is."""
+    return ordering._replace(
+        start=jnp.where(broken, 0, ordering.start), stop=jnp.where(broken, -1, ordering.stop)
+    )
+
+
+def _degree(ordering: Ordering, *, has_holes: bool) -> Array:
+    """Edges in each row. `has_holes` says that there may be padding inside rows."""
+    start, stop, _, source, *_ = ordering
+    if not has_holes or source is None:
+        return stop - start
+    before = jnp.pad(jnp.cumsum(source >= 0, dtype=jnp.int32), (1, 0))
+    return jnp.where(stop < start, -1, before[stop] - before[start])
+
+
+def with_self_loops(edges: Edges) -> Edges:
+    """Turns loops into padding and appends one for each node, shifting the orderings instead of sorting."""
+    count = edges.num_destinations
+    if edges.num_edges + count > MAX_COUNT:
+        raise ValueError(f"{edges.num_edges} edges and {count} self-loops pass the limit of 2**31 - 1 edges.")
+    nodes = jnp.arange(count, dtype=jnp.int32)
+    old_sources, old_destinations = lax.optimization_barrier((edges.sources, edges.destinations))
+    sources, destinations = (
+        jnp.concatenate([jnp.where(old_sources == old_destinations, -1, end), nodes])
+        for end in (old_sources, old_destinations)
+    )
+    if edges.ordering is None or edges.reverse_ordering is None:
+        return _unordered(sources, destinations, count, count)
+    ordering, reverse_ordering = _insert_loops(edges.ordering), _insert_loops(edges.reverse_ordering)
+    return dataclasses.replace(
+        edges,
+        sources=sources,
+        destinations=destinations,
+        in_degree=_degree(ordering, has_holes=True),
+        out_degree=_degree(reverse_ordering, has_holes=True),
+        ordering=ordering,
+        reverse_ordering=reverse_ordering,
+    )
+
+
+def _insert_loops(ordering: Ordering) -> Ordering:
+    """Puts each node's loop at the end of its row. An old edge moves up by the loops of earlier rows."""
+    start, stop, row, source, edge, _ = ordering = lax.optimization_barrier(ordering)
+    nodes, positions = lax.iota(jnp.int32, len(start)), lax.iota(jnp.int32, len(row))
+    appended = len(row) + nodes
+    broken = jnp.any(stop < start)
+    moved = positions + jnp.where(broken, 0, jnp.clip(row, 0, len(nodes)))
+    loops = jnp.where(broken, appended, stop + nodes)
+
+    def merge(old: Array, new: Array) -> Array:
+        merged = jnp.zeros(len(row) + len(nodes), jnp.int32)
+        for places, values in ((moved, old), (loops, new)):
+            merged = merged.at[places].set(values, indices_are_sorted=True, unique_indices=True, mode="drop")
+        return merged
+
+    merged = Ordering(
+        start=start + nodes,
+        stop=stop + nodes + 1,
+        row=merge(row, nodes),
+        source=merge(jnp.where(source == row, -1, source), nodes),
+        edge=merge(positions if edge is None else edge, appended),
+        schedule=schedule.with_loops(ordering),
+    )
+    return _mark_false_promise(merged, broken)

@@ -1,0 +1,104 @@
+"""`Graph`: edges that are sorted once, for many calls."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array
+
+from jgs._graph import build
+from jgs._sharding import combine, explicit
+from jgs._structure import Edges
+
+# A [2, E] integer array, a pair (senders, receivers), or a Graph.
+EdgeIndex = Any
+
+
+class Partitioned:
+    """What the functions know of `jgs.distributed.PartitionedGraph`, which is built on them."""
+
+    def _gather_segment_reduce(
+        self, x: Any, reduce: str, weight: Any, num_segments: int | None, empty_value: float, backend: str
+    ) -> Array:
+        raise NotImplementedError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Edges that are sorted once, both ways, for use wherever `edge_index` goes. Made by `jgs.prepare`.
+
+    It is a pytree, so it passes through `jit`, `vmap` and `scan`. Which leaves it has is private. As
+    `segment_ids` or as `gather`'s indices it stands for its destinations, and `graph.T` for its sources.
+    """
+
+    _edges: Edges
+
+    @property
+    def senders(self) -> Array:
+        """`[E]` sources in the caller's order, with -1 for padding."""
+        assert self._edges.sources is not None
+        return self._edges.sources
+
+    @property
+    def receivers(self) -> Array:
+        """`[E]` destinations in the caller's order, with -1 for padding."""
+        return self._edges.destinations
+
+    @property
+    def num_sources(self) -> int:
+        return self._edges.num_sources
+
+    @property
+    def num_destinations(self) -> int:
+        return self._edges.num_destinations
+
+    @property
+    def num_edges(self) -> int:
+        """E, padding included."""
+        return self._edges.num_edges
+
+    @property
+    def in_degree(self) -> Array:
+        """`[num_destinations]` counts of edges, without padding."""
+        return combine.in_degree(self._edges)
+
+    @property
+    def out_degree(self) -> Array:
+        """`[num_sources]` counts of edges, without padding."""
+        return combine.in_degree(self._edges.T)
+
+    @property
+    def T(self) -> Graph:
+        """The same edges, reversed. Costs nothing."""
+        return Graph(self._edges.T)
+
+    def with_self_loops(self) -> Graph:
+        """Turns existing loops into padding and appends the N edges `(i, i)`, with no new sort."""
+        if self.num_sources != self.num_destinations:
+            raise ValueError(f"Self-loops need as many sources as destinations, but this is {self}.")
+        return Graph(_with_self_loops(self._single("The Graph")))
+
+    def _single(self, name: str) -> Edges:
+        """The edges, unless this is a batch of graphs outside `vmap`."""
+        if self.receivers.ndim != 1:
+            raise ValueError(f"{name} is a batch of graphs, {self}. Map over it with jax.vmap.")
+        return self._edges
+
+    def __repr__(self) -> str:
+        shape = getattr(self._edges.destinations, "shape", ())
+        edges = " x ".join(map(str, shape)) or "?"
+        return f"Graph({self.num_sources} sources, {self.num_destinations} destinations, {edges} edges)"
+
+
+@jax.jit
+def _with_self_loops(edges: Edges) -> Edges:
+    """Each device appends N edges to its own. They are the loops on the first, and padding on the others."""
+
+    def append(own: Edges) -> Edges:
+        looped = build.with_self_loops(build.build(own))
+        return combine.keep_loops_once(dataclasses.replace(looped, split_over=own.split_over))
+
+    return explicit.on_each_device(append, edges)

@@ -1,0 +1,142 @@
+"""Reads and checks the index arrays that users pass."""
+
+import operator
+import sys
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgs._structure import MAX_COUNT
+
+# A NumPy array, a JAX array or a tracer.
+Indices = Any
+
+
+def as_count(value: Any, name: str) -> int:
+    """A number of nodes or segments, which must be known while tracing."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced, but sets a shape. Pass a Python int, static under jit.")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}.") from None
+    if not 0 <= count <= MAX_COUNT:
+        raise ValueError(f"{name} must be at least 0 and below 2**31, got {count}.")
+    return count
+
+
+def as_node_counts(num_nodes: Any) -> tuple[int, int]:
+    counts = tuple(num_nodes) if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
+    if len(counts) != 2:
+        raise ValueError(
+            f"num_nodes must be an integer or a pair (sources, destinations), got {num_nodes!r}."
+        )
+    return as_count(counts[0], "num_nodes"), as_count(counts[1], "num_nodes")
+
+
+def as_indices(value: Any, name: str) -> Indices:
+    """An integer array of any shape. What is not a JAX array becomes a NumPy array, of unchanged width."""
+    if not isinstance(value, jax.Array):
+        if hasattr(value, "detach"):  # a PyTorch tensor, on any device
+            value = value.detach().cpu()
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+            value = jax.numpy.asarray(value)
+        else:
+            is_sequence = isinstance(value, (list, tuple))
+            value = np.asarray(value)
+            value = value.astype(np.int32) if is_sequence and value.size == 0 else value
+    if not np.issubdtype(value.dtype, np.integer):
+        raise TypeError(f"{name} must hold integers, got {value.dtype}. Convert it with .astype('int32').")
+    if max(value.shape, default=0) > MAX_COUNT:
+        raise ValueError(f"{name} has shape {value.shape}, but there must be fewer than 2**31 edges.")
+    return value
+
+
+def as_ends(edge_index: Any) -> Indices | tuple[Indices, Indices]:
+    """`edge_index` as a `[2, E]` array, or as a pair of `[E]` arrays."""
+    if isinstance(edge_index, (tuple, list)) and len(edge_index) == 2:
+        sources, destinations = (as_indices(end, "edge_index") for end in edge_index)
+        if sources.ndim != 1 or sources.shape != destinations.shape:
+            raise ValueError(
+                "edge_index as (senders, receivers) needs two 1-D arrays of equal length, "
+                f"got shapes {sources.shape} and {destinations.shape}."
+            )
+        return sources, destinations
+    if matrix_ends(edge_index):
+        raise TypeError("edge_index is a sparse matrix. Pass jgs.prepare(matrix) in its place.")
+    array = as_indices(edge_index, "edge_index")
+    if array.ndim != 2 or len(array) != 2:
+        remedy = (
+            "Pass edge_index.T." if array.ndim == 2 and array.shape[1] == 2 else "Use jax.vmap for a batch."
+        )
+        raise ValueError(
+            f"edge_index must have shape [2, E] (sources, destinations), got {array.shape}. {remedy}"
+        )
+    return tuple(array) if isinstance(array, np.ndarray) else array
+
+
+def matrix_ends(matrix: Any) -> tuple[Indices, Indices] | None:
+    """The rows and columns of a SciPy or JAX sparse matrix's stored entries; None for anything else."""
+    scipy_sparse, jax_sparse = sys.modules.get("scipy.sparse"), sys.modules.get("jax.experimental.sparse")
+    is_scipy = scipy_sparse is not None and scipy_sparse.issparse(matrix)
+    if not is_scipy and not (jax_sparse and isinstance(matrix, (jax_sparse.BCOO, jax_sparse.BCSR))):
+        return None
+    if matrix.ndim != 2 or (not is_scipy and (matrix.n_batch or matrix.n_dense)):
+        raise ValueError(f"A sparse edge_index must have two sparse axes and no others, got {matrix!r}.")
+    if is_scipy:
+        entries = matrix.tocoo()
+        return entries.row, entries.col
+    indices = (matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix).indices
+    return indices[:, 0], indices[:, 1]
+
+
+def is_concrete(indices: Indices) -> bool:
+    return not isinstance(indices, jax.core.Tracer) and getattr(indices, "is_fully_addressable", True)
+
+
+def narrow(indices: Indices, count: int | None, name: str) -> Indices:
+    """Refuses concrete values that int32 would wrap, and warns of NumPy values that look like mistakes.
+
+    JAX arrays of 32 bits or less are left on their device, unread.
+    """
+    on_host = isinstance(indices, np.ndarray)
+    if not is_concrete(indices) or (not on_host and np.can_cast(indices.dtype, np.int32)):
+        return indices
+    values = np.asarray(indices)
+    lowest, highest = int(values.min(initial=0)), int(values.max(initial=0))
+    if lowest < -MAX_COUNT - 1 or highest > MAX_COUNT:
+        raise ValueError(
+            f"{name} holds {highest if highest > MAX_COUNT else lowest}, which does not fit int32. "
+            "Number the nodes from 0, and mark padding with -1."
+        )
+    if on_host and count is not None and (lowest < -1 or highest > count):
+        warnings.warn(
+            f"{name} holds {lowest if lowest < -1 else highest}, out of range for {count} nodes, and that "
+            f"is taken as padding. Mark padding with -1 or {count} if it is meant.",
+            stacklevel=_caller_level(),
+        )
+    return values.astype(np.int32, copy=False) if on_host else indices
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the nearest caller outside jgs."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jgs":
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def check_sorted(destinations: np.ndarray, count: int, name: str) -> None:
+    [inside] = np.nonzero((destinations >= 0) & (destinations < count))
+    middle = destinations[inside[0] : inside[-1] + 1] if len(inside) else destinations[:0]
+    [drops] = np.nonzero(middle[1:] < middle[:-1])
+    if len(drops):
+        at = inside[0] + drops[0]
+        raise ValueError(
+            f"{name} is said to be sorted, but destination {destinations[at]} at position {at} is followed "
+            f"by {destinations[at + 1]}. Sort by destination, or leave the promise out."
+        )

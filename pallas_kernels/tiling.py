@@ -1,0 +1,135 @@
+"""Tile sizes, chosen from shapes alone. `pallas_kernels.tile` defines lanes and slabs.
+
+There are three things to know when tuning. The assembler limits programs of several warps to 32 registers and
+then uses each load before it issues the next, so most tiles are one warp. Triton moves per-head scalars
+between layouts through shared memory unless a program is one warp. And programs of one warp are so many that
+starting them can take longer than their work, so on some graphs each walks two tiles.
+"""
+
+import dataclasses
+import functools
+from typing import Literal
+
+from jax import Array
+
+from pallas_kernels.csr import Csr
+
+WARP = 32
+WIDEST_LOAD = 16  # bytes that one thread can load at once
+CACHE_LINE = 128
+
+# The constants and the tiles below were measured on an H100.
+_WIDE_SLAB = WARP * WIDEST_LOAD
+# With this many rows, below this mean degree, starting programs is what takes the time.
+_MANY_ROWS, _SHORT_ROW = 1 << 16, 4
+# Gathering fewer bytes does not fill the GPU, and the time is the latency of the longest run.
+_FEW_BYTES = 1 << 25
+# Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 15%.
+_MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """What one program holds: `lanes` rows or edges, by `heads`, by `width` features. All powers of two."""
+
+    lanes: int
+    heads: int
+    width: int
+    warps: int
+    unroll: int  # steps whose loads are issued before the first is used
+
+
+@dataclasses.dataclass(frozen=True)
+class RowTiling:
+    """The work split of `pallas_kernels.rows`."""
+
+    walk: Tiling  # of the launch that reads the edges
+    merge: Tiling  # of the launch that joins the pieces
+    turns: Literal[1, 2] = 1  # tiles that a program walks; with 2, one from each end of the runs
+    looks_ahead: bool = False  # whether a step loads the indices of the next; up to 9% slower on short rows
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def divide_up(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def tiling(
+    heads: int,
+    width: int,
+    itemsize: int,
+    *,
+    slab_bytes: int,
+    warps: int,
+    unroll: int,
+    repeat: int = 1,
+    whole_heads: bool = False,
+) -> Tiling:
+    """A tile of at most `slab_bytes` a lane, with as many lanes as give each thread `repeat` of them."""
+    features = max(slab_bytes // itemsize, 1)
+    tile_width = next_power_of_two(width) if whole_heads else min(next_power_of_two(width), features)
+    tile_heads = min(next_power_of_two(heads), max(features // tile_width, 1))
+    contiguous = width if width > 1 else heads
+    vector = min(WIDEST_LOAD // itemsize, contiguous & -contiguous)
+    threads_per_lane = min(max(tile_heads * tile_width // vector, 1), WARP)
+    return Tiling(repeat * warps * WARP // threads_per_lane, tile_heads, tile_width, warps, unroll)
+
+
+def for_spmm(csr: Csr, heads: int, width: int, itemsize: int, *, gathers: bool, heavy: bool) -> RowTiling:
+    """`gathers` is False where each operand row is read once; `heavy` means twice the registers an edge."""
+    row_bytes = heads * width * itemsize
+    short_rows = csr.num_rows >= _MANY_ROWS and csr.num_edges < _SHORT_ROW * csr.num_rows
+    few_bytes = not heavy and csr.num_edges * row_bytes < _FEW_BYTES
+    reuses_lines = gathers and not short_rows and row_bytes % CACHE_LINE == 0
+    # Narrow slabs keep the gathered array in L2, and make the most of L1. That is of no use without reuse,
+    # where a row shares its cache lines with others, or where everything fits.
+    slab_bytes = max(CACHE_LINE, 4 * CACHE_LINE // itemsize) if reuses_lines and not few_bytes else _WIDE_SLAB
+    tile = functools.partial(tiling, heads, width, itemsize, slab_bytes=slab_bytes)
+    # Only for a single warp does the assembler spend the registers to keep eight loads in flight.
+    if heavy:
+        walk = tile(warps=2, unroll=4)
+    elif short_rows:
+        # A half type's sums take twice the registers of its loads.
+        walk = tile(warps=1, unroll=2, repeat=min(itemsize, 4))
+    elif row_bytes < CACHE_LINE or not gathers or few_bytes:
+        walk = tile(warps=1, unroll=8)
+    else:
+        walk = tile(warps=1, unroll=4, repeat=2)
+    programs = len(csr.schedule.first) * heads * width // (walk.lanes * walk.heads * walk.width)
+    pairs = reuses_lines and programs > _MANY_PROGRAMS and csr.num_edges < _MEDIUM_ROW * csr.num_rows
+    merge = _for_merge(csr, heads, width, itemsize, unroll=4 if heavy else 8)
+    return RowTiling(walk, merge, turns=2 if pairs and not heavy else 1, looks_ahead=not short_rows)
+
+
+def for_whole_heads(csr: Csr, rows: Array) -> RowTiling:
+    """For kernels that sum over a head's features of `rows` at each edge, as attention does."""
+    (_, heads, width), itemsize = rows.shape, rows.dtype.itemsize
+    # With more than one warp, Triton moves each edge's scores between layouts through shared memory.
+    unroll = 4 if heads * width * itemsize <= CACHE_LINE else 2
+    walk = tiling(
+        heads, width, itemsize, slab_bytes=_WIDE_SLAB, warps=1, unroll=unroll, repeat=2, whole_heads=True
+    )
+    if walk.width * itemsize > _WIDE_SLAB:
+        walk = dataclasses.replace(walk, lanes=1, warps=min(walk.width * itemsize // _WIDE_SLAB, 8))
+    return RowTiling(walk, _for_merge(csr, heads, width, itemsize, unroll=4))
+
+
+def for_matmul(width: int) -> RowTiling:
+    """Tiles of whole rows, no smaller than Triton's smallest matrix product."""
+    width = max(next_power_of_two(width), 16)
+    tile = Tiling(lanes=32, heads=1, width=width, warps=min(width // 8, 8), unroll=2)
+    return RowTiling(walk=tile, merge=tile)
+
+
+def _for_merge(csr: Csr, heads: int, width: int, itemsize: int, *, unroll: int) -> Tiling:
+    tile = tiling(heads, width, max(itemsize, 4), slab_bytes=CACHE_LINE, warps=8, unroll=unroll)
+    lanes = min(tile.lanes, csr.schedule.HUB_PIECES)  # A tile then holds at most one hub.
+    return dataclasses.replace(tile, lanes=lanes, warps=max(tile.warps * lanes // tile.lanes, 1))
+
+
+def for_edges(heads: int, width: int, itemsize: int) -> Tiling:
+    """The tile of a kernel that treats each edge by itself."""
+    return tiling(heads, width, itemsize, slab_bytes=CACHE_LINE, warps=4, unroll=4, repeat=2)

@@ -1,1 +1,0 @@
-"""The Triton kernels, which are launched through jax-triton and use nothing of Pallas."""
