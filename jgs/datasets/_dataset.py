@@ -73,10 +73,11 @@ def unpack_edges(keys: np.ndarray) -> np.ndarray:
 
 def import_extra(module: str, purpose: str) -> ModuleType:
     """Imports a package of the `datasets` extra, or says how to get it."""
+    package = module.partition(".")[0]
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs {module}, which cannot be imported. "
-            f"Install jgs with its `datasets` extra, or run `pip install {module}`."
+            f"{purpose} needs {package}, which cannot be imported. "
+            f"Install jgs with its `datasets` extra, or run `pip install {package}`."
         ) from error

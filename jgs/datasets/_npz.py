@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from jgs.datasets._dataset import Dataset, check_count
+from jgs.datasets._dataset import Dataset, check_count, import_extra
 from jgs.datasets._sparse import check_square, from_matrix
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
@@ -100,7 +99,7 @@ def _from_scipy(arrays: np.lib.npyio.NpzFile, shapes: dict[str, tuple[int, ...]]
     rows, columns = arrays["shape"].tolist()
     check_square(rows, columns, str(path))
     try:
-        matrix = scipy.sparse.load_npz(path)
+        matrix = import_extra("scipy.sparse", "Reading a sparse matrix").load_npz(path)
         if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices
             matrix.check_format(full_check=True)
     except (ValueError, KeyError, NotImplementedError) as error:
