@@ -16,7 +16,7 @@ from jgs.datasets._matrix_market import has_banner, read_matrix_market
 from jgs.datasets._npz import read_npz
 from jgs.datasets._text import read_text
 
-_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 _STORED = ("github", "slashdot0902", "tolokers", "road-fla", "ogbl-ddi", "wiki-squirrel")
 _GENERATED: dict[str, Callable[[], Dataset]] = {
     "arxiv-like": functools.partial(power_law, 169_343, 2_315_598, 13_000),

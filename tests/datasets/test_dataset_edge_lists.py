@@ -4,6 +4,7 @@ import lzma
 
 import numpy as np
 import pytest
+import xopen
 
 from jgs.datasets import load
 
@@ -34,6 +35,9 @@ SAME_GRAPH = {
     "bzip2": bz2.compress(CLEAN.encode()),
     "fast bzip2": bz2.compress(CLEAN.encode(), 1),
     "xz": lzma.compress(CLEAN.encode()),
+    "joined gzip": gzip.compress(b"0 1\n", mtime=0) + gzip.compress(b"2 0\n1 2\n", mtime=0),
+    "utf-32": f"# \U0001f600\n{CLEAN}".encode("utf-32"),
+    "dos": f"# Zoë\n{CLEAN}\x1a".encode("cp1252"),
 }
 
 
@@ -75,6 +79,10 @@ def test_weights(write, content, weights):
         ("u v\nv w\n", {}, [["u", "v"], ["v", "w"]]),
         ("one,two,weight\na,b,1\nc,d,2\n", {}, [["a", "b"], ["c", "d"]]),
         ("from,to\nZoë,Bob\n".encode("cp1252"), {}, [["Zoë", "Bob"]]),
+        ("from,to\n€,Œuvre\n".encode("cp1252"), {}, [["€", "Œuvre"]]),
+        (b"\xef\xbb\xbfa,b\nb,Zo\xeb\n", {}, [["a", "b"], ["b", "Zoë"]]),
+        ("ID3,½\n½,ID3\n", {}, [["ID3", "½"], ["½", "ID3"]]),
+        ("5\x016\n", {"delimiter": "\x01"}, [[5, 6]]),
         ("Zo\u00eb,Zoe\u0308\n", {}, [["Zoë", "Zoë"]]),
         ("a,b\nc,d\n", {"header": False}, [["a", "b"], ["c", "d"]]),
         ("a,b\nc,d\n", {"header": True}, [["c", "d"]]),
@@ -110,8 +118,8 @@ def test_indices_are_kept_on_request(write):
         ("0 1\n1 2\n2 0 1\n", "line 3: .*3 fields, but line 1 has 2"),
         ("# Nodes: 3 Edges: 3\n0 1\n1 2\n", "line 3: .*ends after 2 edges.*truncated"),
         ("# Nodes: 3 Edges: 9000000000\n0 1\n", "line 1: the number of edges is 9,000,000,000"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-6], "line 4: the compressed file is truncated"),
         (CLEAN.encode("utf-16")[:-3], "line 3: the utf-16 text is truncated"),
+        ("a,b\nb,Zoë".encode()[:-1], "line 2: the utf-8 text is truncated"),
         (b"PK\x03\x04\0\0", "line 1: this is binary"),
         ("3\n0 1\n1 2\n", "line 1: .*title or a damaged edge.*skip_rows=1"),
         ("0,x\n0,1\n1,2\n", "line 1: .*title or a damaged edge"),
@@ -157,6 +165,17 @@ def test_damaged_and_ambiguous_files_get_the_line_and_the_cause(write, content, 
 def test_bad_options_are_refused(write, options, message):
     with pytest.raises(ValueError, match=message):
         load(write(CLEAN), **options)
+
+
+@pytest.mark.parametrize("extension", ["gz", "bz2", "xz", "zst"])
+def test_compression_is_told_by_content_and_checked(tmp_path, write, extension):
+    with xopen.xopen(tmp_path / f"g.txt.{extension}", "w", threads=0) as file:
+        file.write(CLEAN)
+    packed = (tmp_path / f"g.txt.{extension}").read_bytes()
+    for path in (write(packed), write(CLEAN, f"unpacked.{extension}")):
+        assert edges(load(path)) == [[0, 1], [2, 0], [1, 2]]
+    with pytest.raises(ValueError, match=r"graph\.txt: the compressed file is truncated"):
+        load(write(packed[:-6]))
 
 
 def test_a_fault_far_below_the_first_rows_is_found(write):
