@@ -23,6 +23,8 @@ _WEIGHT = re.compile(r"(?:edge)?weights?")
 _WEIGHT_BY_ANOTHER_NAME = re.compile(r"w|value|strength|count|score|rating|cost|distance|length")
 # More lines of words than this above the first pair of numbers are edges between named nodes.
 _MOST_TITLE_LINES = 10
+_COLUMNS = "(source, destination) or (source, destination, weight), as headings or positions from 0"
+TRIPLES_HINT = "If the rows are triples of head, relation and tail, pass columns=(0, 2)."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,29 +39,20 @@ class Options:
     ids: Literal["auto", "indices", "names"] = "auto"
 
     def __post_init__(self) -> None:
-        def require(holds: bool, option: str, expected: str) -> None:
+        columns = (0, 1) if self.columns is None else self.columns
+        delimiter = WHITESPACE if self.delimiter is None else self.delimiter
+        are_columns = isinstance(columns, list | tuple) and len(columns) in (2, 3)
+        are_columns = are_columns and all(isinstance(column, str) or _is_count(column) for column in columns)
+        for option, holds, expected in (
+            ("header", isinstance(self.header, bool | None), "True, False or None"),
+            ("columns", are_columns, _COLUMNS),
+            ("delimiter", isinstance(delimiter, str) and len(delimiter.encode()) == 1, "one ASCII character"),
+            ("comments", isinstance(self.comments, str | None), "a string of comment characters"),
+            ("skip_rows", _is_count(self.skip_rows), "a number of lines"),
+            ("ids", self.ids in ("auto", "indices", "names"), "'auto', 'indices' or 'names'"),
+        ):
             if not holds:
                 raise ValueError(f"{option} is {getattr(self, option)!r}, but must be {expected}.")
-
-        require(self.header is None or isinstance(self.header, bool), "header", "True, False or None")
-        require(
-            self.columns is None
-            or (
-                isinstance(self.columns, list | tuple)
-                and len(self.columns) in (2, 3)
-                and all(isinstance(column, str) or _is_count(column) for column in self.columns)
-            ),
-            "columns",
-            "(source, destination) or (source, destination, weight), as headings or positions from 0",
-        )
-        require(
-            self.delimiter is None or (isinstance(self.delimiter, str) and len(self.delimiter.encode()) == 1),
-            "delimiter",
-            "one ASCII character",
-        )
-        require(isinstance(self.comments, str | None), "comments", "a string of comment characters")
-        require(_is_count(self.skip_rows), "skip_rows", "a number of lines")
-        require(self.ids in ("auto", "indices", "names"), "ids", "'auto', 'indices' or 'names'")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +62,7 @@ class Layout:
     delimiter: str
     first_row: Row
     columns: tuple[int, ...]  # source, destination and perhaps weight
-    headings: tuple[str, ...]  # of source and destination; empty without a header
+    header: Row | None
     named: bool  # whether ids are names, not integers
 
 
@@ -79,7 +72,8 @@ def find_layout(text: bytes, original: bytes, path: Path, options: Options) -> L
     header, edges = _split_off_header(rows, delimiter, path, options) if rows else (None, [])
     if not edges:
         line = rows[-1].line if rows else original.count(b"\n")
-        raise fault(path, line, "the file ends before its first edge. It is empty or truncated.")
+        cause = "It is empty or truncated, unless edges start with # or %: then pass comments=''."
+        raise fault(path, line, f"the file ends before its first edge. {cause}")
     header = header or _commented_header(original, edges[0], delimiter, options)
     if options.columns is not None:
         columns = tuple(_position(column, header, edges[0], path) for column in options.columns)
@@ -90,10 +84,9 @@ def find_layout(text: bytes, original: bytes, path: Path, options: Options) -> L
     else:
         columns = _columns_by_position(edges, path)
 
-    numbered = sum(all(_is_meant_as_number(_field(row, column)) for column in columns[:2]) for row in edges)
+    numbered = sum(all(_is_meant_as_number(row.field(column)) for column in columns[:2]) for row in edges)
     named = options.ids == "names" or (options.ids == "auto" and 2 * numbered < len(edges))
-    headings = tuple(_field(header, column) for column in columns[:2]) if header else ()
-    return Layout(delimiter, edges[0], columns, headings, named)
+    return Layout(delimiter, edges[0], columns, header, named)
 
 
 def names_both_ends(fields: list[str]) -> bool:
@@ -117,21 +110,16 @@ def _split_off_header(
             continue
         if len(row.fields) < width:
             cause = f"the header {row.quoted} has {len(row.fields)} fields, but the rows have {width}."
-            raise fault(
-                path, row.line, f"{cause} Pass skip_rows={row.line} and columns=(source, destination)."
-            )
+            remedy = f"Pass skip_rows={row.line} and columns=(source, destination)."
+            raise fault(path, row.line, f"{cause} {remedy}")
         if delimiter != WHITESPACE or len(row.fields) == width:  # else it is a sentence
             return row, rows[index + 1 :]
 
-    first_full = next(
-        (index for index, row in enumerate(rows) if len(row.fields) == width and len(row.filled) > 1), 0
-    )
-    if options.header:
-        return rows[first_full], rows[first_full + 1 :]
+    first_full = next((i for i, row in enumerate(rows) if len(row.fields) == width and row.filled[1:]), 0)
     most_title_lines = 0 if options.ids == "names" else _MOST_TITLE_LINES
-    if count_numbered(rows) and first_numbered <= most_title_lines:
+    if not options.header and count_numbered(rows) and first_numbered <= most_title_lines:
         return _header_above_numbers(rows[:first_numbered], rows[first_numbered], path), rows[first_numbered:]
-    if _is_header_above_names(rows[first_full], rows[first_full + 1 :], path):
+    if options.header or _is_header_above_names(rows[first_full], rows[first_full + 1 :], path):
         return rows[first_full], rows[first_full + 1 :]
     if first_full:
         raise _title_or_edge(rows[0], rows[first_full], path)
@@ -151,13 +139,10 @@ def _header_above_numbers(above: list[Row], first_edge: Row, path: Path) -> Row 
     full = [row for row in above if len(row.fields) == len(first_edge.fields)]
     if any(set(one.filled) & set(other.filled) for one, other in itertools.combinations(full, 2)):
         raise _title_or_edge(full[0], first_edge, path)
-    if above and len(above[-1].fields) == len(first_edge.fields):
-        headings = above[-1].filled
-        if len(headings) > 1 and not any(map(is_number, headings)):
-            return above[-1]
+    if full and full[-1] is above[-1] and full[-1].filled[1:] and not any(map(is_number, full[-1].filled)):
+        return full[-1]
     for row in above:
-        same_width = len(row.fields) == len(first_edge.fields)
-        if any(re.match(r"[-+]?\d", field) for field in row.filled[: 2 if same_width else 1]):
+        if any(re.match(r"[-+]?\d", field) for field in row.filled[: 2 if row in full else 1]):
             raise _title_or_edge(row, first_edge, path)
     return None
 
@@ -168,61 +153,59 @@ def _is_header_above_names(row: Row, below: list[Row], path: Path) -> bool:
         raise fault(path, row.line, cause)
     if not below or any(map(is_number, row.filled)):
         return False
-    if any(all(is_number(_field(other, column)) for other in below) for column in range(len(row.fields))):
-        return True
-    if any(set(row.filled[:2]).intersection(other.filled[:2]) for other in below):
-        return False
+    numeric = {i for i in range(len(row.fields)) if all(is_number(other.field(i)) for other in below)}
+    recurs = any(set(row.filled[:2]).intersection(other.filled[:2]) for other in below)
+    # Words above numbers suggest a header, and names that come again suggest an edge.
+    if bool(numeric) != recurs or numeric.intersection(_weight_columns(row)):
+        return bool(numeric)
     raise fault(path, row.line, f"{row.quoted} may be a header or an edge. Pass header=True or header=False.")
 
 
 def _title_or_edge(row: Row, first_edge: Row, path: Path) -> ValueError:
-    return fault(
-        path,
-        row.line,
-        f"{row.quoted} may be a title or a damaged edge. Correct it, or pass skip_rows={first_edge.line - 1} "
-        "to skip it; if nodes have names, pass ids='names' and header=False.",
-    )
+    cause = f"{row.quoted} may be a title or a damaged edge. Correct it, or pass"
+    names = "if nodes have names, pass ids='names' and header=False"
+    return fault(path, row.line, f"{cause} skip_rows={first_edge.line - 1} to skip it; {names}.")
 
 
 def _commented_header(original: bytes, first_edge: Row, delimiter: str, options: Options) -> Row | None:
     """Returns the comment just above the edges if it names their columns, as SNAP's does."""
-    line = first_edge.line - 1
-    if line <= options.skip_rows or options.header is False:
+    if (line := first_edge.line - 1) == 0 or options.header is False:
         return None
     comment = next(itertools.islice(io.BytesIO(original), line - 1, None)).decode().rstrip()
-    fields = split(comment.lstrip(" #%" + (options.comments or "")), delimiter)
-    if len(fields) == len(first_edge.fields) and names_both_ends(fields):
-        return Row(line, comment, fields)
-    return None
+    row = Row(line, comment, split(comment.lstrip(" #%" + (options.comments or "")), delimiter))
+    return row if len(row.fields) == len(first_edge.fields) and names_both_ends(row.fields) else None
 
 
 def _columns_by_heading(header: Row, path: Path) -> tuple[int, ...]:
     sources, destinations = _headed(header.fields, _SOURCE), _headed(header.fields, _DESTINATION)
-    weights = _headed(header.fields, _WEIGHT) or _headed(header.fields, _WEIGHT_BY_ANOTHER_NAME)
-    if len(weights) <= 1:
-        if len(sources) == len(destinations) == 1:
-            return (*sources, *destinations, *weights)
-        ends = [column for column, heading in enumerate(header.fields) if heading and column not in weights]
-        if len(ends) == 2 and ends[0] not in destinations and ends[1] not in sources:
-            return (*ends, *weights)
-    raise _unclear_columns(header, path)
+    weights = _weight_columns(header)
+    others = [column for column, heading in enumerate(header.fields) if heading and column not in weights]
+    ends = sources + destinations if len(sources) == len(destinations) == 1 else others
+    if len(weights) > 1 or len(ends) != 2 or ends[0] in destinations or ends[1] in sources:
+        raise _unclear_columns(header, path)
+    return (*ends, *weights)
+
+
+def _weight_columns(header: Row) -> list[int]:
+    return _headed(header.fields, _WEIGHT) or _headed(header.fields, _WEIGHT_BY_ANOTHER_NAME)
 
 
 def _columns_by_position(edges: list[Row], path: Path) -> tuple[int, ...]:
-    width = len(edges[0].fields)
-    columns = tuple(column for column in range(width) if any(_field(row, column) for row in edges))
+    columns = tuple(i for i in range(len(edges[0].fields)) if any(row.field(i) for row in edges))
     if len(columns) not in (2, 3):
         raise _unclear_columns(edges[0], path)
+    first, second = ({row.field(i) for row in edges} for i in columns[:2])
+    third = {row.field(columns[2]) if len(columns) == 3 else "" for row in edges}
+    # In `7 part_of 12` the two integers may be the nodes. So they may in `part_of 7 12`, if they recur.
+    for words, ids in ((second, first), (first, second & third)):
+        if ids and all(map(str.isdigit, ids | third)) and not any(map(_is_meant_as_number, words)):
+            raise _unclear_columns(edges[0], path)
     return columns
 
 
 def _unclear_columns(row: Row, path: Path) -> ValueError:
-    return fault(
-        path,
-        row.line,
-        f"it is not clear which fields of {row.quoted} are the source, the destination and the weight. "
-        "Pass columns=(source, destination) or (source, destination, weight), as headings or positions.",
-    )
+    cause = f"it is not clear which fields of {row.quoted} are the source, the destination and the weight."
+    return fault(path, row.line, f"{cause} Pass columns={_COLUMNS}. {TRIPLES_HINT}")
 
 
 def _position(column: int | str, header: Row | None, first_edge: Row, path: Path) -> int:
@@ -238,10 +221,6 @@ def _headed(fields: list[str], pattern: re.Pattern[str]) -> list[int]:
     """Returns the columns whose heading matches, leaving aside case, punctuation and a unit."""
     words = (re.sub(r"\(.*\)|\[.*\]|[\W_]", "", field.lower()) for field in fields)
     return [column for column, word in enumerate(words) if pattern.fullmatch(word)]
-
-
-def _field(row: Row, column: int) -> str:
-    return row.fields[column] if column < len(row.fields) else ""
 
 
 def _is_meant_as_number(field: str) -> bool:

@@ -13,7 +13,10 @@ from jgs.datasets._edge_list import read_edge_list
 from jgs.datasets._generators import communities, power_law, star
 from jgs.datasets._layout import Options
 from jgs.datasets._matrix_market import has_banner, read_matrix_market
+from jgs.datasets._metis import read_if_metis
+from jgs.datasets._networkx import without_attributes
 from jgs.datasets._npz import read_npz
+from jgs.datasets._other_formats import refuse_other_formats
 from jgs.datasets._text import read_text
 
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
@@ -46,8 +49,8 @@ def load(
 
     Real graphs of the suite are looked for under the folder that `JGS_DATA` names; Planetoid is
     otherwise downloaded, Pubmed without features or labels. A file may be an edge list, Matrix
-    Market (either of them compressed or not) or `.npz`. The options are for edge lists, and are
-    needed only where an error asks for one.
+    Market or METIS (any of them compressed or not), or `.npz`. The options are for edge lists, and
+    are needed only where an error asks for one.
 
     Args:
       name_or_path: one of `names()`, or a file. A `Path` is always a file.
@@ -89,6 +92,11 @@ def _load_file(path: Path, suffix: str, options: Options) -> Dataset:
     if suffix == ".mtx" or has_banner(text):
         _refuse_options(options, f"{path} is a Matrix Market file")
         return read_matrix_market(text, path)
+    if options == Options():  # any option says that the file is an edge list
+        refuse_other_formats(text, path)
+        if graph := read_if_metis(text, path, suffix):
+            return graph
+    text, options = without_attributes(text, path, options)
     return read_edge_list(text, path, options)
 
 

@@ -7,32 +7,35 @@ from pathlib import Path
 
 import numpy as np
 
-from jgs.datasets._dataset import Dataset, check_count, import_extra
+from jgs.datasets._dataset import Dataset, as_weights, check_count, import_extra
 from jgs.datasets._sparse import check_square, from_matrix
-from jgs.datasets._text import NUMBER, as_weights, fault, line_at
+from jgs.datasets._text import HEAD_BYTES, NUMBER, fault, line_at
 
-_BANNER = re.compile(rb"%MatrixMarket\b(.*)", re.IGNORECASE)
 # The banner belongs on the first line, but people put notes above it.
-_BANNER_WITHIN_BYTES = 1 << 16
-_VALUE_OF_FIELD = {"pattern": "", "integer": r"[ \t]+[-+]?\d+", "real": rf"[ \t]+{NUMBER}"}
-_SYMMETRIES = ("general", "symmetric", "skew-symmetric")
+_BANNER = re.compile(rb"%MatrixMarket\b(.*)", re.IGNORECASE)
+_VALUE_OF_FIELD = {
+    "pattern": "",
+    "integer": r"[ \t]+[-+]?\d+",
+    "real": rf"[ \t]+{NUMBER}",
+    "double": rf"[ \t]+{NUMBER}",
+    "unsigned-integer": r"[ \t]+\+?\d+",
+}
+_SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
+_SIZES = rb"[ \t]*(\d+)[ \t]+(\d+)[ \t]+(\d+)[ \t]*$"
 _CONTENT_LINE = re.compile(rb"^[ \t]*[^%\s].*", re.MULTILINE)
 _FILLER_LINE = re.compile(rb"\n[ \t]*(?:%.*)?(?=\n)")
 
 
 def has_banner(text: bytes) -> bool:
     """Whether the text declares itself as Matrix Market."""
-    return _BANNER.search(text, 0, _BANNER_WITHIN_BYTES) is not None
+    return _BANNER.search(text, 0, HEAD_BYTES) is not None
 
 
 def read_matrix_market(text: bytes, path: Path) -> Dataset:
     """Reads a square coordinate matrix; a symmetric one is expanded."""
     field, symmetry = _read_banner(text, path)
-    size_line = _CONTENT_LINE.search(text)
-    if size_line is None or not re.fullmatch(rb"\s*\d+\s+\d+\s+\d+\s*", size_line[0]):
-        line = line_at(text, size_line.start() if size_line else len(text) - 1)
-        raise fault(path, line, "expected the sizes, as `rows columns entries`. Is the file truncated?")
-    rows, columns, claimed = map(int, size_line[0].split())
+    size_line = _find_sizes(text, path)
+    rows, columns, claimed = map(int, size_line.groups())
     where = f"{path}, line {line_at(text, size_line.start())}"
     check_square(rows, columns, where)
     check_count(claimed, f"{where}: the number of entries")
@@ -69,7 +72,7 @@ def read_matrix_market(text: bytes, path: Path) -> Dataset:
         raise entry_fault(int(reported[1]) - header.count("\n") - 2, cause) from error
 
     # The file's entries come first, in its order, and then their mirror images.
-    matrix.data = as_weights(matrix.data)
+    matrix.data = as_weights(matrix.data, path, "For the exact values, call scipy.io.mmread.")
     if not np.isfinite(matrix.data).all():
         raise entry_fault(int(np.isfinite(matrix.data).argmin()), "does not fit float32. Rescale the values.")
     if symmetry != "general":
@@ -81,18 +84,41 @@ def read_matrix_market(text: bytes, path: Path) -> Dataset:
 
 
 def _read_banner(text: bytes, path: Path) -> tuple[str, str]:
-    banner = _BANNER.search(text, 0, _BANNER_WITHIN_BYTES)
+    banner = _BANNER.search(text, 0, HEAD_BYTES)
     match banner[1].decode().lower().split() if banner else []:
         case ["matrix", "coordinate", field, symmetry] if (
             field in _VALUE_OF_FIELD and symmetry in _SYMMETRIES
         ):
             return field, symmetry
+        case ["matrix", "array", *_] | ["matrix", _, "complex", _] as words:
+            values = "scipy.io.mmread(path, spmatrix=False)"
+            values = f"abs({values})" if "complex" in words else values
+            remedy = f"Convert it with `scipy.io.mmwrite(new_path, scipy.sparse.coo_array({values}))`."
+        case _:
+            remedy = "Put that on the first line. If the file is an edge list, give it another extension."
     raise fault(
         path,
         line_at(text, banner.end()) if banner else 1,
         "jgs reads Matrix Market files that start with `%%MatrixMarket matrix coordinate`, then one of "
-        f"{', '.join(_VALUE_OF_FIELD)}, then one of {', '.join(_SYMMETRIES)}. Save it in that form.",
+        f"{', '.join(_VALUE_OF_FIELD)}, then one of {', '.join(_SYMMETRIES)}. {remedy}",
     )
+
+
+def _find_sizes(text: bytes, path: Path) -> re.Match[bytes]:
+    """Finds the line `rows columns entries`, which some collections of graphs put in a comment."""
+    first = _CONTENT_LINE.search(text)
+    start = first.start() if first else len(text) - 1
+    plain = re.compile(_SIZES, re.MULTILINE).match(text, start)
+    commented = re.compile(rb"^%+" + _SIZES, re.MULTILINE).search(text, 0, start)
+    if plain and commented:
+        # The first line may be the sizes or an entry with a value. The number of lines tells which.
+        lines = _FILLER_LINE.sub(b"", text[start:]).count(b"\n")
+        plain_fits = plain[1] == plain[2] and int(plain[3]) == lines - 1
+        return commented if int(commented[3]) == lines and not plain_fits else plain
+    if sizes := plain or commented:
+        return sizes
+    remedy = "Add that line above the entries." if first else "The file is truncated; copy it again."
+    raise fault(path, line_at(text, start), f"expected the sizes, as `rows columns entries`. {remedy}")
 
 
 def _first_mirrored(rows: np.ndarray, columns: np.ndarray, size: int) -> int | None:

@@ -1,8 +1,9 @@
-"""Reads `.npz` files: arrays named as `Dataset`'s fields, or a SciPy sparse matrix."""
+"""Reads `.npz` files: a list of edges or a sparse matrix, with arrays that describe the nodes."""
 
 import math
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,43 @@ from jgs.datasets._sparse import check_square, from_matrix
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
 _NODE_ARRAYS = ("x", "y", *_MASKS, "node_ids")
+_FIELDS = ("edge_index", "num_nodes", "edge_weight", *_NODE_ARRAYS)
+# What published benchmarks call the fields. They store `edges` as [E, 2] and masks as [splits, N].
+_OTHER_NAMES = {
+    "edge_index": ("edges",),
+    "edge_weight": ("edge_weights", "weights", "weight"),
+    "x": ("node_features", "features", "attr_matrix"),
+    "y": ("node_labels", "labels", "target"),
+    **{mask: (f"{mask}s",) for mask in _MASKS},
+}
+_TRANSPOSED = ("edges", *(f"{mask}s" for mask in _MASKS))
+# Others store a CSR matrix as four arrays, such as adj_data, adj_indices, adj_indptr and adj_shape.
+_CSR_PARTS = ("data", "indices", "indptr", "shape")
+_CSR_PREFIXES = {"edge_index": ("adj_", "adj_matrix."), "x": ("attr_", "attr_matrix."), "y": ("labels_",)}
 
 
 def read_npz(path: Path) -> Dataset:
-    """Reads either layout, checking the sizes that the file claims before any array is loaded."""
+    """Reads any of the layouts, checking the sizes that the file claims before any array is loaded."""
     try:
         with zipfile.ZipFile(path) as archive:
             shapes = _claimed_shapes(archive, path)
         with np.load(path, allow_pickle=False) as arrays:
             if "edge_index" in shapes:
-                return _from_arrays(arrays, shapes, path)
+                return _from_fields(
+                    {name: _array(arrays, name, path) for name in _FIELDS if name in shapes}, path
+                )
             if {"format", "shape", "data"} <= shapes.keys():
-                return _from_scipy(arrays, shapes, path)
+                matrix = _matrix(arrays, "", path)
+                return from_matrix(matrix, path, weighted=matrix.dtype != bool)
+            fields = _benchmark_fields(arrays, path)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
-    raise ValueError(
-        f"{path} holds the arrays {sorted(shapes)}, but no edge_index. Save it with "
-        "numpy.savez(path, edge_index=..., num_nodes=...) or scipy.sparse.save_npz."
-    )
+    if "edge_index" not in fields:
+        raise ValueError(
+            f"{path} holds the arrays {sorted(shapes)}, but no edge_index. Save it with "
+            "numpy.savez(path, edge_index=..., num_nodes=...) or scipy.sparse.save_npz."
+        )
+    return _from_fields(fields, path)
 
 
 def _claimed_shapes(archive: zipfile.ZipFile, path: Path) -> dict[str, tuple[int, ...]]:
@@ -45,29 +65,60 @@ def _claimed_shapes(archive: zipfile.ZipFile, path: Path) -> dict[str, tuple[int
             else:
                 shape, _, dtype = np.lib.format.read_array_header_2_0(file)
         check_count(max(shape, default=0), f"{path}: the length of {name}")
-        if dtype.hasobject:
-            if name in ("edge_index", "num_nodes", "edge_weight", *_NODE_ARRAYS):
-                raise ValueError(
-                    f"{path}: {name} holds pickled Python objects, which jgs does not load. "
-                    "Save it as numbers or strings, or leave it out."
-                )
-        elif math.prod(shape) * dtype.itemsize > member.file_size:
+        if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
             raise EOFError(f"{name} claims the shape {list(shape)} but has {member.file_size} bytes")
         shapes[name] = shape
     return shapes
 
 
-def _from_arrays(arrays: np.lib.npyio.NpzFile, shapes: dict[str, tuple[int, ...]], path: Path) -> Dataset:
-    edge_index = arrays["edge_index"]
+def _array(arrays: Mapping[str, np.ndarray], name: str, path: Path) -> np.ndarray:
+    try:
+        return arrays[name]
+    except ValueError as error:
+        raise ValueError(
+            f"{path}: {name} is damaged or holds pickled Python objects, which jgs does not load ({error}). "
+            "Save it as numbers or strings, or leave it out."
+        ) from error
+
+
+def _benchmark_fields(arrays: Mapping[str, np.ndarray], path: Path) -> dict[str, Any]:
+    """Returns the fields of a file without an `edge_index`, under their names in `Dataset`."""
+    stored, fields = set(arrays), dict[str, Any]()
+    for field in _FIELDS:
+        names = [name for name in (field, *_OTHER_NAMES.get(field, ())) if name in stored]
+        prefixes = [start for start in _CSR_PREFIXES.get(field, ()) if f"{start}indptr" in stored]
+        if len(names + prefixes) > 1:
+            raise ValueError(f"{path}: each of {names + prefixes} may be {field}. Save only one of them.")
+        if names:
+            array = _array(arrays, names[0], path)
+            if names == ["edges"] and (array.shape[1:] != (2,) or array.dtype.kind not in "iu"):
+                raise ValueError(
+                    f"{path}: edges is {array.dtype} {list(array.shape)}. "
+                    "Save integers of shape [E, 2], or of shape [2, E] under the name edge_index."
+                )
+            fields[field] = array.T if names[0] in _TRANSPOSED else array
+        elif prefixes:
+            fields[field] = _matrix(arrays, prefixes[0], path, square=field == "edge_index")
+    matrix: Any = fields.get("edge_index")
+    if hasattr(matrix, "tocoo"):
+        if "edge_weight" in fields:
+            raise ValueError(f"{path} has a matrix and separate weights. Save them as the matrix's data.")
+        graph = from_matrix(matrix, path, weighted=matrix.dtype != bool)
+        fields |= {name: value for name in _FIELDS if (value := getattr(graph, name)) is not None}
+    return fields
+
+
+def _from_fields(fields: dict[str, Any], path: Path) -> Dataset:
+    edge_index = fields["edge_index"]
     if edge_index.ndim != 2 or len(edge_index) != 2 or edge_index.dtype.kind not in "iu":
         raise ValueError(
             f"{path}: edge_index is {edge_index.dtype} {list(edge_index.shape)}. "
             "Save integers of shape [2, E]; transpose an [E, 2] array."
         )
     lowest, highest = (int(edge_index.min()), int(edge_index.max())) if edge_index.size else (0, -1)
-    node_counts = [shapes[name][0] for name in _NODE_ARRAYS if shapes.get(name)]
-    if "num_nodes" in shapes:
-        stored = arrays["num_nodes"]
+    node_counts = [fields[name].shape[0] for name in _NODE_ARRAYS if name in fields and fields[name].ndim]
+    if "num_nodes" in fields:
+        stored = np.asarray(fields["num_nodes"])
         if stored.size != 1 or stored.dtype.kind not in "iu":
             raise ValueError(f"{path}: num_nodes is {stored!r}. Save one integer.")
         num_nodes = stored.item()
@@ -82,10 +133,12 @@ def _from_arrays(arrays: np.lib.npyio.NpzFile, shapes: dict[str, tuple[int, ...]
         )
 
     lengths = dict.fromkeys(_NODE_ARRAYS, num_nodes) | {"edge_weight": edge_index.shape[1]}
-    optional: dict[str, Any] = {name: arrays[name] for name in lengths if name in shapes}
+    optional = {name: fields[name] for name in lengths if name in fields}
     for name, array in optional.items():
         if array.shape[:1] != (lengths[name],):
             raise ValueError(f"{path}: {name} has shape {list(array.shape)}, but needs {lengths[name]} rows.")
+        if hasattr(array, "toarray"):
+            optional[name] = array.toarray()
         if name in _MASKS:
             if not np.isin(array, (0, 1)).all():
                 raise ValueError(f"{path}: {name} holds values other than 0 and 1. Save a boolean mask.")
@@ -93,15 +146,25 @@ def _from_arrays(arrays: np.lib.npyio.NpzFile, shapes: dict[str, tuple[int, ...]
     return Dataset(edge_index=np.ascontiguousarray(edge_index, np.int32), num_nodes=num_nodes, **optional)
 
 
-def _from_scipy(arrays: np.lib.npyio.NpzFile, shapes: dict[str, tuple[int, ...]], path: Path) -> Dataset:
-    if shapes["shape"] != (2,):
-        raise ValueError(f"{path}: the sparse array has shape {arrays['shape']}. Save a square matrix.")
-    rows, columns = arrays["shape"].tolist()
-    check_square(rows, columns, str(path))
+def _matrix(arrays: Mapping[str, np.ndarray], prefix: str, path: Path, *, square: bool = True) -> Any:
+    """Reads the CSR matrix whose arrays' names have this prefix, or with none what `save_npz` wrote."""
+    sparse = import_extra("scipy.sparse", "Reading a sparse matrix")
+    if missing := {f"{prefix}{part}" for part in _CSR_PARTS if prefix} - set(arrays):
+        raise ValueError(f"{path} lacks {' and '.join(sorted(missing))}. Save the whole CSR matrix.")
+    shape = _array(arrays, f"{prefix}shape", path)
+    if shape.shape != (2,):
+        raise ValueError(f"{path}: the sparse array has shape {shape}. Save a square matrix.")
+    rows, columns = shape.tolist()
+    if square:
+        check_square(rows, columns, str(path))
     try:
-        matrix = import_extra("scipy.sparse", "Reading a sparse matrix").load_npz(path)
+        if prefix:
+            parts = tuple(arrays[f"{prefix}{part}"] for part in _CSR_PARTS[:3])
+            matrix = sparse.csr_array(parts, shape=(rows, columns))
+        else:
+            matrix = sparse.load_npz(path)
         if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices
             matrix.check_format(full_check=True)
-    except (ValueError, KeyError, NotImplementedError) as error:
+    except (ValueError, TypeError, KeyError, NotImplementedError) as error:
         raise ValueError(f"{path} is not a valid sparse matrix ({error}). Save it again.") from error
-    return from_matrix(matrix, path, weighted=matrix.dtype != bool)
+    return matrix

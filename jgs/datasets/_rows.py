@@ -38,6 +38,10 @@ class Row(NamedTuple):
         """The fields that are not empty."""
         return [field for field in self.fields if field]
 
+    def field(self, column: int) -> str:
+        """The field at a position, which is empty past the end of the row."""
+        return self.fields[column] if column < len(self.fields) else ""
+
     @property
     def starts_with_two_numbers(self) -> bool:
         """Whether this looks like an edge between numbered nodes."""
@@ -65,8 +69,7 @@ def without_filler(text: bytes, comments: str) -> bytes:
     """Empties comments and rows of nothing but delimiters. Line numbers stay."""
     markers = "|".join(map(re.escape, comments)) or "(?!)"
     # The look-ahead rules out most lines at their first character, which makes this three times as fast.
-    start = rf"\n(?=[ \t,;|\"{re.escape(comments)}])"
-    filler = rf"{start}(?:[ \t]*(?:{markers})(?!{SPREADSHEET_ERROR}).*|(?:[ \t,;|]|\"\")+(?=\n))"
+    filler = rf"\n(?![0-9])(?:[ \t]*(?:{markers})(?!{SPREADSHEET_ERROR}).*|(?:[ \t,;|]|\"\")+(?=\n))"
     text = re.sub(filler.encode(), b"\n", b"\n" + text)[1:]
     if "#" in comments and b"#" in text:  # after numbers only, since a name may hold the character
         remark = rf"(?m)^([ \t]*\d+[ \t,;|]+\d[-+.\deE \t,;|]*?)[ \t]+#(?!{SPREADSHEET_ERROR}).*"
@@ -98,10 +101,7 @@ def as_row(number: int, line: bytes, delimiter: str) -> Row:
 def sample_rows(text: bytes, delimiter: str | None) -> tuple[str, list[Row]]:
     """Returns the delimiter, guessed unless it is given, and the first rows."""
     first_lines = list(itertools.islice(lines(text), _SAMPLE_LINES))
-    samples = {
-        candidate: [as_row(number, line, candidate) for number, line in first_lines]
-        for candidate in ([delimiter] if delimiter else _DELIMITERS)
-    }
+    samples = {each: [as_row(*line, each) for line in first_lines] for each in delimiter or _DELIMITERS}
 
     def merit(candidate: str) -> tuple[int, float]:
         rows = samples[candidate]

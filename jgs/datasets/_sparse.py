@@ -20,8 +20,15 @@ def check_square(rows: int, columns: int, where: str) -> None:
 
 
 def from_matrix(matrix: Any, path: Path, *, weighted: bool) -> Dataset:
-    """Makes an edge of each stored entry, sorted by destination, then source."""
+    """Makes an edge of each stored entry, sorted by destination, then source.
+
+    A stored zero is an edge of weight 0, except in BSR and DIA, which pad their blocks and
+    diagonals with zeros, and in a boolean matrix, where it says that there is no edge.
+    """
     entries = matrix.tocoo()
+    padded = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+    if padded or matrix.dtype == bool:
+        entries.eliminate_zeros()
     check_count(entries.nnz, f"{path}: the number of edges")
     keys = pack_edges(entries.row, entries.col)
     if not weighted:

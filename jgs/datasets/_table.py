@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from jgs.datasets._dataset import import_extra
 from jgs.datasets._layout import Layout
 from jgs.datasets._rows import WHITESPACE, Row, as_row, lines, split, without_first_lines
 from jgs.datasets._text import fault
+
+_NO_ID = "has no node id. The line is incomplete, or the file truncated."
 
 
 class Table:
@@ -33,6 +36,12 @@ class Table:
     def numbers(self, column: int, kinds: str) -> np.ndarray | None:
         """Returns a column if pandas read it as one of these NumPy kinds."""
         return self._frame[column].to_numpy() if self._frame[column].dtype.kind in kinds else None
+
+    def stray_numbers(self) -> tuple[int, ...]:
+        """Returns the columns that hold a number, to the right of the header or else of the first row."""
+        spare = self._frame.columns[len((self.layout.header or self.layout.first_row).fields) :]
+        cells = {column: self._frame[column].unique() for column in spare}
+        return tuple(column for column in spare if any(re.match(r"[-+.]*\d", str(x)) for x in cells[column]))
 
     def spellings(self, column: int) -> tuple[np.ndarray, list[str]]:
         """Returns each row's index into a column's distinct fields, and those fields."""
@@ -78,13 +87,13 @@ class Table:
         row = self.row(index)
         return fault(self.path, row.line, f"{row.quoted} {cause}")
 
-    def convert(self, codes: np.ndarray, fields: list[str], convert: Callable[[str], Any], what: str) -> list:
+    def convert(self, codes: np.ndarray, fields: list[str], convert: Callable, gap: str = _NO_ID) -> list:
         """Converts the fields from `spellings`. A `ValueError` is reported at the field's first line."""
         values = []
         for code, field in enumerate(fields):
             try:
                 if not field:
-                    raise ValueError(f"has no {what}. The line is incomplete, or the file truncated.")
+                    raise ValueError(gap)
                 values.append(convert(field))
             except ValueError as error:
                 raise self.fault(int((codes == code).argmax()), str(error)) from None

@@ -4,8 +4,6 @@ import io
 import unicodedata
 from pathlib import Path
 
-import numpy as np
-
 from jgs.datasets._dataset import import_extra
 
 # A few names are too little to tell one-byte encodings apart, so only the Western ones are offered.
@@ -16,6 +14,8 @@ _CONTROLS_TO_TABS = bytes.maketrans(bytes(range(1, 32)), b"\t" * 31)
 # Joined files have byte-order marks inside, and word processors bring the other two characters.
 _PLAIN_FORMS = {"\ufeff": "", "\xef\xbb\xbf": "", "\u00a0": " ", "\u2212": "-"}
 _BINARY = "this is binary data. Unpack an archive, export a spreadsheet as CSV, and save arrays as .npz."
+# What a file says about its format and its sizes stands within this many bytes of its start.
+HEAD_BYTES = 1 << 16
 # A number as programs write it, with the spellings of infinity and NaN left out.
 NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
@@ -43,12 +43,6 @@ def line_at(text: bytes, offset: int) -> int:
 def fault(path: Path, line: int, cause: str) -> ValueError:
     """Returns the error for a fault at one line of a file."""
     return ValueError(f"{path}, line {line}: {cause}")
-
-
-def as_weights(values: np.ndarray) -> np.ndarray:
-    """Returns float32 weights, infinite where a value is too large; callers refuse those."""
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32)
 
 
 def _decompressed(path: Path) -> bytes:

@@ -24,6 +24,10 @@ SAME_GRAPH = {
     "title like a header": "Roads from here to there\n" + CLEAN,
     "spreadsheet": "sep=;\nRoads;;\n;;\nvon;nach;\n0;1;\n;;\n2;0;\n1;2;\n;;\n",
     "blank rows": "\n\n0,1\n \n2,0\n\n1,2\n\n",
+    "note beside a row": "0,1,\n2,0,check this\n1,2,\n",
+    "konect": "% sym unweighted\n% 3 3 3\n" + CLEAN,
+    "pace": "c a note\np tw 3 3\n" + CLEAN,
+    "networkx": "0 1 {}\n2 0 {'colour': 'dark red'}\n1 2 {}\n",
     "quoted": '"from", "to"\n"0", "1"\n"2", "0"\n"1", "2"\n',
     "pipes": "0|1\n2|0\n1|2\n",
     "target first": "Target,Source\n1,0\n0,2\n2,1\n",
@@ -61,8 +65,13 @@ def test_every_form_gives_the_clean_graph(write, form):
         ("0;1;1.250\n1;0;2.5\n", [1.25, 2.5]),
         ('0,1,"1,250.25"\n1,0,"2,000"\n', [1250.25, 2000]),
         ("0,1,1.250\n1,0,2\n", [1.25, 2]),
+        ("0 1 16777216\n1 0 1e10\n", [2**24, 1e10]),
+        ("0 1 {'weight': 4}\n1 0 {'weight': 2.5}\n", [4, 2.5]),
+        ("# A note\n0 1 {}\n1 0 {'weight': 2.5}\n", [1, 2.5]),
+        ("0,1,{'a': 'b, c', 'weight': np.float64(0.5)}\n1,0,{'a': {'weight': 9}}\n", [0.5, 1]),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_weights(write, content, weights):
     graph = load(write(content))
     assert edges(graph) == [[0, 1], [1, 0]]
@@ -84,6 +93,14 @@ def test_weights(write, content, weights):
         ("ID3,½\n½,ID3\n", {}, [["ID3", "½"], ["½", "ID3"]]),
         ("5\x016\n", {"delimiter": "\x01"}, [[5, 6]]),
         ("Zo\u00eb,Zoe\u0308\n", {}, [["Zoë", "Zoë"]]),
+        ("b a {}\nc d {}\n", {}, [["b", "a"], ["c", "d"]]),
+        ("New York\tRome\t{'weight': 2}\n", {}, [["New York", "Rome"]]),
+        ("a b {}\nb c {'weight': <object>}\n", {"columns": (1, 0)}, [["b", "a"], ["c", "b"]]),
+        ("# a note\na b 1\nb c 2\n", {}, [["a", "b"], ["b", "c"]]),
+        ("a,b\n# c,a\nb,c\n", {}, [["a", "b"], ["b", "c"]]),
+        ("a,b,weight\na,c,1\n", {}, [["a", "c"]]),
+        ("7 a 0.5\n8 b 2\n", {}, [["7", "a"], ["8", "b"]]),
+        ("a 7 1\nb 8 2\n", {}, [["a", "7"], ["b", "8"]]),
         ("a,b\nc,d\n", {"header": False}, [["a", "b"], ["c", "d"]]),
         ("a,b\nc,d\n", {"header": True}, [["c", "d"]]),
         ("0,1\n5,6\n", {"header": True}, [[5, 6]]),
@@ -133,6 +150,11 @@ def test_indices_are_kept_on_request(write):
         ("0 1\n1 2.5\n", "line 2: .*not a 64-bit integer"),
         ("0 1\n1 1.23457E+11\n", "line 2: .*rounded off"),
         ("from\tto\n10\t2,000\n2,000\t7\n", "line 3: .*the id '2,000'"),
+        ("% sym unweighted\n% 3 3 3\n1 2\n2 3\n", "line 4: .*ends after 2 edges"),
+        ("0 1 {'weight': 4}\n1 2 {'wei", "line 2: .*no number"),
+        ("0 1 {'weight': 4}\n1 2 {'weight': 'x'}\n", "line 2: .*no number"),
+        ("0 1 {}\n1 2 {", "line 2: .*3 fields"),
+        ("(0, 0) (0, 1) {}\n", "line 1: the names hold the delimiter"),
         ("0 1 2 3\n", "line 1: .*columns="),
         ("a,b,time\n0,1,5\n", "line 1: .*columns="),
         ('"from" "to"\n"1" 5 6\n"2" 6 7\n', "line 1: the header .* 2 fields, but the rows have 3"),
@@ -176,6 +198,92 @@ def test_compression_is_told_by_content_and_checked(tmp_path, write, extension):
         assert edges(load(path)) == [[0, 1], [2, 0], [1, 2]]
     with pytest.raises(ValueError, match=r"graph\.txt: the compressed file is truncated"):
         load(write(packed[:-6]))
+
+
+NUMBERED, NAMED = [[7, 12], [12, 30]], [["a", "b"], ["b", "c"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "advice", "expected"),
+    [
+        ("007\t_part_of\t012\n012\t_kind_of\t030\n", {}, {"columns": (0, 2)}, NUMBERED),
+        ("7 -> 12\n12 -> 30\n", {}, {"columns": (0, 2)}, NUMBERED),
+        ("head,relation,tail\n7,0,12\n12,1,30\n", {}, {"columns": (0, 2)}, NUMBERED),
+        ("a\tkind_of\tb\nb\tkind_of\tc\n", {}, {"columns": (0, 2)}, NAMED),
+        ("a 0 b\nb 1 c\n", {}, {"columns": (0, 2)}, NAMED),
+        ("7\t12\t\n12\t30\t2.25\n", {}, {"columns": (0, 1)}, NUMBERED),
+        ("x1;x2\n7;12;\n12;30;0,5\n", {}, {"columns": (0, 1)}, NUMBERED),
+        ("7,12,\n" * 600 + "12,30,2\n", {}, {"columns": (0, 1)}, NUMBERED[:1] * 600 + NUMBERED[1:]),
+        ("7 12 1\n12 30 1e60\n", {}, {"columns": (0, 1)}, NUMBERED),
+        ("a,b,NA\nb,c,1\n", {"columns": (0, 1)}, {"header": False}, NAMED),
+        ("a b {'weight': 1}\n#c a {}\n", {"columns": (0, 1)}, {"comments": ""}, [["a", "b"], ["#c", "a"]]),
+        ("a b {}\n#c #d {'weight': 2}\n", {}, {"comments": ""}, [["a", "b"], ["#c", "#d"]]),
+        (
+            "b c 1\n%c b\nc b 2\n",
+            {"columns": (0, 1)},
+            {"comments": ""},
+            [["b", "c"], ["%c", "b"], ["c", "b"]],
+        ),
+        ("a b\n##ing c\n", {}, {"comments": "#%"}, [["a", "b"]]),
+        ("a %\n% a\n", {}, {"comments": ""}, [["a", "%"], ["%", "a"]]),
+        ("#a,b\n#a,c\n", {}, {"comments": ""}, [["#a", "b"], ["#a", "c"]]),
+        ("red,7,12\n#f00,12,30\n", {"columns": (1, 2)}, {"comments": ""}, NUMBERED),
+        ("2\n7 12\n12 30\n", {}, {"skip_rows": 1}, NUMBERED),
+        ("7 12\n12 x\n", {}, {"ids": "names"}, [["7", "12"], ["12", "x"]]),
+        ("a,b\nb,c\n1,2\n", {}, {"ids": "names", "header": False}, [*NAMED, ["1", "2"]]),
+        ("% bip unweighted\n1 1\n", {"ids": "indices"}, {"ids": "auto"}, [[1, 1]]),
+        (
+            "c Roads\np sp 30 2\na 7 12 40\nc x\na 12 30 15\n",
+            {},
+            {"comments": "cnp", "columns": (1, 2, 3)},
+            NUMBERED,
+        ),
+        ("p edge 30 2\nn 7 1\ne 7 12\ne 12 30\n", {}, {"comments": "cnp", "columns": (1, 2)}, NUMBERED),
+        ("3 3\n2 3\n1 3\n1 2\n", {}, {"header": False}, [[3, 3], [2, 3], [1, 3], [1, 2]]),
+    ],
+)
+def test_a_refusal_names_options_that_work(write, content, options, advice, expected):
+    with pytest.raises(ValueError) as refusal:
+        load(write(content), **options)
+    for option, value in advice.items():
+        assert f"{option}={value!r}" in str(refusal.value)
+    assert edges(load(write(content), **(options | advice))) == expected
+
+
+def test_a_missing_weight_is_refused_alike_on_every_line(write):
+    for line, content in enumerate(["0\t1\t\n1\t2\t3\n", "1\t2\t3\n0\t1\t\n"], 1):
+        with pytest.raises(ValueError, match=f"line {line}: .* has no weight"):
+            load(write(content))
+
+
+def test_triples_that_start_with_the_relation_are_refused(write):
+    with pytest.raises(ValueError, match="not clear which fields"):
+        load(write("near 7 12\nnear 12 30\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "weights"),
+    [
+        ("% bip unweighted\n% 3 2 3\n1 1\n1 2\n2 3\n", {}, None),
+        ("% bip unweighted\n% 3 2 3\n1 1\n1 2\n2 3\n", {"skip_rows": 2}, None),
+        ("%bip\tweighted\n1\t1\t5 \n1\t2\t4 \n2\t3\t3 \n", {}, [5, 4, 3]),
+        ("% bip positive\n1 1 5 1700000001\n1 2 4 17\n2 3 3 18\n", {"columns": (0, 1, 2)}, [5, 4, 3]),
+    ],
+)
+def test_the_sides_of_a_bipartite_graph_stay_apart(write, content, options, weights):
+    graph = load(write(content), **options)
+    assert (graph.num_nodes, graph.edge_index.T.tolist()) == (5, [[0, 2], [0, 3], [1, 4]])
+    assert graph.node_ids.tolist() == [1, 2, 1, 2, 3] and graph.edge_index.dtype == np.int32
+    assert (graph.edge_weight if weights is None else graph.edge_weight.tolist()) == weights
+
+
+@pytest.mark.parametrize(
+    "weights", [(1700000001, 1700000031), (16777217, 1), (1289241911.7, 1289241912.5), (2**60 + 1, 2**60)]
+)
+def test_weights_that_float32_confuses_get_a_warning(write, weights):
+    with pytest.warns(UserWarning, match=r"float32 rounds the weight .*columns=\(0, 1\)"):
+        graph = load(write("0 1 {}\n1 2 {}\n".format(*weights)))
+    assert graph.edge_weight.tolist() == np.float32(weights).tolist()
 
 
 def test_a_fault_far_below_the_first_rows_is_found(write):
