@@ -124,12 +124,13 @@ def _integers(table: Table, column: int) -> np.ndarray:
     if (values := table.numbers(column, "i")) is not None:
         return values
     codes, fields = table.spellings(column)
-    return np.array(table.convert(codes, fields, _integer), np.int64)[codes]
+    integer = functools.partial(_integer, all_floats=all("." in field for field in fields))
+    return np.array(table.convert(codes, fields, integer), np.int64)[codes]
 
 
-def _integer(field: str) -> int:
-    """Reads an id, which `numpy.savetxt` and spreadsheets may have written as a float."""
-    if not is_number(field):
+def _integer(field: str, all_floats: bool) -> int:
+    """Reads an id, which may be written as a float. Among plain integers, 2.000 may mean 2000."""
+    if not is_number(field) or (not all_floats and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", field)):
         raise ValueError(f"has the id {field!r}, but the others are integers. {_NAMES_HINT}")
     value = decimal.Decimal(field)
     if not -(2**63) <= value < 2**63 or value != value.to_integral_value():
