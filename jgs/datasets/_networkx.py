@@ -5,34 +5,33 @@ NetworkX's own reader would reorder the edges, skip incomplete lines and cut nam
 
 import ast
 import dataclasses
-import functools
 import re
 from pathlib import Path
 
 from jgs.datasets._layout import Options
-from jgs.datasets._rows import split, without_first_lines
+from jgs.datasets._rows import split, without_filler, without_first_lines
 from jgs.datasets._text import HEAD_BYTES, NUMBER, fault, line_at
 
 _ATTRIBUTES = rb"\{(?:'.*)?\} *(?=\n)"
-_FIRST_EDGE = re.compile(rb"(?:[#%].*\n|\n)*?(.+?)([\t;,| ]) *" + _ATTRIBUTES)
 
 
 def without_attributes(text: bytes, path: Path, options: Options) -> tuple[bytes, Options]:
     """Returns the plain edge list and the options that read it. Other files pass through unchanged."""
-    first = _FIRST_EDGE.match(without_first_lines(text[:HEAD_BYTES], options.skip_rows))
+    marks = "#%" if options.comments is None else options.comments
+    head = without_filler(without_first_lines(text[:HEAD_BYTES], options.skip_rows), marks)
+    first = re.match(rb"\n*(.+?)([\t;,| ]) *" + _ATTRIBUTES, head)
     if first is None or (ends := len(split(first[1].decode(), first[2].decode()))) < 2:
         return text, options
     if ends > 2 and options.columns is None:
         cause = "the names hold the delimiter. Pass delimiter='\\t' to networkx.write_edgelist."
-        raise fault(path, line_at(first.string, first.start(1)), cause)
+        raise fault(path, line_at(head, first.start(1)), cause)
     columns = options.columns or ((0, 1, 2) if b"'weight': " in text else (0, 1))
     delimiter = options.delimiter or first[2].decode()
     options = dataclasses.replace(options, header=bool(options.header), columns=columns, delimiter=delimiter)
     if len(columns) == 2:
         return re.sub(_ATTRIBUTES, b"", text), options
     text = re.sub(rf"\{{'weight': ({NUMBER})\}}(?=\n)".encode(), rb"\1", text)  # the usual case, at speed
-    weight = functools.cache(_weight)
-    return re.sub(_ATTRIBUTES, lambda match: weight(match[0]), text), options
+    return re.sub(_ATTRIBUTES, lambda match: _weight(match[0]), text), options
 
 
 def _weight(attributes: bytes) -> bytes:
