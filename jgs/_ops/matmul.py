@@ -2,20 +2,27 @@
 
 import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jgs._dtypes import is_float
+from jgs._dtypes import accumulator, is_float
 from jgs._graph import EdgeIndex
 from jgs._ops import arguments
 from jgs._ops.message_passing import read_messages, reduce_messages
 from jgs._primitives.matmul import aggregate_matmul
+from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce
 from jgs._sharding import layouts
+from jgs._sharding.mesh import reshape
 from jgs._structure import Edges
 
 _STRATEGIES = ("auto", "fused", "aggregate_first", "transform_first")
+# Aggregating one feature along one edge takes as long as this many multiply-adds of a dense product.
+# Measured as 6 to 8 on two CPU cores, with 128 and 256 features.
+_AGGREGATION_COST = 8
 
 
 def gather_segment_matmul(
@@ -60,10 +67,10 @@ def gather_segment_matmul(
     fusable = same_type and x.ndim == 2 and shared_weight
 
     if strategy == "auto":
-        # In float16, one node's product can overflow where that of a mean does not.
-        if commutes and same_type and dtype != np.float16 and _narrows(edges, *kernel.shape):
+        counts = edges.num_sources, edges.num_destinations, edges.num_edges
+        if commutes and same_type and transforms_first(*counts, *kernel.shape):
             strategy = "transform_first"
-        elif not fusable:
+        elif not fusable or dtype != accumulator(dtype):  # the two steps gather a half type as it is
             strategy = "aggregate_first"
     elif not {"fused": fusable, "transform_first": commutes}.get(strategy, True):
         raise ValueError(
@@ -74,9 +81,20 @@ def gather_segment_matmul(
     return _gather_segment_matmul(edges, x, weight, kernel, strategy=strategy, **options)
 
 
-def _narrows(edges: Edges, width_in: int, width_out: int) -> bool:
-    """Whether transforming first gathers fewer features, without multiplying more rows."""
-    return width_out < width_in and edges.num_sources <= edges.num_destinations
+def transforms_first(
+    num_sources: int, num_destinations: int, num_edges: int, width_in: int, width_out: int
+) -> bool:
+    """Whether `aggregate(x @ kernel)` is less work than `aggregate(x) @ kernel`.
+
+    The first multiplies a row for each source and aggregates `width_out` features. The second multiplies a
+    row for each destination and aggregates `width_in`. The backward pass repeats both steps at the same
+    sizes. A tie aggregates first, because a model's first layer then has nothing to aggregate backward.
+    """
+    extra_products = (num_sources - num_destinations) * width_in * width_out
+    saved_aggregation = num_edges * (width_in - width_out) * _AGGREGATION_COST
+    if jax.export.is_symbolic_dim(extra_products - saved_aggregation):
+        return width_out < width_in
+    return extra_products < saved_aggregation
 
 
 @functools.partial(arguments.on_edges, layout=layouts.matmul)
@@ -97,12 +115,23 @@ def _gather_segment_matmul(
             edges, rows, weight, reduce=reduce, empty_value=empty_value, dtype=rows.dtype, backend=backend
         )
 
-    x = x.astype(dtype)
-    if strategy == "aggregate_first":
-        return aggregate(x) @ kernel
+    # What passes between the two steps is never of a half type, which could overflow or cancel there.
+    result_type = jnp.result_type(dtype, kernel)
+    wide = accumulator(result_type) if is_float(result_type) else result_type
+    x, kernel = x.astype(dtype), kernel.astype(wide)
     if strategy == "transform_first":
-        return aggregate(x @ kernel)
-    rows, weight = arguments.split_heads(x, None if weight is None else weight.astype(dtype))
-    return aggregate_matmul(
-        edges, rows, weight, kernel.astype(dtype), reduce=reduce, always=strategy == "fused", backend=backend
+        return aggregate(x.astype(wide) @ kernel).astype(result_type)
+    if not is_float(dtype):
+        return (aggregate(x).astype(wide) @ kernel).astype(result_type)
+    weight = None if weight is None else weight.astype(dtype)
+    if strategy == "aggregate_first":
+        rows, weight = arguments.split_heads(x, weight)
+        [rows] = Differentiable(backend).aggregate(
+            edges, rows, weight, reduce=reduce, dtype=accumulator(dtype)
+        )
+        return (reshape(rows, rows.shape[0], *x.shape[1:]).astype(wide) @ kernel).astype(result_type)
+    rows, weight = arguments.split_heads(x.astype(wide), None if weight is None else weight.astype(wide))
+    out = aggregate_matmul(
+        edges, rows, weight, kernel, reduce=reduce, always=strategy == "fused", backend=backend
     )
+    return out.astype(result_type)
