@@ -13,12 +13,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jgs import _backends
-from jgs._graph import Graph, Partitioned
-from jgs._graph.indices import as_count
+from jgs import Graph, _backends, gather, gather_segment_reduce
+from jgs._dtypes import accumulator, is_float
+from jgs._graph import Partitioned
 from jgs._ops import arguments
-from jgs._ops.message_passing import gather_segment_reduce
-from jgs._ops.segments import gather
 from jgs._sharding import mesh
 from jgs._sharding.mesh import Axes
 from jgs._structure import Edges, static
@@ -92,9 +90,9 @@ class PartitionedGraph(Partitioned):
             raise ValueError(
                 f"shard_{kind}s needs a row for each of {count} {kind}s, got shape {array.shape}."
             )
-        if not isinstance(ids, jax.core.Tracer) and _on_one_device(array):
+        if len(ids) and not isinstance(ids, jax.core.Tracer) and _on_one_device(array):
             return _take_on_host(np.asarray(array), ids)
-        return _take(array, ids, self._axes)
+        return _take(array, ids, self._axes) if array.size else _zero_rows(array, len(ids))
 
     def _unshard(self, value: ArrayLike, ids: Array, count: int, kind: str) -> Array:
         array = arguments.as_data(value, f"The {kind} array")
@@ -102,11 +100,11 @@ class PartitionedGraph(Partitioned):
             raise ValueError(
                 f"unshard_{kind}s needs the {len(ids)} rows of shard order, got shape {array.shape}."
             )
-        return _put_back(array, ids, self._axes, count)
+        return _put_back(array, ids, self._axes, count) if array.size and count else _zero_rows(array, count)
 
     def _in_shard_order(self, function: Callable[..., Array], x: Array, weight: Array | None) -> Array:
         """Calls `function(x, weight)` in shard order. The result is in the order that `x` came in."""
-        # Inside shard_map lengths are one shard's, and could match the caller's by chance.
+        # Inside `shard_map`, arrays have one shard's length, which could equal the caller's by chance.
         whole = not any(map(mesh.is_mapped, self._axes))
 
         def is_callers(array: Array, name: str, ids: Array, count: int, kind: str) -> bool:
@@ -142,16 +140,27 @@ class PartitionedGraph(Partitioned):
             empty_value=arguments.as_constant(empty_value, "empty_value"),
             backend=backend,
         )
-        return self._in_shard_order(aggregate, x, weight)
+        out = self._in_shard_order(aggregate, x, weight)
+        return out if out.size else _zero_rows(out, len(out))
 
     def _on_shards(self, function: Callable[..., Any], *arrays: Array | None) -> Any:
-        """`function(graph, *arrays)` for each shard's own edges, as a `Graph`, and its rows of 1-D arrays."""
+        """Calls `function(graph, *arrays)` with each shard's own edges and its part of each 1-D array."""
         operands = (Graph(self._local), *arrays)
         specs = jax.tree.map(lambda _: jax.P(self._axes), operands)
         return _map(function, operands, specs, jax.P(self._axes), self._axes)
 
+    def _edges_on_host(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each edge's destination in the caller's numbering, whether it is a loop, and its weight."""
+        local = Graph(self._local)
+        sources, destinations, edge_ids = map(np.asarray, (local.senders, local.receivers, self.edge_ids))
+        [places] = np.nonzero(edge_ids >= 0)
+        shards = places // (self.num_edges // self.num_shards)
+        nodes = np.asarray(self.node_ids).reshape(self.num_shards, -1)[shards, destinations[places]]
+        weight = weight[places if len(weight) == self.num_edges else edge_ids[places]]
+        return nodes, (sources == destinations)[places], weight
+
     def _unordered(self) -> PartitionedGraph:
-        """Without orderings, so that aggregations scatter."""
+        """The same graph without its sorted edge lists, so that aggregations use atomic scatter."""
         local = dataclasses.replace(self._local, ordering=None, reverse_ordering=None)
         return dataclasses.replace(self, _local=local)
 
@@ -160,16 +169,23 @@ class PartitionedGraph(Partitioned):
 def _aggregate(
     graph: PartitionedGraph, x: Array, weight: Array | None, *, reduce: str, empty_value: float, backend: str
 ) -> Array:
-    axes = graph._axes
+    axes, x_type = graph._axes, x.dtype
+    result_type = None
+    if is_float(x_type) and x_type != accumulator(x_type):
+        # The gradient of a row is a sum over shards, whose terms must not be rounded to a half type.
+        result_type = arguments.common_type(x=x, edge_weight=weight)
+        arguments.as_empty_value(empty_value, arguments.as_reduce(reduce), result_type)
+        x = x.astype(accumulator(result_type))
+        weight = None if weight is None else weight.astype(x.dtype)
 
     def on_shard(local: Edges, sent: Edges | None, x: Array, weight: Array | None) -> Array:
         rows = [x]
         if sent is not None:
             # This gather's gradient adds up, in a fixed order, what comes back from several shards.
             outgoing, start = gather(x, Graph(sent), backend=backend), 0
-            for distance, length, senders in graph._rounds:
-                pairs = [(sender, (sender + distance) % graph.num_shards) for sender in senders]
-                rows.append(lax.ppermute(outgoing[start : start + length], axes, pairs))
+            for distance, length, shards in graph._rounds:
+                pairs = tuple((shard, (shard + distance) % graph.num_shards) for shard in shards)
+                rows.append(_send(outgoing[start : start + length], axes, pairs, x_type))
                 start += length
         return gather_segment_reduce(
             jnp.concatenate(rows),
@@ -188,7 +204,27 @@ def _aggregate(
     edges = graph._local, graph._sent
     rows_spec = mesh.spec([axes, *features])
     specs = (*jax.tree.map(lambda _: jax.P(axes), edges), rows_spec, weight_spec)
-    return _map(on_shard, (*edges, x, weight), specs, rows_spec, axes)
+    out = _map(on_shard, (*edges, x, weight), specs, rows_spec, axes)
+    return out if result_type is None else out.astype(result_type)
+
+
+def _send(rows: Array, axes: Axes, pairs: Sequence[tuple[int, int]], sent_type: np.dtype) -> Array:
+    """Sends `rows` from the first shard of each pair to the second.
+
+    The values travel as `sent_type`, which must hold them exactly. Their derivatives keep the type of `rows`.
+    """
+    # Shards are numbered along `axes`, but `ppermute` numbers devices along the axes in the mesh's order.
+    mesh_order = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes)
+    grid = np.arange(lax.axis_size(axes)).reshape([lax.axis_size(axis) for axis in mesh_order])
+    device = grid.transpose([mesh_order.index(axis) for axis in axes]).ravel().tolist()
+    permute = functools.partial(
+        lax.ppermute, axis_name=mesh_order, perm=[(device[start], device[end]) for start, end in pairs]
+    )
+    if sent_type == rows.dtype:
+        return permute(rows)
+    narrowed = jax.custom_jvp(lambda rows: permute(rows.astype(sent_type)).astype(rows.dtype))
+    narrowed.defjvp(lambda primals, tangents: (narrowed(*primals), permute(*tangents)))
+    return narrowed(rows)
 
 
 @functools.partial(jax.jit, static_argnames="axes")
@@ -212,6 +248,11 @@ def _put_back(array: Array, ids: Array, axes: Axes, count: int) -> Array:
     features = _feature_axes(array, axes)
     specs = mesh.spec([axes, *features]), jax.P(axes)
     return _map(put, (array, ids), specs, mesh.spec([(), *features]), axes)
+
+
+def _zero_rows(array: Array, rows: int) -> Array:
+    """Stands in where an operand or a result is empty, because JAX does not split empty arrays reliably."""
+    return jnp.zeros((rows, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
 
 
 def _on_one_device(array: Any) -> bool:

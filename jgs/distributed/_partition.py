@@ -17,7 +17,7 @@ from jgs._graph.indices import as_count, as_ends, as_indices, is_concrete, narro
 from jgs._sharding.mesh import Axes, as_axes, per_shard
 from jgs._structure import Edges, RawEdges
 from jgs.distributed._graph import PartitionedGraph
-from jgs.distributed._plan import Plan
+from jgs.distributed._plan import Plan, default_plan
 
 
 def partition(
@@ -37,8 +37,8 @@ def partition(
         num_nodes: N.
         mesh: a `jax.sharding.Mesh`.
         assignment: `[N]`, each node's shard, from METIS for instance. By default the shards are ranges of
-            consecutive nodes with equal numbers of edges.
-        axis_name: the mesh axis, or axes, to split over; by default all.
+            consecutive nodes with equal numbers of edges, or round robin if that gives a device fewer rows.
+        axis_name: the mesh axis, or axes, to split over, in any order; by default all.
 
     >>> mesh = jax.make_mesh((1,), ("nodes",))
     >>> graph = jgs.distributed.partition(jnp.array([[0, 1, 2], [1, 0, 0]]), 3, mesh)
@@ -50,15 +50,16 @@ def partition(
     axes = _read_axes(mesh, axis_name)
     num_shards = int(np.prod([mesh.shape[axis] for axis in axes]))
     owners = None if assignment is None else _read_assignment(assignment, num_nodes, num_shards)
-    plan = Plan(*_read_ends(edge_index, num_nodes), num_nodes, num_shards, owners)
+    graph = (*_read_ends(edge_index, num_nodes), num_nodes, num_shards)
+    plan = default_plan(*graph) if owners is None else Plan(*graph, owners)
     rows, edges = plan.nodes.length, plan.edges.length
 
     def place(part: Callable[[int], np.ndarray], *shape: int) -> Array:
-        """The shards' arrays of one `shape`, joined on the last axis."""
+        """Puts `part(shard)`, which has `shape`, on each shard's device. They join on the last axis."""
         *leading, length = shape
 
         def part_at(index: Any) -> np.ndarray:
-            return part((index[-1].start or 0) // length)
+            return part((index[-1].start or 0) // max(length, 1))
 
         return jax.make_array_from_callback(
             (*leading, num_shards * length),
@@ -111,8 +112,8 @@ def _read_ends(edge_index: EdgeIndex, num_nodes: int) -> tuple[np.ndarray, np.nd
         edge_index = edge_index.senders, edge_index.receivers
     ends = as_ends(edge_index)
     _check_readable(ends, "edge_index")
-    senders, receivers = jax.device_get(ends)
-    return narrow(senders, num_nodes, "edge_index"), narrow(receivers, num_nodes, "edge_index")
+    sources, destinations = (narrow(end, num_nodes, "edge_index") for end in jax.device_get(ends))
+    return sources, destinations
 
 
 def _read_assignment(assignment: ArrayLike, num_nodes: int, num_shards: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`jgs.distributed.partition`: values, gradients, balance, what is exchanged, memory and refusals."""
 
 import os
+import re
 
 import jax
 import numpy as np
@@ -82,11 +83,11 @@ def test_shards_that_share_no_edges_exchange_nothing():
 
 
 def test_shards_are_balanced_by_edges():
-    receivers = (np.random.default_rng(0).random(20_000) ** 2 * 2_000).astype(np.int32)
-    graph = partition((receivers, receivers), 2_000, cpu_mesh(nodes=8))
+    destinations = (np.random.default_rng(0).random(20_000) ** 2 * 2_000).astype(np.int32)
+    graph = partition((destinations, destinations), 2_000, cpu_mesh(nodes=8))
     counts = (np.asarray(graph.edge_ids).reshape(8, -1) >= 0).sum(1)
     assert counts.sum() == 20_000
-    assert np.abs(counts - 2_500).max() <= np.bincount(receivers).max()
+    assert np.abs(counts - 2_500).max() <= np.bincount(destinations).max()
 
 
 @pytest.mark.parametrize("num_nodes", [0, 3])
@@ -94,6 +95,67 @@ def test_no_edges_and_fewer_nodes_than_shards(num_nodes):
     graph = partition(np.zeros((2, 0), np.int32), num_nodes, cpu_mesh(nodes=8))
     out = jgs.gather_segment_reduce(np.ones((num_nodes, 2), np.float32), graph, "max", empty_value=-7)
     assert_close(out, np.full((num_nodes, 2), -7.0))
+
+
+@pytest.mark.parametrize(("num_nodes", "num_edges", "width"), [(3, 0, 2), (0, 0, 2), (0, 2, 2), (3, 2, 0)])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_empty_arrays_move_between_the_orders(wrap, num_nodes, num_edges, width):
+    graph = partition(np.full((2, num_edges), -1), num_nodes, cpu_mesh(nodes=2))
+    methods = type(graph)
+    nodes = wrap(methods.shard_nodes)(graph, np.ones((num_nodes, width), np.float32))
+    edges = wrap(methods.shard_edges)(graph, np.ones((num_edges, width), np.float32))
+    assert (nodes.shape, edges.shape) == ((graph.num_rows, width), (graph.num_edges, width))
+    assert (edges.size == 0) == (num_edges * width == 0)
+    assert wrap(methods.unshard_nodes)(graph, nodes).tolist() == [[1] * width] * num_nodes
+    assert wrap(methods.unshard_edges)(graph, edges).tolist() == [[0] * width] * num_edges
+    out = wrap(jgs.gather_segment_reduce)(nodes, graph, edge_weight=edges)
+    assert out.tolist() == [[0] * width] * graph.num_rows
+
+
+@pytest.mark.parametrize("axis_name", [("b", "a"), ("c", "a"), ("b", "c", "a"), ("c", "b", "a")], ids="".join)
+def test_mesh_axes_in_any_order(axis_name):
+    graph = partition(GRAPH.index, NODES, cpu_mesh(a=2, b=2, c=2), axis_name=axis_name)
+    assert graph.node_ids.sharding.spec == jax.P(axis_name)
+    check("sum", GRAPH, graph)
+
+
+def test_reversed_axes_of_unequal_sizes_in_the_callers_shard_map():
+    mesh, spec = cpu_mesh(jax.sharding.AxisType.Auto, a=2, b=3), jax.P(("b", "a"))
+    graph = partition((np.arange(6), np.roll(np.arange(6), -1)), 6, mesh, axis_name=("b", "a"))
+    mapped = jax.shard_map(jgs.gather_segment_reduce, mesh=mesh, in_specs=spec, out_specs=spec)
+    out = jax.jit(mapped)(graph.shard_nodes(np.arange(6, dtype=np.float32)), graph)
+    assert graph.unshard_nodes(out).tolist() == [5, 0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("kind", ["users to items", "items to users", "star", "same remainder", "ring"])
+def test_the_default_holds_no_more_rows_than_round_robin(kind):
+    random, nodes = np.random.default_rng(0), np.arange(1000)
+    users, items = random.integers(900, size=5000), random.integers(900, 1000, size=5000)
+    edges = {
+        "users to items": (users, items),
+        "items to users": (items, users),
+        "star": (nodes, 0 * nodes),
+        "same remainder": (users, items // 4 * 4 + users % 4),
+        "ring": ring(1000).index,
+    }[kind]
+    default, round_robin = (
+        graph.num_rows // 4 + graph.halo_rows
+        for assignment in (None, nodes % 4)
+        for graph in [partition(edges, 1000, cpu_mesh(nodes=4), assignment=assignment)]
+    )
+    assert default <= (252 if kind == "ring" else round_robin)
+
+
+def test_a_half_gradient_is_summed_over_shards_before_it_is_rounded():
+    """Node 0's gradient is 80,000 from one shard and -79,936 from the other."""
+    graph = partition(([0, 0, 0, 0], [1, 1, 2, 2]), 3, cpu_mesh(nodes=2), assignment=[0, 0, 1])
+    x, cotangent = (graph.shard_nodes(np.float16(rows)) for rows in ([3, 0, 0], [0, 40000, -39968]))
+    (out, gradient), _ = run(with_gradients(jgs.gather_segment_reduce), x, graph, cotangent)
+    assert out.dtype == gradient.dtype == np.float16
+    assert graph.unshard_nodes(out).tolist() == [0, 6, 6]
+    assert graph.unshard_nodes(gradient).tolist() == [64, 0, 0]
+    [sent] = re.findall("collective_permute.*", jax.jit(jgs.gather_segment_reduce).lower(x, graph).as_text())
+    assert sent.endswith("xf16>")
 
 
 def test_features_split_over_another_mesh_axis():
