@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -50,7 +51,7 @@ class _Group(linen.Module):
 
 class _Module(base.Layer, linen.Module):
     def __post_init__(self) -> None:
-        if isinstance(self.parent, int):  # where a second width lands
+        if isinstance(self.parent, int):  # Linen takes a second positional argument as the parent module
             raise TypeError(
                 f"jgs.linen.{type(self).__name__} got an extra positional argument, {self.parent}. "
                 "Linen reads the input width from x: leave in_features out, and name the options."
@@ -144,6 +145,12 @@ class GINConv(convolutions.GIN, _Module):
     """The graph isomorphism layer. See `jgs.nn.GINConv`."""
 
     nn: Callable[[Array], Array]
+
+    @linen.nowrap
+    def _nn_parameters(self) -> list[Array]:
+        if isinstance(self.nn, linen.Module) and self.nn.scope is not None:
+            return jax.tree.leaves(self.nn.variables.get("params", {}))
+        return []
 
     @linen.compact
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex) -> Array:

@@ -4,7 +4,8 @@ Every layer takes these keywords:
 
     method: "segment" (deterministic segment reduction) or "scatter" (atomic scatter).
     backend: "auto", or one of `jgs.available_backends()`.
-    dtype: the type of the computation; by default that of `x` and the parameters together.
+    dtype: the type of the result; by default that of `x` and the parameters together. A half type is
+        computed in float32 and rounded once.
 
 Those with kernels also take Flax's `use_bias`, `kernel_init`, `bias_init`, `param_dtype` and `rngs`. Where
 `in_features` may be a pair (sources, destinations), so may `x`.
@@ -16,6 +17,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -94,6 +96,9 @@ class _Module(base.Layer, nnx.Module):
                 f"in_features={declared[:2] if declared.paired else declared.source}."
             )
         parameters = {path: operator.attrgetter(path.replace("/", "."))(self)[...] for path in self._paths}
+        for path, shape in self._shapes(declared).items():
+            if path in parameters:
+                base.check_parameter(path, parameters[path].shape, shape)
         return self._run(parameters, source, destination, edge_index, edge_data, dropout)
 
     def _active_dropout(self, deterministic: bool | None, rngs: _Keys) -> base.Dropout:
@@ -170,7 +175,7 @@ class SAGEConv(_Sized, convolutions.SAGE, _ModuleWithKernels):
 
     Args:
         aggr: "mean", "sum" (or "add"), "max" or "min".
-        normalize: scales each output row to length 1.
+        normalize: scales each output row to length 1. A row of zeros stays 0, and has gradient 0.
         root_weight: whether there is a `root` term.
         project: sends the sources through a dense layer and a ReLU first.
     """
@@ -230,6 +235,9 @@ class GINConv(convolutions.GIN, _Module):
     nn: Callable[[Array], Array]
     _: dataclasses.KW_ONLY
     rngs: dataclasses.InitVar[nnx.Rngs | None] = None
+
+    def _nn_parameters(self) -> list[Array]:
+        return jax.tree.leaves(nnx.state(self.nn, nnx.Param)) if isinstance(self.nn, nnx.Module) else []
 
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex) -> Array:
         return self._call(x, edge_index)

@@ -1,4 +1,4 @@
-"""The layers with attention. Each is a few dense products round one fused attention call."""
+"""The layers with attention. Each is a few dense products around one fused attention call."""
 
 import dataclasses
 from typing import ClassVar
@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jgs._dtypes import accumulator
-from jgs._graph import Graph
-from jgs._graph.indices import as_count
+from jgs import Graph, dot_product_attention, gat_attention, gatv2_attention, segment_reduce
 from jgs._layers.base import (
     Dropout,
     Inputs,
@@ -25,8 +23,6 @@ from jgs._layers.base import (
 )
 from jgs._layers.propagation import is_loop
 from jgs._ops.arguments import as_constant
-from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
-from jgs._ops.segments import segment_reduce
 from jgs._reductions import identity
 from jgs._sharding import explicit
 
@@ -74,10 +70,11 @@ class _Attention(LayerWithKernels):
         return jnp.where(graph.receivers[:, None] >= 0, rows, 0)
 
     def _to_heads(self, parameters: Parameters, name: str, x: Array) -> Array:
-        return dense(parameters, name, x).reshape(len(x), self.heads, self.out_features)
+        rows = dense(parameters, name, x)
+        return rows.reshape(rows.shape[0], self.heads, self.out_features)
 
     def _from_heads(self, x: Array) -> Array:
-        return x.reshape(len(x), self._all_heads) if self.concat else x.mean(axis=1)
+        return x.reshape(x.shape[0], self._all_heads) if self.concat else x.mean(axis=1)
 
     def _edge_scale(self, dropout: Dropout, graph: Graph, dtype: jnp.dtype) -> Array | None:
         return None if dropout is None else dropout(jnp.ones((graph.num_edges, self.heads), dtype))
@@ -136,16 +133,16 @@ class _AdditiveAttention(_Attention):
         return looped, explicit.append_rows(graph._edges, jnp.where(loop[:, None], 0, edge_attr), new_attr, 0)
 
     def _loop_attr(self, graph: Graph, edge_attr: Array, loop: Array, other_edges: Array) -> Array:
-        """The features of the new loops, from those of each node's `other_edges` incoming edges."""
-        dtype, wide = edge_attr.dtype, accumulator(edge_attr.dtype)
+        """The features of the new loops. `other_edges` counts each node's incoming edges, loops apart."""
+        count, dtype = other_edges.shape[0], edge_attr.dtype
         if not isinstance(self.fill_value, str):
-            return jnp.full((len(other_edges), edge_attr.shape[1]), self.fill_value, dtype)
+            return jnp.full((count, edge_attr.shape[1]), self.fill_value, dtype)
         reduce = "sum" if self.fill_value == "mean" else self.fill_value
-        terms = jnp.where(loop[:, None], identity(reduce, wide), edge_attr.astype(wide))
-        reduced = segment_reduce(terms, graph, reduce=reduce, backend=self.backend)[: len(other_edges)]
+        terms = jnp.where(loop[:, None], identity(reduce, dtype), edge_attr)
+        reduced = segment_reduce(terms, graph, reduce=reduce, backend=self.backend)[:count]
         if self.fill_value == "mean":
-            reduced /= jnp.maximum(other_edges, 1).astype(wide)
-        return jnp.where(other_edges == 0, 0, reduced).astype(dtype)
+            reduced /= jnp.maximum(other_edges, 1).astype(dtype)
+        return jnp.where(other_edges == 0, 0, reduced)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -172,7 +169,7 @@ class GAT(_AdditiveAttention):
             shared = values if destination is source else self._to_heads(parameters, "source", destination)
             score_dst = score(shared, "att_dst")
         if edge_attr is not None:
-            # Folding the vector into the kernel leaves [E, H] where there would be [E, H, D].
+            # Multiplying the kernel by `att_edge` first gives [E, heads], and no [E, heads, width] array.
             kernel = parameters["edge/kernel"].reshape(edge_attr.shape[1], self.heads, self.out_features)
             edge_attr = edge_attr @ score(kernel, "att_edge")
         return gat_attention(

@@ -1,6 +1,7 @@
 """The options that all layers have, and the reading of their inputs."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -11,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jgs import _backends
-from jgs._dtypes import is_float
+from jgs._dtypes import accumulator, is_float
 from jgs._graph import EdgeIndex, Graph, as_graph
 from jgs._graph.indices import as_count
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
@@ -36,11 +37,11 @@ class Widths(NamedTuple):
 
     source: int
     destination: int
-    paired: bool  # whether they were given one by one
+    paired: bool  # whether the two were given separately, as a pair
 
 
 class Inputs(NamedTuple):
-    """One call's operands, checked and of one type."""
+    """One call's checked operands. The arrays are all float32 or all float64, never of a half type."""
 
     parameters: Parameters
     source: Array
@@ -52,7 +53,11 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Layer:
-    """A layer's options as dataclass fields. A subclass that is also a Flax module holds the parameters."""
+    """A layer's options as dataclass fields. A subclass that is also a Flax module holds the parameters.
+
+    A layer defines `_shapes`, for its parameters, and `_forward`, for its formula. `_run` converts half types
+    to float32 before `_forward` and rounds once after it, so no formula has to guard against their range.
+    """
 
     method: str = "segment"
     backend: str = "auto"
@@ -69,7 +74,7 @@ class Layer:
 
     @property
     def _multiplies_first(self) -> bool:
-        """Whether the features can be multiplied by kernels before all else, and so can stay sparse."""
+        """Whether the layer can start by multiplying the features by kernels, so that they stay sparse."""
         return False
 
     def _shapes(self, widths: Widths) -> Shapes:
@@ -80,6 +85,15 @@ class Layer:
 
     def _forward(self, inputs: Inputs) -> Array:
         raise NotImplementedError
+
+    def _check_edge_data(
+        self, edge_index: EdgeIndex, edge_data: ArrayLike, num_nodes: int, dtype: DTypeLike
+    ) -> None:
+        """Refuses values that the formula cannot take. It gets the caller's own arrays, before tracing."""
+
+    def _finish(self, out: Array, dtype: DTypeLike) -> Array:
+        """Turns what `_forward` returned into the result of a layer whose type is `dtype`."""
+        return out.astype(dtype)
 
     def _read_nodes(self, x: NodeFeatures) -> tuple[Array, Array | None, Widths]:
         name = type(self).__name__
@@ -114,20 +128,26 @@ class Layer:
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"x and the parameters must be real, got {dtype}. Split off the imaginary parts.")
         dtype = dtype if is_float(dtype) else np.float32
-        cast_source = self._cast(source, dtype)
+        # Each operand is converted exactly once, so that its gradient is also summed before it is rounded.
+        wide = accumulator(dtype)
+        cast_source = self._cast(source, wide)
+        num_destinations = None if destination is None else destination.shape[0]
         if destination is not None:
-            destination = cast_source if destination is source else self._cast(destination, dtype)
+            destination = cast_source if destination is source else self._cast(destination, wide)
         forward = self._forward_partitioned if isinstance(edge_index, PartitionedGraph) else self._forward
-        return forward(
+        out = forward(
             Inputs(
-                {path: value.astype(dtype) for path, value in parameters.items()},
+                {path: value.astype(wide) for path, value in parameters.items()},
                 cast_source,
                 destination,
-                self._read_graph(edge_index, len(source), None if destination is None else len(destination)),
-                None if edge_data is None else jnp.asarray(edge_data, dtype),
+                self._read_graph(edge_index, source.shape[0], num_destinations),
+                None if edge_data is None else jnp.asarray(edge_data, wide),
                 dropout,
             )
         )
+        if edge_data is not None:  # only now, when `_forward` has checked the shapes
+            self._check_edge_data(edge_index, edge_data, source.shape[0], wide)
+        return self._finish(out, dtype)
 
     def _forward_partitioned(self, inputs: Inputs) -> Array:
         graph: Any = inputs.graph
@@ -138,6 +158,8 @@ class Layer:
             destination = source if inputs.destination is inputs.source else inputs.destination
             if destination is not None and len(destination) != len(source):
                 destination = graph.shard_nodes(destination)
+            if weight is not None and weight.shape == (0,):  # JAX splits no empty array outside `set_mesh`
+                weight = None
             return self._forward(inputs._replace(source=source, destination=destination, edge_data=weight))
 
         return graph._in_shard_order(forward, inputs.source, inputs.edge_data)
@@ -146,7 +168,7 @@ class Layer:
         if not is_sparse(x):
             return jnp.asarray(x, dtype)
         if not self._multiplies_first or x.n_batch or x.n_dense:
-            return x.todense().astype(dtype)
+            return x.astype(dtype).todense()
         entries = self._read_graph((x.indices[:, 1], x.indices[:, 0]), x.shape[1], x.shape[0])
         return SparseFeatures(entries, x.data.astype(dtype), self.backend)
 
@@ -190,6 +212,21 @@ def check_method(method: str, backend: str) -> None:
     if method == "scatter" and backend == "cpu":
         raise ValueError(
             "backend='cpu' has no scatter kernels. Use method='segment', or backend='auto' or 'xla'."
+        )
+
+
+def check_parameter(path: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    """Refuses a parameter of another shape, which might otherwise broadcast."""
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
+    # Inside `shard_map`, a device may hold only its share of the output features.
+    shares = [
+        (*expected[:-1], expected[-1] / n) for n in range(2, devices + 1) if expected and devices % n == 0
+    ]
+    if shape != expected and shape not in shares:
+        raise ValueError(
+            f"The parameter {path} must have shape {expected}, got {shape}. If it comes from PyG, "
+            "transpose a weight, and drop the leading axis of an attention vector or of eps."
         )
 
 

@@ -1,4 +1,4 @@
-"""Everything that GCN, APPNP, SAGE and GIN ask of a graph."""
+"""The aggregations and the normalised adjacency matrix that GCN, APPNP, SAGE and GIN are built from."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,12 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._dtypes import accumulator
-from jgs._graph import Graph
+from jgs import Graph, gather, gather_segment_reduce, segment_max, segment_sum
 from jgs._layers.base import Dropout
 from jgs._layers.sparse_features import SparseFeatures
-from jgs._ops.message_passing import gather_segment_reduce
-from jgs._ops.segments import gather, segment_max, segment_sum
+from jgs._ops.matmul import transforms_first
 from jgs._sharding import explicit
 from jgs.distributed import PartitionedGraph
 
@@ -20,21 +18,22 @@ def aggregate(x: Array, graph: Graph, reduce: str, backend: str, weight: Array |
     return gather_segment_reduce(x, graph, reduce, edge_weight=weight, backend=backend)
 
 
-def on_narrower_side(linear_map: Callable[[Array], Array], x: Array, kernel: Array) -> Array:
-    """`linear_map(x) @ kernel`, in the order that sends fewer features along the edges.
-
-    A tie aggregates first: in a model's first layer the backward pass then has nothing to aggregate.
-    """
-    width_in, width_out = kernel.shape
-    if width_out < width_in or isinstance(x, SparseFeatures):
-        return linear_map(x @ kernel)
-    return linear_map(x) @ kernel
+def in_cheaper_order(aggregation: Callable[[Array], Array], graph: Graph, x: Array, kernel: Array) -> Array:
+    """`aggregation(x) @ kernel` for a linear aggregation over `graph`, in the order that is less work."""
+    if isinstance(graph, PartitionedGraph):
+        rows = graph.num_rows, graph.num_rows
+    else:
+        rows = graph.num_sources, graph.num_destinations
+    if isinstance(x, SparseFeatures) or transforms_first(*rows, graph.num_edges, *kernel.shape):
+        return aggregation(x @ kernel)
+    return aggregation(x) @ kernel
 
 
 class Adjacency(NamedTuple):
     """The matrix `diag(scale) (A + diag(diagonal)) diag(scale)`, where A holds the graph's edges.
 
-    Loops and normalisation are thus work on nodes. Without weights, the sum over edges reads none.
+    In this form, loops and normalisation cost work for each node rather than for each edge, and an unweighted
+    graph needs no array of weights. A field that is None is left out of the formula.
     """
 
     graph: Graph
@@ -52,7 +51,7 @@ class Adjacency(NamedTuple):
         return times(self.scale, total if self.diagonal is None else total + times(self.diagonal, x))
 
     def dropped(self, dropout: Dropout) -> "Adjacency":
-        """Drops out edges and loops, and keeps the normalisation. Needs weights."""
+        """Applies dropout to the edges and loops, which must have weights, and keeps the normalisation."""
         if dropout is None:
             return self
         assert self.weight is not None
@@ -71,7 +70,6 @@ def normalized_adjacency(
 
         weight, diagonal, scale = graph._on_shards(own_part, weight)
         return Adjacency(graph, weight, diagonal, scale, backend)
-    wide = accumulator(dtype)
     diagonal = None
     if weight is None:
         degree = graph.in_degree
@@ -81,18 +79,19 @@ def normalized_adjacency(
     else:
         if loop_weight is not None:
             weight, diagonal = _take_out_loops(graph, weight, loop_weight, backend)
-        degree = segment_sum(weight.astype(wide), graph, backend=backend)
-    degree = (degree if diagonal is None else degree + diagonal.astype(degree.dtype)).astype(wide)
+        degree = segment_sum(weight, graph, backend=backend)
+    degree = (degree if diagonal is None else degree + diagonal.astype(degree.dtype)).astype(dtype)
     isolated = degree == 0
-    scale = jnp.where(isolated, 0, lax.rsqrt(jnp.where(isolated, 1, degree)))
+    # The derivative of `rsqrt` overflows float32 for degrees near 1e-26, and that of this quotient does not.
+    scale = jnp.where(isolated, 0, 1 / jnp.sqrt(jnp.where(isolated, 1, degree)))
     return Adjacency(graph, weight, diagonal, scale, backend)
 
 
 def is_loop(graph: Graph) -> Array:
-    """`[E]`; also True for padding."""
-    # Without the barrier, XLA works through a closed-over graph at compile time.
-    senders, receivers = lax.optimization_barrier((graph.senders, graph.receivers))
-    return senders == receivers
+    """`[E]`, True for self-loops and for padding."""
+    # Without the barrier, XLA would constant-fold over all edges of a graph that `jit` closes over.
+    sources, destinations = lax.optimization_barrier((graph.senders, graph.receivers))
+    return sources == destinations
 
 
 def _count_loops(graph: Graph, backend: str) -> Array:
@@ -104,7 +103,7 @@ def _take_out_loops(graph: Graph, weight: Array, default: int, backend: str) -> 
     loop = is_loop(graph)
     places = explicit.positions(graph._edges)
     last = segment_max(jnp.where(loop, places, -1), graph, backend=backend)
-    if graph._edges.split_over:  # that loop may be on another device
+    if graph._edges.split_over:  # the node's last loop may be on another device
         is_last = places == gather(last, graph, backend=backend)
         own = segment_sum(jnp.where(is_last, weight, 0), graph, backend=backend)
     else:

@@ -6,8 +6,7 @@ from typing import Any
 
 from jax import Array
 
-from jgs._graph import Graph
-from jgs._ops.message_passing import gather_segment_reduce
+from jgs import Graph, gather_segment_reduce
 
 
 def is_sparse(x: Any) -> bool:
@@ -26,9 +25,6 @@ class SparseFeatures:
     @property
     def dtype(self) -> Any:
         return self.values.dtype
-
-    def __len__(self) -> int:
-        return self.entries.num_destinations
 
     def __matmul__(self, kernel: Array) -> Array:
         return gather_segment_reduce(kernel, self.entries, edge_weight=self.values, backend=self.backend)

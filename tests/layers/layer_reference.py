@@ -65,7 +65,8 @@ def attend(score_and_message, edges, count, shape, concat):
         scores, messages = map(
             np.array, zip(*(score_and_message(*e) for e in edges if e[1] == i), strict=True)
         )
-        out[i] = (np.exp(scores)[..., None] * messages).sum(0) / np.exp(scores).sum(0)[:, None]
+        weights = np.exp(scores - scores.max(0))
+        out[i] = (weights[..., None] * messages).sum(0) / weights.sum(0)[:, None]
     return out.reshape(count, -1) if concat else out.mean(1)
 
 

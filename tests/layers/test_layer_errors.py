@@ -1,10 +1,11 @@
 """Bad options and inputs are refused, with the cause."""
 
 import jax
+import layer_cases
 import numpy as np
 import pytest
-from flax import nnx
-from layer_cases import numpy_init
+from flax import errors, nnx, traverse_util
+from layer_cases import MAIN, numpy_init
 
 import jgs
 from jgs import linen, nn
@@ -67,3 +68,42 @@ REFUSALS = {
 def test_refusal(message):
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(REFUSALS[message])
+
+
+@pytest.mark.parametrize("case", [case for case in MAIN if case.kind != "APPNP"], ids=str)
+def test_a_parameter_of_the_wrong_shape_is_named(case):
+    structure, module, parameters = nnx.graphdef(case.nnx_layer()), case.linen_layer(), case.parameters()
+    arguments = case.arguments(case.inputs(), layer_cases.EDGES)
+    for path in (path for path in parameters if not path.startswith("nn/")):
+        value = parameters[path]
+        for wrong in [value[None], value[..., :1]] if value.ndim and value.shape[-1] > 1 else [value[None]]:
+            tree = traverse_util.unflatten_dict(parameters | {path: wrong}, sep="/")
+            with pytest.raises(ValueError, match=f"parameter {path} must have shape"):
+                nnx.merge(structure, tree)(*arguments)
+            with pytest.raises(errors.ScopeParamShapeError, match=f'"{path.split("/")[-1]}"'):
+                module.apply({"params": tree}, *arguments)
+
+
+@pytest.mark.parametrize("layer", [build(nn.GCNConv), nn.APPNP(1, 0.1)], ids=["GCNConv", "APPNP"])
+def test_a_negative_degree_is_refused(layer):
+    graph, weight = jgs.prepare(EDGES, 3), np.float32([1, -2.5])
+    for call in (
+        lambda: layer(X, EDGES, weight),
+        lambda: jax.eval_shape(lambda x: layer(x, graph, weight), X),
+    ):
+        with pytest.raises(ValueError, match=r"node 2 a degree of -1\.5"):
+            call()
+    assert np.isfinite(layer(X, EDGES, np.float32([-0.5, -1]))).all()
+    assert np.isnan(jax.jit(layer.__call__)(X, EDGES, weight)[2]).all()
+
+
+def test_padding_and_replaced_loops_add_nothing_to_a_degree():
+    layer, edges = nn.APPNP(1, 0.1), np.int32([[1, 1, -1, 3], [1, 1, 1, 1]])
+    assert np.isfinite(layer(X, edges, np.float32([-5, 2, -5, -5]))).all()
+    with pytest.raises(ValueError, match="node 1 a degree of -1,"):
+        layer(X, edges, np.float32([5, -1, 5, 5]))
+
+
+def test_weights_that_are_not_normalised_may_be_negative():
+    out = nn.APPNP(1, 0.0, normalize=False)(X, EDGES, np.float32([1, -2.5]))
+    assert out[:, 0].tolist() == [0, 1, -2.5]

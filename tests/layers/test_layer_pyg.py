@@ -1,5 +1,6 @@
 """With the same weights, outputs and gradients are those of PyTorch Geometric."""
 
+import jax
 import numpy as np
 import pytest
 from layer_cases import CASES, EDGES, SOURCES
@@ -83,3 +84,11 @@ def test_pool(name):
     assert_close(
         getattr(jgs.nn, name)(x, batch, 4), getattr(pyg, name)(torch.tensor(x), torch.tensor(batch), 4), name
     )
+
+
+def test_only_pyg_halves_the_gradient_of_a_maximum_of_zero():
+    x, batch = np.float32([[0], [-1]]), np.array([0, 0])
+    leaf = torch.tensor(x, requires_grad=True)
+    pyg.global_max_pool(leaf, torch.tensor(batch)).backward()
+    assert leaf.grad.tolist() == [[0.5], [0]]
+    assert jax.grad(lambda x: jgs.nn.global_max_pool(x, batch).sum())(x).tolist() == [[1], [0]]

@@ -135,6 +135,46 @@ def test_half_precision_counts_degrees_exactly():
     np.testing.assert_allclose(np.float64(out[:, 0]), [0.25 * 70_000 / 70_001**0.5, 0.25], rtol=2e-3)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_a_normalised_row_of_zeros_has_gradient_zero(dtype):
+    layer = jgs.nn.SAGEConv(2, 2, normalize=True, root_weight=False, param_dtype=dtype, rngs=nnx.Rngs(0))
+    gradient = nnx.grad(lambda layer: layer(np.ones((2, 2), dtype), np.int32([[0], [1]]))[0].sum())
+    assert not any(leaf.any() for leaf in jax.tree.leaves(nnx.jit(gradient)(layer)))
+
+
+def test_long_and_short_rows_are_normalised():
+    """Below 1e-12 a row is divided by that number, as in PyTorch. The first row's gradient underflows."""
+    layer = jgs.nn.SAGEConv(2, 2, normalize=True, kernel_init=lambda *_: jnp.eye(2), rngs=nnx.Rngs(0))
+    x = np.float32([[3e37, 4e37], [3e20, -4e20], [7, 0], [3e-12, 4e-12], [9e-13, 9e-13], [3e-20, 4e-20]])
+    out, pullback = jax.vjp(jax.jit(lambda x: layer(x, EDGES[:, :0])), x)
+    norm = np.maximum(np.linalg.norm(np.float64(x), axis=1, keepdims=True), 1e-12)
+    np.testing.assert_allclose(out, x / norm, rtol=1e-6)
+    radial = np.where(norm > 1e-12, x / norm * (x / norm).sum(1, keepdims=True), 0)
+    np.testing.assert_allclose((pullback(np.ones_like(x))[0] * norm)[1:], (1 - radial)[1:], atol=1e-5)
+
+
+def test_tiny_degrees_have_finite_gradients():
+    """Each of two nodes has one edge, so the result is `x[0] * (weight[0] / weight[1]) ** 0.5` at node 1."""
+    layer, x = jgs.nn.APPNP(1, 0.0, add_self_loops=False), np.ones((2, 1), np.float32)
+    gradient = jax.jit(jax.grad(lambda weight: layer(x, np.int32([[0, 1], [1, 0]]), weight)[1, 0]))
+    np.testing.assert_allclose(gradient(np.float32([1e-30, 1e-30])), [5e29, -5e29], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sources", "destinations", "widths", "most"),
+    [(20480, 2048, (602, 256), 2.6e9), (2048, 20480, (256, 602), 1.41e10), (2048, 2048, (602, 16), 1.7e8)],
+)
+def test_sage_multiplies_on_the_cheaper_side(sources, destinations, widths, most):
+    """`most` allows for two products with each kernel, and for the aggregation."""
+    structure, parameters = nnx.split(
+        nnx.eval_shape(lambda: jgs.nn.SAGEConv(*widths, backend="xla", rngs=nnx.Rngs(0)))
+    )
+    x = tuple(jax.ShapeDtypeStruct((rows, widths[0]), np.float32) for rows in (sources, destinations))
+    step = jax.value_and_grad(lambda own, x, edges: (nnx.merge(structure, own)(x, edges) ** 2).sum())
+    traced = jax.jit(step).trace(parameters, x, jax.ShapeDtypeStruct((2, 20480), np.int32))
+    assert traced.lower(lowering_platforms=("cpu",)).cost_analysis()["flops"] < most
+
+
 @pytest.mark.parametrize("method", ["segment", "scatter"])
 def test_pooling(method):
     x, batch = np.float32([[-1], [np.nan], [4], [-3], [2]]), np.int32([2, -1, 0, 2, 0])

@@ -143,6 +143,31 @@ def test_a_linen_layer_in_shard_order_only_exchanges_rows():
     assert {one.kind for one in collectives(compiled)} == {"collective-permute"}
 
 
+def test_a_negative_degree_is_named_in_the_callers_order():
+    edges, weight = np.int32([[0, 1, 3], [1, 2, 0]]), np.float32([1, -3, 1])
+    mesh, x = cpu_mesh(nodes=2), np.ones((4, 1), np.float32)
+    graph, layer = jgs.distributed.partition(edges, 4, mesh, assignment=[1, 1, 0, 0]), jgs.nn.APPNP(1, 0.1)
+    each = jax.shard_map(lambda x: layer(x, edges, weight), mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    with jax.set_mesh(mesh):
+        in_shard_order = graph.shard_edges(weight)
+        for call in (lambda x: layer(x, graph, weight), lambda x: layer(x, graph, in_shard_order), each):
+            with pytest.raises(ValueError, match="node 2 a degree of -2"):
+                jax.eval_shape(call, x)
+
+
+def test_each_device_may_hold_some_of_a_kernels_columns():
+    case, mesh = Case("GCNConv", out_features=4), cpu_mesh(jax.sharding.AxisType.Auto, columns=2)
+    layer, parameters = as_function(case)
+    specs = jax.tree.map(lambda leaf: jax.P(*[None] * (leaf.ndim - 1), "columns"), parameters)
+    mapped = jax.shard_map(
+        lambda own: layer(own, case.inputs(), EDGES),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=jax.P(None, "columns"),
+    )
+    assert_close(jax.jit(mapped)(parameters), case.reference())
+
+
 def test_attention_refuses_a_partitioned_graph():
     graph = jgs.distributed.partition(EDGES, SOURCES, cpu_mesh(nodes=4))
     with pytest.raises(TypeError, match="only gather_segment_reduce, GCNConv"):
