@@ -59,7 +59,7 @@ class Reduction:
 
     def compute(self, read: Read, backend: str) -> Array:
         scatter, dtype = self.scatter, self.scatter.table.aval.dtype
-        receivers = _ids(scatter, read)
+        destinations = _ids(scatter, read)
         updates = scatter.step.inputs[2]
         options = {
             "num_segments": scatter.num_rows,
@@ -70,13 +70,15 @@ class Reduction:
         }
         if self.messages is None:
             data = jnp.moveaxis(read(updates), scatter.edge_axis, 0)
-            out = segment_reduce(data, receivers, reduce=self.reduce, **options)
+            out = segment_reduce(data, destinations, reduce=self.reduce, **options)
         else:
-            senders, weight = _ids(self.messages.gather, read), _weight(self.messages, read)
+            sources, weight = _ids(self.messages.gather, read), _weight(self.messages, read)
             x = _table(self.messages, read)
-            out = gather_segment_reduce(x, (senders, receivers), self.reduce, edge_weight=weight, **options)
+            out = gather_segment_reduce(
+                x, (sources, destinations), self.reduce, edge_weight=weight, **options
+            )
             if (fill := _fill(self.messages)) is not None:
-                out = _add_filled(out, self.reduce, fill, weight, jnp.where(senders < 0, receivers, -1))
+                out = _add_filled(out, self.reduce, fill, weight, jnp.where(sources < 0, destinations, -1))
         row_shape = [size for axis, size in enumerate(updates.shape) if axis != scatter.edge_axis]
         out = jnp.moveaxis(out.reshape(len(out), *row_shape), 0, scatter.node_axis)
         return out if self.starts_empty else read(scatter.table) + out
@@ -189,16 +191,16 @@ def _weight(messages: Messages, read: Read) -> Array | None:
 
 
 def _add_filled(
-    out: Array, reduce: Reduce, fill: Array | np.ndarray, weight: Array | None, receivers: Array
+    out: Array, reduce: Reduce, fill: Array | np.ndarray, weight: Array | None, destinations: Array
 ) -> Array:
-    """Reduces `fill * weight` into `out`. `receivers` is -1 for all edges but those that read the fill."""
+    """Reduces `fill * weight` into `out`. `destinations` is -1 for all edges but those that read the fill."""
     known = isinstance(fill, np.ndarray)
     if known and reduce == "sum" and fill == 0 and weight is None:
         return out
-    terms = jnp.full((len(receivers), *[1] * (out.ndim - 1)), fill, out.dtype)
+    terms = jnp.full((len(destinations), *[1] * (out.ndim - 1)), fill, out.dtype)
     if weight is not None and not (known and fill != fill):  # no weight changes NaN
         terms = terms * lax.stop_gradient(weight)
-    filled = SEGMENT_OPS[reduce](terms, receivers, len(out))
+    filled = SEGMENT_OPS[reduce](terms, destinations, len(out))
     if reduce == "sum":
         return out + filled
     # Not `maximum`, which would halve the gradient of a tie.

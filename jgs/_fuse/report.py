@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from jgs._fuse.plan import Plan, bodies, plan_body
+from jgs._fuse.matching import Plan, bodies, plan_body
 
 _USUAL_NAMES = {"remat2": "checkpoint", "custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vjp"}
 

@@ -10,7 +10,7 @@ import jax
 from jgs import _backends
 from jgs._calls import FlatCall, check_callable
 from jgs._fuse.evaluate import evaluate
-from jgs._fuse.plan import plan_function
+from jgs._fuse.matching import plan_function
 from jgs._fuse.report import FusionReport, list_sites
 
 Arguments = ParamSpec("Arguments")

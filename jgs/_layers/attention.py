@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jgs import Graph, dot_product_attention, gat_attention, gatv2_attention, segment_reduce
+from jgs._graph.indices import as_count
 from jgs._layers.base import (
     Dropout,
     Inputs,

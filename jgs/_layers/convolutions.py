@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jgs import Graph
 from jgs._dtypes import accumulator
 from jgs._graph import EdgeIndex
+from jgs._graph.indices import as_count
 from jgs._layers.base import (
     Inputs,
     Layer,

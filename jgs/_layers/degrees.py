@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jgs import Graph
 from jgs._graph import EdgeIndex
+from jgs._graph.indices import as_ends, is_concrete
 from jgs.distributed import PartitionedGraph
 
 

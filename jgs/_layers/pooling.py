@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jgs import gather_scatter, segment_reduce
 from jgs._graph import read_segments
+from jgs._graph.indices import as_count, as_indices, is_concrete
 from jgs._layers.base import check_method
 from jgs._ops.arguments import as_data
 

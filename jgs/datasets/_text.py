@@ -4,8 +4,6 @@ import io
 import unicodedata
 from pathlib import Path
 
-from jgs.datasets._dataset import import_extra
-
 # A few names are too little to tell one-byte encodings apart, so only the Western ones are offered.
 # Any of them keeps different names different, so a file in another one still gives its graph.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "latin-1")
@@ -46,7 +44,8 @@ def fault(path: Path, line: int, cause: str) -> ValueError:
 
 
 def _decompressed(path: Path) -> bytes:
-    xopen = import_extra("xopen", "Reading a text file").xopen
+    from xopen import xopen
+
     stored = io.BytesIO(path.read_bytes())  # without a name to go by, xopen goes by the content
     try:
         with xopen(stored, "rb", threads=0) as file:
@@ -57,9 +56,10 @@ def _decompressed(path: Path) -> bytes:
 
 
 def _decoded(data: bytes, path: Path) -> str:
+    from chardet import detect
+
     # Told that a byte follows, chardet does not take UTF-8 cut off within a character for Windows-1252.
     sample = data.translate(_CONTROLS_TO_TABS) + b" "
-    detect = import_extra("chardet", "Reading a text file").detect
     encoding = detect(sample, max_bytes=max(len(data), 1), include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise fault(path, 1, _BINARY)

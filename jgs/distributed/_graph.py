@@ -16,11 +16,12 @@ from jax.typing import ArrayLike
 from jgs import Graph, _backends, gather, gather_segment_reduce
 from jgs._dtypes import accumulator, is_float
 from jgs._graph import Partitioned
+from jgs._graph.indices import as_count
 from jgs._ops import arguments
 from jgs._sharding import mesh
 from jgs._sharding.mesh import Axes
 from jgs._structure import Edges, static
-from jgs.distributed._plan import Round
+from jgs.distributed._exchange import Round
 
 
 @jax.tree_util.register_dataclass

@@ -16,8 +16,8 @@ from jgs._graph.build import build
 from jgs._graph.indices import as_count, as_ends, as_indices, is_concrete, narrow
 from jgs._sharding.mesh import Axes, as_axes, per_shard
 from jgs._structure import Edges, RawEdges
+from jgs.distributed._exchange import Plan, default_plan
 from jgs.distributed._graph import PartitionedGraph
-from jgs.distributed._plan import Plan, default_plan
 
 
 def partition(

@@ -158,8 +158,10 @@ def test_edges_split_by_the_callers_shard_map(name, backend):
     ("name", "split"),
     [("max-E", {"E": "gpus"}), pytest.param("gat", {"H": "gpus"}, marks=pytest.mark.exhaustive)],
 )
-@programs.needs_pallas
-def test_the_pallas_kernels_lower_for_a_mesh_of_gpus(name, split):
+@pytest.mark.parametrize("route", ["pallas", "triton"])
+def test_the_gpu_kernels_lower_for_a_mesh_of_gpus(name, split, route):
+    if route == "triton" and route not in jgs.available_backends("cuda"):
+        pytest.skip("jax-triton or JAX's CUDA plugin is not installed")
     op = OPERATIONS[name]
     device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
     mesh = jax.sharding.AbstractMesh(
@@ -174,7 +176,7 @@ def test_the_pallas_kernels_lower_for_a_mesh_of_gpus(name, split):
 
     arguments = jax.tree.map(like, (arrays, GRAPH.index, cotangent), (op.axes, "2E", op.result))
     with jax.sharding.use_abstract_mesh(mesh):
-        traced = jax.jit(with_gradients(op.bind(GRAPH, "pallas"))).trace(*arguments)
+        traced = jax.jit(with_gradients(op.bind(GRAPH, route))).trace(*arguments)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "triton" in text
     assert "sdy.manual_computation" in text

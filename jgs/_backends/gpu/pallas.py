@@ -58,10 +58,18 @@ def _try_lowering(backend: Pallas, device: Any) -> str | None:
         launch = Launch("jgs_trial", (1,), 1, [], outputs=[jax.ShapeDtypeStruct((1,), np.int32)])
         return backend.route.run(lambda program_id, refs: None, launch)
 
+    # The caller may be inside a `shard_map`, whose mesh and checks must not reach this trial.
     alone = jax.sharding.AbstractMesh((), (), abstract_device=device)
     try:
         with jax.sharding.use_abstract_mesh(alone), backend.while_lowering():
-            jax.jit(launch_nothing).trace().lower(lowering_platforms=("cuda",))
+            mesh = jax.sharding.get_abstract_mesh().update(
+                axis_sizes=(1,), axis_names=("trial",), axis_types=(jax.sharding.AxisType.Auto,)
+            )
+            unchecked = jax.shard_map(
+                launch_nothing, mesh=mesh, in_specs=(), out_specs=jax.P(), check_vma=False
+            )
+            with jax.sharding.use_abstract_mesh(mesh):
+                jax.jit(unchecked).trace().lower(lowering_platforms=("cuda",))
     except Exception as error:  # A lowering on its way out of JAX can fail in any way.
         return f"Pallas in JAX {jax.__version__} cannot lower for this GPU ({error}). {_REMEDY}"
     return None
