@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import programs
 import pytest
 import sample_graphs
 from meshes import collectives, cpu_mesh, put, run
