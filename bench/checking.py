@@ -42,7 +42,7 @@ def expected(case: Case, sample: Sample) -> list[np.ndarray] | None:
 
     def at_edges(operand: Operand, seed: int) -> np.ndarray:
         if operand.place == "source":
-            sources, inverse = np.unique(sample.senders, return_inverse=True)
+            sources, inverse = np.unique(sample.sources, return_inverse=True)
             return values(operand, sources, seed)[inverse]
         if operand.place == "destination":
             return rows.to_edges(values(operand, sample.rows, seed))
@@ -51,9 +51,9 @@ def expected(case: Case, sample: Sample) -> list[np.ndarray] | None:
     def watched(operand: Operand, per_edge: np.ndarray) -> np.ndarray:
         wanted = sample.watched[operand.place]
         if operand.place == "source":
-            reads = np.isin(sample.senders, wanted)
+            reads = np.isin(sample.sources, wanted)
             total = np.zeros((len(wanted), *per_edge.shape[1:]))
-            np.add.at(total, np.searchsorted(wanted, sample.senders[reads]), per_edge[reads])
+            np.add.at(total, np.searchsorted(wanted, sample.sources[reads]), per_edge[reads])
             return total
         if operand.place == "destination":
             return rows.sum(per_edge)

@@ -60,8 +60,8 @@ def read_rows(array: Array, rows: Array) -> tuple[Array, Array]:
     return array[rows], _mix(bits + _positions(array.shape)).sum(dtype=jnp.uint32)
 
 
-def shuffle(senders: Array, receivers: Array) -> Array:
+def shuffle(sources: Array, destinations: Array) -> Array:
     """An `edge_index` of the same edges in random order."""
-    places = jnp.arange(len(senders), dtype=jnp.int32)
+    places = jnp.arange(len(sources), dtype=jnp.int32)
     _, order = jax.lax.sort_key_val(_mix(places.astype(jnp.uint32)), places)
-    return jnp.stack([senders[order], receivers[order]])
+    return jnp.stack([sources[order], destinations[order]])

@@ -14,8 +14,8 @@ Place = Literal["source", "destination", "edge", "shared"]
 
 # Rows read back from each result. It is fixed so that one compiled gather serves every case of a shape.
 WATCHED_ROWS = 256
-# Receivers of the largest sender among them, so that its long sum in the gradient has terms all along.
-_HUB_RECEIVERS = 32
+# Destinations of the largest source among them, so that its long sum in the gradient has terms all along.
+_HUB_DESTINATIONS = 32
 
 
 class Size(NamedTuple):
@@ -33,7 +33,7 @@ class Sample:
     rows: np.ndarray  # ascending
     degree: np.ndarray  # of each row
     edges: np.ndarray  # their positions, ascending
-    senders: np.ndarray  # of those edges
+    sources: np.ndarray  # of those edges
     watched: dict[Place, np.ndarray]  # the rows that are compared, ascending
 
 
@@ -41,15 +41,15 @@ class Sample:
 class HostGraph:
     """Edges sorted by destination."""
 
-    senders: np.ndarray
-    receivers: np.ndarray
+    sources: np.ndarray
+    destinations: np.ndarray
     row_start: np.ndarray
     synthetic: bool
     sample: Sample
 
     @property
     def size(self) -> Size:
-        return Size(len(self.row_start) - 1, len(self.senders))
+        return Size(len(self.row_start) - 1, len(self.sources))
 
     def describe(self) -> dict[str, int | bool]:
         largest = int(np.diff(self.row_start).max())
@@ -63,14 +63,18 @@ def load(name: str) -> HostGraph:
         dataset = unseen.generate(name)
     else:
         dataset = datasets.load(name)
-    senders, receivers = dataset.edge_index
-    if not len(senders):
+    sources, destinations = dataset.edge_index
+    if not len(sources):
         raise ValueError(f"{name} has no edges, so there is nothing to time.")
-    if (receivers[1:] < receivers[:-1]).any():
-        order = np.argsort(receivers, kind="stable")
-        senders, receivers = senders[order], receivers[order]
-    row_start = np.searchsorted(receivers, np.arange(dataset.num_nodes + 1, dtype=np.int32)).astype(np.int32)
-    return HostGraph(senders, receivers, row_start, dataset.synthetic, _sample(senders, receivers, row_start))
+    if (destinations[1:] < destinations[:-1]).any():
+        order = np.argsort(destinations, kind="stable")
+        sources, destinations = sources[order], destinations[order]
+    row_start = np.searchsorted(destinations, np.arange(dataset.num_nodes + 1, dtype=np.int32)).astype(
+        np.int32
+    )
+    return HostGraph(
+        sources, destinations, row_start, dataset.synthetic, _sample(sources, destinations, row_start)
+    )
 
 
 def spread(values: np.ndarray, count: int) -> np.ndarray:
@@ -79,11 +83,14 @@ def spread(values: np.ndarray, count: int) -> np.ndarray:
     return values[places[::-1]]
 
 
-def _sample(senders: np.ndarray, receivers: np.ndarray, row_start: np.ndarray) -> Sample:
+def _sample(sources: np.ndarray, destinations: np.ndarray, row_start: np.ndarray) -> Sample:
     degree = np.diff(row_start)
-    largest_sender = np.bincount(senders).argmax()
-    chosen = [degree.argmax(0, keepdims=True), spread(receivers[senders == largest_sender], _HUB_RECEIVERS)]
-    chosen.append(spread(np.arange(len(degree)), WATCHED_ROWS - _HUB_RECEIVERS - 1))
+    largest_source = np.bincount(sources).argmax()
+    chosen = [
+        degree.argmax(0, keepdims=True),
+        spread(destinations[sources == largest_source], _HUB_DESTINATIONS),
+    ]
+    chosen.append(spread(np.arange(len(degree)), WATCHED_ROWS - _HUB_DESTINATIONS - 1))
     rows = np.unique(np.concatenate(chosen))
     edges = np.concatenate([np.arange(row_start[row], row_start[row + 1]) for row in rows])
     # Half of the watched edges are the rows' first, since an even spread would all fall into the hub.
@@ -92,7 +99,7 @@ def _sample(senders: np.ndarray, receivers: np.ndarray, row_start: np.ndarray) -
     watched: dict[Place, np.ndarray] = {
         "destination": rows,
         "edge": watched_edges,
-        "source": np.union1d(senders[watched_edges], [largest_sender]),
+        "source": np.union1d(sources[watched_edges], [largest_source]),
         "shared": np.zeros(1, np.intp),
     }
-    return Sample(rows, degree[rows], edges, senders[edges], watched)
+    return Sample(rows, degree[rows], edges, sources[edges], watched)

@@ -58,9 +58,9 @@ def copy_bandwidth() -> float:
         negate = jax.jit(jnp.negative).lower(array).compile()
         measured = timing.measure(lambda: negate(array).block_until_ready(), on_gpu=True)
         return 2 * array.nbytes / (measured["device_s"] or measured["wall_s"])["median"]
-    source, target = (np.array_split(np.ones(_COPY_BYTES["cpu"], np.uint8), cores()) for _ in range(2))
+    source, copy = (np.array_split(np.ones(_COPY_BYTES["cpu"], np.uint8), cores()) for _ in range(2))
     with concurrent.futures.ThreadPoolExecutor(cores()) as threads:
-        measured = timing.measure(lambda: list(threads.map(np.copyto, target, source)), on_gpu=False)
+        measured = timing.measure(lambda: list(threads.map(np.copyto, copy, source)), on_gpu=False)
     return 2 * _COPY_BYTES["cpu"] / measured["wall_s"]["median"]
 
 

@@ -48,10 +48,10 @@ def _read(shape: Shape, dtype: str) -> Recipe:
 
 
 def _arrange(form: Form, size: Size) -> Recipe:
-    """From the sorted senders and receivers to a graph, or to shuffled edges."""
+    """From the sorted sources and destinations to a graph, or to shuffled edges."""
 
-    def prepare(senders: Array, receivers: Array) -> jgs.Graph:
-        return jgs.prepare((senders, receivers), size.nodes, sorted=True)
+    def prepare(sources: Array, destinations: Array) -> jgs.Graph:
+        return jgs.prepare((sources, destinations), size.nodes, sorted=True)
 
     return prepare if form == "graph" else data.shuffle, (_spec((size.edges,)),) * 2
 

@@ -10,7 +10,7 @@ from jgs import datasets
 
 WIDTHS = (32, 48, 128)
 
-# Senders, receivers and the number of nodes.
+# Sources, destinations and the number of nodes.
 _Edges = tuple[np.ndarray, np.ndarray, int]
 
 
@@ -18,8 +18,8 @@ def _mesh(side: int = 48) -> _Edges:
     """A periodic cube in which each node hears its 26 neighbours: much locality, and equal degrees."""
     nodes = np.arange(side**3).reshape(side, side, side)
     shifts = [shift for shift in itertools.product((-1, 0, 1), repeat=3) if any(shift)]
-    senders = np.stack([np.roll(nodes, shift, (0, 1, 2)).ravel() for shift in shifts], 1)
-    return senders.ravel(), nodes.ravel().repeat(len(shifts)), nodes.size
+    sources = np.stack([np.roll(nodes, shift, (0, 1, 2)).ravel() for shift in shifts], 1)
+    return sources.ravel(), nodes.ravel().repeat(len(shifts)), nodes.size
 
 
 def _point_cloud(points: int = 65_536, neighbours: int = 16) -> _Edges:
@@ -42,25 +42,25 @@ def _molecules(count: int = 512, nodes: int = 1 << 14, edges: int = 1 << 15) -> 
 def _cliques(count: int = 256, size: int = 30) -> _Edges:
     """A batch of complete graphs, as of the atoms within a force field's radius."""
     pairs = np.array(list(itertools.permutations(range(size), 2))).T
-    senders, receivers = (pairs[:, None] + size * np.arange(count)[:, None]).reshape(2, -1)
-    return senders, receivers, count * size
+    sources, destinations = (pairs[:, None] + size * np.arange(count)[:, None]).reshape(2, -1)
+    return sources, destinations, count * size
 
 
 def _sampled(seeds: int = 1024, fan_outs: tuple[int, ...] = (15, 10)) -> _Edges:
     """Trees from neighbour sampling: each source is read once, and most rows are empty."""
     layers = np.cumprod([seeds, *fan_outs])
-    receivers = np.arange(layers[:-1].sum()).repeat(np.repeat(fan_outs, layers[:-1]))
-    return seeds + np.arange(len(receivers)), receivers, int(layers.sum())
+    destinations = np.arange(layers[:-1].sum()).repeat(np.repeat(fan_outs, layers[:-1]))
+    return seeds + np.arange(len(destinations)), destinations, int(layers.sum())
 
 
 def _rmat(bits: int = 17, edges: int = 1 << 21) -> _Edges:
     """Graph500's R-MAT, directed and not shuffled, so that the hubs have neighbouring numbers."""
     random = np.random.default_rng(0)
-    senders, receivers = np.zeros((2, edges), np.int64)
+    sources, destinations = np.zeros((2, edges), np.int64)
     for _ in range(bits):
         quadrant = random.choice(4, edges, p=(0.57, 0.19, 0.19, 0.05))
-        senders, receivers = 2 * senders + quadrant // 2, 2 * receivers + quadrant % 2
-    return senders, receivers, 1 << bits
+        sources, destinations = 2 * sources + quadrant // 2, 2 * destinations + quadrant % 2
+    return sources, destinations, 1 << bits
 
 
 GRAPHS: dict[str, Callable[[], _Edges]] = {
@@ -74,6 +74,6 @@ GRAPHS: dict[str, Callable[[], _Edges]] = {
 
 
 def generate(name: str) -> datasets.Dataset:
-    senders, receivers, nodes = GRAPHS[name]()
-    edge_index = np.stack([senders, receivers]).astype(np.int32)
+    sources, destinations, nodes = GRAPHS[name]()
+    edge_index = np.stack([sources, destinations]).astype(np.int32)
     return datasets.Dataset(edge_index=edge_index, num_nodes=nodes, name=name, synthetic=True)

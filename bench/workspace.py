@@ -23,21 +23,21 @@ class Workspace:
     def __init__(self, graph: HostGraph, compiler: Compiler) -> None:
         self._graph, self._size, self._compiler = graph, graph.size, compiler
         self._on_gpu = jax.default_backend() == "gpu"
-        self._sorted = Sorted(*jax.device_put((graph.senders, graph.receivers, graph.row_start)))
+        self._sorted = Sorted(*jax.device_put((graph.sources, graph.destinations, graph.row_start)))
         self._edges: dict[Form, Any] = {"sorted": self._sorted}
         self._masks: dict[tuple[str, bool], Array] = {}
 
     def edges(self, form: Form) -> Any:
         if form not in self._edges:
-            senders, receivers, row_start = self._sorted
+            sources, destinations, row_start = self._sorted
             if form == "matrix":
                 ones = jax.device_put(np.ones(self._size.edges, np.float32))
-                self._edges[form] = Matrix(ones, senders, row_start)
+                self._edges[form] = Matrix(ones, sources, row_start)
             elif form == "pairs":
-                self._edges[form] = jax.device_put(np.stack([self._graph.senders, self._graph.receivers]))
+                self._edges[form] = jax.device_put(np.stack([self._graph.sources, self._graph.destinations]))
             else:
                 self._edges[form] = self._compiler[programs.arrange(form, self._size)].call(
-                    senders, receivers
+                    sources, destinations
                 )
         return self._edges[form]
 

@@ -15,8 +15,8 @@ Form = Literal["sorted", "matrix", "graph", "pairs", "shuffled", "constant"]
 
 
 class Sorted(NamedTuple):
-    senders: Array
-    receivers: Array
+    sources: Array
+    destinations: Array
     row_start: Array
 
     @property
@@ -26,7 +26,7 @@ class Sorted(NamedTuple):
 
 class Matrix(NamedTuple):
     values: Array
-    columns: Array
+    sources: Array
     row_start: Array
 
 

@@ -38,20 +38,20 @@ def _tiling(x: Array, warps: int, slab_bytes: int) -> Tiling:
 def csr_row(edges: Sorted, x: Array) -> Array:
     """One row to a program of one warp, whose lanes take turns along the row."""
     tile = _tiling(x, 1, WARP * WIDEST_LOAD)
-    return _over_slabs(bench_csr_row, len(x), tile, edges.row_start, edges.senders, x)
+    return _over_slabs(bench_csr_row, len(x), tile, edges.row_start, edges.sources, x)
 
 
 def csr_rows(edges: Sorted, x: Array) -> Array:
     """A row to each lane, with no balancing: a program runs as long as its longest row."""
     tile = _tiling(x, 4, CACHE_LINE)
     programs = triton.cdiv(len(x), tile.lanes)
-    return _over_slabs(bench_csr_rows, programs, tile, edges.row_start, edges.senders, x, num_rows=len(x))
+    return _over_slabs(bench_csr_rows, programs, tile, edges.row_start, edges.sources, x, num_rows=len(x))
 
 
 def edge_chunks(edges: Sorted, x: Array) -> Array:
     """A chunk of sorted edges to each lane, with no row pointers. Only its first and last row are atomic."""
-    count, tile = len(edges.senders), _tiling(x, 4, CACHE_LINE)
-    programs, inputs = triton.cdiv(count, _CHUNK * tile.lanes), (edges.senders, edges.receivers, x)
+    count, tile = len(edges.sources), _tiling(x, 4, CACHE_LINE)
+    programs, inputs = triton.cdiv(count, _CHUNK * tile.lanes), (edges.sources, edges.destinations, x)
     return _over_slabs(
         bench_edge_chunks, programs, tile, *inputs, start=jnp.zeros_like(x), num_edges=count, CHUNK=_CHUNK
     )
@@ -76,20 +76,20 @@ def _rows(
 @triton.jit
 def _gather(
     x: tl.tensor,
-    senders: tl.tensor,
+    sources: tl.tensor,
     edge: tl.tensor,
     live: tl.tensor,
     WIDTH: tl.constexpr,
     SLAB: tl.constexpr,
 ) -> tl.tensor:
-    pointers, mask = _rows(x, tl.load(senders + edge, live, 0), live, WIDTH, SLAB)
+    pointers, mask = _rows(x, tl.load(sources + edge, live, 0), live, WIDTH, SLAB)
     return tl.load(pointers, mask, 0)
 
 
 @triton.jit
 def bench_csr_row(
     row_start: tl.tensor,
-    senders: tl.tensor,
+    sources: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
@@ -103,7 +103,7 @@ def bench_csr_row(
     while first < stop:
         for step in tl.static_range(AHEAD):
             edge = first + step * LANES + tl.arange(0, LANES)
-            total += _gather(x, senders, edge, edge < stop, WIDTH, SLAB)
+            total += _gather(x, sources, edge, edge < stop, WIDTH, SLAB)
         first += AHEAD * LANES
     pointers, mask = _rows(out, tl.full((1,), row, tl.int32), tl.full((1,), True, tl.int1), WIDTH, SLAB)
     tl.store(pointers, tl.sum(total, 0, keep_dims=True), mask)
@@ -112,7 +112,7 @@ def bench_csr_row(
 @triton.jit
 def bench_csr_rows(
     row_start: tl.tensor,
-    senders: tl.tensor,
+    sources: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
     num_rows: tl.constexpr,
@@ -129,7 +129,7 @@ def bench_csr_rows(
     while done < longest:
         for step in tl.static_range(AHEAD):
             edge = first + done + step
-            total += _gather(x, senders, edge, edge < stop, WIDTH, SLAB)
+            total += _gather(x, sources, edge, edge < stop, WIDTH, SLAB)
         done += AHEAD
     pointers, mask = _rows(out, row, row < num_rows, WIDTH, SLAB)
     tl.store(pointers, total, mask)
@@ -137,8 +137,8 @@ def bench_csr_rows(
 
 @triton.jit
 def bench_edge_chunks(
-    senders: tl.tensor,
-    receivers: tl.tensor,
+    sources: tl.tensor,
+    destinations: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
     num_edges: tl.constexpr,
@@ -149,7 +149,7 @@ def bench_edge_chunks(
     CHUNK: tl.constexpr,
 ) -> None:
     first = (tl.program_id(0) * LANES + tl.arange(0, LANES)) * CHUNK
-    first_row = tl.load(receivers + first, first < num_edges, -1)
+    first_row = tl.load(destinations + first, first < num_edges, -1)
     row = first_row
     total = tl.zeros((LANES, SLAB), tl.float32)
     for offset in range(0, CHUNK, AHEAD):
@@ -157,7 +157,7 @@ def bench_edge_chunks(
         for step in tl.static_range(AHEAD):
             edge = first + offset + step
             live = edge < num_edges
-            pair = tl.load(receivers + edge, live, -1), _gather(x, senders, edge, live, WIDTH, SLAB)
+            pair = tl.load(destinations + edge, live, -1), _gather(x, sources, edge, live, WIDTH, SLAB)
             fetched = fetched + (pair,)  # noqa: RUF005 (Triton has no unpacking)
         for step in tl.static_range(AHEAD):
             next_row, term = fetched[step]
@@ -183,5 +183,5 @@ def bench_serial_scatter_add(
     features = tl.program_id(0) * SLAB + tl.arange(0, SLAB)
     live = features < WIDTH
     for position in range(count):
-        target = out + tl.load(indices + position) * WIDTH + features
-        tl.store(target, tl.load(target, live) + tl.load(updates + position * WIDTH + features, live), live)
+        place = out + tl.load(indices + position) * WIDTH + features
+        tl.store(place, tl.load(place, live) + tl.load(updates + position * WIDTH + features, live), live)

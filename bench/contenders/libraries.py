@@ -32,12 +32,12 @@ def tensor(array: Array) -> Any:
     return torch.from_dlpack(array.block_until_ready())
 
 
-def csr_tensor(values: Any, columns: Any, row_start: Any) -> Any:
+def csr_tensor(values: Any, sources: Any, row_start: Any) -> Any:
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
         size = len(row_start) - 1
-        return torch.sparse_csr_tensor(row_start, columns, values, (size, size), check_invariants=False)
+        return torch.sparse_csr_tensor(row_start, sources, values, (size, size), check_invariants=False)
 
 
 def _differentiated(case: Case, forward: Callable[..., Any], operands: Sequence[Array]) -> Call:
@@ -63,8 +63,8 @@ def _torch_csr(case: Case, edges: Matrix, x: Array) -> Call:
 def _torch_reduce(case: Case, edges: Matrix, x: Array) -> Call:
     import torch
 
-    values, columns, row_start = map(tensor, edges)
-    matrix = csr_tensor(values, columns.long(), row_start.long())
+    values, sources, row_start = map(tensor, edges)
+    matrix = csr_tensor(values, sources.long(), row_start.long())
     name = {"max": "amax", "min": "amin"}.get(case.reduce, case.reduce)
     return _differentiated(case, lambda dense: torch.sparse.mm(matrix, dense, name), [x])
 
@@ -73,8 +73,8 @@ def _torch_reduce(case: Case, edges: Matrix, x: Array) -> Call:
 def _compiled_sum() -> Any:
     import torch
 
-    def gather_and_add(x: Any, senders: Any, receivers: Any) -> Any:
-        return torch.zeros_like(x).index_add_(0, receivers, x[senders])
+    def gather_and_add(x: Any, sources: Any, destinations: Any) -> Any:
+        return torch.zeros_like(x).index_add_(0, destinations, x[sources])
 
     # One compilation for each width; past the default of 8, it would silently run uncompiled.
     torch._dynamo.config.recompile_limit = 1000
@@ -84,7 +84,7 @@ def _compiled_sum() -> Any:
 def _torch_compile(case: Case, edges: Sorted, x: Array) -> Call:
     import torch
 
-    arguments = [tensor(array) for array in (x, edges.senders, edges.receivers)]
+    arguments = [tensor(array) for array in (x, edges.sources, edges.destinations)]
     for argument in arguments:
         torch._dynamo.maybe_mark_dynamic(argument, 0)
     torch._dynamo.mark_static(arguments[0], 1)
@@ -96,20 +96,20 @@ def _pyg(case: Case, edges: Sorted, *operands: Array) -> Call:
     import torch
     from torch_geometric import utils
 
-    senders, receivers = tensor(edges.senders).long(), tensor(edges.receivers).long()
+    sources, destinations = tensor(edges.sources).long(), tensor(edges.destinations).long()
     leaky = functools.partial(torch.nn.functional.leaky_relu, negative_slope=NEGATIVE_SLOPE)
 
     def at_source(x: Any) -> Any:
-        return x.index_select(0, senders)
+        return x.index_select(0, sources)
 
     def at_destination(x: Any) -> Any:
-        return x.index_select(0, receivers)
+        return x.index_select(0, destinations)
 
     def softmax(scores: Any) -> Any:
-        return utils.softmax(scores, receivers, num_nodes=edges.num_nodes)
+        return utils.softmax(scores, destinations, num_nodes=edges.num_nodes)
 
     def attend(scores: Any, messages: Any) -> Any:
-        return utils.scatter(softmax(scores)[..., None] * messages, receivers, 0, edges.num_nodes)
+        return utils.scatter(softmax(scores)[..., None] * messages, destinations, 0, edges.num_nodes)
 
     def gat(source: Any, destination: Any, values: Any) -> Any:
         return attend(leaky(at_source(source) + at_destination(destination)), at_source(values))

@@ -74,23 +74,23 @@ def _layers(case: Case, graph: jgs.Graph, x: Array, parameters: Parameters, **op
     return x
 
 
-def _plain_gcn(senders: Array, receivers: Array, x: Array, parameters: Parameters) -> Array:
+def _plain_gcn(sources: Array, destinations: Array, x: Array, parameters: Parameters) -> Array:
     """As it is commonly written, by someone who has not heard of jgs."""
-    scale = jax.lax.rsqrt(jax.ops.segment_sum(jnp.ones(len(senders)), receivers, len(x)) + 1)
-    weight = scale[senders] * scale[receivers]
+    scale = jax.lax.rsqrt(jax.ops.segment_sum(jnp.ones(len(sources)), destinations, len(x)) + 1)
+    weight = scale[sources] * scale[destinations]
     for depth, own in enumerate(parameters):
         x = (jax.nn.relu(x) if depth else x) @ own["kernel"]
-        total = jax.ops.segment_sum(x[senders] * weight[:, None], receivers, len(x))
+        total = jax.ops.segment_sum(x[sources] * weight[:, None], destinations, len(x))
         x = total + scale[:, None] ** 2 * x + own["bias"]
     return x
 
 
 def _unfused(case: Case, edges: Sorted, x: Array, parameters: Parameters) -> Array:
-    return _plain_gcn(edges.senders, edges.receivers, x, parameters)
+    return _plain_gcn(edges.sources, edges.destinations, x, parameters)
 
 
 def _fused(case: Case, edges: Sorted, x: Array, parameters: Parameters, *, backend: str) -> Array:
-    return jgs.fuse(_plain_gcn, backend=backend)(edges.senders, edges.receivers, x, parameters)
+    return jgs.fuse(_plain_gcn, backend=backend)(edges.sources, edges.destinations, x, parameters)
 
 
 def _pyg_adjacency(case: Case, edges: Sorted, sparse: bool) -> tuple[Any, ...]:
@@ -98,16 +98,16 @@ def _pyg_adjacency(case: Case, edges: Sorted, sparse: bool) -> tuple[Any, ...]:
     import torch
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-    edge_index, weight = torch.stack([tensor(edges.senders), tensor(edges.receivers)]).long(), None
+    edge_index, weight = torch.stack([tensor(edges.sources), tensor(edges.destinations)]).long(), None
     if case.op == "gcn":
         edge_index, weight = gcn_norm(edge_index, None, edges.num_nodes, dtype=torch.float32)
     if not sparse:
         return (edge_index,) if weight is None else (edge_index, weight)
     order = torch.argsort(edge_index[1] * edges.num_nodes + edge_index[0])
-    senders, receivers = edge_index[:, order]
-    row_start = torch.searchsorted(receivers, torch.arange(edges.num_nodes + 1, device=order.device))
+    sources, destinations = edge_index[:, order]
+    row_start = torch.searchsorted(destinations, torch.arange(edges.num_nodes + 1, device=order.device))
     values = torch.ones(len(order), device=order.device) if weight is None else weight[order]
-    return (csr_tensor(values, senders.contiguous(), row_start),)
+    return (csr_tensor(values, sources.contiguous(), row_start),)
 
 
 def _pyg(case: Case, edges: Sorted, x: Array, *, sparse: bool) -> Call:

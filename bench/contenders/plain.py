@@ -24,31 +24,31 @@ _SCATTER = {"sum": ("add", 0.0), "max": ("max", -jnp.inf), "min": ("min", jnp.in
 
 @dataclasses.dataclass(frozen=True)
 class _Edges:
-    senders: Array
-    receivers: Array
+    sources: Array
+    destinations: Array
     num_nodes: int
     sorted: bool
     row_start: Array | None = None
 
     def at_source(self, x: Array) -> Array:
-        return x.at[self.senders].get(mode=_IN_BOUNDS, wrap_negative_indices=False)
+        return x.at[self.sources].get(mode=_IN_BOUNDS, wrap_negative_indices=False)
 
     def at_destination(self, x: Array) -> Array:
-        return x.at[self.receivers].get(
+        return x.at[self.destinations].get(
             mode=_IN_BOUNDS, indices_are_sorted=self.sorted, wrap_negative_indices=False
         )
 
     def reduce(self, messages: Array, reduce: str = "sum") -> Array:
         """An empty row's max and min stay infinite, which saves a pass."""
         if reduce == "mean":
-            ones = jnp.ones_like(self.receivers, messages.dtype)
+            ones = jnp.ones_like(self.destinations, messages.dtype)
             degree = self.reduce(ones) if self.row_start is None else jnp.diff(self.row_start)
             return self.reduce(messages) / jnp.maximum(degree, 1).astype(messages.dtype)[:, None]
         if self.sorted:
-            return _SEGMENT[reduce](messages, self.receivers, self.num_nodes, True, mode=_IN_BOUNDS)
+            return _SEGMENT[reduce](messages, self.destinations, self.num_nodes, True, mode=_IN_BOUNDS)
         method, identity = _SCATTER[reduce]
         out = jnp.full((self.num_nodes, *messages.shape[1:]), identity, messages.dtype)
-        return getattr(out.at[self.receivers], method)(messages, mode=_IN_BOUNDS)
+        return getattr(out.at[self.destinations], method)(messages, mode=_IN_BOUNDS)
 
     def exponentials(self, scores: Array) -> Array:
         return jnp.exp(scores - self.at_destination(self.reduce(jax.lax.stop_gradient(scores), "max")))
@@ -101,7 +101,7 @@ def _accumulating(function: Callable[..., Array], sorted: bool) -> Callable[...,
 
     def widened(case: Case, edges: Any, *operands: Array) -> Array:
         if isinstance(edges, Sorted):
-            edges = _Edges(edges.senders, edges.receivers, edges.num_nodes, sorted, edges.row_start)
+            edges = _Edges(edges.sources, edges.destinations, edges.num_nodes, sorted, edges.row_start)
         else:
             edges = _Edges(edges[0], edges[1], len(operands[0]), sorted)
         wide = jnp.promote_types(case.dtype, jnp.float32)
@@ -119,7 +119,7 @@ def _both(op: str, function: Callable[..., Array], copies: float = 0) -> list[Co
 
 def _bcsr(case: Case, matrix: Matrix, x: Array) -> Array:
     jax.config.update("jax_bcoo_cusparse_lowering", True)
-    return sparse.BCSR((matrix.values, matrix.columns, matrix.row_start), shape=(len(x), len(x))) @ x
+    return sparse.BCSR((matrix.values, matrix.sources, matrix.row_start), shape=(len(x), len(x))) @ x
 
 
 def _bcsr_applies(case: Case, platform: str) -> bool:

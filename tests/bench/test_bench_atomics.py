@@ -79,14 +79,14 @@ def test_a_kernel_compiles_and_sums(name, rig):
     kernel = getattr(importlib.import_module("bench.contenders.kernels"), name)
     rng = np.random.default_rng(0)
     degree = np.array([0, 3, 70, 1, 0, 2, 20, 5, 0])
-    receivers = np.repeat(np.arange(len(degree), dtype=np.int32), degree)
-    senders = rng.integers(len(degree), size=len(receivers), dtype=np.int32)
+    destinations = np.repeat(np.arange(len(degree), dtype=np.int32), degree)
+    sources = rng.integers(len(degree), size=len(destinations), dtype=np.int32)
     x = rng.normal(size=(len(degree), 36)).astype(np.float32)
     expected = np.zeros(x.shape)
-    np.add.at(expected, receivers, x[senders])
-    arguments = Sorted(senders, receivers, np.append(0, degree.cumsum()).astype(np.int32)), x
+    np.add.at(expected, destinations, x[sources])
+    arguments = Sorted(sources, destinations, np.append(0, degree.cumsum()).astype(np.int32)), x
     if name == "serial_scatter_add":
-        arguments = 0 * x, receivers, x[senders]
+        arguments = 0 * x, destinations, x[sources]
 
     [built] = rig.compiled(kernel, *arguments)
     assert ("tt.atomic_rmw" in built.asm["ttgir"]) == (name == "edge_chunks")

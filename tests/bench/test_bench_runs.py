@@ -82,7 +82,7 @@ def test_a_hub_with_tiny_shares_is_still_checked():
 )
 def test_unseen_graphs(name, edges, largest):
     graph = graphs.load(name)
-    jgs.check_edges((graph.senders, graph.receivers), graph.size.nodes)
+    jgs.check_edges((graph.sources, graph.destinations), graph.size.nodes)
     found = graph.describe()
     assert found["edges"] == edges and found["synthetic"]
     assert found["largest_in_degree"] == largest if largest else found["largest_in_degree"] > 5000
