@@ -50,6 +50,7 @@ class Request:
     backends: tuple[str, ...] = ("auto",)
     peers: tuple[str, ...] | None = None
     repeats: int = 0  # runs whose bits are compared
+    times_compile: bool = False  # whether the compile time is a result, so that nothing may disturb it
 
 
 def expand_datasets(names: Iterable[str], platform: str) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 import jgs
-from bench import contenders, machine, ops, report, results, targets
+from bench import contenders, machine, ops, report, results, suites
 from bench.cases import Request, expand_datasets
 from bench.results import Document
 from bench.runner import Runner
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--backward", action="store_true", help="time the forward pass and one vjp")
     flag("--backend", nargs="+", metavar="NAME", help="default: auto and all here but the interpreter")
     flag("--peers", nargs="*", choices=contenders.PEER_NAMES, help="default: all; no names: none")
-    flag("--suite", nargs="+", choices=[*targets.SUITES, "all"], help="the cases behind the speed targets")
+    flag("--suite", nargs="+", choices=[*suites.SUITES, "all"], help="sets of cases, with a summary")
     flag("--repeat", type=_positive, metavar="N", help="count the distinct results of N more runs")
     flag("--platform", choices=["cpu", "gpu"], help="default: JAX's")
     flag(
@@ -81,20 +81,21 @@ def _requests_from_flags(options: argparse.Namespace, platform: str) -> list[Req
         options.out_feature or [None],
     )
     peers = None if options.peers is None else tuple(options.peers)
+    cases = (ops.make_case(*setting) for setting in settings)
     return [
-        Request(ops.make_case(*setting), tuple(backends), peers, options.repeat or 0) for setting in settings
+        Request(case, tuple(backends), peers, options.repeat or 0, case.op in ops.MODELS) for case in cases
     ]
 
 
 def _requests_from_suites(
-    options: argparse.Namespace, chosen: list[targets.Target], platform: str
+    options: argparse.Namespace, chosen: list[suites.Comparison], platform: str
 ) -> list[Request]:
     if clashing := [name for name in _CASE_FLAGS if getattr(options, name)]:
         raise ValueError(f"--suite sets its own cases. Leave out --{clashing[0].replace('_', '-')}.")
     datasets = options.dataset and expand_datasets(options.dataset, platform)
     allowed = None if options.peers is None else tuple(options.peers)
     found = []
-    for request in targets.requests(chosen, platform):
+    for request in suites.requests(chosen, platform):
         if not datasets or request.case.dataset in datasets:
             peers = tuple(
                 peer.name
@@ -140,16 +141,14 @@ def _measure(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     def say(message: str) -> None:
         print(f"[{time.perf_counter() - start:5.1f} s] {message}", file=sys.stderr, flush=True)
 
-    platform, suites = jax.default_backend(), options.suite or ()
+    platform, names = jax.default_backend(), options.suite or ()
     if options.platform not in (None, platform):
         raise ValueError(
             f"--platform is {options.platform}, but JAX runs on {platform}. Install its CUDA plugin."
         )
-    chosen = [target for target in targets.all_targets(platform) if {target.suite, "all"} & {*suites}]
+    chosen = [each for each in suites.comparisons(platform) if {each.suite, "all"} & {*names}]
     requests = (
-        _requests_from_suites(options, chosen, platform)
-        if suites
-        else _requests_from_flags(options, platform)
+        _requests_from_suites(options, chosen, platform) if names else _requests_from_flags(options, platform)
     )
     document, workers = _open_document(options), options.workers
     if workers is None:
@@ -182,7 +181,7 @@ def _measure(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     parts = [report.hardware(document), *report.warnings(fresh)]
     if left_out := report.left_out(fresh) + [f"- {name}: {why}" for name, why in runner.unreadable.items()]:
         parts.append("\n".join(["Left out:", *left_out]))
-    parts.append(report.target_table(document, chosen) if suites else report.details(fresh))
+    parts.append(report.summary(document, chosen) if names else report.details(fresh))
     print("\n\n".join(parts), flush=True)
     if faults:
         print(

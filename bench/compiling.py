@@ -23,7 +23,7 @@ from bench.machine import cores
 from bench.programs import Program
 
 # XLA compiles on several threads, so a timed compilation takes the place of this many workers.
-_WORKERS_PER_TIMED = 4
+_WORKERS_PER_TIMED = 5
 
 
 class CompileError(Exception):
@@ -48,13 +48,13 @@ def is_out_of_memory(message: str) -> bool:
     return any(sign in message.lower() for sign in signs)
 
 
-def compile_program(program: Program, constant: Any = None) -> Executable:
-    """With a `constant`, the program closes over it in place of its first argument."""
+def compile_program(program: Program, constant: Any = None, *, cold: bool = False) -> Executable:
+    """Closes over a `constant` in place of the first argument. If `cold`, JAX's caches are emptied first."""
     try:
         function, shapes = program.recipe(*program.arguments)
         if constant is not None:
             function, shapes = functools.partial(function, constant), shapes[1:]
-        if program.times_compile:
+        if cold:
             jax.clear_caches()
         options: Any = None if program.is_timed else {"xla_gpu_autotune_level": 0}
         start = time.perf_counter()
@@ -91,6 +91,7 @@ def _compile_in_new_process(program: Program) -> Executable:
 class Compiler:
     def __init__(self, workers: int, say: Callable[[str], None]) -> None:
         self._say, self._workers = say, workers
+        self._timed: list[Program] = []
         self._done: dict[Program, Executable | CompileError] = {}
         self._pool = _processes(workers) if workers else None
         if self._pool is not None:
@@ -99,7 +100,7 @@ class Compiler:
 
     def compile_ahead(self, programs: Iterable[Program], meanwhile: Callable[[], None]) -> None:
         """Those whose compile time is no result. Calls `meanwhile` if there are workers to wait for."""
-        wanted = [program for program in dict.fromkeys(programs) if not program.times_compile]
+        wanted = list(dict.fromkeys(programs))
         self._say(f"Compiling {len(wanted)} programs")
         if self._pool is not None:
             with self._pool as pool:
@@ -111,7 +112,7 @@ class Compiler:
 
     def compile_timed(self, programs: Iterable[Program]) -> None:
         """The others, for when nothing else runs. Without workers, each is compiled at its first use."""
-        wanted = [program for program in dict.fromkeys(programs) if program.times_compile]
+        wanted = self._timed = list(dict.fromkeys(programs))
         if wanted and self._workers:
             self._say(f"Compiling {len(wanted)} programs in a process each")
             with concurrent.futures.ThreadPoolExecutor(-(-self._workers // _WORKERS_PER_TIMED)) as threads:
@@ -126,7 +127,7 @@ class Compiler:
 
     def _compile_here(self, program: Program) -> None:
         try:
-            self._done[program] = compile_program(program)
+            self._done[program] = compile_program(program, cold=program in self._timed)
         except CompileError as error:
             self._done[program] = CompileError(str(error))
 

@@ -1,4 +1,4 @@
-"""The numbers that targets bound, each read from one case of a result file; None where it is lacking."""
+"""The numbers that suites summarise, each read from one case of a result file; None where it is lacking."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,8 +9,12 @@ from bench.results import Document, Record
 Measure = Callable[[Document, Record], float | None]
 
 
-def own(field: str) -> Measure:
-    return lambda document, record: (results.named(record) or {}).get(field)
+def speedup(peers: tuple[str, ...] | None, name: str = "jgs") -> Measure:
+    return lambda document, record: results.ratio(record, peers, name)
+
+
+def own(field: str, name: str = "jgs") -> Measure:
+    return lambda document, record: (results.named(record, name) or {}).get(field)
 
 
 def temporary_share(document: Document, record: Record) -> float | None:
@@ -20,11 +24,11 @@ def temporary_share(document: Document, record: Record) -> float | None:
     )
 
 
-def against_plain(field: str, compare: Callable[[float, float], float]) -> Measure:
+def against_plain(field: str, compare: Callable[[float, float], float], name: str = "jgs") -> Measure:
     """Compares a field of jgs with the smallest among the forms of plain JAX."""
 
     def measure(document: Document, record: Record) -> float | None:
-        ours = own(field)(document, record)
+        ours = own(field, name)(document, record)
         theirs = [r[field] for r in results.timed(record) if r["group"] == "jax" and r[field]]
         return compare(ours, min(theirs)) if ours and theirs else None
 

@@ -36,7 +36,6 @@ class Op:
     lanes: bool = True  # whether positions on axis 1 are independent, so that a few can be checked
     # The largest error that counts as right in float32. A peer's running sum over a hub needs this much.
     tolerance: float = 2e-3
-    times_compile: bool = False  # whether the compile time is a result, so that nothing may disturb it
 
 
 def _aggregation(case: Case) -> tuple[Operand, ...]:
@@ -51,7 +50,7 @@ def _training_step(case: Case) -> tuple[Operand, ...]:
 _SOURCE_HEADS = Operand("source", (HEADS, HEAD_WIDTH))
 _DESTINATION_HEADS = Operand("destination", (HEADS, HEAD_WIDTH))
 # A GPU multiplies matrices in TF32 by default, which flips some ReLUs. A wrong model's error is about 1.
-_MODEL = Op(_training_step, None, width=MODEL_WIDTH, lanes=False, tolerance=0.25, times_compile=True)
+_MODEL = Op(_training_step, None, width=MODEL_WIDTH, lanes=False, tolerance=0.25)
 
 OPS = {
     "reduce": Op(_aggregation, reference.reduce, REDUCTIONS),
@@ -59,7 +58,7 @@ OPS = {
     "gather_scatter": Op(_aggregation, reference.reduce, REDUCTIONS),
     "sorted": Op(_aggregation, reference.reduce, REDUCTIONS),
     "shuffled": Op(_aggregation, reference.reduce, REDUCTIONS),
-    "closed_over": Op(_aggregation, reference.reduce, REDUCTIONS, times_compile=True),
+    "closed_over": Op(_aggregation, reference.reduce, REDUCTIONS),
     "weighted": Op(
         lambda case: (_aggregation(case)[0], Operand("edge"), _aggregation(case)[1]),
         reference.weighted,

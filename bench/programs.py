@@ -29,10 +29,6 @@ class Program:
     def is_timed(self) -> bool:
         return self.recipe is _contend
 
-    @property
-    def times_compile(self) -> bool:
-        return self.is_timed and ops.OPS[self.arguments[0].case.op].times_compile
-
 
 def _spec(shape: Shape, dtype: Any = "int32") -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))

@@ -1,9 +1,10 @@
 """Results as tables, in Markdown that also reads well in a terminal."""
 
 import collections
+import statistics
 from collections.abc import Iterable, Sequence
 
-from bench import results, targets
+from bench import results, suites
 from bench.results import Document, Record, Result
 
 # These releases of jaxlib are reported to scatter slowly into hubs on a GPU, which would flatter jgs.
@@ -102,23 +103,24 @@ def _overview(document: Document, records: list[Record]) -> str:
     return table([head[place] for place in used], [[row[place] for place in used] for row in rows])
 
 
-def target_table(document: Document, chosen: Iterable[targets.Target]) -> str:
+def summary(document: Document, chosen: Iterable[suites.Comparison]) -> str:
     rows = []
-    for target in chosen:
-        outcome, sign = targets.evaluate(document, target), "<=" if target.at_most else ">="
-        bounds = (("mean", target.mean), ("each", target.each))
-        values = outcome.values
+    for comparison in chosen:
+        values, lacking = suites.evaluate(document, comparison)
+        worst = (max if comparison.is_cost else min)(values, key=values.__getitem__, default=None)
         rows.append(
             [
-                target.title,
-                f"{len(values)}/{len(target.cases)}",
-                f"{results.mean(values.values()):.2f}" if values and not target.at_most else "",
-                f"{values[outcome.worst]:.2f} ({outcome.worst.setting})" if values else "",
-                ", ".join(f"{name} {sign} {bound:g}" for name, bound in bounds if bound is not None),
-                outcome.verdict,
+                comparison.title,
+                suites.kind_of_graph(comparison.cases[0]),
+                f"{len(values)}/{len(comparison.cases)}",
+                f"{statistics.geometric_mean(values.values()):.2f}"
+                if worst and not comparison.is_cost
+                else "",
+                f"{values[worst]:.2f} ({worst.setting})" if worst else "",
+                ", ".join(lacking),
             ]
         )
-    return table(["measure", "cases", "mean", "worst", "target", "verdict"], rows)
+    return table(["measure", "graphs", "cases", "mean", "worst", "lacking in some cases"], rows)
 
 
 def run_to_run(document: Document) -> list[str]:
@@ -181,8 +183,8 @@ def markdown(document: Document) -> str:
             f"`{run['command']}` on {run['date']}, with {versions}. "
             f"Copy bandwidth: {run['copy_bandwidth'] / 1e9:,.0f} GB/s."
         )
-    if measured := [t for t in targets.all_targets(platform) if targets.evaluate(document, t).values]:
-        parts += ["### Targets", target_table(document, measured)]
+    if measured := [each for each in suites.comparisons(platform) if suites.evaluate(document, each)[0]]:
+        parts += ["### Summary", summary(document, measured)]
     for subject, records in by_subject(document).items():
         parts += [f"### {subject}", _overview(document, records)]
     parts += run_to_run(document)

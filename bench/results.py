@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -102,10 +101,6 @@ def ratio(record: Record, among: Collection[str] | None = None, name: str = "jgs
 def floor_seconds(document: Document, record: Record) -> float | None:
     bandwidth = document["runs"][record["run"]]["copy_bandwidth"]
     return record["floor_bytes"] and record["floor_bytes"] / bandwidth
-
-
-def mean(values: Collection[float]) -> float:
-    return statistics.geometric_mean(values) if min(values) > 0 else 0.0
 
 
 def faults(record: Record) -> list[Result]:

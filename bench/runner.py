@@ -23,6 +23,10 @@ from bench.workspace import Workspace
 _LARGE_EDGES = 10_000_000
 
 
+def _slowest_first(entry: Entry) -> tuple[bool, bool]:
+    return entry.case.op not in ops.MODELS, not entry.case.backward
+
+
 def _gigabytes(count: float) -> str:
     return f"{count / 1e9:.3g} GB"
 
@@ -35,9 +39,12 @@ class Runner:
         self._memory = machine.Memory()
         # Requests for the same case are served together.
         self._repeats: dict[Entry, int] = {}
+        self._times_compile: set[Entry] = set()
         for request in requests:
             for entry in contenders.entries(request, self._platform):
                 self._repeats[entry] = max(self._repeats.get(entry, 0), request.repeats)
+                if request.times_compile:
+                    self._times_compile.add(entry)
         self._array_entries = [entry for entry in self._repeats if entry.case in arrays.PROBLEMS]
         for entry in self._array_entries:
             del self._repeats[entry]
@@ -65,14 +72,19 @@ class Runner:
             # The slowest to compile go first, so that no worker ends long after the others.
             wanted = [
                 program
-                for entry in sorted(self._entries, key=lambda entry: not entry.case.backward)
+                for entry in sorted(self._entries, key=_slowest_first)
                 if not self._obstacle(entry, compiled=False)
                 for program in programs.needed_by(entry, self._size(entry))
             ]
             wanted += [program for entry in self._array_entries for program in arrays.needed_by(entry)]
-            self._compiler.compile_ahead(wanted, meanwhile=self._start_peers)
+            timed = {
+                programs.contend(entry, self._size(entry))
+                for entry in self._times_compile.intersection(self._entries)
+            }
+            ahead = (program for program in wanted if program not in timed)
+            self._compiler.compile_ahead(ahead, meanwhile=self._start_peers)
             self._expected = {case: future.result() for case, future in references.items()}
-        self._compiler.compile_timed(wanted)
+        self._compiler.compile_timed(program for program in wanted if program in timed)
 
     def records(self) -> Iterator[Record]:
         """Yields each case once all its contenders have run."""

@@ -86,7 +86,9 @@ class Workspace:
         """The call, a maker of its argument for the check or for timing, and facts of the compilation."""
         case, form = entry.case, contenders.find(entry).form
         program, edges = programs.contend(entry, self._size), self.edges(form)
-        executable = compile_program(program, edges) if form == "constant" else self._compiler[program]
+        executable = (
+            compile_program(program, edges, cold=True) if form == "constant" else self._compiler[program]
+        )
         arguments = (operands,) if form == "constant" else (edges, operands)
 
         def extra(for_check: bool) -> Any:

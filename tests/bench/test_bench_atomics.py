@@ -8,16 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jgs
-from bench import arrays, command, contenders, graphs, machine, programs, results, sweeps, targets, timing
+from bench import arrays, command, contenders, graphs, programs, results, suites, sweeps
 from bench.cases import Case, Request
 from bench.contenders.base import Entry, Sorted
 from bench.runner import Runner
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(machine, "_COPY_BYTES", {"cpu": 1024, "gpu": 1024})
-    monkeypatch.setattr(timing, "_MOST_RUNS", {"cpu": 2, "gpu": 2})
 
 
 @pytest.fixture
@@ -69,8 +63,8 @@ def test_the_array_cases_are_checked(monkeypatch):
 
 
 def test_every_contender_is_in_a_gpu_suite():
-    chosen = [each for each in targets.all_targets("gpu") if each.suite in ("scatter", "atomics", "arrays")]
-    entries = [entry for each in targets.requests(chosen, "gpu") for entry in contenders.entries(each, "gpu")]
+    chosen = [each for each in suites.comparisons("gpu") if each.suite in ("scatter", "atomics", "arrays")]
+    entries = [entry for each in suites.requests(chosen, "gpu") for entry in contenders.entries(each, "gpu")]
     assert {entry.contender for entry in entries} == {each.name for each in contenders.atomics.CONTENDERS}
 
 

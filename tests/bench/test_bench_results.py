@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from bench import command, contenders, report, results, targets, timing
+from bench import command, contenders, report, results, suites, timing
+from bench.cases import REAL, SMALL
 
 FIXTURE = Path(__file__).with_name("format_1.json")
 
@@ -52,7 +53,8 @@ def test_ratios_use_device_time_and_ignore_wrong_peers(document):
 def test_report_shows_times_floor_losses_and_what_was_left_out(document):
     text = " ".join(report.markdown(document).split())
     assert "| github F=32 | 10 us | 90 us | 80 us | 8.00x | 70 us | 2 us | 800 |" in text
-    assert "| 2/16 | 2.00 | 0.50 (star F=32) | mean >= 1.9, each >= 1 | MISSED |" in text
+    assert "| reduce sum / fastest peer | real | 1/12 | 8.00 | 8.00 (github F=32) |" in text
+    assert "| reduce sum / fastest peer | generated | 1/8 | 0.50 | 0.50 (star F=32) |" in text
     assert "- reduce sum, star F=32: 0.50x against jax-sorted" in text
     for part in ("Imaginary GPU", "--suite sum", "jaxlib 0.11.2", "(synthetic)", "not installed", "90 GB"):
         assert part in text
@@ -61,30 +63,64 @@ def test_report_shows_times_floor_losses_and_what_was_left_out(document):
     assert "publish no ratio" in report.markdown(document)
 
 
-def test_a_target_is_met_only_with_every_case_and_peer(document):
-    github = results.case_of(document["cases"][0])
-    target = dataclasses.replace(targets.all_targets("gpu")[0], cases=(github,), peers=("bcsr",))
+def test_a_summary_row_has_the_mean_the_worst_case_and_what_is_lacking(document):
+    github, star = map(results.case_of, document["cases"])
+    cases = github, star, dataclasses.replace(github, feature=5)
+    comparison = dataclasses.replace(suites.comparisons("gpu")[0], cases=cases)
 
-    def verdict(**changes):
-        return targets.evaluate(document, dataclasses.replace(target, **changes)).verdict
+    def row(**changes):
+        table = report.summary(document, [dataclasses.replace(comparison, **changes)])
+        return [cell.strip() for cell in table.splitlines()[-1].split("|")[3:-1]]
 
-    assert verdict(mean=8.4) == "met"  # within 5%
-    assert verdict(mean=8.5) == "MISSED"
-    assert verdict(each=7, mean=None, at_most=True) == "MISSED"
-    assert verdict(peers=("bcsr", "torch")) == "met, with gaps"
-    assert verdict(cases=(github, dataclasses.replace(github, feature=5))) == "met, with gaps"
-    assert verdict(cases=(dataclasses.replace(github, feature=5),)) == "not measured"
+    assert row()[:3] == ["2/3", "2.00", "0.50 (star F=32)"]
+    assert row(is_cost=True)[:3] == ["2/3", "", "8.00 (github F=32)"]
+    assert row(cases=(github,), peers=("bcsr",))[3] == ""
+    assert row(cases=(github,), peers=("bcsr", "torch"))[3] == "torch-csr"
+    assert row(cases=cases[2:]) == ["0/1", "", "", ""]
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_every_target_has_its_contenders(platform):
-    for target in targets.all_targets(platform):
-        requested = targets.requests([target], platform)
-        assert {request.case for request in requested} >= set(target.cases)
-        for request in requested:
-            groups = {contenders.find(entry).group for entry in contenders.entries(request, platform)}
-            against_own_xla = "xla" in request.backends
-        assert "jgs" in groups and (against_own_xla or (len(groups) > 1) == (request.peers != ())), request
+def test_no_mean_mixes_real_graphs_with_others(platform):
+    for comparison in suites.comparisons(platform):
+        graphs = {case.dataset for case in comparison.cases}
+        assert all(graphs <= {*kind} or graphs.isdisjoint(kind) for kind in (REAL, SMALL)), comparison.title
+        if " / " in comparison.title and comparison.suite != "sweep" and graphs <= {*REAL}:
+            assert graphs == {*REAL}, comparison.title
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_suite_on_its_own_gives_its_cases_all_their_contenders(platform):
+    """Otherwise `--update` would take results away from the suites that ran before."""
+
+    def entries(chosen):
+        requests = suites.requests(chosen, platform)
+        return {entry for request in requests for entry in contenders.entries(request, platform)}
+
+    comparisons = suites.comparisons(platform)
+    everything = entries(comparisons)
+    for suite in suites.SUITES:
+        own = entries([each for each in comparisons if each.suite == suite])
+        cases = {entry.case for entry in own}
+        assert own == {entry for entry in everything if entry.case in cases}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_every_comparison_asks_for_the_contenders_that_it_reads(document, platform):
+    document["machine"]["platform"] = platform
+    record = document["cases"][0]
+    result = record["results"][0] | dict.fromkeys(["distinct_results", "temp_bytes", "peak_bytes"], 1)
+    for comparison in suites.comparisons(platform):
+        case = comparison.cases[0]
+        found = [
+            result | {"name": entry.name, "group": contenders.find(entry).group}
+            for entry in contenders.entries(comparison.request(case), platform)
+        ]
+        document["cases"] = [
+            record | {"case": vars(each), "results": found}
+            for each in (case, dataclasses.replace(case, dtype="float32"))
+        ]
+        values, lacking = suites.evaluate(document, comparison)
+        assert case in values and not lacking, comparison.title
 
 
 def test_adding_replaces_an_equal_case(document):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jgs
-from bench import checking, command, contenders, graphs, machine, results, timing
+from bench import checking, command, contenders, graphs, machine, report, results
 from bench.contenders.base import Contender
 
 RUN = Path(command.__file__).with_name("run.py")
@@ -25,10 +25,7 @@ def graph(tmp_path_factory):
 
 
 @pytest.fixture
-def run(graph, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_COPY_BYTES", {"cpu": 1024, "gpu": 1024})
-    monkeypatch.setattr(timing, "_MOST_RUNS", {"cpu": 2, "gpu": 2})
-
+def run(graph, tmp_path):
     def run(flags):
         path = tmp_path / "results.json"
         code = command.main(
@@ -101,6 +98,16 @@ def test_a_training_step_is_compiled_apart_and_checked_against_its_peer(run, cap
     ours, peer = document["cases"][0]["results"]
     assert code == 0 and ours["status"] == peer["status"] == "ok"
     assert ours["error"] < 0.25 and "error" not in peer
+
+
+def test_suites_add_up_to_one_page(graph, tmp_path, monkeypatch):
+    tiny, path = graphs.load(graph), tmp_path / "results.json"
+    monkeypatch.setattr(graphs, "load", lambda name: tiny)
+    for flags in ("--suite sweep --dataset cora", "--suite unseen --dataset mesh --update"):
+        assert command.main(f"{flags} --peers jax-sorted --workers 0 --json {path}".split()) == 0
+    page = " ".join(report.markdown(results.read(path)).split())
+    assert "/ plain JAX | small | 2/6 |" in page and "/ plain JAX | unseen | 3/18 |" in page
+    assert page.count("Copy bandwidth") == 2
 
 
 def test_one_lost_edge_is_loud_and_a_bad_peer_does_not_stop_the_run(run, monkeypatch, capsys):

@@ -1,0 +1,205 @@
+"""The suites. Each is a list of comparisons, and each comparison is one row of the summary."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from bench import arrays, contenders, measures, results, sweeps, unseen
+from bench.cases import CORE_WIDTHS, REAL, SMALL, Case, Request, expand_datasets
+from bench.measures import Measure
+from bench.ops import REDUCTIONS, make_case
+from bench.results import Document
+
+SUITES = (
+    *("sum", "ops", "attention", "routes", "matmul", "models", "fuse", "sweep", "unseen"),
+    *("bandwidth", "memory", "compile", "scatter", "atomics", "arrays"),
+)
+
+_SWEEP_WIDTHS = (1, 3, 16, 64, 100, 256, 602)
+# A graph with hubs, a dense one and one with locality.
+_SWEEP_GRAPHS = ("github", "tolokers", "road-fla")
+_ATTENTION, _STEPS = ("gat", "gatv2", "dot"), ("gcn", "sage")
+_KINDS = {"real": REAL, "small": SMALL, "unseen": unseen.GRAPHS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    suite: str
+    title: str
+    cases: tuple[Case, ...]
+    peers: tuple[str, ...] | None  # None means all
+    measure: Measure
+    backends: tuple[str, ...] = ("auto",)
+    is_cost: bool = False  # A cost is worst where it is largest, and has no mean.
+    repeats: int = 0
+    times_compile: bool = False
+
+    def request(self, case: Case) -> Request:
+        return Request(case, self.backends, self.peers, self.repeats, self.times_compile)
+
+
+def kind_of_graph(case: Case) -> str:
+    """No comparison mixes these kinds, so that a generated graph never enters the mean of real ones."""
+    other = "none" if case in arrays.PROBLEMS else "generated"
+    return next((kind for kind, names in _KINDS.items() if case.dataset in names), other)
+
+
+def _cases(
+    op: str, datasets: Iterable[str], widths: Iterable[int] = CORE_WIDTHS, **options: Any
+) -> tuple[Case, ...]:
+    pairs = itertools.product(datasets, widths)
+    return tuple(dict.fromkeys(make_case(op, dataset, width, **options) for dataset, width in pairs))
+
+
+def _name(backend: str) -> str:
+    return "jgs" if backend == "auto" else f"jgs:{backend}"
+
+
+def _speed(
+    suite: str, cases: tuple[Case, ...], against: str, peers: tuple[str, ...] | None, note: str = ""
+) -> Comparison:
+    return Comparison(suite, f"{cases[0].subject}{note} / {against}", cases, peers, measures.speedup(peers))
+
+
+def _backend_speed(
+    suite: str, cases: tuple[Case, ...], backend: str, baseline: str, peers: tuple[str, ...] = ()
+) -> Comparison:
+    """One back end of jgs against another."""
+    measure = measures.speedup((_name(baseline),), _name(backend))
+    title = f"{cases[0].subject} on {backend} / on {baseline}"
+    return Comparison(suite, title, cases, peers, measure, (baseline, backend))
+
+
+def _distinct(suite: str, cases: tuple[Case, ...], peers: tuple[str, ...], repeats: int) -> Comparison:
+    title = f"{cases[0].subject}: distinct results in {repeats} runs"
+    measure = measures.own("distinct_results")
+    return Comparison(suite, title, cases, peers, measure, is_cost=True, repeats=repeats)
+
+
+def _first_call(backend: str) -> Comparison:
+    """One graph is enough, since the time is spent on compiling."""
+    cases = tuple(make_case(op, "github") for op in _STEPS)
+    measure = measures.against_plain("first_call_s", lambda ours, theirs: ours - theirs, _name(backend))
+    title = f"first training step on {backend}: seconds more than plain JAX"
+    return Comparison("models", title, cases, ("jax",), measure, (backend,), is_cost=True, times_compile=True)
+
+
+def _everywhere(core: tuple[str, ...], plain: tuple[str, ...]) -> Iterator[Comparison]:
+    yield _speed("sum", _cases("reduce", core), "fastest peer", None)
+    yield _speed("sum", _cases("reduce", core), "plain JAX", ("jax",))
+    yield _distinct("sum", _cases("reduce", core, backward=True), (), 10)
+    yield _speed("ops", _cases("reduce", core, reduce="max", backward=True), "plain JAX", plain)
+    yield _speed("ops", _cases("weighted", core, backward=True), "plain JAX", plain)
+    yield _speed("ops", _cases("segment_softmax", REAL, backward=True), "plain JAX", plain)
+    # `jax-scatter` is the slower form on the generated graphs, and on `star` a call takes an H100 45 s.
+    generated = [name for name in core if name not in REAL]
+    yield _speed("ops", _cases("segment_softmax", generated, backward=True), "plain JAX", ("jax-sorted",))
+    yield _speed("ops", _cases("segment_sum", core), "plain JAX", plain)
+    yield _speed("ops", _cases("raw", core), "plain JAX", ("jax",))
+    for op in _ATTENTION:
+        yield _speed("attention", _cases(op, core, backward=True), "plain JAX", plain)
+    saving = measures.against_plain("peak_bytes", lambda ours, theirs: theirs / ours)
+    title = "gatv2 with gradient: plain JAX's peak memory over that of jgs"
+    yield Comparison("attention", title, _cases("gatv2", ["tolokers"], backward=True), plain, saving)
+    for widths, cases in (
+        ("F to F", _cases("matmul", core)),
+        ("128 to 32", _cases("matmul", core, [128], out_feature=32)),
+    ):
+        measure = measures.speedup(("jgs-aggregate_first",))
+        yield Comparison("matmul", f"matmul from {widths} / two steps", cases, (), measure)
+    yield _first_call("auto")
+    yield _speed("fuse", _cases("fuse", REAL), "plain JAX", ("jax",))
+    yield _speed(
+        "sweep", _cases("reduce", _SWEEP_GRAPHS, _SWEEP_WIDTHS), "plain JAX", plain, ", F = 1 to 602"
+    )
+    yield _speed("sweep", _cases("reduce", SMALL), "plain JAX", plain)
+    yield _speed("unseen", _cases("reduce", unseen.GRAPHS, unseen.WIDTHS), "fastest peer", None)
+    yield _speed("unseen", _cases("reduce", unseen.GRAPHS, unseen.WIDTHS), "plain JAX", plain)
+    for order, backward in itertools.product(sweeps.ORDERS, (False, True)):
+        cases = tuple(
+            make_case(order, each.dataset, each.feature, backward=backward) for each in sweeps.POINTS
+        )
+        peers = ("jax", "atomic-xla", "atomic-triton") if backward else ("jax", "atomic", "kernels")
+        yield _distinct("atomics", cases, peers, 5)
+
+
+def _on_gpu(core: tuple[str, ...]) -> Iterator[Comparison]:
+    sums, gradients = _cases("reduce", REAL), _cases("reduce", REAL, backward=True)
+    yield _speed("sum", gradients, "fastest peer", None)
+    yield _speed("sum", _cases("reduce", core, backward=True), "plain JAX", ("jax",))
+    for against, peers in (("fastest peer", None), ("plain JAX", ("jax",))):
+        title = f"reduce sum, a lone call's wall time / {against}"
+        yield Comparison("sum", title, _cases("reduce", core), peers, measures.by_wall_time(peers))
+    yield _backend_speed("sum", sums, "triton", "auto")
+    attention = [_cases(op, REAL, backward=True) for op in _ATTENTION]
+    for cases in (gradients, _cases("reduce", REAL, reduce="max", backward=True), *attention):
+        yield _backend_speed("routes", cases, "triton", "pallas")
+    for op in _ATTENTION:
+        yield _speed("attention", _cases(op, core, backward=True), "PyG", ("pyg",))
+    yield _first_call("triton")
+    for op in _STEPS:
+        yield _speed("models", _cases(op, core), "scatter on xla", ("jax",), " step")
+        yield _speed("models", _cases(op, core), "PyG", ("pyg",), " step")
+    halves = _cases("reduce", core, dtype="bfloat16")
+    yield Comparison("bandwidth", "reduce sum bfloat16 / float32", halves, (), measures.gain_over_float32)
+    for counted, graph in (("floor", "road-fla"), ("gathered", "products-like")):
+        title = f"reduce sum: {counted} bytes, share of copy bandwidth"
+        measure = measures.share_of_bandwidth(f"{counted}_bytes")
+        yield Comparison("bandwidth", title, _cases("reduce", [graph], [128]), (), measure)
+    for backend in ("pallas", "triton"):
+        title = f"gather_scatter on {backend} / plain JAX"
+        measure = measures.speedup(("jax",), _name(backend))
+        yield Comparison("scatter", title, _cases("gather_scatter", core), ("jax",), measure, (backend,))
+        for _, group in itertools.groupby(arrays.PROBLEMS, lambda case: case.op):
+            yield _backend_speed("arrays", tuple(group), backend, "xla", ("kernels",))
+
+
+def _on_cpu(core: tuple[str, ...]) -> Iterator[Comparison]:
+    yield _speed("ops", _cases("reduce", core, reduce="max", backward=True), "PyTorch", ("torch-reduce",))
+    # On road-fla, three arrays of N x F are already as large as one of E x F.
+    dense = [name for name in core if name != "road-fla"]
+    cases = sum((_cases("reduce", dense, [128], reduce=name, backward=True) for name in REDUCTIONS), ())
+    title = "every reduction with gradient: temporary bytes over E x F"
+    yield Comparison("memory", title, cases, (), measures.temporary_share, is_cost=True)
+    cases = _cases("closed_over", ["tolokers"], [32], backward=True)
+    title = "closed-over edges: seconds to compile"
+    yield Comparison("compile", title, cases, (), measures.own("compile_s"), is_cost=True)
+
+
+def comparisons(platform: str) -> list[Comparison]:
+    """Those of all suites, with one for each kind of graph, and the real graphs first."""
+    core = expand_datasets(["core"], platform)
+    if platform == "cpu":
+        # XLA on a CPU makes no use of sortedness, so beyond the forward sum one slow form is enough.
+        mixed = [*_everywhere(core, ("jax-sorted",)), *_on_cpu(core)]
+    else:
+        mixed = [*_everywhere(core, ("jax",)), *_on_gpu(core)]
+    return [
+        dataclasses.replace(each, cases=cases)
+        for kind in ("real", "generated", "small", "unseen", "none")
+        for each in sorted(mixed, key=lambda each: SUITES.index(each.suite))
+        if (cases := tuple(case for case in each.cases if kind_of_graph(case) == kind))
+    ]
+
+
+def requests(chosen: Iterable[Comparison], platform: str) -> list[Request]:
+    """A case gets the contenders of all its comparisons, since it replaces its equal in a file."""
+    cases: set[Case] = set()
+    for comparison in chosen:
+        cases.update(comparison.cases)
+        if comparison.measure is measures.gain_over_float32:
+            cases.update(dataclasses.replace(case, dtype="float32") for case in comparison.cases)
+    return [each.request(case) for each in comparisons(platform) for case in each.cases if case in cases]
+
+
+def evaluate(document: Document, comparison: Comparison) -> tuple[dict[Case, float], list[str]]:
+    """The value of each case that has one, and the contenders that lack a right result somewhere."""
+    values, lacking = {}, set()
+    for case in comparison.cases:
+        if record := results.find(document, case):
+            if (value := comparison.measure(document, record)) is not None:
+                values[case] = value
+            wanted = contenders.entries(comparison.request(case), document["machine"]["platform"])
+            lacking |= {entry.name for entry in wanted if not results.named(record, entry.name)}
+    return values, sorted(lacking)
