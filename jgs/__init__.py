@@ -11,6 +11,7 @@ from jgs._ops.arrays import scatter, scatter_add, take_along_axis
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
 from jgs._ops.matmul import gather_segment_matmul
 from jgs._ops.message_passing import edge_dot, gather_scatter, gather_segment_reduce
+from jgs._ops.propagate import propagate
 from jgs._ops.segments import (
     gather,
     segment_max,
@@ -41,6 +42,7 @@ __all__ = [
     "gather_segment_reduce",
     "gatv2_attention",
     "prepare",
+    "propagate",
     "scatter",
     "scatter_add",
     "segment_max",

@@ -1,5 +1,7 @@
 """Which types are computed in which."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -17,3 +19,7 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     if dtype.itemsize >= 4:
         return dtype
     return np.dtype("f4" if is_float(dtype) else f"{dtype.kind}4")
+
+
+def is_half(dtype: Any) -> bool:
+    return dtype.name in ("float16", "bfloat16")

@@ -17,6 +17,7 @@ the graph.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from pallas_kernels.csr import Csr
 from pallas_kernels.reductions import Reduction, State, across_lanes, elementwise
 from pallas_kernels.routes.base import Ref, Route
 from pallas_kernels.tile import Index, Tile, full, launch, per_lane, when
-from pallas_kernels.tiling import RowTiling, divide_up
+from pallas_kernels.tiling import RowTiling, Tiling, divide_up
 
 _Ends = list[tuple[Index, Index]]  # the source and the edge at each position of a step
 
@@ -41,6 +42,10 @@ class EdgeTerm(NamedTuple):
     compute: Callable[[Any, Index], State]  # (loaded values, edge) -> state; the identity where not live
 
 
+Begin = Callable[[Tile, Any, Any, Index], EdgeTerm]
+Finish = Callable[[Tile, Any, Any, Index, State], None]
+
+
 @dataclasses.dataclass(frozen=True)
 class RowKernel:
     """What to reduce. The callables get the tile, the refs of the inputs and of the outputs, and the rows."""
@@ -49,8 +54,8 @@ class RowKernel:
     reduction: Reduction
     dtype: np.dtype  # of the state
     shapes: Sequence[tuple[int, int]]  # (H, D) of each array of the state
-    begin: Callable[[Tile, Any, Any, Index], EdgeTerm]
-    finish: Callable[[Tile, Any, Any, Index, State], None]
+    begin: Begin
+    finish: Finish
 
 
 def reduce_rows(
@@ -64,25 +69,56 @@ def reduce_rows(
     route: Route,
 ) -> Any:
     """Runs `kernel` over `shape`, `(H, D)`. `inputs` is a pytree of arrays and `outputs` one of shapes."""
-    if not route.unrolls:
-        walk_tile, merge_tile = (dataclasses.replace(each, unroll=1) for each in (tiling.walk, tiling.merge))
-        tiling = dataclasses.replace(tiling, walk=walk_tile, merge=merge_tile)
-    num_slots = 0 if csr.schedule.slot_row is None else len(csr.schedule.slot_row)
-    carries = tuple(jax.ShapeDtypeStruct((max(num_slots, 1), *part), kernel.dtype) for part in kernel.shapes)
+    outputs, carries = walk_rows(
+        kernel.name,
+        csr,
+        inputs,
+        outputs,
+        [(part, kernel.dtype) for part in kernel.shapes],
+        reduction=kernel.reduction,
+        begin=kernel.begin,
+        start=functools.partial(_empty, kernel.reduction),
+        keep=_store_carries,
+        finish=kernel.finish,
+        shape=shape,
+        tiling=tiling,
+        route=route,
+    )
+    how = kernel.reduction, kernel.finish
+    return merge_rows(
+        kernel.name, csr, inputs, outputs, carries, *how, shape=shape, tiling=tiling.merge, route=route
+    )
+
+
+def walk_rows(
+    name: str,
+    csr: Csr,
+    inputs: Any,
+    outputs: Any,
+    carried: Sequence[tuple[tuple[int, ...], np.dtype]],
+    *,
+    shape: tuple[int, int],
+    tiling: RowTiling,
+    route: Route,
+    **steps: Any,
+) -> tuple[Any, tuple[Array, ...]]:
+    """The first launch. It returns the outputs, and a carry with rows of each shape and type in `carried`."""
+    num_slots = 1 if csr.schedule.slot_row is None else len(csr.schedule.slot_row)
+    carries = tuple(jax.ShapeDtypeStruct((num_slots, *part), dtype) for part, dtype in carried)
     programs = divide_up(len(csr.schedule.first), tiling.walk.lanes * tiling.turns)
 
     def walk(tile: Tile, refs: Any, results: Any) -> None:
         if tiling.turns == 1:
-            return _walk(kernel, tiling, tile, *refs, *results)
+            return _walk(tiling, tile, *refs, *results, **steps)
 
         def take_turn(turn: Array, _: None) -> None:
             block = jnp.where(turn == 0, tile.program, 2 * programs - 1 - tile.program)
-            _walk(kernel, tiling, tile.at_lane_block(block), *refs, *results)
+            _walk(tiling, tile.at_lane_block(block), *refs, *results, **steps)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(2), take_turn, None)
 
-    outputs, carries = launch(
-        kernel.name,
+    return launch(
+        name,
         walk,
         (csr, inputs),
         (outputs, carries),
@@ -91,28 +127,49 @@ def reduce_rows(
         tiling=tiling.walk,
         route=route,
     )
-    if not num_slots:
+
+
+def merge_rows(
+    name: str,
+    csr: Csr,
+    inputs: Any,
+    outputs: Any,
+    carries: Sequence[Array],
+    reduction: Reduction,
+    finish: Finish,
+    *,
+    shape: tuple[int, int],
+    tiling: Tiling,
+    route: Route,
+) -> Any:
+    """The second launch, which fills in the outputs of the rows that were cut."""
+    if csr.schedule.slot_row is None:
         return outputs
     return launch(
-        f"{kernel.name}_merge",
-        lambda tile, refs, results: _merge(kernel, tile, *refs, outputs=results),
+        f"{name}_merge",
+        lambda tile, refs, results: _merge(reduction, finish, tile, *refs, outputs=results),
         (csr, inputs, carries),
         outputs,
-        programs=divide_up(len(csr.schedule.pieces), tiling.merge.lanes),
+        programs=divide_up(len(csr.schedule.pieces), tiling.lanes),
         shape=shape,
-        tiling=tiling.merge,
+        tiling=tiling,
         route=route,
     )
 
 
 def _walk(
-    kernel: RowKernel,
     tiling: RowTiling,
     tile: Tile,
     csr: Csr,
     inputs: Any,
     outputs: Any,
     carries: Sequence[Ref],
+    *,
+    reduction: Reduction,
+    begin: Begin,
+    start: Callable[[Tile, Sequence[Ref]], State],  # The state of a run before its first edge.
+    keep: Callable[[Tile, Sequence[Ref], Index, State], None],  # Stores a piece's state in its slot.
+    finish: Finish,
 ) -> None:
     run = tile.own(csr.schedule.first.shape[0])
     target, given_count = run.read(csr.schedule.target), run.read(csr.schedule.count)
@@ -125,9 +182,9 @@ def _walk(
         slot = Index(-2 - target, run.live).within(csr.schedule.slot_row.shape[0])
         at = jnp.where(slot.live, slot.read(csr.schedule.slot_row), target)
         row = Index(at, whole.live | slot.live).within(csr.num_rows)
-    term = kernel.begin(tile, inputs, outputs, row)
+    term = begin(tile, inputs, outputs, row)
 
-    unroll = tile.tiling.unroll
+    unroll = tile.unroll
 
     def locate(number: Array) -> _Ends:
         offsets = [number * unroll + offset for offset in range(unroll)]
@@ -138,20 +195,27 @@ def _walk(
         fetched = [term.fetch(source, edge) for source, edge in ends]
         following = locate(number + 1) if tiling.looks_ahead else []
         parts = [term.compute(values, edge) for values, (_, edge) in zip(fetched, ends, strict=True)]
-        return kernel.reduction.merge([state, *parts], elementwise(tile.route)), following
+        return reduction.merge([state, *parts], elementwise(tile.route)), following
 
-    start = _empty(kernel, tile, carries), locate(jnp.int32(0)) if tiling.looks_ahead else []
-    state, _ = lax.fori_loop(jnp.int32(0), _count_steps(count.max(), unroll), step, start)
-    if csr.promised and kernel.dtype.kind == "f":
-        state = tuple(jnp.where(per_lane(given_count < 0), jnp.nan, part) for part in state)
+    initial = start(tile, carries), locate(jnp.int32(0)) if tiling.looks_ahead else []
+    state, _ = lax.fori_loop(jnp.int32(0), _count_steps(count.max(), unroll), step, initial)
+    if csr.promised:
+        is_void = per_lane(given_count < 0)
+        state = tuple(jnp.where(is_void, jnp.nan, part) if part.dtype.kind == "f" else part for part in state)
     if slot is not None:
-        for carry, part in zip(carries, state, strict=True):
-            tile.store(carry, slot, part, reread=True)
-    kernel.finish(tile, inputs, outputs, whole, state)
+        keep(tile, carries, slot, state)
+    finish(tile, inputs, outputs, whole, state)
 
 
 def _merge(
-    kernel: RowKernel, tile: Tile, csr: Csr, inputs: Any, carries: Sequence[Ref], *, outputs: Any
+    reduction: Reduction,
+    finish: Finish,
+    tile: Tile,
+    csr: Csr,
+    inputs: Any,
+    carries: Sequence[Ref],
+    *,
+    outputs: Any,
 ) -> None:
     lanes, num_slots = tile.tiling.lanes, csr.schedule.slot_row.shape[0]
     cut = tile.own(csr.schedule.pieces.shape[0])
@@ -159,7 +223,7 @@ def _merge(
     count = jnp.where(slot.live, jnp.minimum(cut.read(csr.schedule.pieces), num_slots - slot.at), 0)
     row = slot.where(count > 0).follow(csr.schedule.slot_row, csr.num_rows)
     is_hub, most = count > csr.schedule.HUB_PIECES, count.max()
-    unroll, empty = tile.tiling.unroll, _empty(kernel, tile, carries)
+    unroll, empty = tile.unroll, _empty(reduction, tile, carries)
 
     def join(first: Array, stride: int, count: Array, longest: Array) -> State:
         # A step merges what the step before loaded. Otherwise the assembler saves registers by using each
@@ -167,8 +231,8 @@ def _merge(
         def step(number: Array, held: list[State]) -> list[State]:
             offsets = [number * unroll + offset for offset in range(unroll)]
             slots = [Index(first + offset * stride, offset < count) for offset in offsets]
-            pairs = list(zip(carries, kernel.reduction.identity(), strict=True))
-            state = kernel.reduction.merge(held, elementwise(tile.route))
+            pairs = list(zip(carries, reduction.identity(), strict=True))
+            state = reduction.merge(held, elementwise(tile.route))
             return [
                 state,
                 *(tuple(tile.load(carry, slot, other=none) for carry, none in pairs) for slot in slots),
@@ -179,7 +243,7 @@ def _merge(
     def with_hub(state: State) -> State:
         first = jnp.where(is_hub, slot.at, 0).max() + tile.lanes
         partial = join(first, lanes, _count_steps(most - tile.lanes, lanes), _count_steps(most, lanes))
-        total = kernel.reduction.merge([partial], across_lanes())
+        total = reduction.merge([partial], across_lanes())
         return tuple(jnp.where(per_lane(is_hub), hub, part) for hub, part in zip(total, state, strict=True))
 
     def finish_rows() -> None:
@@ -187,7 +251,7 @@ def _merge(
         state = lax.cond(
             most > csr.schedule.HUB_PIECES, with_hub, lambda state: state, join(slot.at, 1, own, own.max())
         )
-        kernel.finish(tile, inputs, outputs, row, state)
+        finish(tile, inputs, outputs, row, state)
 
     when(most > 0, finish_rows)
 
@@ -202,9 +266,14 @@ def _ends(csr: Csr, position: Index) -> tuple[Index, Index]:
     return source, Index(edge.at if csr.edge is None else jnp.where(edge.live, edge.at, 0), source.live)
 
 
-def _empty(kernel: RowKernel, tile: Tile, carries: Sequence[Ref]) -> State:
-    pairs = zip(carries, kernel.reduction.identity(), strict=True)
-    return tuple(full(tile.shape_of(carry), none, kernel.dtype) for carry, none in pairs)
+def _empty(reduction: Reduction, tile: Tile, carries: Sequence[Ref]) -> State:
+    pairs = zip(carries, reduction.identity(), strict=True)
+    return tuple(full(tile.shape_of(carry), none, carry.dtype) for carry, none in pairs)
+
+
+def _store_carries(tile: Tile, carries: Sequence[Ref], slot: Index, state: State) -> None:
+    for carry, part in zip(carries, state, strict=True):
+        tile.store(carry, slot, part, reread=True)
 
 
 def _count_steps(count: Array, divisor: int) -> Array:

@@ -66,10 +66,11 @@ class Tile:
         self, route: Route, tiling: Tiling, program: Array, head_block: Array, width_block: Array
     ) -> None:
         self.route, self.tiling, self.program = route, tiling, program
+        self.unroll = tiling.unroll if route.unrolls else 1
         self._first = program * tiling.lanes
         self.lanes = lax.iota(jnp.int32, tiling.lanes)
         self._heads = (head_block * tiling.heads + lax.iota(jnp.int32, tiling.heads))[None, :, None]
-        self._features = self._features_of(width_block)
+        self.features = self._features_of(width_block)
 
     def at_lane_block(self, block: Array) -> "Tile":
         moved = copy.copy(self)
@@ -78,7 +79,7 @@ class Tile:
 
     def at_width_block(self, block: Array | int) -> "Tile":
         moved = copy.copy(self)
-        moved._features = self._features_of(block)
+        moved.features = self._features_of(block)
         return moved
 
     def _features_of(self, block: Array | int) -> Array:
@@ -120,7 +121,7 @@ class Tile:
         mask, indices = per_lane(index.live), [per_lane(index.at)]
         for places, size, block, fixed in (
             (self._heads, heads, self.tiling.heads, None),
-            (self._features, width, self.tiling.width, feature),
+            (self.features, width, self.tiling.width, feature),
         ):
             if size == 1 or fixed is not None:
                 indices.append(jnp.full((1, 1, 1), fixed or 0, jnp.int32))

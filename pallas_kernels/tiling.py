@@ -26,6 +26,10 @@ _MANY_ROWS, _SHORT_ROW = 1 << 16, 4
 _FEW_BYTES = 1 << 25
 # Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 15%.
 _MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
+# A message's tiles may fill this many of a thread's 255 registers. Addresses and masks need the rest.
+_REGISTERS = 200
+# A step of a message's loop has at most this many operations, unless one edge has more.
+_UNROLLED = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +104,7 @@ def for_spmm(csr: Csr, heads: int, width: int, itemsize: int, *, gathers: bool, 
         walk = tile(warps=1, unroll=4, repeat=2)
     programs = len(csr.schedule.first) * heads * width // (walk.lanes * walk.heads * walk.width)
     pairs = reuses_lines and programs > _MANY_PROGRAMS and csr.num_edges < _MEDIUM_ROW * csr.num_rows
-    merge = _for_merge(csr, heads, width, itemsize, unroll=4 if heavy else 8)
+    merge = for_merge(csr, heads, width, itemsize, unroll=4 if heavy else 8)
     return RowTiling(walk, merge, turns=2 if pairs and not heavy else 1, looks_ahead=not short_rows)
 
 
@@ -114,7 +118,7 @@ def for_whole_heads(csr: Csr, rows: Array) -> RowTiling:
     )
     if walk.width * itemsize > _WIDE_SLAB:
         walk = dataclasses.replace(walk, lanes=1, warps=min(walk.width * itemsize // _WIDE_SLAB, 8))
-    return RowTiling(walk, _for_merge(csr, heads, width, itemsize, unroll=4))
+    return RowTiling(walk, for_merge(csr, heads, width, itemsize, unroll=4))
 
 
 def for_matmul(width: int) -> RowTiling:
@@ -124,7 +128,45 @@ def for_matmul(width: int) -> RowTiling:
     return RowTiling(walk=tile, merge=tile)
 
 
-def _for_merge(csr: Csr, heads: int, width: int, itemsize: int, *, unroll: int) -> Tiling:
+def for_message(
+    csr: Csr,
+    width: int,
+    itemsize: int,
+    *,
+    sums: int,
+    loads: dict[str, int],
+    operations: int,
+    whole_width: bool,
+) -> tuple[RowTiling, bool]:
+    """For a user's message, and whether what it loads at the row can stay in registers.
+
+    It has `sums` tiles to accumulate, and `loads` vectors to load at each place. `whole_width` says that it sums
+    over features, so that a program must hold all of them.
+    """
+    budget, fixed = _REGISTERS * 4 // max(itemsize, 4), loads["row"] + loads["shared"]
+    holds_rows = sums + fixed <= budget // 2
+    moving = loads["source"] + loads["edge"] + (0 if holds_rows else fixed)
+    resident = sums + (fixed if holds_rows else 0)
+    # Each thread has this many features of every tile.
+    share = next((count for count in (4, 2) if count * (resident + moving // 2 + 4) <= budget), 1)
+    slab = next_power_of_two(width)
+    if not whole_width:
+        slab = min(slab, WARP * share if loads["edge"] else CACHE_LINE // 4)
+    threads = max(slab // share, 1)
+    warps = min(max(threads // WARP, 1), 8)
+    unroll = next(
+        (
+            count
+            for count in (4, 2)
+            if count * operations <= _UNROLLED and share * (resident + count * moving) <= budget // 2
+        ),
+        1,
+    )
+    walk = Tiling(max(WARP // threads, 1), 1, slab, warps, unroll)
+    return RowTiling(walk, walk, looks_ahead=csr.num_edges >= _SHORT_ROW * csr.num_rows), holds_rows
+
+
+def for_merge(csr: Csr, heads: int, width: int, itemsize: int, *, unroll: int) -> Tiling:
     tile = tiling(heads, width, max(itemsize, 4), slab_bytes=CACHE_LINE, warps=8, unroll=unroll)
     lanes = min(tile.lanes, csr.schedule.HUB_PIECES)  # A tile then holds at most one hub.
     return dataclasses.replace(tile, lanes=lanes, warps=max(tile.warps * lanes // tile.lanes, 1))

@@ -13,6 +13,7 @@ import abc
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,7 +22,10 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._backends import along_axis
-from jgs._dtypes import accumulator
+from jgs._dtypes import accumulator, is_float
+from jgs._message.batch import Batch
+from jgs._message.message import Message
+from jgs._program import Value
 from jgs._reductions import Reduce
 from jgs._sharding.mesh import reshape
 from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Score, Winners
@@ -105,6 +109,44 @@ class Backend(abc.ABC):
         """
         [rows] = self.aggregate(edges, x, weight, reduce=reduce, dtype=x.dtype)
         return jnp.matmul(rows[:, 0], matrix, precision=precision)
+
+    # Messages that users write.
+
+    def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
+        """Applies `message` to every edge, and gives each output summed or kept as its place says.
+
+        `arrays` has an operand for each input. Padding adds nothing to a sum, and is 0 in what is kept.
+        """
+        assert edges.sources is not None
+        return self._collect(
+            edges, message, Batch(message, arrays, edges.sources, edges.destinations, widens=True), {}
+        )
+
+    def _collect(self, edges: Edges, message: Message, batch: Batch, sums: dict[Any, Array]) -> list[Array]:
+        """The outputs of `propagate`. `sums` has those that are made already, by their value and place."""
+
+        def output(value: Value, place: str) -> Array:
+            if place in ("edge", "shared"):
+                return batch.per_edge(value) if place == "edge" else batch.total(value, self._add_rows)
+            terms, own = batch.unmasked(value), edges.T if place == "source" else edges
+            if jnp.iscomplexobj(terms):
+                return lax.complex(self.reduce_edges(own, terms.real), self.reduce_edges(own, terms.imag))
+            return self.reduce_edges(
+                own, terms if is_float(terms.dtype) else terms.astype(accumulator(terms.dtype))
+            )
+
+        pairs = zip(message.opened.outputs, message.outputs.values(), strict=True)
+        return [(sums[key] if key in sums else output(*key)).astype(key[0].aval.dtype) for key in pairs]
+
+    def _add_rows(self, terms: Array, rows: Array, num_rows: int) -> Array:
+        """A segment sum by ids that a message has computed."""
+        if jnp.iscomplexobj(terms):
+            return jax.ops.segment_sum(terms, rows, num_rows)
+        ordering = self.order(rows, None, num_rows)
+        degree = ordering.stop - ordering.start
+        return self.reduce_edges(
+            Edges(None, rows, degree, None, ordering, None, 0, num_rows, prepared=False), terms
+        )
 
     # The softmax over each destination's edges, of `[E, H]` scores in an accumulator's type.
 

@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import primitives
 
 from jgs._fuse.matching import BODIES, Plan, changes_inside, plan_body
-from jgs._fuse.program import AnyJaxpr, Step, Value, open_jaxpr
+from jgs._program import AnyJaxpr, Step, Value, open_jaxpr
 
 # Each body by back end. A jitted function is compiled again unless it gets the very same jaxpr.
 _rewritten: weakref.WeakKeyDictionary[AnyJaxpr, dict[str, AnyJaxpr]] = weakref.WeakKeyDictionary()

@@ -10,8 +10,8 @@ from jax.extend.core import jaxprs_in_params
 
 from jgs._dtypes import is_float
 from jgs._fuse.patterns import REDUCTIONS, NoMatch, Rows, read_messages, read_rows
-from jgs._fuse.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse.replacements import Dot, Lookup, Reduction, Replacement
+from jgs._program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 
 # With one number for each node, as in degree normalisation, a scatter is less work than sorting the edges.
 MIN_FUSED_WIDTH = 2

@@ -13,7 +13,7 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from jgs._dtypes import KERNEL_FLOATS, is_float
-from jgs._fuse.program import Step, Value
+from jgs._program import Step, Value
 from jgs._reductions import Reduce
 from jgs._structure import MAX_COUNT
 

@@ -18,9 +18,9 @@ from jax import Array, lax
 from jgs._backends.xla import SEGMENT_OPS
 from jgs._dtypes import is_float
 from jgs._fuse.patterns import REDUCTIONS, Messages, Rows, is_filled_with
-from jgs._fuse.program import Step, Value
 from jgs._ops.message_passing import edge_dot, gather_segment_reduce
 from jgs._ops.segments import gather, segment_reduce
+from jgs._program import Step, Value
 from jgs._reductions import Reduce, identity
 
 Read = Callable[[Value], Array]

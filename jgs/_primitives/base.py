@@ -7,13 +7,13 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jgs import _backends
 from jgs._backends.base import Backend
-from jgs._sharding.mesh import batch_per_shard, lower_for_one_device
+from jgs._sharding.mesh import batch_per_shard, lower_for_one_device, vary_alike
 
 Operands = TypeVar("Operands")
 Shapes = list[tuple[tuple[int, ...], Any]]
@@ -23,6 +23,9 @@ Cotangents = list[tuple[Any, Array]]
 
 class TreePrimitive(abc.ABC, Generic[Operands]):
     """Subclasses give the rules. Each gets the operands as they were bound, and the keyword parameters."""
+
+    # Whether `transpose` gets None for a cotangent that is known to be zero.
+    skips_zero_cotangents = False
 
     def __init__(self, name: str) -> None:
         self.primitive = primitive = Primitive(name)
@@ -37,7 +40,7 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
 
     def bind(self, operands: Operands, **params: Any) -> list[Array]:
         leaves, tree = jax.tree.flatten(operands)
-        return self.primitive.bind(*_vary_alike(leaves), tree=tree, **params)
+        return self.primitive.bind(*vary_alike(leaves), tree=tree, **params)
 
     @abc.abstractmethod
     def shapes(self, operands: Operands, **params: Any) -> Shapes:
@@ -88,7 +91,10 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
     def _transpose(self, cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> list[Array | None]:
         if all(type(cotangent) is ad.Zero for cotangent in cotangents):
             return [None] * len(leaves)
-        cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+        if self.skips_zero_cotangents:
+            cotangents = [None if type(cotangent) is ad.Zero else cotangent for cotangent in cotangents]
+        else:
+            cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
         # A fresh marker for each place, since one variable can be two operands.
         leaves = tuple(ad.UndefinedPrimal(leaf.aval) if is_linear(leaf) else leaf for leaf in leaves)
         found = {
@@ -166,13 +172,3 @@ class Composite(TreePrimitive[Operands]):
 def is_linear(operand: Any) -> bool:
     """In a transpose rule, whether a cotangent is wanted for this operand."""
     return ad.is_undefined_primal(operand)
-
-
-def _vary_alike(leaves: Sequence[Any]) -> list[Any]:
-    """Under `shard_map`, marks every operand as varying over all axes that any of them varies over."""
-    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
-    union = frozenset().union(*varying)
-    return [
-        lax.pcast(leaf, tuple(sorted(union - own, key=str)), to="varying") if own != union else leaf
-        for leaf, own in zip(leaves, varying, strict=True)
-    ]

@@ -67,6 +67,16 @@ def reshape(array: Array, *shape: int) -> Array:
     return lax.reshape(array, shape, out_sharding=sharding.update(spec=jax.P()))
 
 
+def vary_alike(leaves: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, marks every operand as varying over all axes that any of them varies over."""
+    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(leaf, tuple(sorted(union - own, key=str)), to="varying") if own != union else leaf
+        for leaf, own in zip(leaves, varying, strict=True)
+    ]
+
+
 def per_shard(
     function: Callable[..., Any],
     arguments: Sequence[Any],

@@ -52,7 +52,9 @@ def source_of(kernel: Kernel, name: str, arrays: Sequence[jax.ShapeDtypeStruct])
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr = jax.make_jaxpr(trace)(*(jax.ShapeDtypeStruct((2,), array.dtype) for array in arrays))
     printer, pointers = Printer(), [f"array{place}" for place in range(len(arrays))]
-    printer.say("import triton\nimport triton.language as tl\n\n\n@triton.jit")
+    printer.say(
+        "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n@triton.jit"
+    )
     with printer.block(f"def {name}({', '.join(pointers)}):"):
         for pointer, array in zip(pointers, arrays, strict=True):
             printer.say(f"# {pointer} is {array.dtype}{list(array.shape)}.")
@@ -289,8 +291,11 @@ RULES: dict[str, str | Callable[..., Sequence[Any]]] = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()},
     "neg": "-{0}",
     "not": "~{0}",
-    "exp": "tl.exp({0})",
-    "log": "tl.log({0})",
+    **{
+        name: f"tl.{name}({{0}})"
+        for name in ["abs", "floor", "ceil", "exp", "exp2", "log", "erf", "sqrt", "rsqrt", "sin", "cos"]
+    },
+    **{name: f"libdevice.{name}({{0}})" for name in ("expm1", "log1p", "tanh")},
     "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "convert_element_type": "{0}.to({type})",

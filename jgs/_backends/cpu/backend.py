@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends.base import Backend
-from jgs._backends.cpu import attention, library, order
+from jgs._backends.cpu import attention, library, order, propagate
 from jgs._backends.cpu.calls import call, cast, pad_last, row_operands
 from jgs._dtypes import accumulator
 from jgs._reductions import Reduce
@@ -114,6 +114,7 @@ class Cpu(Backend):
     def softmax_derivative(self, edges: Edges, weights: Array, tangent: Array) -> Array:
         return attention.softmax(edges, weights, tangent)
 
+    propagate = staticmethod(propagate.propagate)
     attend = staticmethod(attention.attend)
     attend_backward = staticmethod(attention.attend_backward)
     row_bounds = staticmethod(order.row_bounds)

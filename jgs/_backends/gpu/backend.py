@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,8 +14,11 @@ from jax import Array, lax
 from jgs._backends.base import Backend
 from jgs._backends.gpu import arrays, atomic, schedule
 from jgs._backends.gpu.operands import View, with_sorted_weights
+from jgs._backends.gpu.propagate import run_kernels
 from jgs._backends.xla import Xla
 from jgs._dtypes import accumulator
+from jgs._message.batch import Batch
+from jgs._message.message import Message
 from jgs._reductions import Reduce, finish, identity
 from jgs._structure import MAX_COUNT, AttentionInputs, Edges, LogSumExp, Score, Winners
 from pallas_kernels import attention, bounds, sddmm, softmax, spmm, tiling, weighted
@@ -118,6 +122,15 @@ class Gpu(Backend):
         )
         spec, tiles = _spec(x.dtype, reduce), tiling.for_matmul(len(matrix))
         return spmm.spmm_matmul(self.csr(edges), operands, spec, precision, tiling=tiles, route=self.route)
+
+    def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
+        if edges.ordering is None or edges.reverse_ordering is None:
+            return super().propagate(edges, message, arrays)
+        assert edges.sources is not None
+        batch = Batch(message, arrays, edges.sources, edges.destinations, widens=False)
+        return self._collect(
+            edges, message, batch, run_kernels(self.route, self.csr, edges, message, arrays, batch)
+        )
 
     def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
         if edges.ordering is None:

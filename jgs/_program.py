@@ -1,16 +1,25 @@
-"""A jaxpr with its nested `jit` calls inlined, so that a pattern can be followed across them."""
+"""A jaxpr with its nested calls inlined, so that a computation can be followed across them and run in parts."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from jgs._sharding.mesh import vary_alike
 
 # A `Jaxpr` or a `ClosedJaxpr`. Newer JAX releases have one class for both.
 AnyJaxpr = Any
+# The calls that only say how a function is differentiated, with the parameter that holds the function.
+_RULES = {
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,6 +55,11 @@ class Step:
         return self.equation.params
 
     @property
+    def has_body(self) -> bool:
+        """Whether the step holds a jaxpr, as a loop does."""
+        return any(True for _ in jaxprs_in_params(self.params))
+
+    @property
     def source(self) -> str:
         return source_info_util.summarize(self.source_info)
 
@@ -65,8 +79,11 @@ def is_from_jgs(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "jit" and equation.params["name"].startswith("jgs_")
 
 
-def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None) -> Program:
-    """Inlines every plain `jit`. `only` limits that, among the outermost ones, to equations of these ids."""
+def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None, *, opens_rules: bool = False) -> Program:
+    """Inlines every plain `jit`. `only` limits that, among the outermost ones, to equations of these ids.
+
+    `opens_rules` also inlines the calls that say how a function is differentiated.
+    """
     steps: list[Step] = []
 
     def visit(closed: AnyJaxpr, arguments: Sequence[Value], call: Step | None) -> list[Value]:
@@ -84,6 +101,8 @@ def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None) -> Program:
             allowed = call is not None or only is None or id(equation) in only or _is_take(equation)
             if allowed and _is_plain_jit(equation):
                 step.outputs = visit(equation.params["jaxpr"], inputs, step)
+            elif opens_rules and step.name in _RULES:
+                step.outputs = visit(equation.params[_RULES[step.name]], inputs, step)
             else:
                 step.outputs = [Value(variable.aval, step) for variable in equation.outvars]
                 steps.append(step)
@@ -93,6 +112,47 @@ def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None) -> Program:
     inputs = [Value(variable.aval) for variable in open_jaxpr(jaxpr).invars]
     outputs = visit(jaxpr, inputs, None)
     return Program(inputs, steps, outputs)
+
+
+def ancestors(program: Program, values: Iterable[Value], known: Container[Value] = ()) -> list[Step]:
+    """The steps that compute `values` from the inputs and the `known` values, in order."""
+    needed, steps = {value for value in values if value not in known}, []
+    for step in reversed(program.steps):
+        if not needed.isdisjoint(step.outputs):
+            needed.update(value for value in step.inputs if value not in known)
+            steps.append(step)
+    return steps[::-1]
+
+
+def bind(step: Step, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """Applies the step's primitive, also on another mesh than the one that it was traced on."""
+    if step.name == "pvary":
+        return operands
+    primitive = step.equation.primitive
+    params = (
+        step.params | {name: None for name in ("sharding", "out_sharding") if name in step.params} | changes
+    )
+    with source_info_util.user_context(step.source_info.traceback):
+        results = primitive.bind(
+            *(operands if step.has_body else vary_alike(operands)), **primitive.get_bind_params(params)
+        )
+    return results if primitive.multiple_results else [results]
+
+
+def evaluate(
+    program: Program,
+    values: Sequence[Value],
+    known: dict[Value, Any],
+    run: Callable[[Step, list[Any]], Sequence[Any]] = bind,
+) -> list[Any]:
+    """Computes `values` by the steps that they need, and adds every result to `known`."""
+
+    def read(value: Value) -> Any:
+        return known[value] if value.constant is None else value.constant
+
+    for step in ancestors(program, values, known):
+        known.update(zip(step.outputs, run(step, list(map(read, step.inputs))), strict=True))
+    return list(map(read, values))
 
 
 def _is_take(equation: JaxprEqn) -> bool:

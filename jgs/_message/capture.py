@@ -1,0 +1,80 @@
+"""Traces the user's function, and recognises the message that has tuned kernels of its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jgs._message.message import Message, Place
+from jgs._program import Value
+
+# A closed-over array of at most this many elements, at least half of them 0, is a table such as one of
+# Clebsch-Gordan coefficients. It stays a constant, so that its zeros cost nothing.
+_LARGEST_TABLE = 1 << 14
+
+
+def trace(
+    function: Callable[..., Any], rows: Sequence[Any], places: Sequence[Place]
+) -> tuple[Message, list[Array], Any]:
+    """The message, the arrays that it closes over, which are its last inputs, and the shapes of its outputs."""
+    # A new function each time, since JAX would otherwise remember what the old one closed over.
+    closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*rows)
+    shared = {index: constant for index, constant in enumerate(closed.consts) if not _is_table(constant)}
+
+    def with_shared(*given: Any) -> list[Any]:
+        constants = dict(enumerate(closed.consts)) | dict(zip(shared, given[len(rows) :], strict=True))
+        return jax.core.eval_jaxpr(closed.jaxpr, list(constants.values()), *given[: len(rows)])
+
+    types = [*rows, *map(jax.typeof, shared.values())]
+    inputs: list[Place] = [*places, *["shared" for _ in shared]]  # type: ignore[list-item]
+    return (
+        Message.trace(with_shared, types, inputs, ["edge"] * len(closed.out_avals)),
+        list(shared.values()),
+        shapes,
+    )
+
+
+def _is_table(constant: Any) -> bool:
+    if isinstance(constant, jax.core.Tracer) or not jax.numpy.issubdtype(constant.dtype, np.number):
+        return False
+    return constant.size <= _LARGEST_TABLE and 2 * np.count_nonzero(np.asarray(constant)) <= constant.size
+
+
+def weighted_source(
+    message: Message, output: int, arrays: Sequence[Array]
+) -> tuple[Array, Array | None] | None:
+    """The arguments `x` and `edge_weight` of `gather_segment_reduce`, if that computes this output."""
+    program = message.program
+    given = dict(zip(program.inputs, zip(message.inputs.values(), arrays, strict=True), strict=True))
+    result = program.outputs[output]
+
+    def operand(value: Value, place: Place) -> Array | None:
+        """The operand at that place, with axes of size 1 where `value` repeats it."""
+        shape = value.shape
+        if step := value.made_by("broadcast_in_dim"):
+            value, sizes = (
+                step.inputs[0],
+                dict(zip(step.params["broadcast_dimensions"], step.inputs[0].shape, strict=True)),
+            )
+            shape = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+        while (
+            (step := value.made_by("reshape", "squeeze", "pvary")) and not step.params.get("dimensions", ())
+        ) or (step and step.name == "squeeze"):
+            value = step.inputs[0]
+        own, array = given.get(value, (None, None))
+        return array.reshape(len(array), *shape) if own == place and array is not None else None
+
+    step = result.made_by("mul")
+    for source, edge in (step.inputs, step.inputs[::-1]) if step else [(result, None)]:
+        x, weight = operand(source, "source"), edge and operand(edge, "edge")
+        if x is None or x.shape[1:] != result.shape or jax.numpy.iscomplexobj(x):
+            continue
+        if edge is None:
+            return x, None
+        # The weight has to cover whole leading axes. Those kernels would expand any other.
+        varying = len(np.trim_zeros(np.array(weight.shape[1:]) - 1, "b")) if weight is not None else 0
+        if weight is not None and weight.shape[1 : 1 + varying] == result.shape[:varying]:
+            return x, weight
+    return None

@@ -1,0 +1,154 @@
+"""Divides a message between XLA and the GPU's row kernels.
+
+XLA first computes whatever the kernels load, such as a matrix product. Then one pass over the edges makes the
+sums at the sources, and one those at the destinations. A pass also stores the values for each edge that XLA
+would otherwise need gathers for. XLA computes the remaining outputs from those.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from jgs._message.batch import summed_from
+from jgs._message.message import ENDS, Message, Place, places_of, varies
+from jgs._message.unrolling import Unrolled
+from jgs._message.vectors import Operations, Slice
+from jgs._program import Step, Value, ancestors
+
+Parts = list[tuple[Slice, int]]
+
+# Shorter axes are unrolled into scalars. A longer one does not fit the registers of a thread block.
+_NARROWEST, _WIDEST = 8, 2048
+# A pass keeps each of its sums in registers, of which a thread has 255.
+_MOST_SUMS = 96
+# A longer kernel takes more than about ten seconds to compile.
+_MOST_OPERATIONS = 4000
+
+
+@dataclasses.dataclass
+class Pass:
+    """One row kernel, whose rows are the nodes at `end`."""
+
+    end: Place
+    sums: dict[Value, Parts]
+    stores: dict[Value, Parts]
+
+    @property
+    def results(self) -> list[int]:
+        return [number for parts in (*self.sums.values(), *self.stores.values()) for _, number in parts]
+
+
+@dataclasses.dataclass
+class Stages:
+    operations: Operations
+    passes: list[Pass]
+    left: dict[Step, str]  # The steps that XLA runs for each edge, with the reason.
+    traffic: int  # The elements for each edge that pass through memory between XLA and the kernels.
+
+
+def divide(message: Message) -> Stages:
+    """Tries the widths of the message's axes, and takes the one that leaves the least to XLA."""
+    program = message.opened
+    depends = places_of(program, message.inputs.values())
+    lengths = {length for value, own in depends.items() if varies(own) for length in value.shape}
+    widths = {length for length in lengths if _NARROWEST <= length <= _WIDEST}
+    widths |= {
+        math.gcd(one, other) for one in widths for other in widths if math.gcd(one, other) >= _NARROWEST
+    }
+    choices = [_Division(message, width).stages() for width in (*sorted(widths, reverse=True)[:6], 1)]
+    return min(
+        choices,
+        key=lambda stages: (
+            stages.traffic,
+            sum(len(stages.operations.needed_by(each.results)) for each in stages.passes),
+        ),
+    )
+
+
+class _Division:
+    def __init__(self, message: Message, width: int) -> None:
+        self._program, self._unrolled = message.opened, Unrolled(message, width)
+        self._operations = self._unrolled.operations
+        self._depends = places_of(self._program, message.inputs.values())
+        self._outputs = list(zip(self._program.outputs, message.outputs.values(), strict=True))
+
+    def stages(self) -> Stages:
+        sums = {
+            (value, end): self._parts(value) for end in ENDS for value, place in self._outputs if place == end
+        }
+        fused = {key: parts for key, parts in sums.items() if parts and len(parts) <= _MOST_SUMS}
+        loaded = {each for parts in fused.values() for each in self._loads(parts)}
+        before = {value for step in ancestors(self._program, loaded) for value in step.outputs}
+
+        wanted = [value for value, end in sums if (value, end) not in fused]
+        wanted += [value for value, place in self._outputs if place == "edge"]
+        wanted += [each for value, place in self._outputs if place == "shared" for each in summed_from(value)]
+        stores = dict(self._stores(wanted, before))
+        loaded |= {each for parts in stores.values() for each in self._loads(parts)}
+
+        passes = list(self._passes(fused, stores))
+        in_xla = ancestors(self._program, loaded) + ancestors(self._program, wanted, stores)
+        left = {step: self._unrolled.left[step] for step in in_xla if step in self._unrolled.left}
+        for value in (value for value, end in sums if (value, end) not in fused and value.step):
+            left.setdefault(value.step, "its sum does not fit the registers")  # type: ignore[arg-type]
+        moved = {*loaded, *stores, *wanted, *(value for step in left for value in step.inputs)}
+        traffic = sum(
+            value.aval.size
+            for value in moved
+            if varies(self._depends[value]) and not (value in self._program.inputs and value in loaded)
+        )
+        return Stages(self._operations, passes, left, traffic)
+
+    def _parts(self, value: Value) -> Parts | None:
+        parts = self._unrolled.parts(value) if value.aval.dtype != bool else None
+        return parts if parts and self._count(parts) <= _MOST_OPERATIONS else None
+
+    def _count(self, *parts: Parts) -> int:
+        return len(self._operations.needed_by(number for own in parts for _, number in own))
+
+    def _loads(self, parts: Parts) -> set[Value]:
+        operations = map(
+            self._operations.__getitem__, self._operations.needed_by(number for _, number in parts)
+        )
+        return {operation.detail[0] for operation in operations if operation.name == "load"}
+
+    def _stores(self, wanted: list[Value], before: set[Value]) -> Iterator[tuple[Value, Parts]]:
+        """Goes back from what XLA has to deliver, to the latest values that a kernel can compute for it."""
+        open_values = set(wanted)
+        for step in reversed(self._program.steps):
+            for value in step.outputs:
+                if value not in open_values or value in before or self._depends[value].isdisjoint(ENDS):
+                    continue
+                parts = None if step in self._unrolled.left else self._parts(value)
+                computes = parts and any(self._operations[number].operands for _, number in parts)
+                if parts and computes and all(self._is_ready(each, before) for each in self._loads(parts)):
+                    yield value, parts
+                else:
+                    open_values.update(step.inputs)
+
+    def _is_ready(self, value: Value, before: set[Value]) -> bool:
+        """Whether a kernel can load the value without making XLA gather anything for it."""
+        return value.step is None or value in before or self._depends[value].isdisjoint(ENDS)
+
+    def _passes(self, sums: dict[tuple[Value, Place], Parts], stores: dict[Value, Parts]) -> Iterator[Pass]:
+        """Each output joins the first pass that has room for it."""
+        passes: list[Pass] = []
+
+        def with_room(end: Place | None, parts: Parts) -> Pass:
+            for own in passes:
+                fits = self._count(parts, *own.sums.values(), *own.stores.values()) <= _MOST_OPERATIONS
+                if fits and (
+                    end is None
+                    or (end == own.end and sum(map(len, (parts, *own.sums.values()))) <= _MOST_SUMS)
+                ):
+                    return own
+            passes.append(Pass(end or "destination", {}, {}))
+            return passes[-1]
+
+        for (value, end), parts in sums.items():
+            # A value that an earlier pass has stored is cheaper to load than to compute again.
+            if value not in stores or not any(value in own.sums for own in passes):
+                with_room(end, parts).sums[value] = parts
+        for value, parts in stores.items():
+            with_room(None, parts).stores[value] = parts
+        return iter(passes)
