@@ -130,18 +130,18 @@ inline Array OptionalArray(const Buffer& buffer, Type type, int64_t size, const 
 
 inline void RequireCount(int64_t count, const char* name) { Require(0 <= count && count <= INT32_MAX, name); }
 
-// Takes the operands start, stop, column and edge.
-inline Rows ReadRows(Buffers& buffers, int64_t num_columns, int64_t num_edges) {
+// Takes the operands start, stop, source and edge.
+inline Rows ReadRows(Buffers& buffers, int64_t num_sources, int64_t num_edges) {
   const Buffer start = buffers.Operand();
   RequireCount(Size(start), "the number of rows");
-  RequireCount(num_columns, "the number of columns");
+  RequireCount(num_sources, "the number of sources");
   RequireCount(num_edges, "the number of edges");
   return {Data<int32_t>(start, Type::kS32, Size(start), "start"),
           Data<int32_t>(buffers.Operand(), Type::kS32, Size(start), "stop"),
-          OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "column"),
+          OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "source"),
           OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "edge"),
           Size(start),
-          num_columns,
+          num_sources,
           num_edges};
 }
 

@@ -17,11 +17,11 @@ namespace {
 constexpr int64_t kBytesPerEdge = 64;
 
 struct Record {
-  int32_t row, column, edge;
+  int32_t row, source, edge;
 };
 constexpr int64_t kRecordFields = 3;
 
-// The operands rows and columns, [batch, E], and their split into buckets of 2^shift rows.
+// The operands rows and sources, [batch, E], and their split into buckets of 2^shift rows.
 struct Lists {
   Lists(Buffers& buffers, int64_t num_rows, int64_t shift) : num_rows(num_rows), shift(shift) {
     const Buffer buffer = buffers.Operand();
@@ -31,7 +31,7 @@ struct Lists {
     RequireCount(num_edges, "the number of edges");
     Require(0 <= shift && shift <= 31 && num_rows > 0 && num_edges > 0, "the buckets");
     rows = Data<int32_t>(buffer, Type::kS32, batch * num_edges, "rows");
-    columns = OptionalData<int32_t>(buffers.Operand(), Type::kS32, batch * num_edges, "columns");
+    sources = OptionalData<int32_t>(buffers.Operand(), Type::kS32, batch * num_edges, "sources");
     buckets = CeilDiv(num_rows, int64_t{1} << shift) + 1;
   }
 
@@ -39,7 +39,7 @@ struct Lists {
 
   Record Read(int64_t list, int64_t edge) const {
     const int64_t index = list * num_edges + edge;
-    return {rows[index], columns ? columns[index] : 0, int32_t(edge)};
+    return {rows[index], sources ? sources[index] : 0, int32_t(edge)};
   }
 
   int64_t ChunkStart(int64_t chunk, int64_t chunks) const { return num_edges * chunk / chunks; }
@@ -48,7 +48,7 @@ struct Lists {
     return CountWorkers(pool, batch * (num_edges + num_rows), kBytesPerEdge);
   }
 
-  const int32_t *rows, *columns;
+  const int32_t *rows, *sources;
   int64_t batch, num_edges, num_rows, shift, buckets;
 };
 
@@ -104,11 +104,11 @@ ffi::Future HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::R
 }
 
 struct Ordering {
-  int32_t *start, *stop, *row, *column, *edge;
+  int32_t *start, *stop, *row, *source, *edge;
 
   Ordering Of(const Lists& lists, int64_t list) const {
     const int64_t rows = list * lists.num_rows, edges = list * lists.num_edges;
-    return {start + rows, stop + rows, row + edges, column ? column + edges : nullptr, edge + edges};
+    return {start + rows, stop + rows, row + edges, source ? source + edges : nullptr, edge + edges};
   }
 };
 
@@ -142,7 +142,7 @@ void Sort(Read read, int64_t begin, int64_t end, int64_t first_row, int64_t last
     }
     out.row[target] = record.row;
     out.edge[target] = record.edge;
-    if (out.column) out.column[target] = record.column;
+    if (out.source) out.source[target] = record.source;
   }
 }
 
@@ -159,7 +159,7 @@ ffi::Future HandleOrder(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
     return Data<int32_t>(buffers.Result(), Type::kS32, batch * size, "the ordering");
   };
   const Ordering out{result(num_rows), result(num_rows), result(num_edges),
-                     result(lists.columns ? num_edges : 0), result(num_edges)};
+                     result(lists.sources ? num_edges : 0), result(num_edges)};
   if (!records) {
     return RunTasks(pool, lists.Workers(pool), batch, 0, [=](int64_t list, void*) {
       const auto read = [lists, list](int64_t edge) { return lists.Read(list, edge); };

@@ -9,8 +9,8 @@
 namespace jgs {
 
 enum class Type { kF16, kBF16, kF32, kF64, kS32, kS64, kU32, kU64 };
-enum class Reduce { kSum, kMean, kMax, kMin };  // in the order of REDUCTIONS in cpu.py
-enum class Score { kGat, kGatv2, kDot };        // in the order of SCORES in cpu_attention.py
+enum class Reduce { kSum, kMean, kMax, kMin };  // in the order of REDUCTIONS in cpu/backend.py
+enum class Score { kGat, kGatv2, kDot };        // in the order of SCORES in cpu/attention.py
 enum class Place { kSource, kDestination, kEdge };
 
 // A row-major operand; `data` is null if it is absent.
@@ -24,9 +24,9 @@ struct Array {
 struct Rows {
   const int32_t* start;
   const int32_t* stop;
-  const int32_t* column;  // null for segment ids
+  const int32_t* source;  // null for segment ids
   const int32_t* edge;    // null if positions are in the caller's order
-  int64_t num_rows, num_columns, num_edges;
+  int64_t num_rows, num_sources, num_edges;
 };
 
 // values[place, head, d] * factor[edge, head], where `factor` is optional.
@@ -43,18 +43,18 @@ struct Winners {
   Place best_place;
 };
 
-// Columns in each panel of the matrix that follows an aggregation; PANEL_WIDTH in cpu.py.
+// Columns in each panel of the matrix that follows an aggregation; PANEL_WIDTH in cpu/backend.py.
 constexpr int64_t kPanelWidth = 32;
 
 struct Aggregate {
   Rows rows;
   Product term;
   Winners winners;
-  int64_t heads, depth;
+  int64_t heads, width;
   Reduce reduce;
   Type accumulator, out_type;
   const void* empty_value;
-  const void* panels;  // [panels, depth, kPanelWidth] to multiply the rows by, or null
+  const void* panels;  // [panels, width, kPanelWidth] to multiply the rows by, or null
   int64_t out_width;
   void* out;
   void* ties;  // null unless they are counted
@@ -67,13 +67,13 @@ struct EdgeDot {
   int64_t num_sources, num_destinations, num_edges;
   Array a, b;
   Winners winners;
-  int64_t heads, depth;
+  int64_t heads, width;
   int64_t element_bytes;
   void* out;
 };
 
-// Attention's depth is a multiple of this; DEPTH_MULTIPLE in cpu_attention.py.
-constexpr int64_t kDepthMultiple = 8;
+// Attention's width is a multiple of this; WIDTH_MULTIPLE in cpu/attention.py.
+constexpr int64_t kWidthMultiple = 8;
 
 // Attention's passes each accumulate three arrays over the rows of an ordering:
 //   kForward         the result, the largest score, and the sum of exp(score - largest)
@@ -87,12 +87,12 @@ struct Attention {
   Pass pass;
   Score score;
   double constant;
-  int64_t heads, depth;
+  int64_t heads, width;
   Array key, value, query, att, features, bias, scale;
   Array out, lse_top, lse_rest, cotangent;
   Array expected;  // sum(cotangent * out), which kToDestinations leaves for kToSources
   void* outputs[kPassOutputs];
-  int64_t output_widths[kPassOutputs];
+  int64_t output_sizes[kPassOutputs];
   void *features_gradient, *bias_gradient, *scale_gradient;  // written by kToDestinations
 };
 
@@ -100,8 +100,8 @@ struct Attention {
 struct SegmentSoftmax {
   Rows rows;
   const int32_t* destination;  // of each edge in the caller's order; negative for padding
-  Array values, tangent;       // [edges, width]
-  int64_t width;
+  Array values, tangent;       // [edges, row_size]
+  int64_t row_size;
   void* out;
 };
 

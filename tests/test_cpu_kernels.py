@@ -30,12 +30,12 @@ def _x64_on_cpu():
         yield
 
 
-def numpy_order(rows, columns, num_rows):
+def numpy_order(rows, sources, num_rows):
     keys = np.where((rows >= 0) & (rows < num_rows), rows, num_rows)
     edge = np.argsort(keys, kind="stable")
     bounds = np.searchsorted(keys[edge], np.arange(num_rows + 1))
-    column = None if columns is None else np.where(keys < num_rows, columns, -1)[edge]
-    return jax.tree.map(np.int32, Ordering(bounds[:-1], bounds[1:], keys[edge], column, edge))
+    source = None if sources is None else np.where(keys < num_rows, sources, -1)[edge]
+    return jax.tree.map(np.int32, Ordering(bounds[:-1], bounds[1:], keys[edge], source, edge))
 
 
 @functools.cache
@@ -129,12 +129,12 @@ def check_edge_dot(edges, a, b, winners=None):
     )
 
 
-def operands(edges, heads, depth, dtype=np.float32):
+def operands(edges, heads, width, dtype=np.float32):
     """Arrays on the sources, the edges and the destinations."""
     return (
-        small_integers(1, (edges.num_sources, heads, depth), dtype),
+        small_integers(1, (edges.num_sources, heads, width), dtype),
         small_integers(2, (edges.num_edges, heads), dtype),
-        small_integers(3, (edges.num_destinations, heads, depth), dtype),
+        small_integers(3, (edges.num_destinations, heads, width), dtype),
     )
 
 
@@ -159,8 +159,8 @@ def test_widths(width):
 )
 def test_types(dtype):
     edges = make_edges()
-    for heads, depth in ((1, 3), (2, 70)):
-        x, weight, y = operands(edges, heads, depth, dtype)
+    for heads, width in ((1, 3), (2, 70)):
+        x, weight, y = operands(edges, heads, width, dtype)
         check_aggregate(edges, x, weight)
         check_aggregate(edges, x, reduce="max")
     check_aggregate(edges, None, weight, reduce="min")
@@ -186,15 +186,15 @@ def test_every_half_value_is_read_and_rounded_exactly(dtype):
         np.testing.assert_array_equal(out.astype(np.float32)[normal], expected[normal])
 
 
-@pytest.mark.parametrize(("heads", "depth"), [(3, 1), (2, 41)])
+@pytest.mark.parametrize(("heads", "width"), [(3, 1), (2, 41)])
 @pytest.mark.parametrize("flipped", [False, True])
-def test_winners(heads, depth, flipped):
+def test_winners(heads, width, flipped):
     edges = make_edges()
-    x, weight, y = operands(edges, heads, depth)
+    x, weight, y = operands(edges, heads, width)
     winners = Winners(y, weight, x, flipped=True) if flipped else Winners(x, weight, y)
     check_aggregate(edges, x + 1, weight + 1, winners)
     check_edge_dot(edges, x + 1, y + 1, winners)
-    if depth == 1:
+    if width == 1:
         check_aggregate(edges, None, weight + 1, dataclasses.replace(winners, x=None))
         check_edge_dot(edges, None, y + 1, dataclasses.replace(winners, x=None))
 
@@ -249,13 +249,13 @@ def test_padding_inside_rows_is_not_counted():
 
 
 @pytest.mark.parametrize(
-    ("depth", "width", "dtype"),
+    ("width", "out_width", "dtype"),
     [(1, 1, np.float32), (35, 41, np.float32), (600, 64, np.float32), (9, 19, np.float64)],
 )
-def test_matmul(depth, width, dtype):
-    edges = hub_edges() if depth == 35 else make_edges()
-    x, weight, _ = operands(edges, 1, depth, dtype)
-    kernel = small_integers(4, (depth, width), dtype)
+def test_matmul(width, out_width, dtype):
+    edges = hub_edges() if width == 35 else make_edges()
+    x, weight, _ = operands(edges, 1, width, dtype)
+    kernel = small_integers(4, (width, out_width), dtype)
     out = run(
         cpu.aggregate_matmul, edges, x, weight, kernel, reduce="sum", precision=jax.lax.Precision.DEFAULT
     )
@@ -264,7 +264,7 @@ def test_matmul(depth, width, dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "num_rows", "has_columns"),
+    ("shape", "num_rows", "has_sources"),
     [
         ((1,), 1, True),
         ((2, 3, 50), 7, True),
@@ -273,31 +273,31 @@ def test_matmul(depth, width, dtype):
         ((40_000,), 1 << 17, True),
     ],
 )
-def test_order(shape, num_rows, has_columns):
+def test_order(shape, num_rows, has_sources):
     rng = np.random.default_rng(0)
-    rows, columns = rng.integers(-1, num_rows + 2, (2, *shape), np.int32)
+    rows, sources = rng.integers(-1, num_rows + 2, (2, *shape), np.int32)
     rows[..., 1:3] = np.array([-(2**31), 2**31 - 1])[: shape[-1] - 1]
-    ordering = run(cpu.order, rows, columns if has_columns else None, num_rows=num_rows)
+    ordering = run(cpu.order, rows, sources if has_sources else None, num_rows=num_rows)
     for index in np.ndindex(shape[:-1]):
-        expected = numpy_order(rows[index], columns[index] if has_columns else None, num_rows)
+        expected = numpy_order(rows[index], sources[index] if has_sources else None, num_rows)
         jax.tree.map(
             lambda got, want, index=index: np.testing.assert_array_equal(got[index], want), ordering, expected
         )
 
 
-def attention_inputs(edges, kind, heads, depth, per_edge, dtype=np.float32):
+def attention_inputs(edges, kind, heads, width, per_edge, dtype=np.float32):
     rng = np.random.default_rng(5)
-    width = 1 if kind == "gat" else depth
+    score_width = 1 if kind == "gat" else width
 
     def draw(count, last, present=True):
         return rng.normal(size=(count, heads, last)).astype(dtype) if present else None
 
     return AttentionInputs(
-        key=draw(edges.num_sources, width),
-        value=draw(edges.num_sources, depth, kind != "gatv2"),
-        query=draw(edges.num_destinations, width),
-        att=draw(1, depth, kind == "gatv2"),
-        features=draw(edges.num_edges, width, per_edge),
+        key=draw(edges.num_sources, score_width),
+        value=draw(edges.num_sources, width, kind != "gatv2"),
+        query=draw(edges.num_destinations, score_width),
+        att=draw(1, width, kind == "gatv2"),
+        features=draw(edges.num_edges, score_width, per_edge),
         bias=draw(edges.num_edges, 1, per_edge),
         scale=draw(edges.num_edges, 1, per_edge),
     )
@@ -331,10 +331,10 @@ def numpy_attention(edges, inputs, kind):
     return sums / np.where(totals == 0, 1, totals)
 
 
-def check_attention(edges, kind, heads, depth, per_edge, dtype=np.float32):
+def check_attention(edges, kind, heads, width, per_edge, dtype=np.float32):
     rng = np.random.default_rng(6)
-    inputs = attention_inputs(edges, kind, heads, depth, per_edge, dtype)
-    cotangent = rng.normal(size=(edges.num_destinations, heads, depth)).astype(dtype)
+    inputs = attention_inputs(edges, kind, heads, width, per_edge, dtype)
+    cotangent = rng.normal(size=(edges.num_destinations, heads, width)).astype(dtype)
     out, _, gradients = jax.tree.map(np.asarray, attend_and_pull_back(edges, inputs, cotangent, kind))
     tolerance = 200 * np.finfo(dtype).eps
     exact = jax.tree.map(np.float64, inputs)
@@ -352,15 +352,15 @@ def check_attention(edges, kind, heads, depth, per_edge, dtype=np.float32):
 
 @pytest.mark.parametrize("kind", ["gat", "gatv2", "dot"])
 def test_attention(kind):
-    check_attention(make_edges(), kind, heads=9, depth=16, per_edge=False)
-    check_attention(hub_edges(), kind, heads=2, depth=3, per_edge=True)
-    check_attention(make_edges(), kind, heads=5, depth=17, per_edge=True, dtype=np.float64)
+    check_attention(make_edges(), kind, heads=9, width=16, per_edge=False)
+    check_attention(hub_edges(), kind, heads=2, width=3, per_edge=True)
+    check_attention(make_edges(), kind, heads=5, width=17, per_edge=True, dtype=np.float64)
 
 
 def test_attention_with_infinite_and_huge_scores_in_pieces_of_a_hub():
     edges = hub_edges()
     in_hub = np.flatnonzero(edges.destinations == 2)
-    inputs = attention_inputs(edges, "gat", heads=5, depth=8, per_edge=False)
+    inputs = attention_inputs(edges, "gat", heads=5, width=8, per_edge=False)
     bias = np.zeros((edges.num_edges, 5, 1), np.float32)
     bias[in_hub, 0] = bias[in_hub[:-1], 1] = -np.inf
     bias[in_hub[PIECE_EDGES + 1], 2:, 0] = 1e30, np.inf, np.nan
@@ -502,8 +502,8 @@ def check_instruction_set():
         test_every_half_value_is_read_and_rounded_exactly(np.float16)
         test_every_half_value_is_read_and_rounded_exactly(jnp.bfloat16)
         test_matmul(35, 41, np.float32)
-        check_attention(make_edges(), "gatv2", heads=9, depth=16, per_edge=False)
-        check_attention(make_edges(), "dot", heads=3, depth=8, per_edge=False, dtype=np.float64)
+        check_attention(make_edges(), "gatv2", heads=9, width=16, per_edge=False)
+        check_attention(make_edges(), "dot", heads=3, width=8, per_edge=False, dtype=np.float64)
     print(cpu_library.instruction_set(), digests()[0])
 
 

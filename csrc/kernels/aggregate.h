@@ -23,14 +23,14 @@ struct Target {
 // A piece's carry holds its count of edges, then its values, then its ties.
 template <class T>
 int64_t CarryBytes(const Aggregate& problem) {
-  return sizeof(int64_t) + 2 * problem.heads * problem.depth * sizeof(T);
+  return sizeof(int64_t) + 2 * problem.heads * problem.width * sizeof(T);
 }
 
 template <class T>
 Target<T> CarryTarget(const Aggregate& problem, const void* carry) {
   int64_t* count = static_cast<int64_t*>(const_cast<void*>(carry));
   T* values = reinterpret_cast<T*>(count + 1);
-  return {values, values + problem.heads * problem.depth, count};
+  return {values, values + problem.heads * problem.width, count};
 }
 
 template <class T>
@@ -70,12 +70,12 @@ JGS_INLINE void StoreRow(const Aggregate& problem, State* states, int64_t row, i
 template <class Tile, class Term, class Reduction>
 void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typename Tile::T> target) {
   const typename Term::template For<Tile> term(problem, strip);
-  const int64_t width = problem.heads * problem.depth, last_position = problem.rows.num_edges - 1;
+  const int64_t row_size = problem.heads * problem.width, last_position = problem.rows.num_edges - 1;
   for (int64_t row = task.first_row; row < task.last_row; ++row) {
-    const int64_t offset = (row - task.first_row) * width + strip.offset;
+    const int64_t offset = (row - task.first_row) * row_size + strip.offset;
     if constexpr (!Tile::kIsNarrow) {
       PrefetchLines<Tile::kWidth * sizeof *target.values>(
-          Address(target.values, offset + Tile::kRowsAhead * width));
+          Address(target.values, offset + Tile::kRowsAhead * row_size));
     }
     const Span span(problem.rows, task, row);
     int64_t count = span.end - span.begin;
@@ -98,16 +98,16 @@ void WalkTiles(const Aggregate& problem, const RowTask& task, const Target<T>& t
   } kTiles[] = {{kNarrowBytes / sizeof(T), WalkTile<Tile<T, kNarrowBytes>, Term, Reduction>},
                 {kWideBytes / sizeof(T), WalkTile<Tile<T, kWideBytes>, Term, Reduction>}...};
   // A tile cannot cross from one head to the next if each has its own weight.
-  const bool by_head = problem.depth > 1 && (problem.term.factor.data || problem.winners.term.factor.data);
-  const int64_t groups = by_head ? problem.heads : 1, width = problem.heads * problem.depth / groups;
+  const bool by_head = problem.width > 1 && (problem.term.factor.data || problem.winners.term.factor.data);
+  const int64_t groups = by_head ? problem.heads : 1, row_size = problem.heads * problem.width / groups;
   for (int64_t group = 0; group < groups; ++group) {
-    for (int64_t done = 0; done < width;) {
+    for (int64_t done = 0; done < row_size;) {
       size_t tile = 0;
-      while (tile < sizeof...(kWideBytes) && kTiles[tile].width < width - done &&
-             kTiles[tile + 1].width <= width)
+      while (tile < sizeof...(kWideBytes) && kTiles[tile].width < row_size - done &&
+             kTiles[tile + 1].width <= row_size)
         ++tile;
-      const int64_t count = Min(kTiles[tile].width, width), offset = Min(done, width - count);
-      kTiles[tile].walk(problem, task, {group * width + offset, count, group}, target);
+      const int64_t count = Min(kTiles[tile].width, row_size), offset = Min(done, row_size - count);
+      kTiles[tile].walk(problem, task, {group * row_size + offset, count, group}, target);
       done = offset + count;
     }
   }
@@ -140,8 +140,8 @@ void SumScalars(const Aggregate& problem, RowTask task, float* out) {
     int64_t count = span.end - span.begin;
     float sum = 0;
     for (int64_t position = span.begin; position < span.end; ++position) {
-      const int64_t source = ReadIndex(rows.column, position);
-      if (JGS_UNLIKELY(source >= rows.num_columns)) {
+      const int64_t source = ReadIndex(rows.source, position);
+      if (JGS_UNLIKELY(source >= rows.num_sources)) {
         --count;
       } else {
         sum += x[source];
@@ -171,10 +171,10 @@ void WalkTerms(const Aggregate& problem, const RowTask& task, const Target<T>& t
       if (is_plain && winners.term.place == Place::kDestination && !winners.term.factor.data) {
         return WalkWidths<T, WinnerTerm, Sum>(problem, task, target);
       }
-    } else if (is_plain && problem.heads * problem.depth == 1 && problem.reduce == Reduce::kSum &&
+    } else if (is_plain && problem.heads * problem.width == 1 && problem.reduce == Reduce::kSum &&
                !task.carry) {
       return SumScalars(problem, task, target.values);
-    } else if (!term.factor.data || problem.depth > 1 || problem.heads == 1) {
+    } else if (!term.factor.data || problem.width > 1 || problem.heads == 1) {
       if (term.values.type == Type::kBF16) return WalkFloatSum<BFloat16>(problem, task, target);
       if (term.values.type == Type::kF16) return WalkFloatSum<Float16>(problem, task, target);
       return WalkFloatSum<float>(problem, task, target);
@@ -189,7 +189,7 @@ struct Aggregator {
   static constexpr int64_t kScratchBytes = 24 << 10;
 
   static RowKernel<Aggregate> Kernel(const Aggregate& problem) {
-    const int64_t row_bytes = problem.heads * problem.depth * sizeof(T);
+    const int64_t row_bytes = problem.heads * problem.width * sizeof(T);
     return {Walk, Merge, CarryBytes<T>(problem), HasEpilogue(problem) ? ScratchRows(problem) * row_bytes : 0};
   }
 
@@ -200,27 +200,28 @@ struct Aggregator {
   static int64_t ScratchRows(const Aggregate& problem) {
     const int64_t multiple = problem.panels ? kBlockRows : 1;
     const int64_t rows =
-        Min<int64_t>(kScratchBytes / (problem.heads * problem.depth * sizeof(T)), problem.rows.num_rows);
+        Min<int64_t>(kScratchBytes / (problem.heads * problem.width * sizeof(T)), problem.rows.num_rows);
     return (Max<int64_t>(rows, 1) + multiple - 1) / multiple * multiple;
   }
 
   static Target<T> RowTarget(const Aggregate& problem, int64_t row, void* scratch) {
-    const int64_t offset = row * problem.heads * problem.depth;
+    const int64_t offset = row * problem.heads * problem.width;
     return {HasEpilogue(problem) ? static_cast<T*>(scratch) : static_cast<T*>(problem.out) + offset,
             problem.ties ? static_cast<T*>(problem.ties) + offset : nullptr, nullptr};
   }
 
   static void Epilogue(const Aggregate& problem, int64_t row, int64_t rows, const T* tile) {
-    const int64_t width = problem.heads * problem.depth;
+    const int64_t row_size = problem.heads * problem.width;
     if constexpr (std::is_floating_point_v<T>) {
       if (problem.panels) {
-        MultiplyTile(tile, rows, width, static_cast<const T*>(problem.panels), problem.out_width,
+        MultiplyTile(tile, rows, row_size, static_cast<const T*>(problem.panels), problem.out_width,
                      static_cast<T*>(problem.out) + row * problem.out_width);
       }
     }
     if constexpr (std::is_same_v<T, float>) {
       if (problem.out_type == Type::kF32) return;
-      RoundToHalf(tile, rows * width, problem.out_type, static_cast<uint16_t*>(problem.out) + row * width);
+      RoundToHalf(tile, rows * row_size, problem.out_type,
+                  static_cast<uint16_t*>(problem.out) + row * row_size);
     }
   }
 
@@ -238,20 +239,22 @@ struct Aggregator {
   static void Merge(const Aggregate& problem, int64_t row, const char* carries, int64_t pieces,
                     void* scratch) {
     using V = Narrow<T>;
-    const int64_t width = problem.heads * problem.depth;
+    const int64_t row_size = problem.heads * problem.width;
     const Target<T> target = RowTarget(problem, row, scratch);
-    for (int64_t offset = 0; offset < width; offset += kLanes<V>) {
+    for (int64_t offset = 0; offset < row_size; offset += kLanes<V>) {
       typename Reduction::template State<V> state;
       state.Reset();
       int64_t count = 0;
       for (int64_t piece = 0; piece < pieces; ++piece) {
         const Target<T> carry = CarryTarget<T>(problem, carries + piece * CarryBytes<T>(problem));
-        const V ties = Reduction::kCountsTies ? LoadWithin<V>(carry.ties + offset, carry.ties + width) : V{};
-        state.Add(LoadWithin<V>(carry.values + offset, carry.values + width),
+        const V ties =
+            Reduction::kCountsTies ? LoadWithin<V>(carry.ties + offset, carry.ties + row_size) : V{};
+        state.Add(LoadWithin<V>(carry.values + offset, carry.values + row_size),
                   __builtin_convertvector(ties, Integers<V>));
         count += *carry.count;
       }
-      StoreRow<Tile<T, kNarrowBytes>, Reduction>(problem, &state, row, count, target, offset, width - offset);
+      StoreRow<Tile<T, kNarrowBytes>, Reduction>(problem, &state, row, count, target, offset,
+                                                 row_size - offset);
     }
     Epilogue(problem, row, 1, target.values);
   }

@@ -18,15 +18,15 @@ constexpr int kAttentionAhead = 12;
 // Where a pass accumulates one of its outputs for a row.
 template <class T>
 JGS_INLINE T* PassOutput(const Attention& problem, const void* carry, int output, int64_t row) {
-  if (!carry) return static_cast<T*>(problem.outputs[output]) + row * problem.output_widths[output];
+  if (!carry) return static_cast<T*>(problem.outputs[output]) + row * problem.output_sizes[output];
   T* place = static_cast<T*>(const_cast<void*>(carry));
-  for (int earlier = 0; earlier < output; ++earlier) place += problem.output_widths[earlier];
+  for (int earlier = 0; earlier < output; ++earlier) place += problem.output_sizes[earlier];
   return place;
 }
 
 template <class T>
 int64_t CarryBytes(const Attention& problem) {
-  return (problem.output_widths[0] + problem.output_widths[1] + problem.output_widths[2]) * sizeof(T);
+  return (problem.output_sizes[0] + problem.output_sizes[1] + problem.output_sizes[2]) * sizeof(T);
 }
 
 // Calls first(i, link) for each edge of a batch, then between(size), then last(i, link) for each edge.
@@ -183,7 +183,7 @@ JGS_INLINE void Differentiate(const Group& group, const RowTask& task, int64_t r
   };
   const auto dot_cotangent = [&](int64_t destination, auto read) JGS_LAMBDA {
     const T* cotangent = group.DeepRow(problem.cotangent, destination);
-    return group.SumOverDepth([&](int64_t at, V sum)
+    return group.SumOverWidth([&](int64_t at, V sum)
                                   JGS_LAMBDA { return MultiplyAdd(Load<V>(cotangent + at), read(at), sum); });
   };
   const auto store_for_edge = [&](void* gradient, const Link& link, V values) JGS_LAMBDA {
@@ -261,7 +261,7 @@ void MergeSums(const Attention& problem, int64_t row, const char* carries, int64
     T* sum = PassOutput<T>(problem, nullptr, output, row);
     for (int64_t piece = 0; piece < pieces; ++piece) {
       const T* part = PassOutput<T>(problem, carries + piece * CarryBytes<T>(problem), output, row);
-      for (int64_t at = 0; at < problem.output_widths[output]; ++at)
+      for (int64_t at = 0; at < problem.output_sizes[output]; ++at)
         sum[at] = piece ? sum[at] + part[at] : part[at];
     }
   }
@@ -296,11 +296,11 @@ RowKernel<Attention> ChoosePass(const Attention& problem) {
 template <Score kScore>
 RowKernel<Attention> ChooseGroup(const Attention& problem) {
   if (problem.key.type == Type::kF64) return ChoosePass<HeadGroup<double, kScore, 0>>(problem);
-  // At this common depth a head is two vectors, and a loop over them would cost as much as their arithmetic.
-  constexpr int kUnrolledDepth = 16;
+  // At this common width a head is two vectors, and a loop over them would cost as much as their arithmetic.
+  constexpr int kUnrolledWidth = 16;
   if constexpr (kNarrowBytes == 32) {
-    if (problem.depth == kUnrolledDepth && (kScore == Score::kGat || !problem.features.data)) {
-      return ChoosePass<HeadGroup<float, kScore, kUnrolledDepth>>(problem);
+    if (problem.width == kUnrolledWidth && (kScore == Score::kGat || !problem.features.data)) {
+      return ChoosePass<HeadGroup<float, kScore, kUnrolledWidth>>(problem);
     }
   }
   return ChoosePass<HeadGroup<float, kScore, 0>>(problem);

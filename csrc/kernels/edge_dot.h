@@ -1,5 +1,5 @@
-// SDDMM. Edges are independent, so a task is a range of positions. The vectors run along the depth, or
-// along the heads if the depth is 1.
+// SDDMM. Edges are independent, so a task is a range of positions. The vectors run along the width, or
+// along the heads if the width is 1.
 #pragma once
 
 #include "indices.h"
@@ -10,7 +10,7 @@ namespace {
 // Calls `compute(link, out)` for the edges that exist, and zeroes the results of the others.
 template <bool kMasked, class Compute>
 JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, Compute compute) {
-  const int64_t row_bytes = problem.heads * problem.depth * problem.element_bytes;
+  const int64_t row_bytes = problem.heads * problem.width * problem.element_bytes;
   const int64_t out_bytes = problem.heads * problem.element_bytes;
   // As in the aggregation, about 50 cache lines are in flight.
   const int64_t ahead = row_bytes >= 512 ? 8 : row_bytes >= 256 ? 12 : 24;
@@ -67,16 +67,16 @@ template <class T, bool kMasked>
 void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
   using V = Narrow<T>;
   constexpr int kStep = kLanes<V>;
-  const int64_t heads = problem.heads, depth = problem.depth, width = heads * depth;
+  const int64_t heads = problem.heads, width = problem.width, row_size = heads * width;
   const Winners& winners = problem.winners;
   Integers<V> lane;
   for (int index = 0; index < kStep; ++index) lane[index] = index;
-  const auto in_tail = lane < Splat<Integers<V>>(depth % kStep);
+  const auto in_tail = lane < Splat<Integers<V>>(width % kStep);
 
   // One vector of a[source] * b[destination]. If it is not `whole`, the arrays may end inside it.
   const auto products = [&](const Link& link, int64_t head, int64_t offset, bool whole) JGS_LAMBDA {
     const auto read = [&](const Array& array, int64_t index) JGS_LAMBDA {
-      const T* from = As<T>(array) + index * width + offset;
+      const T* from = As<T>(array) + index * row_size + offset;
       return whole ? Load<V>(from) : LoadWithin<V>(from, array.end);
     };
     V product = read(problem.b, link.destination);
@@ -84,14 +84,14 @@ void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
     if constexpr (kMasked) {
       V entry = read(winners.term.values, link.At(winners.term.place));
       if (const Array& factor = winners.term.factor; factor.data) {
-        entry *= depth == 1 ? read(factor, link.edge) : Splat<V>(As<T>(factor)[link.edge * heads + head]);
+        entry *= width == 1 ? read(factor, link.edge) : Splat<V>(As<T>(factor)[link.edge * heads + head]);
       }
       product = entry == read(winners.best, link.At(winners.best_place)) ? product : V{};
     }
     return product;
   };
 
-  if (depth == 1) {
+  if (width == 1) {
     return ForEachEdge<kMasked>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
       for (int64_t head = 0; head < heads; head += kStep) {
         StoreFirst(reinterpret_cast<T*>(to) + head, products(link, head, head, false), heads - head);
@@ -101,8 +101,8 @@ void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
   ForEachEdge<kMasked>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
     for (int64_t head = 0; head < heads; ++head) {
       const auto at = [&](int64_t offset) JGS_LAMBDA { return products(link, head, offset, true); };
-      const int64_t stop = (head + 1) * depth;
-      int64_t offset = head * depth;
+      const int64_t stop = (head + 1) * width;
+      int64_t offset = head * width;
       V sum{};
       for (; offset + 4 * kStep <= stop; offset += 4 * kStep) {
         sum += (at(offset) + at(offset + kStep)) + (at(offset + 2 * kStep) + at(offset + 3 * kStep));

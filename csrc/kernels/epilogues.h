@@ -44,32 +44,33 @@ constexpr int kBlockRows = 12;
 constexpr int kBlockRows = 6;
 #endif
 
-// out[rows, width] = tile[rows, depth] @ panels. The tile is readable up to a multiple of kBlockRows rows.
+// out[rows, out_width] = tile[rows, width] @ panels. The tile is readable up to a multiple of kBlockRows
+// rows.
 template <class T>
-void MultiplyTile(const T* tile, int64_t rows, int64_t depth, const T* panels, int64_t width, T* out) {
+void MultiplyTile(const T* tile, int64_t rows, int64_t width, const T* panels, int64_t out_width, T* out) {
   using V = Vector<T, kVectorBytes / sizeof(T)>;
   constexpr int kStep = kLanes<V>;
   static_assert(kPanelWidth % (2 * kStep) == 0);
-  for (int64_t column = 0; column < width; column += 2 * kStep) {
-    const T* panel = panels + column / kPanelWidth * depth * kPanelWidth + column % kPanelWidth;
+  for (int64_t column = 0; column < out_width; column += 2 * kStep) {
+    const T* panel = panels + column / kPanelWidth * width * kPanelWidth + column % kPanelWidth;
     for (int64_t first = 0; first < rows; first += kBlockRows) {
-      const T* block = tile + first * depth;
+      const T* block = tile + first * width;
       V left[kBlockRows], right[kBlockRows];
       JGS_UNROLL for (int row = 0; row < kBlockRows; ++row) left[row] = right[row] = V{};
-      for (int64_t d = 0; d < depth; ++d) {
+      for (int64_t d = 0; d < width; ++d) {
         const V left_weights = Load<V>(panel + d * kPanelWidth);
         const V right_weights = Load<V>(panel + d * kPanelWidth + kStep);
         JGS_UNROLL for (int row = 0; row < kBlockRows; ++row) {
-          const V value = Splat<V>(block[row * depth + d]);
+          const V value = Splat<V>(block[row * width + d]);
           left[row] = MultiplyAdd(value, left_weights, left[row]);
           right[row] = MultiplyAdd(value, right_weights, right[row]);
         }
       }
       JGS_UNROLL for (int row = 0; row < kBlockRows; ++row) {
         if (first + row >= rows) continue;
-        T* to = out + (first + row) * width + column;
-        StoreFirst(to, left[row], width - column);
-        if (width - column > kStep) StoreFirst(to + kStep, right[row], width - column - kStep);
+        T* to = out + (first + row) * out_width + column;
+        StoreFirst(to, left[row], out_width - column);
+        if (out_width - column > kStep) StoreFirst(to + kStep, right[row], out_width - column - kStep);
       }
     }
   }

@@ -1,7 +1,7 @@
 // Attention's operands and scores, for as many heads as a vector has lanes.
 //
 // Whatever has one value for each head is a single vector; in the last group, lanes beyond the last head
-// hold anything and are never stored. Whatever has a depth is read a vector at a time, head by head.
+// hold anything and are never stored. Whatever has D features is read a vector at a time, head by head.
 #pragma once
 
 #include "head_math.h"
@@ -10,14 +10,14 @@
 namespace jgs {
 namespace {
 
-// A kDepth other than 0 promises that depth, and no edge features of that depth.
-template <class Value, Score kKind, int kDepth>
+// A kWidth other than 0 promises that width, and no edge features of that width.
+template <class Value, Score kKind, int kWidth>
 struct HeadGroup {
   using T = Value;
   using V = Narrow<T>;
   static constexpr Score kScore = kKind;
   static constexpr int kHeads = kLanes<V>;
-  static_assert(kDepthMultiple % kLanes<V> == 0);
+  static_assert(kWidthMultiple % kLanes<V> == 0);
 
   // One value for each head, in memory so that any of them can be broadcast.
   struct PerHead {
@@ -28,7 +28,7 @@ struct HeadGroup {
     JGS_INLINE V operator[](int64_t head) const { return Splat<V>(values[head]); }
   };
 
-  // The operands of one edge that have a depth. GAT has only `value`.
+  // The operands of one edge that have D features. GAT has only `value`.
   struct Deep {
     const T *key, *value, *query, *att, *features;
 
@@ -48,9 +48,9 @@ struct HeadGroup {
         count(Min<int64_t>(kHeads, problem.heads - first)),
         constant(Splat<V>(T(problem.constant))) {}
 
-  JGS_INLINE int64_t Depth() const { return kDepth ? kDepth : problem.depth; }
+  JGS_INLINE int64_t Width() const { return kWidth ? kWidth : problem.width; }
   JGS_INLINE int64_t FlatOffset(int64_t index) const { return index * problem.heads + first; }
-  JGS_INLINE int64_t DeepOffset(int64_t index) const { return FlatOffset(index) * Depth(); }
+  JGS_INLINE int64_t DeepOffset(int64_t index) const { return FlatOffset(index) * Width(); }
   JGS_INLINE V Flat(const Array& array, int64_t index) const {
     return LoadWithin<V>(As<T>(array) + FlatOffset(index), array.end);
   }
@@ -63,7 +63,7 @@ struct HeadGroup {
     if constexpr (kScore == Score::kGat) return {nullptr, value, nullptr, nullptr, nullptr};
     return {DeepRow(problem.key, link.source), value, DeepRow(problem.query, link.destination),
             kScore == Score::kGatv2 ? DeepRow(problem.att, 0) : nullptr,
-            kDepth == 0 && problem.features.data ? DeepRow(problem.features, link.edge) : nullptr};
+            kWidth == 0 && problem.features.data ? DeepRow(problem.features, link.edge) : nullptr};
   }
 
   // Calls visit(head, offset) for each vector of the group's part of a row.
@@ -72,16 +72,16 @@ struct HeadGroup {
     for (int64_t head = 0; head < count; ++head) ForEachVectorOf(head, visit);
   }
 
-  // Sums over each head's depth; step(offset, sum) returns the sum with one more vector of terms.
+  // Sums over each head's width; step(offset, sum) returns the sum with one more vector of terms.
   template <class Step>
-  JGS_INLINE V SumOverDepth(Step step) const {
+  JGS_INLINE V SumOverWidth(Step step) const {
     V sums[kHeads];
     const auto sum_head = [&](int64_t head) JGS_LAMBDA {
       V sum{};
       if (head < count) ForEachVectorOf(head, [&](int64_t, int64_t at) JGS_LAMBDA { sum = step(at, sum); });
       sums[head] = sum;
     };
-    if constexpr (kDepth != 0) {
+    if constexpr (kWidth != 0) {
       JGS_UNROLL for (int head = 0; head < kHeads; ++head) sum_head(head);
     } else {
       for (int head = 0; head < kHeads; ++head) sum_head(head);
@@ -106,12 +106,12 @@ struct HeadGroup {
       const V mixed = Mixed(link);
       scores = mixed * Slope(mixed);
     } else if constexpr (kScore == Score::kGatv2) {
-      scores = SumOverDepth([&](int64_t at, V sum) JGS_LAMBDA {
+      scores = SumOverWidth([&](int64_t at, V sum) JGS_LAMBDA {
         const V mixed = deep.Key(at) + deep.Query(at);
         return MultiplyAdd(mixed * Slope(mixed), Load<V>(deep.att + at), sum);
       });
     } else {
-      scores = constant * SumOverDepth([&](int64_t at, V sum) JGS_LAMBDA {
+      scores = constant * SumOverWidth([&](int64_t at, V sum) JGS_LAMBDA {
                  return MultiplyAdd(deep.Key(at), deep.Query(at), sum);
                });
     }
@@ -122,7 +122,7 @@ struct HeadGroup {
     return problem.scale.data ? vector * Flat(problem.scale, link.edge) : vector;
   }
 
-  // Prefetches one half of what an edge reads at its column and on itself. A batch's first and last stages
+  // Prefetches one half of what an edge reads at its source and on itself. A batch's first and last stages
   // take a half each, so that memory is busy during both.
   template <bool kTransposed, int kHalf>
   JGS_INLINE void Prefetch(int64_t position) const {
@@ -131,18 +131,18 @@ struct HeadGroup {
       if (kHalf == 0 && array.data) jgs::Prefetch(Address(As<T>(array), FlatOffset(index)));
     };
     const auto deep = [&](const Array& array, int64_t index) JGS_LAMBDA {
-      const int64_t bytes = count * Depth() * sizeof(T) / 2;
+      const int64_t bytes = count * Width() * sizeof(T) / 2;
       if (array.data) PrefetchRow(Address(As<T>(array), DeepOffset(index)) + kHalf * bytes, bytes);
     };
     const auto of_score = [&](const Array& array, int64_t index)
                               JGS_LAMBDA { kScore == Score::kGat ? flat(array, index) : deep(array, index); };
-    const int64_t column = link.source;
-    of_score(kTransposed ? problem.query : problem.key, column);
-    deep(kTransposed ? problem.cotangent : problem.value, column);
+    const int64_t source = link.source;
+    of_score(kTransposed ? problem.query : problem.key, source);
+    deep(kTransposed ? problem.cotangent : problem.value, source);
     if constexpr (kTransposed) {
-      flat(problem.lse_top, column);
-      flat(problem.lse_rest, column);
-      flat(problem.expected, column);
+      flat(problem.lse_top, source);
+      flat(problem.lse_rest, source);
+      flat(problem.expected, source);
     }
     of_score(problem.features, link.edge);
     flat(problem.bias, link.edge);
@@ -151,10 +151,10 @@ struct HeadGroup {
 
   template <class Visit>
   JGS_INLINE void ForEachVectorOf(int64_t head, Visit visit) const {
-    if constexpr (kDepth != 0) {
-      JGS_UNROLL for (int d = 0; d < kDepth; d += kLanes<V>) visit(head, head * kDepth + d);
+    if constexpr (kWidth != 0) {
+      JGS_UNROLL for (int d = 0; d < kWidth; d += kLanes<V>) visit(head, head * kWidth + d);
     } else {
-      for (int64_t at = head * Depth(); at < (head + 1) * Depth(); at += kLanes<V>) visit(head, at);
+      for (int64_t at = head * Width(); at < (head + 1) * Width(); at += kLanes<V>) visit(head, at);
     }
   }
 

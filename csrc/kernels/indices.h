@@ -23,11 +23,11 @@ struct Link {
 };
 
 JGS_INLINE Link ReadLink(const Rows& rows, int64_t row, int64_t position) {
-  return {rows.column ? ReadIndex(rows.column, position) : 0, row, ReadEdge(rows.edge, position)};
+  return {rows.source ? ReadIndex(rows.source, position) : 0, row, ReadEdge(rows.edge, position)};
 }
 
 JGS_INLINE bool Exists(const Rows& rows, const Link& link) {
-  return (!rows.column || link.source < rows.num_columns) && link.edge < rows.num_edges;
+  return (!rows.source || link.source < rows.num_sources) && link.edge < rows.num_edges;
 }
 
 // The positions of a row that a task covers.

@@ -23,7 +23,7 @@ struct Stripe {
   int64_t begin, end, offset;
 
   JGS_INLINE V Read(const Array& array, int64_t edge) const {
-    return LoadWithin<V>(As<T>(array) + edge * problem.width + offset, array.end);
+    return LoadWithin<V>(As<T>(array) + edge * problem.row_size + offset, array.end);
   }
 
   // Calls `visit(edge)` for the edges that exist. The first pass over an unsorted list prefetches.
@@ -33,7 +33,7 @@ struct Stripe {
     for (int64_t position = begin; position < end; ++position) {
       if (kFirstPass && rows.edge) {
         const int64_t ahead = ReadIndex(rows.edge, Min(position + kAhead, rows.num_edges - 1));
-        const int64_t index = ahead * problem.width + offset;
+        const int64_t index = ahead * problem.row_size + offset;
         Prefetch(Address(As<T>(problem.values), index));
         Prefetch(Address(static_cast<T*>(problem.out), index));
         if (problem.tangent.data) Prefetch(Address(As<T>(problem.tangent), index));
@@ -48,8 +48,8 @@ struct Stripe {
     for (int64_t position = begin; position < end; ++position) {
       const Link link = ReadLink(problem.rows, 0, position);
       if (JGS_UNLIKELY(link.edge >= problem.rows.num_edges)) continue;
-      T* to = static_cast<T*>(problem.out) + link.edge * problem.width + offset;
-      StoreFirst(to, Exists(problem.rows, link) ? value(link.edge) : V{}, problem.width - offset);
+      T* to = static_cast<T*>(problem.out) + link.edge * problem.row_size + offset;
+      StoreFirst(to, Exists(problem.rows, link) ? value(link.edge) : V{}, problem.row_size - offset);
     }
   }
 };
@@ -113,7 +113,7 @@ struct SoftmaxRows {
   static constexpr int64_t kStep = kLanes<Narrow<T>>;
 
   static int64_t CarryBytes(const SegmentSoftmax& problem) {
-    return (problem.width + kStep - 1) / kStep * sizeof(Summary);
+    return (problem.row_size + kStep - 1) / kStep * sizeof(Summary);
   }
 
   static RowKernel<SegmentSoftmax> Kernel(const SegmentSoftmax& problem) {
@@ -124,7 +124,7 @@ struct SoftmaxRows {
     const SegmentSoftmax problem = given;  // a copy, which no store can alias
     for (int64_t row = task.first_row; row < task.last_row; ++row) {
       const Span span(problem.rows, task, row);
-      for (int64_t offset = 0; offset < problem.width; offset += kStep) {
+      for (int64_t offset = 0; offset < problem.row_size; offset += kStep) {
         const Stripe<T> stripe{problem, span.begin, span.end, offset};
         const Summary summary = Summary::Of(stripe);
         if (task.carry) {
@@ -141,7 +141,7 @@ struct SoftmaxRows {
   static void Merge(const SegmentSoftmax& given, int64_t row, const char* carries, int64_t pieces, void*) {
     const SegmentSoftmax problem = given;
     const Span span(problem.rows, {row, row + 1, 0, problem.rows.num_edges, nullptr}, row);
-    for (int64_t offset = 0; offset < problem.width; offset += kStep) {
+    for (int64_t offset = 0; offset < problem.row_size; offset += kStep) {
       const auto carry = [&](int64_t piece) {
         Summary summary;
         std::memcpy(&summary, carries + piece * CarryBytes(problem) + offset / kStep * sizeof summary,
@@ -168,8 +168,8 @@ struct SoftmaxRows {
       const int64_t edge = ReadEdge(problem.rows.edge, position);
       if (edge >= problem.rows.num_edges) continue;
       const T value = problem.destination[edge] < 0 ? 0 : kNan<T>;
-      T* to = static_cast<T*>(problem.out) + edge * problem.width;
-      for (int64_t feature = 0; feature < problem.width; ++feature) to[feature] = value;
+      T* to = static_cast<T*>(problem.out) + edge * problem.row_size;
+      for (int64_t feature = 0; feature < problem.row_size; ++feature) to[feature] = value;
     }
   }
 };

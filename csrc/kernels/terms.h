@@ -42,22 +42,22 @@ struct Tile {
   }
 };
 
-// The strip of an operand with `width` elements in a row.
+// The strip of an operand with `row_size` elements in a row.
 template <class Tile, class Stored>
 class Window {
  public:
-  JGS_INLINE Window(const Array& array, int64_t width, const Strip& strip)
+  JGS_INLINE Window(const Array& array, int64_t row_size, const Strip& strip)
       : first_(As<Stored>(array) + strip.offset),
         end_(array.end),
-        width_(width),
-        straddles_((Address(first_, 0) | width * sizeof(Stored)) % Min<int>(kBytes, kLineBytes) != 0) {}
+        row_size_(row_size),
+        straddles_((Address(first_, 0) | row_size * sizeof(Stored)) % Min<int>(kBytes, kLineBytes) != 0) {}
 
   JGS_INLINE typename Tile::V Read(int64_t index, int vector) const {
-    return Tile::Read(first_ + index * width_, vector, end_);
+    return Tile::Read(first_ + index * row_size_, vector, end_);
   }
 
   JGS_INLINE void Prefetch(int64_t index) const {
-    const uintptr_t address = Address(first_, index * width_);
+    const uintptr_t address = Address(first_, index * row_size_);
     PrefetchLines<kBytes>(address);
     if (straddles_) jgs::Prefetch(address + kBytes - 1);
   }
@@ -67,7 +67,7 @@ class Window {
 
   const Stored* first_;
   const void* end_;
-  int64_t width_;
+  int64_t row_size_;
   bool straddles_;  // whether a strip can end in one more cache line than its size needs
 };
 
@@ -80,19 +80,19 @@ struct SourceTerm {
 
     JGS_INLINE For(const Aggregate& problem, const Strip& strip)
         : rows(problem.rows),
-          x(problem.term.values, problem.heads * problem.depth, strip),
+          x(problem.term.values, problem.heads * problem.width, strip),
           weights(kWeighted ? As<T>(problem.term.factor) + strip.head : nullptr),
           heads(problem.heads) {}
 
     JGS_INLINE void Prefetch(int64_t position) const {
-      x.Prefetch(ReadIndex(rows.column, position));
+      x.Prefetch(ReadIndex(rows.source, position));
       if constexpr (kWeighted) jgs::Prefetch(Address(weights, ReadEdge(rows.edge, position) * heads));
     }
 
     template <class State>
     JGS_INLINE bool AddTo(State* states, int64_t, int64_t position) const {
-      const int64_t source = ReadIndex(rows.column, position);
-      if (JGS_UNLIKELY(source >= rows.num_columns)) return false;
+      const int64_t source = ReadIndex(rows.source, position);
+      if (JGS_UNLIKELY(source >= rows.num_sources)) return false;
       if constexpr (kWeighted) {
         const int64_t edge = ReadEdge(rows.edge, position);
         if (JGS_UNLIKELY(edge >= rows.num_edges)) return false;
@@ -147,19 +147,19 @@ struct WinnerTerm {
 
     JGS_INLINE For(const Aggregate& problem, const Strip& strip)
         : rows(problem.rows),
-          x(problem.term.values, problem.heads * problem.depth, strip),
-          own(problem.winners.term.values, problem.heads * problem.depth, strip),
-          best(problem.winners.best, problem.heads * problem.depth, strip) {}
+          x(problem.term.values, problem.heads * problem.width, strip),
+          own(problem.winners.term.values, problem.heads * problem.width, strip),
+          best(problem.winners.best, problem.heads * problem.width, strip) {}
 
     JGS_INLINE void Prefetch(int64_t position) const {
-      x.Prefetch(ReadIndex(rows.column, position));
-      best.Prefetch(ReadIndex(rows.column, position));
+      x.Prefetch(ReadIndex(rows.source, position));
+      best.Prefetch(ReadIndex(rows.source, position));
     }
 
     template <class State>
     JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
-      const int64_t source = ReadIndex(rows.column, position);
-      if (JGS_UNLIKELY(source >= rows.num_columns)) return false;
+      const int64_t source = ReadIndex(rows.source, position);
+      if (JGS_UNLIKELY(source >= rows.num_sources)) return false;
       JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
         const V term = x.Read(source, v);
         states[v].Add(own.Read(row, v) == best.Read(source, v) ? term : V{});
@@ -182,7 +182,7 @@ struct GeneralTerm {
     JGS_INLINE For(const Aggregate& problem, const Strip& strip)
         : problem(problem),
           strip(strip),
-          width(problem.heads * problem.depth),
+          row_size(problem.heads * problem.width),
           is_half(problem.term.values.type != problem.accumulator) {}
 
     JGS_INLINE void Prefetch(int64_t position) const {
@@ -210,7 +210,7 @@ struct GeneralTerm {
 
     template <class Stored = T>
     JGS_INLINE void Read(Vectors& to, const Array& array, int64_t index) const {
-      const Stored* from = As<Stored>(array) + index * width + strip.offset;
+      const Stored* from = As<Stored>(array) + index * row_size + strip.offset;
       JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) to[v] = Tile::Read(from, v, array.end);
     }
 
@@ -225,7 +225,7 @@ struct GeneralTerm {
 
     JGS_INLINE void Weigh(Vectors& terms, const Array& factor, int64_t edge) const {
       if (!factor.data) return;
-      if (problem.depth == 1) {
+      if (problem.width == 1) {
         Vectors weights;
         Read(weights, factor, edge);
         JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] *= weights[v];
@@ -245,19 +245,19 @@ struct GeneralTerm {
     }
 
     JGS_INLINE void PrefetchStrip(const Array& array, int64_t index, int64_t bytes) const {
-      PrefetchRow(Address(As<char>(array), (index * width + strip.offset) * bytes), strip.count * bytes);
+      PrefetchRow(Address(As<char>(array), (index * row_size + strip.offset) * bytes), strip.count * bytes);
     }
 
     JGS_INLINE void PrefetchProduct(const Product& product, const Link& link, int64_t bytes) const {
       PrefetchStrip(product.values, link.At(product.place), bytes);
       if (!product.factor.data) return;
-      if (problem.depth == 1) return PrefetchStrip(product.factor, link.edge, sizeof(T));
+      if (problem.width == 1) return PrefetchStrip(product.factor, link.edge, sizeof(T));
       jgs::Prefetch(Address(As<T>(product.factor), link.edge * problem.heads + strip.head));
     }
 
     const Aggregate& problem;
     Strip strip;
-    int64_t width;
+    int64_t row_size;
     bool is_half;
   };
 };

@@ -14,24 +14,24 @@ from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
 
 # These two mirror csrc/problems.h.
 SCORES = ("gat", "gatv2", "dot")
-DEPTH_MULTIPLE = 8
+WIDTH_MULTIPLE = 8
 
 
 def softmax(edges: Edges, values: Array, tangent: Array | None) -> Array:
     """With `tangent`, this is the derivative of the softmax that gave `values`."""
     operands = [*row_operands(edges.ordering, reads_edges=True), edges.destinations, values, tangent]
     result = ShapeDtypeStruct(values.shape, values.dtype)
-    return call("softmax", [result], operands, num_columns=edges.num_sources)[0]
+    return call("softmax", [result], operands, num_sources=edges.num_sources)[0]
 
 
 def attend(edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Array, LogSumExp]:
-    depth = inputs.messages.shape[-1]
+    width = inputs.messages.shape[-1]
     inputs = _widen(inputs, score)
     like = ShapeDtypeStruct((edges.num_destinations, *inputs.messages.shape[1:]), inputs.key.dtype)
     per_head = like.update(shape=(*like.shape[:2], 1))
     out, largest, total = _attention_pass("attend", edges, inputs, score, [like, per_head, per_head])
     empty = total == 0
-    return out[..., :depth], LogSumExp(
+    return out[..., :width], LogSumExp(
         jnp.where(empty, jnp.inf, largest), jnp.where(empty, 0, jnp.log(total))
     )
 
@@ -41,7 +41,7 @@ def attend_backward(
 ) -> AttentionInputs:
     padded = _widen(inputs, score)
     wide = padded.key.dtype
-    out, cotangent = (pad_last(array.astype(wide), DEPTH_MULTIPLE) for array in (out, cotangent))
+    out, cotangent = (pad_last(array.astype(wide), WIDTH_MULTIPLE) for array in (out, cotangent))
     like = jax.tree.map(lambda array: ShapeDtypeStruct(array.shape, wide), padded)
     # The kernel never visits padding, nor any edge after a false `sorted=True`.
     ordering = edges.ordering
@@ -74,11 +74,11 @@ def attend_backward(
 
 
 def _widen(inputs: AttentionInputs, score: Score) -> AttentionInputs:
-    """Converts to the accumulator's type and pads every depth to whole vectors; zeros change no score."""
+    """Converts to the accumulator's type and pads every width to whole vectors; zeros change no score."""
     deep = ("value",) if score.kind == "gat" else ("key", "value", "query", "att", "features")
     arrays = cast(accumulator(inputs.key.dtype), *inputs)
     return AttentionInputs._make(
-        pad_last(array, DEPTH_MULTIPLE) if array is not None and name in deep else array
+        pad_last(array, WIDTH_MULTIPLE) if array is not None and name in deep else array
         for name, array in zip(inputs._fields, arrays, strict=True)
     )
 
@@ -93,16 +93,16 @@ def _attention_pass(
     initial: Mapping[int, Array] | None = None,
 ) -> list[Any]:
     reads_edges = any(array is not None for array in (inputs.features, inputs.bias, inputs.scale))
-    _, heads, depth = inputs.messages.shape
+    _, heads, width = inputs.messages.shape
     return call(
         name,
         results,
         [*row_operands(edges.ordering, reads_edges), *inputs, *saved],
         initial,
-        num_columns=edges.num_sources,
+        num_sources=edges.num_sources,
         num_edges=edges.num_edges,
         heads=heads,
-        depth=depth,
+        width=width,
         score=SCORES.index(score.kind),
         constant=np.float64(score.constant),
     )

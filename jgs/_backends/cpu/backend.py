@@ -44,8 +44,8 @@ class Cpu(Backend):
         empty_value: float = 0,
         count_ties: bool = False,
     ) -> list[Array]:
-        heads, depth = _heads_and_depth(x, weight)
-        shape = (edges.num_destinations, heads, depth)
+        heads, width = _heads_and_width(x, weight)
+        shape = (edges.num_destinations, heads, width)
         wide = accumulator(dtype)
         out, ties = _aggregate(
             edges,
@@ -79,9 +79,9 @@ class Cpu(Backend):
     ) -> Array:
         """Every `precision` is the full one on CPU."""
         wide = accumulator(x.dtype)
-        depth, width = matrix.shape
-        panels = pad_last(matrix.astype(wide), PANEL_WIDTH).reshape(depth, -1, PANEL_WIDTH).swapaxes(0, 1)
-        result = ShapeDtypeStruct((edges.num_destinations, width), wide)
+        width, out_width = matrix.shape
+        panels = pad_last(matrix.astype(wide), PANEL_WIDTH).reshape(width, -1, PANEL_WIDTH).swapaxes(0, 1)
+        result = ShapeDtypeStruct((edges.num_destinations, out_width), wide)
         out, _ = _aggregate(edges, x, weight, None, panels, [result, None], reduce, 0)
         return out.astype(x.dtype)
 
@@ -95,7 +95,7 @@ class Cpu(Backend):
             ends = (edges.sources if mask_reads_sources else None, edges.destinations, None)
         # A plain gather only copies, so it can do that in the result's type.
         computed = np.dtype(dtype) if a is None and winners is None else accumulator(dtype)
-        _, heads, depth = b.shape
+        _, heads, width = b.shape
         (out,) = call(
             "edge_dot",
             [ShapeDtypeStruct((edges.num_edges, heads), computed)],
@@ -103,7 +103,7 @@ class Cpu(Backend):
             num_sources=edges.num_sources,
             num_destinations=edges.num_destinations,
             heads=heads,
-            depth=depth,
+            width=width,
             flipped=winners is not None and winners.flipped,
         )
         return out.astype(dtype)
@@ -132,7 +132,7 @@ def _aggregate(
     empty_value: float,
 ) -> list[Any]:
     wide = accumulator(results[0].dtype)
-    heads, depth = _heads_and_depth(x, weight)
+    heads, width = _heads_and_width(x, weight)
     reads_edges = weight is not None or (winners is not None and winners.weight is not None)
     if x is not None:
         (weight,) = cast(wide, weight)
@@ -150,13 +150,13 @@ def _aggregate(
         num_sources=edges.num_sources,
         num_edges=edges.num_edges,
         heads=heads,
-        depth=depth,
+        width=width,
         reduce=REDUCTIONS.index(reduce),
         flipped=winners is not None and winners.flipped,
     )
 
 
-def _heads_and_depth(x: Array | None, weight: Array | None) -> tuple[int, int]:
+def _heads_and_width(x: Array | None, weight: Array | None) -> tuple[int, int]:
     if x is not None:
         return x.shape[1], x.shape[2]
     assert weight is not None

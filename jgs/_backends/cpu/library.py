@@ -12,7 +12,7 @@ import jaxlib.version
 from jgs._backends.requirements import release
 
 FILE_NAME = "libjgs_cpu.so"
-ABI_VERSION = 2  # jgs_abi_version in csrc/library.cc
+ABI_VERSION = 3  # jgs_abi_version in csrc/library.cc
 TARGETS = (
     "jgs_cpu_aggregate",
     "jgs_cpu_edge_dot",
