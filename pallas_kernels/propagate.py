@@ -22,6 +22,8 @@ from pallas_kernels.rows import EdgeTerm, merge_rows, walk_rows
 from pallas_kernels.tile import Index, Tile, full, launch, per_lane, when
 from pallas_kernels.tiling import WARP, RowTiling, Tiling, divide_up, for_merge
 
+_ANY_NODE = 2**31 - 1
+
 
 class Part(NamedTuple):
     array: int  # The position of the array in its list.
@@ -147,17 +149,17 @@ def _merge(csr: Csr, total: Array, carry: Array, route: Route) -> Array:
 
 
 def fill_unvisited(array: Array, destinations: Array, is_void: Array, *, route: Route) -> Array:
-    """Writes zeros into the padding's rows of `[E, 1, size]`, and touches no other.
+    """Writes zeros into the padding's rows and any rows after the last edge, and touches no other.
 
     If `is_void`, an int32 `[1]`, is set, no edge was visited, and every row of floats becomes NaN.
     """
-    num_edges, _, size = array.shape
+    rows, _, size = array.shape
     tiling = Tiling(lanes=4 * WARP, heads=1, width=min(1 << (size - 1).bit_length(), WARP), warps=4, unroll=1)
 
     def body(tile: Tile, refs: Any, out: Ref) -> None:
-        edge = tile.own(num_edges)
+        edge = tile.own(rows)
         void = Index(jnp.zeros_like(edge.at), edge.live).read(refs[1]) != 0
-        unvisited = edge.where((edge.read(refs[0]) < 0) | void)
+        unvisited = edge.where(~edge.within(refs[0].shape[0]).follow(refs[0], _ANY_NODE).live | void)
         value = jnp.where(per_lane(void), jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else 0, 0)
 
         def fill(block: Array, _: None) -> None:
@@ -166,7 +168,7 @@ def fill_unvisited(array: Array, destinations: Array, is_void: Array, *, route: 
         blocks = jnp.int32(0), jnp.int32(divide_up(size, tiling.width))
         when(unvisited.live.astype(jnp.int32).max() > 0, lambda: lax.fori_loop(*blocks, fill, None))
 
-    programs = divide_up(num_edges, tiling.lanes)
+    programs = divide_up(rows, tiling.lanes)
     return launch(
         "jgs_fill",
         body,

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._dtypes import accumulator, is_half
-from jgs._message.message import Message, places_of, varies
+from jgs._message.message import Message, Place, places_of, varies
 from jgs._program import Step, Value, bind, evaluate
 
 # Sums `[edges, ...]` by row ids, of which -1 is dropped, into a number of rows.
@@ -38,7 +38,9 @@ class Batch:
         self._depends = places_of(self._program, message.inputs.values())
         self._exists, self._masked = destinations >= 0, set[Value]()
         self._known: dict[Value, Any] = {}
+        self._stored: dict[Value, tuple[Place, Array]] = {}
         for value, place, array in zip(self._program.inputs, message.inputs.values(), arrays, strict=True):
+            self._stored[value] = place, array
             if place in ("source", "destination"):
                 ids = sources if place == "source" else destinations
                 array = array.at[ids].get(mode="clip", wrap_negative_indices=False)
@@ -47,9 +49,15 @@ class Batch:
     def __getitem__(self, value: Value) -> Array:
         return evaluate(self._program, [value], self._known, self._run)[0]
 
+    def in_memory(self, value: Value) -> tuple[Place, Array]:
+        """The place at which a kernel finds the value, and the array as `[rows, elements]`."""
+        place: Place = "edge" if varies(self._depends[value]) else "shared"
+        place, array = self._stored.get(value) or (place, jnp.asarray(self[value]))
+        return place, array.reshape(-1, value.aval.size)
+
     def provide(self, value: Value, array: Array) -> None:
-        """Takes a value that a kernel has computed, with zeros for padding."""
-        self._known[value] = array
+        """Takes a value that a kernel has computed, with zeros for padding and in any rows after the last edge."""
+        self._stored[value], self._known[value] = ("edge", array), array[: self._size]
         self._masked.add(value)
 
     def unmasked(self, value: Value) -> Array:
@@ -79,6 +87,12 @@ class Batch:
             totals = [self.total(each, add_rows, wanted) for each in step.inputs]
             return (totals[0] if step.name == "convert_element_type" else bind(step, totals)[0]).astype(wide)
         if step.name == "dot_general":
+            longer = {
+                each: self._stored[each][1] for each in step.inputs if each in self._masked and wanted is None
+            }
+            rows = max(map(len, longer.values()), default=self._size)
+            terms = [longer.get(each, term) for each, term in zip(step.inputs, terms, strict=True)]
+            terms = [jnp.pad(term, [(0, rows - len(term))] + [(0, 0)] * (term.ndim - 1)) for term in terms]
             contracted, batch = jax.tree.map(lambda axis: axis + 1, step.params["dimension_numbers"])
             numbers = tuple((0, *axes) for axes in contracted), batch
             return bind(step, terms, dimension_numbers=numbers, preferred_element_type=wide)[0]

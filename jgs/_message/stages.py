@@ -1,4 +1,4 @@
-"""Divides a message between XLA and the GPU's row kernels.
+"""Divides a message between XLA and a back end's kernels.
 
 XLA first computes whatever the kernels load, such as a matrix product. Then one pass over the edges makes the
 sums at the sources, and one those at the destinations. A pass also stores the values for each edge that XLA
@@ -7,27 +7,23 @@ would otherwise need gathers for. XLA computes the remaining outputs from those.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jgs._message.batch import summed_from
 from jgs._message.message import ENDS, Message, Place, places_of, varies
 from jgs._message.unrolling import Unrolled
-from jgs._message.vectors import Operations, Slice
+from jgs._message.vectors import Abilities, Operations, Slice
 from jgs._program import Step, Value, ancestors
 
 Parts = list[tuple[Slice, int]]
 
 # Shorter axes are unrolled into scalars. A longer one does not fit the registers of a thread block.
 _NARROWEST, _WIDEST = 8, 2048
-# A pass keeps each of its sums in registers, of which a thread has 255.
-_MOST_SUMS = 96
-# A longer kernel takes more than about ten seconds to compile.
-_MOST_OPERATIONS = 4000
 
 
 @dataclasses.dataclass
 class Pass:
-    """One row kernel, whose rows are the nodes at `end`."""
+    """One kernel, which makes sums at the nodes at `end`, and stores other values for each edge."""
 
     end: Place
     sums: dict[Value, Parts]
@@ -37,16 +33,27 @@ class Pass:
     def results(self) -> list[int]:
         return [number for parts in (*self.sums.values(), *self.stores.values()) for _, number in parts]
 
+    def inputs(self, operations: Operations) -> list[Value]:
+        """The values that it loads."""
+        return _loaded(operations, self.results)
+
+
+def _loaded(operations: Operations, results: Iterable[int]) -> list[Value]:
+    needed = map(operations.__getitem__, operations.needed_by(results))
+    return list(dict.fromkeys(each.detail[0] for each in needed if each.name == "load"))
+
 
 @dataclasses.dataclass
 class Stages:
     operations: Operations
     passes: list[Pass]
     left: dict[Step, str]  # The steps that XLA runs for each edge, with the reason.
-    traffic: int  # The elements for each edge that pass through memory between XLA and the kernels.
+    traffic: (
+        int  # The elements that XLA reads and writes for each edge. It is 0 if the kernels do everything.
+    )
 
 
-def divide(message: Message) -> Stages:
+def divide(message: Message, abilities: Abilities) -> Stages:
     """Tries the widths of the message's axes, and takes the one that leaves the least to XLA."""
     program = message.opened
     depends = places_of(program, message.inputs.values())
@@ -55,7 +62,9 @@ def divide(message: Message) -> Stages:
     widths |= {
         math.gcd(one, other) for one in widths for other in widths if math.gcd(one, other) >= _NARROWEST
     }
-    choices = [_Division(message, width).stages() for width in (*sorted(widths, reverse=True)[:6], 1)]
+    choices = [
+        _Division(message, width, abilities).stages() for width in (*sorted(widths, reverse=True)[:6], 1)
+    ]
     return min(
         choices,
         key=lambda stages: (
@@ -66,8 +75,9 @@ def divide(message: Message) -> Stages:
 
 
 class _Division:
-    def __init__(self, message: Message, width: int) -> None:
-        self._program, self._unrolled = message.opened, Unrolled(message, width)
+    def __init__(self, message: Message, width: int, abilities: Abilities) -> None:
+        self._program, self._unrolled = message.opened, Unrolled(message, width, abilities)
+        self._abilities = abilities
         self._operations = self._unrolled.operations
         self._depends = places_of(self._program, message.inputs.values())
         self._outputs = list(zip(self._program.outputs, message.outputs.values(), strict=True))
@@ -76,7 +86,9 @@ class _Division:
         sums = {
             (value, end): self._parts(value) for end in ENDS for value, place in self._outputs if place == end
         }
-        fused = {key: parts for key, parts in sums.items() if parts and len(parts) <= _MOST_SUMS}
+        fused = {
+            key: parts for key, parts in sums.items() if parts and len(parts) <= self._abilities.most_sums
+        }
         loaded = {each for parts in fused.values() for each in self._loads(parts)}
         before = {value for step in ancestors(self._program, loaded) for value in step.outputs}
 
@@ -86,31 +98,31 @@ class _Division:
         stores = dict(self._stores(wanted, before))
         loaded |= {each for parts in stores.values() for each in self._loads(parts)}
 
+        for value in stores.keys() & {value for value, end in fused if end == "source"}:
+            # A value that the first pass has stored is cheaper to load than to compute again.
+            if (value, "destination") in fused and (parts := self._unrolled.parts_in_memory(value)):
+                fused[value, "destination"] = parts
         passes = list(self._passes(fused, stores))
         in_xla = ancestors(self._program, loaded) + ancestors(self._program, wanted, stores)
         left = {step: self._unrolled.left[step] for step in in_xla if step in self._unrolled.left}
         for value in (value for value, end in sums if (value, end) not in fused and value.step):
             left.setdefault(value.step, "its sum does not fit the registers")  # type: ignore[arg-type]
-        moved = {*loaded, *stores, *wanted, *(value for step in left for value in step.inputs)}
-        traffic = sum(
-            value.aval.size
-            for value in moved
-            if varies(self._depends[value]) and not (value in self._program.inputs and value in loaded)
-        )
+        # What XLA reads or writes for each edge. An output that a kernel has stored needs nothing more.
+        kept = {value for value, place in self._outputs if place == "edge" and value in stores}
+        moved = {*(value for value in loaded if value.step), *(set(wanted) - kept), *(stores.keys() - kept)}
+        moved |= {value for step in left for value in (*step.inputs, *step.outputs)}
+        traffic = sum(value.aval.size for value in moved if varies(self._depends[value]))
         return Stages(self._operations, passes, left, traffic)
 
     def _parts(self, value: Value) -> Parts | None:
         parts = self._unrolled.parts(value) if value.aval.dtype != bool else None
-        return parts if parts and self._count(parts) <= _MOST_OPERATIONS else None
+        return parts if parts and self._count(parts) <= self._abilities.most_operations else None
 
     def _count(self, *parts: Parts) -> int:
         return len(self._operations.needed_by(number for own in parts for _, number in own))
 
-    def _loads(self, parts: Parts) -> set[Value]:
-        operations = map(
-            self._operations.__getitem__, self._operations.needed_by(number for _, number in parts)
-        )
-        return {operation.detail[0] for operation in operations if operation.name == "load"}
+    def _loads(self, parts: Parts) -> list[Value]:
+        return _loaded(self._operations, (number for _, number in parts))
 
     def _stores(self, wanted: list[Value], before: set[Value]) -> Iterator[tuple[Value, Parts]]:
         """Goes back from what XLA has to deliver, to the latest values that a kernel can compute for it."""
@@ -136,19 +148,25 @@ class _Division:
 
         def with_room(end: Place | None, parts: Parts) -> Pass:
             for own in passes:
-                fits = self._count(parts, *own.sums.values(), *own.stores.values()) <= _MOST_OPERATIONS
+                fits = (
+                    self._count(parts, *own.sums.values(), *own.stores.values())
+                    <= self._abilities.most_operations
+                )
                 if fits and (
                     end is None
-                    or (end == own.end and sum(map(len, (parts, *own.sums.values()))) <= _MOST_SUMS)
+                    or (
+                        end == own.end
+                        and sum(map(len, (parts, *own.sums.values()))) <= self._abilities.most_sums
+                    )
                 ):
                     return own
             passes.append(Pass(end or "destination", {}, {}))
             return passes[-1]
 
         for (value, end), parts in sums.items():
-            # A value that an earlier pass has stored is cheaper to load than to compute again.
-            if value not in stores or not any(value in own.sums for own in passes):
-                with_room(end, parts).sums[value] = parts
+            with_room(end, parts).sums[value] = parts
         for value, parts in stores.items():
-            with_room(None, parts).stores[value] = parts
+            (next((own for own in passes if value in own.sums), None) or with_room(None, parts)).stores[
+                value
+            ] = parts
         return iter(passes)

@@ -16,56 +16,13 @@ import numpy as np
 
 from jgs._dtypes import is_half
 from jgs._message.message import Message, places_of, varies
-from jgs._message.vectors import Operations, Slice, widened
+from jgs._message.vectors import COMPOSED, Abilities, Operations, Slice, widened
 from jgs._program import Step, Value
 
 # A code is `operation * _FEATURES + feature`. For an array in memory, the feature is the offset in its row.
 _FEATURES = 1 << 32
 Codes = np.ndarray
 
-# The GPU routes all have these, with XLA's meaning.
-ELEMENTWISE = frozenset(
-    [
-        "add",
-        "add_any",
-        "sub",
-        "mul",
-        "div",
-        "neg",
-        "max",
-        "min",
-        "abs",
-        "sign",
-        "floor",
-        "ceil",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log1p",
-        "tanh",
-        "logistic",
-        "erf",
-        "sqrt",
-        "rsqrt",
-        "square",
-        "integer_pow",
-        "sin",
-        "cos",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "and",
-        "or",
-        "not",
-        "select_n",
-        "convert_element_type",
-    ]
-)
-_TYPES = {"float16", "bfloat16", "float32", "float64", "int32", "bool"}
 # A step may become this many operations on scalars, or that many in all. More would take long to compile.
 _MOST_SCALARS, _MOST_OPERATIONS = 256, 1024
 # A product with a shared matrix of more vectors than this is faster on XLA's tensor cores.
@@ -79,8 +36,8 @@ class _Unfit(Exception):
 class Unrolled:
     """`left` gives the reason for each step that differs from edge to edge and is left to XLA."""
 
-    def __init__(self, message: Message, width: int) -> None:
-        self.operations, self.width = Operations(width), width
+    def __init__(self, message: Message, width: int, abilities: Abilities) -> None:
+        self.operations, self.width, self._abilities = Operations(width), width, abilities
         self.left: dict[Step, str] = {}
         self._depends = places_of(message.opened, message.inputs.values())
         self._codes: dict[Value, Codes] = {}
@@ -103,9 +60,14 @@ class Unrolled:
         except _Unfit:
             return None
 
+    def parts_in_memory(self, value: Value) -> list[tuple[Slice, int]]:
+        """The same slices as `parts`, each loaded from the value once that is stored."""
+        array = self.operations.array(value)
+        return [(part, self.operations.load(array, part)) for part, _ in self.parts(value) or ()]
+
     def _codes_of(self, value: Value) -> Codes:
         dtype = value.aval.dtype
-        if dtype.name not in _TYPES:
+        if dtype.name not in self._abilities.types:
             raise _Unfit(f"the kernels do not compute in {dtype}")
         if value in self._codes:
             return self._codes[value]
@@ -121,10 +83,12 @@ class Unrolled:
 
     def _unroll(self, step: Step) -> Sequence[Codes]:
         name, params = step.name, step.params
-        if name not in {*_MOVES, *ELEMENTWISE, *_REDUCTIONS, "dot_general"}:
+        if name not in {*_MOVES, *COMPOSED, *self._abilities.operations, *_REDUCTIONS, "dot_general"}:
             raise _Unfit(f"the kernels have no {name}")
         operands, dtype = [self._codes_of(value) for value in step.inputs], step.outputs[0].aval.dtype
-        if dtype.name not in _TYPES or not all(value.aval.size for value in (*step.inputs, *step.outputs)):
+        if dtype.name not in self._abilities.types or not all(
+            value.aval.size for value in (*step.inputs, *step.outputs)
+        ):
             raise _Unfit(f"the kernels do not compute in {dtype}, or on empty arrays")
         if name in _MOVES:
             moved = _MOVES[name](*operands, **params)
@@ -137,10 +101,16 @@ class Unrolled:
             return [self._reduce(_REDUCTIONS[name], operands[0], params["axes"], widened(dtype))]
         if name == "select_n" and (len(operands) != 3 or step.inputs[0].aval.dtype != bool):
             raise _Unfit("the kernels select between two values only")
-        detail = (("y", params["y"]),) if name == "integer_pow" else ()
-        codes = self._elementwise(name.removesuffix("_any"), operands, widened(dtype), detail)
-        if name == "convert_element_type" and is_half(dtype) and step.inputs[0].aval.dtype != dtype:
-            codes = self._elementwise("round", [codes], widened(dtype), dtype)
+        if name in ("and", "or", "not") and dtype.kind != "b":
+            raise _Unfit("the kernels have no operations on bits")
+        rounds = name == "convert_element_type" and is_half(dtype) and step.inputs[0].aval.dtype != dtype
+        if rounds and "round_to" not in self._abilities.operations:
+            raise _Unfit(f"the kernels do not round to {dtype}")
+        codes = self._elementwise(
+            name, operands, widened(dtype), (params["y"],) if name == "integer_pow" else ()
+        )
+        if rounds:
+            codes = self._elementwise("round_to", [codes], widened(dtype), dtype)
         return [codes]
 
     def _elementwise(self, name: str, operands: Sequence[Codes], dtype: np.dtype, detail: Any = ()) -> Codes:

@@ -1,13 +1,22 @@
-"""A list of operations on scalars and on vectors of one width, which is what a GPU kernel can run for an edge."""
+"""A list of operations on scalars and on vectors of one width, which is what a kernel can run for an edge."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jgs._dtypes import is_half
 from jgs._program import Value
+
+
+class Abilities(NamedTuple):
+    """What a back end's kernels can run."""
+
+    operations: frozenset[str]  # By their names in `Operation`.
+    types: frozenset[str]
+    most_sums: int  # The vectors and scalars that one pass can add up.
+    most_operations: int  # Of one pass.
 
 
 class Slice(NamedTuple):
@@ -28,10 +37,8 @@ class Operation:
     load      a part of such an array                         the `Value` and the `Slice`
     constant  a scalar                                        its bytes
     sum       the sum of a vector's features
-    round     a float32, rounded to a half type and back      that type
+    round_to  a float32, rounded to a half type and back      that type
     ========  ==============================================  ===========================
-
-    For a primitive, `detail` holds the items of its parameters.
     """
 
     name: str
@@ -78,7 +85,11 @@ class Operations:
         return np.frombuffer(operation.detail, operation.dtype)[0] if operation.name == "constant" else None
 
     def apply(self, name: str, operands: tuple[int, ...], dtype: np.dtype, detail: Any = ()) -> int:
+        if name in COMPOSED:
+            return COMPOSED[name](_Writer(self, self[operands[0]].dtype), *operands, *detail)
         constants = [self.value_of(each) for each in operands]
+        if name == "convert_element_type" and dtype.kind == "b" and self[operands[0]].dtype != dtype:
+            return _Writer(self, self[operands[0]].dtype)("ne", operands[0], 0.0)
         if name == "convert_element_type" and self[operands[0]].dtype == dtype:
             return operands[0]
         if name in _FOLDS and all(constant is not None for constant in constants):
@@ -112,6 +123,43 @@ class Operations:
         return sorted(needed)
 
 
+class _Writer:
+    """Applies operations in one type. A float among the operands is a constant, and an int an operation."""
+
+    def __init__(self, operations: Operations, dtype: np.dtype) -> None:
+        self._operations, self._dtype = operations, dtype
+
+    def __call__(self, name: str, *operands: float) -> int:
+        numbers = tuple(self.constant(each) if isinstance(each, float) else each for each in operands)
+        return self._operations.apply(
+            name, numbers, np.dtype(bool) if name in ("lt", "le", "eq", "ne") else self._dtype
+        )
+
+    def constant(self, number: float) -> int:
+        return self._operations.constant(number, self._dtype)
+
+
+def _power(do: _Writer, x: int, exponent: int) -> int:
+    if exponent < 0:
+        return do("div", 1.0, _power(do, x, -exponent))
+    if exponent < 2:
+        return x if exponent else do.constant(1)
+    half = _power(do, x, exponent // 2)
+    return do("mul", do("mul", half, half), x) if exponent % 2 else do("mul", half, half)
+
+
+# These primitives are written with others, so that no back end needs them.
+COMPOSED: dict[str, Callable[..., int]] = {
+    "add_any": lambda do, x, y: do("add", x, y),
+    "square": lambda do, x: do("mul", x, x),
+    "integer_pow": _power,
+    "rsqrt": lambda do, x: do("div", 1.0, do("sqrt", x)),
+    "logistic": lambda do, x: do("div", 1.0, do("add", 1.0, do("exp", do("neg", x)))),
+    "sign": lambda do, x: do("select_n", do("lt", 0.0, x), do("select_n", do("lt", x, 0.0), x, -1.0), 1.0),
+    "not": lambda do, x: do("eq", x, 0.0),
+    "gt": lambda do, x, y: do("lt", y, x),
+    "ge": lambda do, x, y: do("le", y, x),
+}
 _FOLDS: dict[str, Any] = {
     "mul": np.multiply,
     "add": np.add,

@@ -293,7 +293,7 @@ RULES: dict[str, str | Callable[..., Sequence[Any]]] = {
     "not": "~{0}",
     **{
         name: f"tl.{name}({{0}})"
-        for name in ["abs", "floor", "ceil", "exp", "exp2", "log", "erf", "sqrt", "rsqrt", "sin", "cos"]
+        for name in ["abs", "floor", "ceil", "exp", "exp2", "log", "erf", "sqrt", "sin", "cos"]
     },
     **{name: f"libdevice.{name}({{0}})" for name in ("expm1", "log1p", "tanh")},
     "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",

@@ -20,6 +20,7 @@ TARGETS = (
     "jgs_cpu_attend_to_destinations",
     "jgs_cpu_attend_to_sources",
     "jgs_cpu_softmax",
+    "jgs_cpu_propagate",
     "jgs_cpu_bucket_count",
     "jgs_cpu_bucket_fill",
     "jgs_cpu_order",

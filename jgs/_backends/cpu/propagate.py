@@ -1,7 +1,8 @@
-"""`Backend.propagate` on a CPU: the whole message, matrix products included, on one tile of edges at a time.
+"""`Backend.propagate` on a CPU, where the C++ interpreter takes the place of the GPU's row kernels.
 
-A tile's intermediate values stay in the cache, where those of all edges would go through main memory. The
-edges are taken in the caller's order, so nothing is sorted.
+If XLA has steps to run for each edge, such as matrix products, the edges go through both in tiles. A tile's
+intermediate values then stay in the cache, where those of all edges would go through main memory. The edges are
+taken in the caller's order, so nothing is sorted.
 """
 
 import os
@@ -9,67 +10,88 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jgs._backends.cpu import instructions
 from jgs._dtypes import accumulator
 from jgs._message.batch import Batch
-from jgs._message.message import Message
+from jgs._message.message import ENDS, Message
+from jgs._message.stages import divide
 from jgs._structure import Edges
 
-# A tile's inputs and outputs take about this many bytes.
-_TILE_BYTES = int(os.environ.get("TB", 2 << 20))
-_FEWEST_EDGES, _MOST_EDGES = 64, 8192
+# What a tile's edges pass between XLA and the interpreter takes about this many bytes. The size does not depend
+# on the machine, so neither does the order of the sums.
+_TILE_BYTES = int(os.environ.get("TB", 4 << 20))
+_FEWEST_EDGES, _MOST_EDGES = 64, 16384
 
 
 def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
-    assert edges.sources is not None
-    program, ends = message.opened, {"source": edges.sources, "destination": edges.destinations}
-    outputs = list(zip(program.outputs, message.outputs.values(), strict=True))
-    size, num_edges = _tile_size(message, edges.num_edges), edges.num_edges
+    all_ends, counts, num_edges = (
+        (edges.sources, edges.destinations),
+        (edges.num_sources, edges.num_destinations),
+        edges.num_edges,
+    )
+    stages = divide(message, instructions.ABILITIES)
+    outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
+    size = num_edges
+    if stages.traffic:
+        fitting = 1 << (_TILE_BYTES // (4 * stages.traffic)).bit_length() >> 1
+        size = min(max(fitting, _FEWEST_EDGES), _MOST_EDGES, num_edges)
 
-    def step(number: Array, totals: list[Array]) -> list[Array]:
+    def step(number: Array, held: list[Array]) -> list[Array]:
         # The last tile ends with the last edge, so it may begin with edges that have been counted already.
         start = jnp.minimum(number * size, num_edges - size)
-        ids = {end: lax.dynamic_slice_in_dim(array, start, size) for end, array in ends.items()}
-        counts = (ids["destination"] >= 0) & (start + lax.iota(jnp.int32, size) >= number * size)
+        counted_already = number * size - start
+        sources, destinations = ends = tuple(lax.dynamic_slice_in_dim(each, start, size) for each in all_ends)  # type: ignore[arg-type]
         pairs = zip(message.inputs.values(), arrays, strict=True)
-        own = [
+        own_arrays = [
             lax.dynamic_slice_in_dim(array, start, size) if place == "edge" else array
             for place, array in pairs
         ]
-        batch = Batch(message, own, ids["source"], ids["destination"], widens=True)
-        updated = []
-        for (value, place), total in zip(outputs, totals, strict=True):
+        batch = Batch(message, own_arrays, sources, destinations, widens=True)
+        totals, summed = dict(zip(dict.fromkeys(outputs), held, strict=True)), {}
+        for own in stages.passes:
+            keys = [(value, own.end) for value in own.sums]
+            sums, stored = instructions.run_pass(
+                stages.operations,
+                own,
+                batch,
+                (sources, destinations),
+                counts,
+                counted_already,
+                [totals[key] for key in keys],
+            )
+            summed |= dict(zip(keys, sums, strict=True))
+            for value, array in zip(own.stores, stored, strict=True):
+                batch.provide(value, array)
+
+        is_new = lax.iota(jnp.int32, size) >= counted_already
+        for (value, place), total in totals.items():
             if place == "edge":
                 total = lax.dynamic_update_slice_in_dim(
                     total, batch.per_edge(value).astype(total.dtype), start, 0
                 )
             elif place == "shared":
-                total += batch.total(value, jax.ops.segment_sum, counts)
-            else:
-                rows = total.at[jnp.where(counts, ids[place], -1)]
+                total += batch.total(value, jax.ops.segment_sum, is_new & (destinations >= 0))
+            elif (value, place) not in summed:
+                rows = total.at[jnp.where(is_new, ends[ENDS.index(place)], -1)]
                 total = rows.add(
                     batch.unmasked(value).astype(total.dtype), mode="drop", wrap_negative_indices=False
                 )
-            updated.append(total)
-        return updated
+            totals[value, place] = summed.get((value, place), total)
+        return list(totals.values())
 
-    start = [
+    shapes = dict(zip(outputs, message.result_shapes(edges), strict=True))
+    held = [
         lax.empty(shape, dtype) if place == "edge" else jnp.zeros(shape, accumulator(dtype))
-        for (shape, dtype), (_, place) in zip(message.result_shapes(edges), outputs, strict=True)
+        for (_, place), (shape, dtype) in shapes.items()
     ]
-    totals = lax.fori_loop(jnp.int32(0), jnp.int32(-(-num_edges // size)), step, start)
-    return [total.astype(value.aval.dtype) for total, (value, _) in zip(totals, outputs, strict=True)]
-
-
-def _tile_size(message: Message, num_edges: int) -> int:
-    """It does not depend on the machine, so neither does the order of the sums."""
-    program = message.opened
-    pairs = zip(
-        [*program.inputs, *program.outputs],
-        [*message.inputs.values(), *message.outputs.values()],
-        strict=True,
+    tiles = -(-num_edges // size)
+    held = (
+        step(jnp.asarray(0, np.int32), held)
+        if tiles == 1
+        else lax.fori_loop(np.int32(0), np.int32(tiles), step, held)
     )
-    row_bytes = sum(4 * value.aval.size for value, place in pairs if place != "shared")
-    fitting = 1 << (_TILE_BYTES // max(row_bytes, 1)).bit_length() >> 1
-    return min(max(fitting, _FEWEST_EDGES), _MOST_EDGES, num_edges)
+    results = dict(zip(shapes, held, strict=True))
+    return [results[key].astype(key[0].aval.dtype) for key in outputs]

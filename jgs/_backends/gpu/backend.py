@@ -128,9 +128,11 @@ class Gpu(Backend):
             return super().propagate(edges, message, arrays)
         assert edges.sources is not None
         batch = Batch(message, arrays, edges.sources, edges.destinations, widens=False)
-        return self._collect(
-            edges, message, batch, run_kernels(self.route, self.csr, edges, message, arrays, batch)
+        results = self._collect(
+            edges, message, batch, run_kernels(self.route, self.csr, edges, message, batch)
         )
+        # XLA would otherwise put off the products of stored values, and keep those of every layer until the end.
+        return lax.optimization_barrier(results)
 
     def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
         if edges.ordering is None:

@@ -1,6 +1,5 @@
 """`Backend.propagate` on a GPU: XLA's steps and the row kernels, as `jgs._message.stages` divides them."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,70 +8,95 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._message.batch import Batch
-from jgs._message.message import Message, Place, places_of, varies
+from jgs._message.batch import Batch, summed_from
+from jgs._message.message import Message, Place
 from jgs._message.stages import Pass, divide
-from jgs._message.vectors import Operations
+from jgs._message.vectors import Abilities, Operations
 from jgs._program import Value
 from jgs._structure import Edges
 from pallas_kernels import propagate, tiling
 from pallas_kernels.csr import Csr
 from pallas_kernels.routes.base import Route
 
+ABILITIES = Abilities(
+    operations=frozenset(
+        [
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "neg",
+            "max",
+            "min",
+            "abs",
+            "floor",
+            "ceil",
+            "exp",
+            "exp2",
+            "expm1",
+            "log",
+            "log1p",
+            "tanh",
+            "erf",
+            "sqrt",
+            "sin",
+            "cos",
+            "eq",
+            "ne",
+            "lt",
+            "le",
+            "and",
+            "or",
+            "select_n",
+            "convert_element_type",
+            "round_to",
+        ]
+    ),
+    types=frozenset(["float16", "bfloat16", "float32", "float64", "int32", "bool"]),
+    most_sums=96,  # Each stays in registers, of which a thread has 255.
+    most_operations=4000,  # A longer kernel takes more than about ten seconds to compile.
+)
+# XLA splits a product's sum over the edges into equal parts. It first copies an operand whose rows do not divide
+# evenly, so a stored value that goes into such a product gets rows of zeros up to a multiple of this.
+_ROW_MULTIPLE = 4096
+
 
 def run_kernels(
-    route: Route,
-    csr_of: Callable[[Edges], Csr],
-    edges: Edges,
-    message: Message,
-    arrays: Sequence[Array],
-    batch: Batch,
+    route: Route, csr_of: Callable[[Edges], Csr], edges: Edges, message: Message, batch: Batch
 ) -> dict[tuple[Value, Place], Array]:
     """Returns the sums that the kernels have made. What they store for each edge is handed to `batch`."""
-    stages, program = divide(message), message.opened
-    depends = places_of(program, message.inputs.values())
-    given = dict(zip(program.inputs, zip(message.inputs.values(), arrays, strict=True), strict=True))
-
-    def in_memory(value: Value) -> tuple[Place, Array]:
-        place, array = given.get(value) or ("edge" if varies(depends[value]) else "shared", batch[value])
-        # Triton loads no booleans.
-        array = jnp.asarray(array, np.int32) if value.aval.dtype == bool else jnp.asarray(array)
-        return place, array.reshape(-1, 1, value.aval.size)
-
-    # XLA computes all that the passes load first, since it must not read what one of them stores.
-    loads = [_loads(stages.operations, own) for own in stages.passes]
-    memory = {value: in_memory(value) for own in loads for value, _ in own.values()}
-    is_void = jnp.any(edges.in_degree < 0) if edges.promised else jnp.bool_(False)
-    sums = {}
+    stages, sums = divide(message, ABILITIES), {}
+    outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
+    padded = {
+        each
+        for value, place in outputs
+        if place == "shared"
+        for each in summed_from(value)
+        if each is not value
+    }
+    padded -= {value for value, place in outputs if place == "edge"}
+    padded_rows = edges.num_edges + (
+        -edges.num_edges % _ROW_MULTIPLE if edges.num_edges > _ROW_MULTIPLE else 0
+    )
+    is_void = (jnp.any(edges.in_degree < 0) if edges.promised else jnp.bool_(False)).astype(np.int32)[None]
     for own in stages.passes:
         csr = csr_of(edges.T if own.end == "source" else edges)
-        totals, stored = _run_pass(route, csr, stages.operations, own, memory)
-        sums |= {
-            (value, own.end): total.reshape(-1, *value.shape)
-            for value, total in zip(own.sums, totals, strict=True)
-        }
+        rows = [padded_rows if value in padded else edges.num_edges for value in own.stores]
+        totals, stored = _run_pass(route, csr, stages.operations, own, batch, rows)
+        for value, total in zip(own.sums, totals, strict=True):
+            sums[value, own.end] = total.reshape(-1, *value.shape)
         for value, array in zip(own.stores, stored, strict=True):
-            array = propagate.fill_unvisited(
-                array, edges.destinations, is_void.astype(np.int32)[None], route=route
-            )
+            array = propagate.fill_unvisited(array, edges.destinations, is_void, route=route)
             batch.provide(value, array.reshape(-1, *value.shape))
     return sums
 
 
-def _loads(operations: Operations, own: Pass) -> dict[int, Any]:
-    """The value and the slice that each load of the pass reads, by the number of the operation."""
-    return {
-        number: operations[number].detail
-        for number in operations.needed_by(own.results)
-        if operations[number].name == "load"
-    }
-
-
 def _run_pass(
-    route: Route, csr: Csr, operations: Operations, own: Pass, memory: dict[Value, tuple[Place, Array]]
+    route: Route, csr: Csr, operations: Operations, own: Pass, batch: Batch, stored_rows: list[int]
 ) -> tuple[list[Array], list[Array]]:
-    needed, loads = operations.needed_by(own.results), _loads(operations, own)
-    inputs = list(dict.fromkeys(value for value, _ in loads.values()))
+    needed, inputs = operations.needed_by(own.results), own.inputs(operations)
+    loads = {number: operations[number].detail for number in needed if operations[number].name == "load"}
+    memory = {value: batch.in_memory(value) for value in inputs}
     # The kernel calls the end that its rows are at the row, and the other end the source.
     at: dict[str, Any] = {
         "source": "source",
@@ -119,11 +143,14 @@ def _run_pass(
         operations=len(needed),
         whole_width=any(operations[number].name == "sum" for number in needed),
     )
-    sums, stores = (
-        [jax.ShapeDtypeStruct((rows, 1, value.aval.size), value.aval.dtype) for value in values]
-        for rows, values in ((csr.num_rows, own.sums), (csr.num_edges, own.stores))
-    )
-    arrays = [memory[value][1] for value in inputs]
+    sums = [jax.ShapeDtypeStruct((csr.num_rows, 1, value.aval.size), value.aval.dtype) for value in own.sums]
+    pairs = zip(stored_rows, own.stores, strict=True)
+    stores = [jax.ShapeDtypeStruct((rows, 1, value.aval.size), value.aval.dtype) for rows, value in pairs]
+    # Triton loads no booleans.
+    arrays = [
+        array[:, None].astype(np.int32 if array.dtype == bool else array.dtype)
+        for _, array in memory.values()
+    ]
     return propagate.propagate(
         csr, kernel, arrays, sums, stores, tiling=tiles, holds_rows=holds_rows, route=route
     )
@@ -142,31 +169,11 @@ def _apply(
         return lax.full((1, 1, 1), operations.value_of(number), dtype)
     if name == "sum":
         return sum_features(*operands)
-    if name == "round":
+    if name == "round_to":
         return operands[0].astype(operation.detail).astype(dtype)
     if name == "convert_element_type":
         return operands[0].astype(dtype)
-    if name in _COMPOSED:
-        return _COMPOSED[name](*operands, **dict(operation.detail))
     operands = jnp.broadcast_arrays(*operands)
     if name in ("max", "min"):
         return route.extreme(*operands, name)  # type: ignore[call-arg, arg-type]
-    return getattr(lax, f"bitwise_{name}" if name in ("and", "or", "not") else name)(*operands)
-
-
-def _integer_pow(x: Array, y: int) -> Array:
-    if y < 0:
-        return 1 / _integer_pow(x, -y)
-    if y < 2:
-        return x if y else jnp.ones_like(x)
-    half = _integer_pow(x, y // 2)
-    return half * half * x if y % 2 else half * half
-
-
-# These are written with other primitives, so that no route needs them.
-_COMPOSED: dict[str, Callable[..., Array]] = {
-    "square": functools.partial(_integer_pow, y=2),
-    "integer_pow": _integer_pow,
-    "logistic": lambda x: 1 / (1 + lax.exp(-x)),
-    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
-}
+    return getattr(lax, f"bitwise_{name}" if name in ("and", "or") else name)(*operands)
