@@ -8,7 +8,8 @@ for each feature has D = 1. Edge operands are always in the caller's edge order.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, Literal, NamedTuple
+import json
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 from jax import Array
@@ -17,11 +18,51 @@ from jax import Array
 MAX_COUNT = 2**31 - 1
 
 
+Node = TypeVar("Node", bound=type)
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether any size is left open by `jax.export`."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def exceeds(size: Any, limit: Any) -> bool:
+    """`size > limit`, or False if that depends on a symbolic size."""
+    return not is_symbolic(size - limit) and size > limit
+
+
+def nan_where(condition: Array, dtype: Any) -> Array:
+    """A factor that is NaN where `condition` holds, and else 1. A NaN constant would trip `debug_nans`."""
+    return jax.numpy.sqrt(jax.numpy.where(condition, -1, 1).astype(dtype))
+
+
+def serializable(cls: Node) -> Node:
+    """Lets `jax.export` save a pytree dataclass whose static fields are numbers, strings and tuples."""
+
+    def refuse(value: Any) -> None:
+        raise TypeError(
+            f"An exported graph cannot be saved with {value!r} as a node count or a mesh axis. "
+            "Pass edge_index to the exported function, and call jgs.prepare inside it."
+        )
+
+    def as_tuples(value: Any) -> Any:
+        return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jgs.{cls.__name__}",
+        serialize_auxdata=lambda fields: json.dumps(fields, default=refuse).encode(),
+        deserialize_auxdata=lambda text: as_tuples(json.loads(text)),
+    )
+    return cls
+
+
 def static(**options: Any) -> Any:
     """Marks a dataclass field as part of the pytree's structure rather than a leaf."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Schedule:
@@ -68,6 +109,15 @@ class Ordering(NamedTuple):
     edge: Array | None  # `[E]`: each position's place in the caller's order. None if that is the same.
     schedule: Schedule | None = None  # Only `prepare` makes one ahead of the call.
 
+    def marked(self, broken: Array) -> Ordering:
+        """Marks every row as the result of a false `sorted=True`, if `broken` is."""
+        return self._replace(
+            start=jax.numpy.where(broken, 0, self.start), stop=jax.numpy.where(broken, -1, self.stop)
+        )
+
+
+jax.export.register_namedtuple_serialization(Ordering, serialized_name="jgs.Ordering")
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +137,7 @@ class RawEdges:
         return (self.ends[1] if isinstance(self.ends, tuple) else self.ends).shape[-1]
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Edges:

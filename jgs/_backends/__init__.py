@@ -70,6 +70,16 @@ def select(name: str, platform: str, *, atomic: bool = False, operation: str = "
     return backend
 
 
+def for_symbolic_shapes(name: str) -> Backend:
+    """The back end for shapes that `jax.export` leaves open. A kernel is built for known sizes."""
+    if name not in ("auto", "xla"):
+        raise ValueError(
+            f"backend={name!r} needs known sizes, but a shape is symbolic. Use backend='xla' or 'auto', "
+            "or export one program for each size."
+        )
+    return load("xla")
+
+
 def preferred(platform: str) -> Backend:
     """What `auto` takes for edges with an ordering, without the warning."""
     return _first_available(_PREFERRED.get(platform, ()), platform)

@@ -5,21 +5,20 @@ Everything here is traced. Under `jit`, whatever no kernel reads is never comput
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jgs._backends.gpu import schedule
-from jgs._primitives.order import order, row_bounds
-from jgs._structure import MAX_COUNT, Edges, Ordering, RawEdges
+from jgs._primitives.order import count_rows, order, row_bounds
+from jgs._structure import MAX_COUNT, Edges, Ordering, RawEdges, exceeds, is_symbolic
 
 
 def build(edges: RawEdges | Edges) -> Edges:
     """Sorts one device's edges. If they are sorted already, it checks that they are one device's."""
     if isinstance(edges, RawEdges):
         return dataclasses.replace(_sort(edges), split_over=edges.split_over)
-    if len(edges.in_degree) != edges.num_destinations:
+    if edges.in_degree.shape[0] != edges.num_destinations:
         raise ValueError(
             "The Graph is not split between devices as it was when it was sorted, so its orderings are void. "
             "Split edge_index instead and call jgs.prepare on that, with axis_name inside shard_map."
@@ -36,7 +35,7 @@ def _sort(raw: RawEdges) -> Edges:
         sources = _in_range(given_sources, raw.num_sources)
         exists = (sources >= 0) & (destinations >= 0)
         sources, destinations = jnp.where(exists, sources, -1), jnp.where(exists, destinations, -1)
-    is_sorted = raw.sorted and raw.num_edges > 0
+    is_sorted = raw.sorted and raw.num_edges != 0
     if not raw.ordered:
         edges = _unordered(sources, destinations, raw.num_sources, raw.num_destinations)
         if not is_sorted:
@@ -51,7 +50,7 @@ def _sort(raw: RawEdges) -> Edges:
     reverse_ordering = None if sources is None else order(sources, destinations, raw.num_sources)
     if is_sorted:
         ordering, broken = _promised(unmasked, sources, raw.num_destinations)
-        reverse_ordering = reverse_ordering and _mark_false_promise(reverse_ordering, broken)
+        reverse_ordering = reverse_ordering and reverse_ordering.marked(broken)
     else:
         ordering = order(destinations, sources, raw.num_destinations)
     if raw.prepared and reverse_ordering:
@@ -71,7 +70,8 @@ def _sort(raw: RawEdges) -> Edges:
 
 
 def _scheduled(ordering: Ordering) -> Ordering:
-    if not len(ordering.start) or not len(ordering.row) or not schedule.fits(ordering):
+    sizes = (*ordering.start.shape, *ordering.row.shape)
+    if is_symbolic(*sizes) or 0 in sizes or not schedule.fits(ordering):
         return ordering
     return ordering._replace(schedule=schedule.make(ordering, order, prepared=True))
 
@@ -84,14 +84,11 @@ def _in_range(indices: Array, count: int) -> Array:
 
 
 def _unordered(sources: Array | None, destinations: Array, num_sources: int, num_destinations: int) -> Edges:
-    def count(ids: Array, length: int) -> Array:
-        return jax.ops.segment_sum(jnp.ones_like(ids), ids, length)
-
     return Edges(
         sources=sources,
         destinations=destinations,
-        in_degree=count(destinations, num_destinations),
-        out_degree=None if sources is None else count(sources, num_sources),
+        in_degree=count_rows(destinations, num_destinations),
+        out_degree=None if sources is None else count_rows(sources, num_sources),
         ordering=None,
         reverse_ordering=None,
         num_sources=num_sources,
@@ -104,19 +101,10 @@ def _promised(
     rows: Array, sources: Array | None, num_rows: int, *, backend: str = "auto"
 ) -> tuple[Ordering, Array]:
     """The ordering of edges that are said to be sorted already, and whether that was false."""
-    leading = lax.iota(jnp.int32, len(rows)) < lax.argmax(rows >= 0, 0, np.int32)
+    leading = lax.iota(jnp.int32, rows.shape[0]) < lax.argmax(rows >= 0, 0, np.int32)
     rows = jnp.where((rows >= 0) | leading, rows, num_rows)
     broken = jnp.any(rows[1:] < rows[:-1])
-    return _mark_false_promise(
-        Ordering(*row_bounds(rows, num_rows, backend=backend), rows, sources, None), broken
-    ), broken
-
-
-def _mark_false_promise(ordering: Ordering, broken: Array) -> Ordering:
-    """Marks every row as the result of a false `sorted=True`, if `broken` is."""
-    return ordering._replace(
-        start=jnp.where(broken, 0, ordering.start), stop=jnp.where(broken, -1, ordering.stop)
-    )
+    return Ordering(*row_bounds(rows, num_rows, backend=backend), rows, sources, None).marked(broken), broken
 
 
 def _degree(ordering: Ordering, *, has_holes: bool) -> Array:
@@ -131,7 +119,7 @@ def _degree(ordering: Ordering, *, has_holes: bool) -> Array:
 def with_self_loops(edges: Edges) -> Edges:
     """Turns loops into padding and appends one for each node, shifting the orderings instead of sorting."""
     count = edges.num_destinations
-    if edges.num_edges + count > MAX_COUNT:
+    if exceeds(edges.num_edges + count, MAX_COUNT):
         raise ValueError(f"{edges.num_edges} edges and {count} self-loops pass the limit of 2**31 - 1 edges.")
     nodes = jnp.arange(count, dtype=jnp.int32)
     old_sources, old_destinations = lax.optimization_barrier((edges.sources, edges.destinations))
@@ -156,14 +144,14 @@ def with_self_loops(edges: Edges) -> Edges:
 def _insert_loops(ordering: Ordering) -> Ordering:
     """Puts each node's loop at the end of its row. An old edge moves up by the loops of earlier rows."""
     start, stop, row, source, edge, _ = ordering = lax.optimization_barrier(ordering)
-    nodes, positions = lax.iota(jnp.int32, len(start)), lax.iota(jnp.int32, len(row))
-    appended = len(row) + nodes
+    nodes, positions = lax.iota(jnp.int32, start.shape[0]), lax.iota(jnp.int32, row.shape[0])
+    appended = row.shape[0] + nodes
     broken = jnp.any(stop < start)
-    moved = positions + jnp.where(broken, 0, jnp.clip(row, 0, len(nodes)))
+    moved = positions + jnp.where(broken, 0, jnp.clip(row, 0, nodes.shape[0]))
     loops = jnp.where(broken, appended, stop + nodes)
 
     def merge(old: Array, new: Array) -> Array:
-        merged = jnp.zeros(len(row) + len(nodes), jnp.int32)
+        merged = jnp.zeros(row.shape[0] + nodes.shape[0], jnp.int32)
         for places, values in ((moved, old), (loops, new)):
             merged = merged.at[places].set(values, indices_are_sorted=True, unique_indices=True, mode="drop")
         return merged
@@ -176,4 +164,4 @@ def _insert_loops(ordering: Ordering) -> Ordering:
         edge=merge(positions if edge is None else edge, appended),
         schedule=schedule.with_loops(ordering),
     )
-    return _mark_false_promise(merged, broken)
+    return merged.marked(broken)

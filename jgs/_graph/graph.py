@@ -10,7 +10,7 @@ from jax import Array
 
 from jgs._graph import build
 from jgs._sharding import combine, explicit
-from jgs._structure import Edges
+from jgs._structure import Edges, serializable
 
 # A [2, E] integer array, a pair (senders, receivers), or a Graph.
 EdgeIndex = Any
@@ -25,6 +25,7 @@ class Partitioned:
         raise NotImplementedError
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Graph:
@@ -32,6 +33,8 @@ class Graph:
 
     It is a pytree, so it passes through `jit`, `vmap` and `scan`. Which leaves it has is private. As
     `segment_ids` or as `gather`'s indices it stands for its destinations, and `graph.T` for its sources.
+
+    Graphs can be stacked, or chosen by `lax.cond`, if `prepare` made them with the same sizes and `sorted`.
     """
 
     _edges: Edges

@@ -3,12 +3,13 @@
 import operator
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jgs._structure import MAX_COUNT
+from jgs._structure import MAX_COUNT, exceeds, is_symbolic
 
 # A NumPy array, a JAX array or a tracer.
 Indices = Any
@@ -16,6 +17,8 @@ Indices = Any
 
 def as_count(value: Any, name: str) -> int:
     """A number of nodes or segments, which must be known while tracing."""
+    if is_symbolic(value):
+        return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but sets a shape. Pass a Python int, static under jit.")
     if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
@@ -51,7 +54,7 @@ def as_indices(value: Any, name: str) -> Indices:
             value = value.astype(np.int32) if is_sequence and value.size == 0 else value
     if not np.issubdtype(value.dtype, np.integer):
         raise TypeError(f"{name} must hold integers, got {value.dtype}. Convert it with .astype('int32').")
-    if max(value.shape, default=0) > MAX_COUNT:
+    if any(exceeds(size, MAX_COUNT) for size in value.shape):
         raise ValueError(f"{name} has shape {value.shape}, but there must be fewer than 2**31 edges.")
     return value
 
@@ -69,7 +72,7 @@ def as_ends(edge_index: Any) -> Indices | tuple[Indices, Indices]:
     if matrix_ends(edge_index):
         raise TypeError("edge_index is a sparse matrix. Pass jgs.prepare(matrix) in its place.")
     array = as_indices(edge_index, "edge_index")
-    if array.ndim != 2 or len(array) != 2:
+    if array.ndim != 2 or array.shape[0] != 2:
         remedy = (
             "Pass edge_index.T." if array.ndim == 2 and array.shape[1] == 2 else "Use jax.vmap for a batch."
         )
@@ -88,10 +91,29 @@ def matrix_ends(matrix: Any) -> tuple[Indices, Indices] | None:
     if matrix.ndim != 2 or (not is_scipy and (matrix.n_batch or matrix.n_dense)):
         raise ValueError(f"A sparse edge_index must have two sparse axes and no others, got {matrix!r}.")
     if is_scipy:
-        entries = matrix.tocoo()
-        return entries.row, entries.col
+        return true_entries(matrix)[:2]
     indices = (matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix).indices
     return indices[:, 0], indices[:, 1]
+
+
+def true_entries(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows, columns and values of the entries of a SciPy matrix that are edges, in COO order.
+
+    A stored zero is an edge of weight 0, except in BSR and DIA, which pad their blocks and diagonals with
+    zeros, and in a boolean matrix, where it says that there is no edge.
+    """
+    entries = matrix.tocoo()
+    padded = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+    kept = entries.data != 0 if padded or matrix.dtype == bool else slice(None)
+    return entries.row[kept], entries.col[kept], entries.data[kept]
+
+
+def count_segments(ids: Indices, name: str) -> int:
+    """The largest id plus one."""
+    if not is_concrete(ids):
+        raise TypeError(f"{name} is traced, so num_segments cannot be read from it. Pass num_segments.")
+    largest = int(np.asarray(ids).max()) if ids.size else -1
+    return as_count(max(largest + 1, 0), "num_segments")
 
 
 def is_concrete(indices: Indices) -> bool:
@@ -113,13 +135,38 @@ def narrow(indices: Indices, count: int | None, name: str) -> Indices:
             f"{name} holds {highest if highest > MAX_COUNT else lowest}, which does not fit int32. "
             "Number the nodes from 0, and mark padding with -1."
         )
-    if on_host and count is not None and (lowest < -1 or highest > count):
+    if on_host and count is not None and not is_symbolic(count) and (lowest < -1 or highest > count):
         warnings.warn(
             f"{name} holds {lowest if lowest < -1 else highest}, out of range for {count} nodes, and that "
             f"is taken as padding. Mark padding with -1 or {count} if it is meant.",
             stacklevel=_caller_level(),
         )
     return values.astype(np.int32, copy=False) if on_host else indices
+
+
+def warn_if_one_based(ends: Sequence[Indices], counts: Sequence[int], name: str) -> None:
+    """Warns of NumPy ids, with one end or two, that run from 1 to the count and not from 0.
+
+    The count is also the usual padding. So the lowest id must be 1, and the count must stand where padding
+    does not: at only one end of an edge, or among ids with one end, before a real one or as the successor of
+    the last node.
+    """
+    if is_symbolic(*counts) or not all(isinstance(end, np.ndarray) and end.size for end in ends):
+        return
+    if min(end.min() for end in ends) != 1:
+        return
+    at_count = [end == count for end, count in zip(ends, counts, strict=True)]
+    if len(ends) == 2:
+        is_node = at_count[0] != at_count[1]
+    else:
+        is_node = at_count[0] & ((ends[0] == counts[0] - 1).any() | np.append(~at_count[0][1:], False))
+    if is_node.any() and all(end.max() <= count for end, count in zip(ends, counts, strict=True)):
+        count = counts[0] if at_count[0][is_node].any() else counts[-1]
+        warnings.warn(
+            f"{name} holds {count}, out of range for {count} nodes, and that is taken as padding. Its lowest "
+            "id is 1, so subtract 1 if the nodes are numbered from 1. Mark padding with -1 if it is meant.",
+            stacklevel=_caller_level(),
+        )
 
 
 def _caller_level() -> int:
@@ -131,6 +178,8 @@ def _caller_level() -> int:
 
 
 def check_sorted(destinations: np.ndarray, count: int, name: str) -> None:
+    if is_symbolic(count):
+        return
     [inside] = np.nonzero((destinations >= 0) & (destinations < count))
     middle = destinations[inside[0] : inside[-1] + 1] if len(inside) else destinations[:0]
     [drops] = np.nonzero(middle[1:] < middle[:-1])

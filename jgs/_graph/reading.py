@@ -14,12 +14,14 @@ from jgs._graph.indices import (
     as_indices,
     as_node_counts,
     check_sorted,
+    count_segments,
     is_concrete,
     matrix_ends,
     narrow,
+    warn_if_one_based,
 )
 from jgs._sharding import explicit, mesh
-from jgs._structure import Edges, RawEdges
+from jgs._structure import Edges, RawEdges, is_symbolic
 
 
 @jax.jit
@@ -40,7 +42,8 @@ def prepare(
     Args:
         edge_index: a `[2, E]` integer array or PyTorch tensor (row 0 sources, row 1 destinations), a pair
             `(senders, receivers)`, or a SciPy, `BCOO` or `BCSR` matrix. A matrix's stored entry
-            `[i, j]` is an edge from `i` to `j`, in the order of its COO form; the values are not read.
+            `[i, j]` is an edge from `i` to `j`, in the order of its COO form. Its value is no weight. The
+            zeros of SciPy's BSR, DIA and boolean matrices are not edges.
         num_nodes: `n`, or `(sources, destinations)`. Optional for a matrix.
         sorted: promises that destinations never decrease, which saves one of the two sorts.
         axis_name: inside `shard_map`, the mesh axis, or axes, over which the edges of one graph are split.
@@ -59,9 +62,29 @@ def prepare(
         raise TypeError("prepare needs num_nodes, as an integer or a pair (sources, destinations).")
     edges = read_edges(edge_index, *as_node_counts(num_nodes), sorted=sorted)
     if isinstance(edges, RawEdges):
-        edges = _build(dataclasses.replace(edges, prepared=True))
+        raw, edges = edges, _build(dataclasses.replace(edges, prepared=True))
+        _warn_of_device_ids(raw, is_eager=is_concrete(edges.destinations))
     split_over = tuple(dict.fromkeys(mesh.mapped_axes(axis_name) + edges.split_over))
     return Graph(dataclasses.replace(edges, prepared=True, split_over=split_over))
+
+
+def _warn_of_device_ids(raw: RawEdges, *, is_eager: bool) -> None:
+    """Gives concrete JAX arrays the warnings that NumPy arrays get. It waits for the device."""
+    leaves, counts = jax.tree.leaves(raw.ends), (raw.num_sources, raw.num_destinations)
+    if not all(map(is_concrete, leaves)) or is_symbolic(*counts) or not raw.num_edges:
+        return
+    if all(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return
+    if is_eager:  # four numbers spare sound edges the copy to the host
+        lowest, highest = np.array(jax.device_get(_extremes(raw.ends)), np.int64)
+        if lowest.min() >= -1 and (highest < np.add(counts, lowest.min() != 1)).all():
+            return
+    read_edges(jax.device_get(raw.ends), *counts)
+
+
+@jax.jit
+def _extremes(ends: Any) -> tuple[list[Any], list[Any]]:
+    return [end.min() for end in ends], [end.max() for end in ends]
 
 
 def as_graph(
@@ -146,6 +169,7 @@ def read_edges(
             narrow(sources, num_sources, "edge_index"),
             narrow(destinations, num_destinations, "edge_index"),
         )
+        warn_if_one_based(ends, (num_sources, num_destinations), "edge_index")
     else:
         ends = narrow(ends, None, "edge_index")
     last = ends[1] if isinstance(ends, tuple) else ends
@@ -163,7 +187,7 @@ def read_edges(
 def read_segments(
     segment_ids: Any, num_segments: int | None, name: str, *, sorted: bool = False, backend: str
 ) -> Edges | RawEdges:
-    """Checks ids that name one end of each edge."""
+    """Checks a `Graph`, or 1-D ids that name one end of each edge."""
     if num_segments is not None:
         num_segments = as_count(num_segments, "num_segments")
     if isinstance(segment_ids, Graph):
@@ -177,16 +201,11 @@ def read_segments(
 
     refuse_partitioned(segment_ids, name)
     ids = as_indices(segment_ids, name)
-    if ids.ndim != 1:
-        raise ValueError(
-            f"{name} must be 1-D, got shape {ids.shape}. Flatten it, or use jax.vmap for a batch."
-        )
     ids = narrow(ids, num_segments, name)
     if num_segments is None:
-        if not is_concrete(ids):
-            raise TypeError(f"{name} is traced, so num_segments cannot be read from it. Pass num_segments.")
-        largest = int(np.asarray(ids).max()) if len(ids) else -1
-        num_segments = as_count(max(largest + 1, 0), "num_segments")
+        num_segments = count_segments(ids, name)
+    else:
+        warn_if_one_based([ids], [num_segments], name)
     if sorted and is_concrete(ids):
         check_sorted(np.asarray(ids), num_segments, name)
     return RawEdges((None, ids), 0, num_segments, bool(sorted), ordered=backend != "xla")

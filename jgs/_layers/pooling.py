@@ -41,10 +41,12 @@ def _pool(reduce: str) -> _Pool:
                 f"x must have shape [nodes] or [nodes, features], got {x.shape}. Use jax.vmap for a batch."
             )
         if batch is None:
-            batch, size = jnp.zeros(len(x), jnp.int32), 1 if size is None else size
+            batch, size = jnp.zeros(x.shape[0], jnp.int32), 1 if size is None else size
         ids = as_indices(batch, "batch")
-        if ids.shape != (len(x),):
-            raise ValueError(f"batch must have shape ({len(x)},), one graph for each node, got {ids.shape}.")
+        if ids.shape != (x.shape[0],):
+            raise ValueError(
+                f"batch must have shape ({x.shape[0]},), one graph for each node, got {ids.shape}."
+            )
         if size is not None:
             size = as_count(size, "size")
         elif is_concrete(ids):
@@ -52,7 +54,7 @@ def _pool(reduce: str) -> _Pool:
         else:
             raise TypeError("batch is traced, so the number of graphs cannot be read from it. Pass size.")
         if method == "scatter":
-            edges = jnp.arange(len(x), dtype=jnp.int32), ids
+            edges = jnp.arange(x.shape[0], dtype=jnp.int32), ids
             return gather_scatter(x, edges, reduce, num_segments=size, backend=backend)
         return segment_reduce(x, ids, size, reduce, backend=backend)
 

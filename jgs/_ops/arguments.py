@@ -12,10 +12,13 @@ from jax import Array
 
 from jgs._dtypes import KERNEL_FLOATS, accumulator, is_float
 from jgs._graph.build import build
+from jgs._primitives import tables
+from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce
 from jgs._sharding import explicit
 from jgs._sharding.layouts import Layout
 from jgs._sharding.mesh import reshape
+from jgs._structure import Edges
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
 
@@ -110,7 +113,7 @@ def check_weight(weight: Array, x_shape: tuple[int, ...], num_edges: int) -> Non
     message_shape = (num_edges, *x_shape[1:])
     trailing = zip(weight.shape[1:], x_shape[1:], strict=False)
     if (
-        len(weight) != num_edges
+        weight.shape[0] != num_edges
         or weight.ndim > len(x_shape)
         or any(own not in (1, full) for own, full in trailing)
     ):
@@ -130,22 +133,41 @@ def split_heads(x: Array, weight: Array | None) -> tuple[Array, Array | None]:
     )
     heads = math.prod(x.shape[1:rank])
     if weight is not None:
-        weight, whole = weight.reshape(weight.shape[:rank]), (len(weight), *x.shape[1:rank])
+        weight, whole = weight.reshape(weight.shape[:rank]), (weight.shape[0], *x.shape[1:rank])
         if weight.shape != whole:  # the gradient is then a sum, which a half type must not round twice
             weight = jnp.broadcast_to(weight.astype(accumulator(weight.dtype)), whole)
-        weight = reshape(weight, len(weight), heads)
-    return reshape(x, len(x), heads, math.prod(x.shape[rank:])), weight
+        weight = reshape(weight, weight.shape[0], heads)
+    return reshape(x, x.shape[0], heads, math.prod(x.shape[rank:])), weight
 
 
 def flatten_rows(array: Array) -> Array:
-    return reshape(array, len(array), math.prod(array.shape[1:]))
+    return reshape(array, array.shape[0], math.prod(array.shape[1:]))
+
+
+def as_operand(array: Array, dtype: np.dtype) -> Array:
+    """`array` in a type that the kernels take for a result of `dtype`. They widen half types themselves."""
+    return array if _is_operand(array, dtype) else array.astype(dtype)
+
+
+def _is_operand(array: Array, dtype: np.dtype) -> bool:
+    return array.dtype == dtype or (is_float(array.dtype) and accumulator(array.dtype) == dtype)
+
+
+def only_touched(edges: Edges, sources: Any, dtype: np.dtype, backend: str) -> tuple[Edges, Any]:
+    """Cuts a pytree of source tables down to the rows that are read, if that saves converting the others."""
+    is_narrow = not is_float(dtype) and dtype != accumulator(dtype)
+    if not is_narrow and all(_is_operand(table, dtype) for table in jax.tree.leaves(sources)):
+        return edges, sources
+    if not tables.is_tall(edges.num_sources, edges):
+        return edges, sources
+    return tables.touched_rows(Differentiable(backend), edges, sources)
 
 
 class Widening:
     """Carries integers of 8 and 16 bits through the kernels, which take 32 and 64.
 
     One factor of each product is moved to the top bits, where it wraps and compares as the narrow type does.
-    Other types pass unchanged.
+    Other types pass through `as_operand`.
     """
 
     def __init__(self, dtype: np.dtype) -> None:
@@ -154,7 +176,7 @@ class Widening:
         self.shift = 8 * (self.wide.itemsize - dtype.itemsize)
 
     def factor(self, array: Array | None) -> Any:
-        return None if array is None else array.astype(self.narrow).astype(self.wide)
+        return None if array is None else as_operand(as_operand(array, self.narrow), self.wide)
 
     def lift(self, array: Array) -> Array:
         return self.factor(array) << self.shift if self.shift else self.factor(array)

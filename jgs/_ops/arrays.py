@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ def scatter_add(
 ) -> Array:
     """`operand[..., indices[i], ...] += updates[..., i, ...]`, by atomics: GPU rounding differs between runs.
 
+    This is not torch_scatter's `scatter_add(src, index, dim)`, which is `segment_sum` here.
+
     Args:
         operand: what is added to. It is not changed.
         indices: places on `axis`. Either `[K]`, for whole slices, or of the operand's rank, for single
@@ -41,6 +44,12 @@ def scatter_add(
     >>> jgs.scatter_add(jnp.zeros(3, int), jnp.array([0, -1, 0, 7]), 1).tolist()
     [2, 0, 1]
     """
+    if type(updates) is int and updates == 0:
+        warnings.warn(
+            "scatter_add(operand, indices, 0) adds 0, and so returns operand unchanged. For torch_scatter's "
+            "scatter_add(src, index, 0), call jgs.segment_sum(src, index, num_segments).",
+            stacklevel=2,
+        )
     return _update(_scatter_add, operand, indices, updates, axis, backend)
 
 
@@ -49,7 +58,8 @@ def scatter(
 ) -> Array:
     """`operand[..., indices[i], ...] = updates[..., i, ...]`, with the arguments of `scatter_add`.
 
-    Of several updates to one place the last wins, on every run, and only it gets a gradient.
+    Of several updates to one place the last wins, on every run, and only it gets a gradient. This is not the
+    `scatter(src, index, dim)` of torch_scatter and PyG, which is `segment_reduce` here.
 
     >>> jgs.scatter(jnp.zeros(3, int), jnp.array([0, -1, 0]), jnp.array([4, 5, 6])).tolist()
     [6, 0, 5]
@@ -99,7 +109,7 @@ def _update(
     dtype, updates = _read_updates(operand, updates)
     given = indices.shape
     if indices.ndim == 1:
-        indices = indices.reshape([len(indices) if place == axis else 1 for place in range(operand.ndim)])
+        indices = indices.reshape([indices.shape[0] if place == axis else 1 for place in range(operand.ndim)])
     if indices.ndim != operand.ndim:
         raise ValueError(
             f"indices has shape {given}, but must have one axis or as many as operand, of shape "
@@ -173,7 +183,10 @@ def _run(function: Callable[..., Array], *operands: Array, axis: int, dtype: np.
             f"axis {axis} must be whole and the others split alike. Use jax.reshard."
         )
     axes = [next(iter(choices), ()) for choices in split]
-    sizes = [max(sizes) for sizes in zip(*(each.shape for each in operands), strict=True)]
+    sizes = [
+        functools.reduce(jax.core.max_dim, sizes)
+        for sizes in zip(*(each.shape for each in operands), strict=True)
+    ]
     specs = [
         mesh.spec(
             names if own == full else () for names, own, full in zip(axes, each.shape, sizes, strict=True)

@@ -171,7 +171,9 @@ def _checked_attention(
         for role, (name, value, axes) in roles.items()
         if value is not None or "E" not in axes
     }
-    edges = read_edges(edge_index, len(arrays["key"]), len(arrays["query"]), sorted=sorted, backend=backend)
+    edges = read_edges(
+        edge_index, arrays["key"].shape[0], arrays["query"].shape[0], sorted=sorted, backend=backend
+    )
     sizes = {"E": edges.num_edges}
     for role, array in arrays.items():
         name, _, axes = roles[role]
@@ -200,7 +202,9 @@ def _attention(
 ) -> Array:
     if inputs.att is not None:
         inputs = inputs._replace(att=inputs.att[None])
+    inputs = jax.tree.map(lambda array: array if array.ndim == 3 else array[..., None], inputs)
+    edges, (key, value) = arguments.only_touched(edges, inputs[:2], dtype, backend)
     inputs = jax.tree.map(
-        lambda array: (array if array.ndim == 3 else array[..., None]).astype(dtype), inputs
+        lambda array: arguments.as_operand(array, dtype), inputs._replace(key=key, value=value)
     )
     return attend(edges, inputs, score=score, backend=backend).astype(dtype)

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,12 +11,13 @@ from jgs._dtypes import accumulator, is_float
 from jgs._graph import EdgeIndex
 from jgs._ops import arguments
 from jgs._ops.message_passing import read_messages, reduce_messages
+from jgs._primitives import tables
 from jgs._primitives.matmul import aggregate_matmul
 from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges
+from jgs._structure import Edges, exceeds, is_symbolic
 
 _STRATEGIES = ("auto", "fused", "aggregate_first", "transform_first")
 # Aggregating one feature along one edge takes as long as this many multiply-adds of a dense product.
@@ -58,7 +58,7 @@ def gather_segment_matmul(
         x, edge_index, reduce, edge_weight, num_segments, 0, backend, sorted
     )
     kernel = arguments.as_data(kernel, "kernel")
-    if x.ndim < 2 or kernel.ndim != 2 or len(kernel) != x.shape[-1]:
+    if x.ndim < 2 or kernel.ndim != 2 or kernel.shape[0] != x.shape[-1]:
         raise ValueError(f"x must be [N, ..., F] and kernel [F, K], got shapes {x.shape} and {kernel.shape}.")
     dtype = options["dtype"]
     same_type = arguments.common_type(x=x, edge_weight=weight, kernel=kernel) == dtype and is_float(dtype)
@@ -92,8 +92,8 @@ def transforms_first(
     """
     extra_products = (num_sources - num_destinations) * width_in * width_out
     saved_aggregation = num_edges * (width_in - width_out) * _AGGREGATION_COST
-    if jax.export.is_symbolic_dim(extra_products - saved_aggregation):
-        return width_out < width_in
+    if is_symbolic(extra_products - saved_aggregation):
+        return exceeds(width_in, width_out)
     return extra_products < saved_aggregation
 
 
@@ -118,7 +118,15 @@ def _gather_segment_matmul(
     # What passes between the two steps is never of a half type, which could overflow or cancel there.
     result_type = jnp.result_type(dtype, kernel)
     wide = accumulator(result_type) if is_float(result_type) else result_type
-    x, kernel = x.astype(dtype), kernel.astype(wide)
+    if strategy == "transform_first" and tables.is_tall(edges.num_sources, edges):
+        edges, x = tables.touched_rows(Differentiable(backend), edges, x)
+    elif strategy == "aggregate_first":
+        edges, x = arguments.only_touched(edges, x, dtype, backend)
+    else:
+        edges, x = tables.before_conversion(Differentiable(backend), edges, x, wide)
+    # A half type that was gathered is float32 now, and stays so.
+    x = x if is_float(dtype) and x.dtype == wide == accumulator(dtype) else arguments.as_operand(x, dtype)
+    kernel = kernel.astype(wide)
     if strategy == "transform_first":
         return aggregate(x.astype(wide) @ kernel).astype(result_type)
     if not is_float(dtype):

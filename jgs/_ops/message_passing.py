@@ -31,7 +31,8 @@ def gather_segment_reduce(
 ) -> Array:
     """Reduces each node's incoming messages: `out[d] = reduce(x[s] * edge_weight[e] for e = (s, d))`.
 
-    The messages are never stored, and the result has the same bits on every run.
+    The kernels never store the messages, and give the same bits on every run. `backend="xla"` may store them,
+    and on a GPU its rounding differs from run to run.
 
     Args:
         x: `[N, ...]` source features.
@@ -97,7 +98,7 @@ def read_messages(
     _backends.check_name(backend, atomic=atomic)
     reduce = arguments.as_reduce(reduce)
     x = arguments.as_data(x, "x")
-    edges = read_edges(edge_index, len(x), num_segments, sorted=sorted, backend=backend, atomic=atomic)
+    edges = read_edges(edge_index, x.shape[0], num_segments, sorted=sorted, backend=backend, atomic=atomic)
     weight = None if edge_weight is None else arguments.as_data(edge_weight, "edge_weight")
     if weight is not None:
         arguments.check_weight(weight, x.shape, edges.num_edges)
@@ -123,6 +124,7 @@ def reduce_messages(
     dtype: np.dtype,
     backend: str,
 ) -> Array:
+    edges, x = arguments.only_touched(edges, x, dtype, backend)
     types = arguments.Widening(dtype)
     [out] = Differentiable(backend).aggregate(
         edges,
@@ -131,7 +133,7 @@ def reduce_messages(
         empty_value=types.lift_constant(empty_value),
         dtype=types.wide,
     )
-    return reshape(types.lower(out), len(out), *x.shape[1:])
+    return reshape(types.lower(out), out.shape[0], *x.shape[1:])
 
 
 _reduce_messages = arguments.on_edges(reduce_messages, layouts.messages)
@@ -159,14 +161,18 @@ def edge_dot(a: ArrayLike, b: ArrayLike, edge_index: EdgeIndex, *, backend: str 
         raise ValueError(
             f"a and b must be [nodes, ..., D] with equal trailing axes, got shapes {a.shape} and {b.shape}."
         )
-    edges = read_edges(edge_index, len(a), len(b), backend=backend)
+    edges = read_edges(edge_index, a.shape[0], b.shape[0], backend=backend)
     return _edge_dot(edges, a, b, dtype=arguments.common_type(a=a, b=b), backend=backend)
 
 
 @functools.partial(arguments.on_edges, layout=layouts.edge_dot)
 def _edge_dot(edges: Edges, a: Array, b: Array, *, dtype: np.dtype, backend: str) -> Array:
     *heads, width = a.shape[1:]
+    edges, a = arguments.only_touched(edges, a, dtype, backend)
+    reverse, b = arguments.only_touched(edges.T, b, dtype, backend)
     types = arguments.Widening(dtype)
-    a, b = (reshape(array, len(array), math.prod(heads), width) for array in (types.lift(a), types.factor(b)))
-    out = Differentiable(backend).edge_dot(edges, a, b, dtype=types.wide)
+    a, b = (
+        reshape(array, array.shape[0], math.prod(heads), width) for array in (types.lift(a), types.factor(b))
+    )
+    out = Differentiable(backend).edge_dot(reverse.T, a, b, dtype=types.wide)
     return reshape(types.lower(out), edges.num_edges, *heads)

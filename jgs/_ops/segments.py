@@ -3,15 +3,18 @@
 import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jgs import _backends
-from jgs._dtypes import accumulator
+from jgs._dtypes import accumulator, is_float
 from jgs._graph import Graph, read_segments, refuse_partitioned
-from jgs._graph.indices import as_indices
+from jgs._graph.indices import as_count, as_indices, count_segments, narrow
 from jgs._ops import arguments
+from jgs._primitives import tables
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce, identity
@@ -35,8 +38,9 @@ def segment_reduce(
     """Reduces the rows of `data` that share an id: `out[i] = reduce(data[segment_ids == i])`.
 
     Args:
-        data: `[E, ...]`.
+        data: `[E, ...]`. As in `jax.ops`, a scalar or a single row stands for every id.
         segment_ids: `[E]` integers, where one out of range is padding; or a `Graph`, for its destinations.
+            With ids of `[..., E]`, each list of E ids takes all of `data`, and all go into one result.
         num_segments: by default the `Graph`'s, else the largest id plus one (outside `jit` only).
         reduce: "sum" (or "add"), "mean", "max" or "min".
         sorted: promises that the ids never decrease, which saves the sort.
@@ -50,7 +54,7 @@ def segment_reduce(
     [5, 0, 2]
     """
     reduce = arguments.as_reduce(reduce)
-    edges, data, dtype = _read(data, segment_ids, num_segments, sorted, backend)
+    edges, data, dtype, _ = _read(data, segment_ids, num_segments, sorted, backend)
     if reduce == "mean":
         dtype = arguments.floating(dtype)
     empty_value = arguments.as_empty_value(empty_value, reduce, dtype)
@@ -66,12 +70,17 @@ def _drop_in(reduce: Reduce, summary: str) -> Any:
         num_segments: int | None = None,
         indices_are_sorted: bool = False,
         unique_indices: bool = False,
+        bucket_size: int | None = None,
+        mode: lax.GatherScatterMode | str | None = None,
+        out_sharding: Any = None,
         *,
         backend: str = "auto",
     ) -> Array:
-        data = arguments.as_data(data, "data")
+        data = _as_rows(data)
+        if mode is not None and lax.GatherScatterMode.from_any(mode) == lax.GatherScatterMode.CLIP:
+            segment_ids, num_segments = _clipped(segment_ids, num_segments)
         empty = identity(reduce, arguments.common_type(data=data)).item()
-        return segment_reduce(
+        out = segment_reduce(
             data,
             segment_ids,
             num_segments,
@@ -80,13 +89,27 @@ def _drop_in(reduce: Reduce, summary: str) -> Any:
             empty_value=empty,
             backend=backend,
         )
+        return out if out_sharding is None else jax.reshard(out, out_sharding)
 
     function.__name__ = function.__qualname__ = f"segment_{reduce}"
     function.__doc__ = f"""{summary}
 
-    This is `segment_reduce` with the arguments of `jax.ops.segment_sum`. `unique_indices` has no effect.
+    This is `segment_reduce` with the arguments of `jax.ops.segment_sum`. `unique_indices` and `bucket_size`
+    have no effect. Ids out of range are dropped in every `mode` but "clip".
     """
     return function
+
+
+def _clipped(segment_ids: SegmentIds, num_segments: int | None) -> tuple[Any, int]:
+    """The ids of `mode="clip"`, and the number of segments."""
+    if isinstance(segment_ids, Graph):
+        raise ValueError("mode='clip' needs an array of ids, since a Graph has dropped those out of range.")
+    ids = narrow(_flat_ids(segment_ids, "segment_ids")[0], None, "segment_ids")
+    count = (
+        count_segments(ids, "segment_ids") if num_segments is None else as_count(num_segments, "num_segments")
+    )
+    wide = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids  # so that the bound fits
+    return wide.clip(0, jax.core.max_dim(count - 1, 0)).reshape(np.shape(segment_ids)), count
 
 
 segment_sum = _drop_in("sum", "The sum of each segment; 0 for an empty one.")
@@ -107,17 +130,21 @@ def segment_softmax(
     """The softmax over the rows of `data` that share an id, for each trailing position. Same shape as `data`.
 
     Padding gets 0, and so does a segment of only -inf. A segment with NaN or +inf is NaN. The arguments are
-    those of `segment_sum`.
+    the first five of `segment_sum`.
 
     >>> jgs.segment_softmax(jnp.zeros(3), jnp.array([0, 1, 0])).tolist()
     [0.5, 1.0, 0.5]
     """
-    edges, data, dtype = _read(data, segment_ids, num_segments, indices_are_sorted, backend)
-    return _segment_softmax(edges, data, dtype=arguments.floating(dtype), backend=backend)
+    edges, data, dtype, shape = _read(data, segment_ids, num_segments, indices_are_sorted, backend)
+    return _like_ids(_segment_softmax(edges, data, dtype=arguments.floating(dtype), backend=backend), shape)
 
 
 def gather(x: ArrayLike, indices: SegmentIds, *, backend: str = "auto") -> Array:
     """`x[indices]`, with zero rows for indices out of range, and a deterministic gradient.
+
+    A zero row can make NaN further on: the gradient of `d / norm(d)` is NaN at `d = 0`. It does not reach
+    `x`, but it does reach any parameter that is applied to the rows. Replace such rows before the norm,
+    as in `jnp.where((indices >= 0)[:, None], d, 1)`.
 
     Args:
         x: `[N, ...]`.
@@ -129,28 +156,51 @@ def gather(x: ArrayLike, indices: SegmentIds, *, backend: str = "auto") -> Array
     """
     _backends.check_name(backend)
     x = arguments.as_data(x, "x")
-    refuse_partitioned(indices, "indices")
-    if isinstance(indices, Graph):
-        ids, shape = indices, (indices.num_edges,)
-    else:
-        array = as_indices(indices, "indices")
-        ids, shape = array.reshape(-1), array.shape
-    edges = read_segments(ids, len(x), "indices", backend=backend)
-    rows = _gather(edges, x, dtype=arguments.common_type(x=x), backend=backend)
-    return rows if len(shape) == 1 else rows.reshape((*shape, *x.shape[1:]))
+    ids, shape = _flat_ids(indices, "indices")
+    edges = read_segments(ids, x.shape[0], "indices", backend=backend)
+    return _like_ids(_gather(edges, x, dtype=arguments.common_type(x=x), backend=backend), shape)
+
+
+def _flat_ids(ids: SegmentIds, name: str) -> tuple[Any, tuple[int, ...]]:
+    """The ids as a `Graph` or with one axis, and the shape that they came in."""
+    refuse_partitioned(ids, name)
+    if isinstance(ids, Graph):
+        return ids, (ids.num_edges,)
+    array = as_indices(ids, name)
+    return (array if array.ndim == 1 else array.reshape(array.size)), array.shape
+
+
+def _like_ids(rows: Array, shape: tuple[int, ...]) -> Array:
+    """Gives a row for each id the shape that the ids came in."""
+    return rows if len(shape) == 1 else rows.reshape((*shape, *rows.shape[1:]))
+
+
+def _as_rows(data: ArrayLike) -> Array:
+    """A scalar is one row."""
+    is_scalar = isinstance(data, (int, float)) or getattr(data, "ndim", None) == 0
+    return arguments.as_data(jnp.asarray(data)[None] if is_scalar else data, "data")
 
 
 def _read(
     data: ArrayLike, segment_ids: SegmentIds, num_segments: int | None, sorted: bool, backend: str
-) -> tuple[Any, Array, np.dtype]:
+) -> tuple[Any, Array, np.dtype, tuple[int, ...]]:
+    """The edges, a row of data for each, the data's type, and the shape of the ids."""
     _backends.check_name(backend)
-    data = arguments.as_data(data, "data")
-    edges = read_segments(segment_ids, num_segments, "segment_ids", sorted=sorted, backend=backend)
-    if len(data) != edges.num_edges:
+    data = _as_rows(data)
+    ids, shape = _flat_ids(segment_ids, "segment_ids")
+    edges = read_segments(ids, num_segments, "segment_ids", sorted=sorted, backend=backend)
+    dtype = arguments.common_type(data=data)
+    if data.shape[0] not in (1, *shape[-1:]):
+        sizes = " x ".join(map(str, shape or (1,)))
         raise ValueError(
-            f"data has {len(data)} rows, but there are {edges.num_edges} segment_ids. Pass one for each."
+            f"data has {data.shape[0]} rows, but there are {sizes} segment_ids. "
+            "Pass one row for each id along their last axis, or flatten both."
         )
-    return edges, data, arguments.common_type(data=data)
+    if data.shape[0] != edges.num_edges:
+        # The gradient of a broadcast is a sum, so it is made in the accumulator's type.
+        wide, row = jnp.asarray(data, accumulator(dtype) if is_float(dtype) else dtype), data.shape[1:]
+        data = jnp.broadcast_to(wide, (*shape, *row)).reshape(edges.num_edges, *row)
+    return edges, data, dtype, shape
 
 
 @functools.partial(arguments.on_edges, layout=layouts.segment_reduce)
@@ -163,7 +213,7 @@ def _segment_reduce(
     [out] = Differentiable(backend).aggregate(
         edges, None, rows, reduce=reduce, empty_value=empty_value, dtype=types.wide
     )
-    return reshape(types.lower(out), len(out), *data.shape[1:])
+    return reshape(types.lower(out), out.shape[0], *data.shape[1:])
 
 
 @functools.partial(arguments.on_edges, layout=layouts.segment_softmax)
@@ -175,4 +225,6 @@ def _segment_softmax(edges: Edges, data: Array, *, dtype: np.dtype, backend: str
 @functools.partial(arguments.on_edges, layout=layouts.gather)
 def _gather(edges: Edges, x: Array, *, dtype: np.dtype, backend: str) -> Array:
     types = arguments.Widening(dtype)
+    if types.shift and tables.is_tall(edges.num_destinations, edges):
+        return tables.gather(Differentiable(backend), edges, x)
     return types.lower(Differentiable(backend).gather(edges, types.lift(x)))

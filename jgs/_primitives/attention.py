@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from jgs._backends.base import Backend
 from jgs._dtypes import accumulator
-from jgs._primitives import folding
-from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear
+from jgs._primitives import folding, tables
+from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear, map_members
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import Differentiable
 from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
@@ -38,8 +38,10 @@ class _WithSoftmax(Differentiable):
 
 def _composed(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
     """Attention from the other primitives. `att` may also have a row for each destination."""
+    wide = accumulator(inputs.key.dtype)
+    edges, (key, value) = tables.before_conversion(Differentiable(backend), edges, inputs[:2], wide)
     # An input can be read twice, and the two parts of its gradient must be added before they are rounded.
-    inputs = jax.tree.map(lambda array: array.astype(accumulator(array.dtype)), inputs)
+    inputs = jax.tree.map(lambda array: array.astype(wide), inputs._replace(key=key, value=value))
     return _WithSoftmax(backend).attend(edges, inputs, score)[0]
 
 
@@ -54,17 +56,37 @@ def _result_shape(operands: _Operands) -> tuple[int, ...]:
     return (operands.edges.num_destinations, *operands.inputs.messages.shape[-2:])
 
 
+def _as_problem(operands: _Operands) -> folding.Problem:
+    """Sorts the operands of a fused kernel by where they live. That leaves out `att`."""
+    edges, inputs, saved, cotangent = operands
+    return folding.Problem(edges, inputs[:2], (inputs.query, saved, cotangent), inputs[4:])
+
+
 class _Fused(TreePrimitive[_Operands]):
     """What the two fused kernels share: the batching rule."""
 
+    writes_sources: bool  # whether the first results are the gradients of the key and the value
+
     def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
-        edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
+        is_union = folding.any_batched(batched.edges) and folding.all_batched(batched.inputs[:2])
+        copies_sources = batched.inputs.att or (self.writes_sources and not is_union)
+        if copies_sources and tables.is_tall(operands.edges.num_sources, operands.edges):
+            return map_members(functools.partial(self._on_touched_rows, **params), operands, batched)
+        (edges, on_sources, (query, saved, linear), on_edges), axis = folding.merge(
+            Differentiable(params["backend"]),
+            _as_problem(operands),
+            _as_problem(batched),
+            size,
+            results=(self.writes_sources, True),
+        )
         if axis == 0 and batched.inputs.att:
             # One launch has one `att`, so graphs that each bring their own take turns.
-            return lax.map(functools.partial(self.bind, **params), folding.broadcast(operands, batched, size))
-        inputs, saved, linear = folding.fold(operands[1:], batched[1:], size, axis)
-        if axis == 0:
-            inputs = inputs._replace(att=operands.inputs.att)
+            return map_members(functools.partial(self.bind, **params), operands, batched, lax.map)
+        att = (
+            folding.fold(operands.inputs.att, batched.inputs.att, size, axis) if axis else operands.inputs.att
+        )
+        key, value = on_sources
+        inputs = AttentionInputs(key, value, query, att, *on_edges)
         one = jax.tree.map(
             lambda leaf, has: jax.ShapeDtypeStruct(leaf.shape[has:], leaf.dtype), operands, batched
         )
@@ -74,8 +96,22 @@ class _Fused(TreePrimitive[_Operands]):
             for result, (shape, _) in zip(results, self.shapes(one), strict=True)
         ]
 
+    def _on_touched_rows(self, operands: _Operands, **params: Any) -> list[Array]:
+        """The same results from a key and a value for each edge. Gradients that nothing reads are free."""
+        backend, inputs = Differentiable(params["backend"]), operands.inputs
+        edges, (key, value) = tables.touched_rows(backend, operands.edges, inputs[:2])
+        results = self.bind(
+            operands._replace(edges=edges, inputs=inputs._replace(key=key, value=value)), **params
+        )
+        count = len(jax.tree.leaves(inputs[:2])) if self.writes_sources else 0
+        return [backend.reduce_edges(operands.edges.T, rows) for rows in results[:count]] + list(
+            results[count:]
+        )
+
 
 class _Attend(_Fused):
+    writes_sources = False
+
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         shape, wide = _result_shape(operands), accumulator(operands.inputs.key.dtype)
         return [(shape, wide)] + [((*shape[:2], 1), wide)] * 2
@@ -118,6 +154,8 @@ class _Tangent(Composite[_Operands]):
 
 
 class _Backward(_Fused, Composite[_Operands]):
+    writes_sources = True
+
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         inputs = operands.inputs
         like = inputs if inputs.att is None else inputs._replace(att=inputs.query)

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jgs import _backends
 from jgs._backends.base import Backend
 from jgs._sharding.mesh import batch_per_shard, lower_for_one_device, vary_alike
+from jgs._structure import is_symbolic
 
 Operands = TypeVar("Operands")
 Shapes = list[tuple[tuple[int, ...], Any]]
@@ -120,7 +121,10 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
 
     def _lower(self, platform: str | None, ctx: Any, *values: Any, tree: Any, **params: Any) -> Any:
         platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
-        backend = self.choose(platform, tree.unflatten(ctx.avals_in), **params)
+        if any(is_symbolic(*aval.shape) for aval in (*ctx.avals_in, *ctx.avals_out)):
+            backend = _backends.for_symbolic_shapes(params["backend"])
+        else:
+            backend = self.choose(platform, tree.unflatten(ctx.avals_in), **params)
 
         def run(*leaves: Array) -> Sequence[Array]:
             if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
@@ -158,15 +162,32 @@ class Composite(TreePrimitive[Operands]):
         return [(leaves[place], cotangent) for place, cotangent in found.items()]
 
     def batch(self, operands: Operands, size: int, batched: Operands, **params: Any) -> Sequence[Array]:
-        pairs = enumerate(zip(jax.tree.leaves(operands), jax.tree.leaves(batched), strict=True))
-        function = functools.partial(self._compose_with, operands, params)
-        return jax.vmap(function)({place: leaf for place, (leaf, has_batch) in pairs if has_batch})
+        return map_members(functools.partial(self.compose, **params), operands, batched)
 
     def _compose_with(self, operands: Operands, params: dict[str, Any], new: dict[int, Array]) -> list[Array]:
         """`compose`, with new values for the leaves at some places."""
         leaves, tree = jax.tree.flatten(operands, is_leaf=is_linear)
         leaves = [new.get(place, leaf) for place, leaf in enumerate(leaves)]
         return self.compose(jax.tree.unflatten(tree, leaves), **params)
+
+
+def broadcast(tree: Any, batched: Any, size: int) -> Any:
+    """In a batching rule, gives every leaf the batch axis."""
+    return jax.tree.map(
+        lambda leaf, has: leaf if has else jnp.broadcast_to(leaf, (size, *leaf.shape)), tree, batched
+    )
+
+
+def map_members(function: Callable[[Any], Any], tree: Any, batched: Any, mapper: Any = None) -> Any:
+    """In a batching rule, applies `function` to each member, by `vmap` or by `mapper(function, leaves)`."""
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = enumerate(zip(leaves, jax.tree.leaves(batched), strict=True))
+    mapped = {place: leaf for place, (leaf, has) in pairs if has}
+
+    def on_member(own: dict[int, Array]) -> Any:
+        return function(jax.tree.unflatten(structure, [own.get(*pair) for pair in enumerate(leaves)]))
+
+    return mapper(on_member, mapped) if mapper else jax.vmap(on_member)(mapped)
 
 
 def is_linear(operand: Any) -> bool:

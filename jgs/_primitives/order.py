@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jgs import _backends
 from jgs._backends.base import Backend
-from jgs._primitives import folding
-from jgs._primitives.base import Shapes, TreePrimitive
+from jgs._primitives import arrays
+from jgs._primitives.base import Shapes, TreePrimitive, broadcast
 from jgs._structure import Ordering
 
 
@@ -28,6 +29,13 @@ def row_bounds(sorted_rows: Array, num_rows: int, *, backend: str) -> tuple[Arra
     """See `Backend.row_bounds`. `backend` is "auto", or "xla" for a program that is to hold no kernel."""
     start, stop = _bounds.bind(_Ends(sorted_rows, None), num_rows=num_rows, backend=backend)
     return start, stop
+
+
+def count_rows(rows: Array, num_rows: int) -> Array:
+    """How many edges each row has, without a sort. Padding is -1."""
+    # `checkify.index_checks` would take the padding in one of JAX's own scatters for a mistake.
+    places, zeros = jnp.where(rows < 0, num_rows, rows), jnp.zeros(num_rows, jnp.int32)
+    return arrays.add(zeros, places, jnp.ones_like(rows), axis=0, backend="xla")
 
 
 class _Ends(NamedTuple):
@@ -55,7 +63,7 @@ class _Order(TreePrimitive[_Ends]):
         return self.run(_backends.load("xla"), operands, **params)
 
     def batch(self, operands: _Ends, size: int, batched: _Ends, **params: Any) -> Sequence[Array]:
-        return self.bind(folding.broadcast(operands, batched, size), **params)
+        return self.bind(broadcast(operands, batched, size), **params)
 
 
 class _Bounds(_Order):

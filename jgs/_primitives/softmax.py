@@ -31,7 +31,7 @@ class _Softmax(Composite[_Operands]):
         return [backend.softmax(operands.edges, operands.values)]
 
     def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
-        edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
+        edges, axis = folding.fold_edges(operands.edges, batched.edges, size, shared=(True, False))
         [out] = self.bind(_Operands(edges, *folding.fold(operands[1:], batched[1:], size, axis)), **params)
         return [folding.unfold(out, size, axis, operands.values.shape[axis - 2])]
 

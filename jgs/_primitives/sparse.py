@@ -16,11 +16,11 @@ from jax import Array, lax
 
 from jgs._backends.base import Backend
 from jgs._dtypes import accumulator
-from jgs._primitives import folding
-from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear
+from jgs._primitives import folding, tables
+from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear, map_members
 from jgs._reductions import Reduce, finish
 from jgs._sharding import combine
-from jgs._structure import Edges, Winners
+from jgs._structure import Edges, Winners, nan_where
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Differentiable(Backend):
     ) -> list[Array]:
         options = {"reduce": "sum", "empty_value": 0, **options, "dtype": np.dtype(options["dtype"])}
         if edges.split_over:
+            edges, x = tables.before_conversion(self, edges, x, accumulator(options["dtype"]))
             return [combine.aggregate(self.aggregate, edges, x, weight, **options)]
         operands = _Spmm(edges, x, weight, winners)
         return _aggregate.bind(operands, **{"count_ties": False} | options, backend=self.name)
@@ -49,9 +50,20 @@ class Differentiable(Backend):
     def edge_dot(
         self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
     ) -> Array:
-        if edges.split_over:
-            edges, a, b = combine.local(edges), combine.widen(a), combine.widen(b)
-        return _edge_dot.bind(_Sddmm(edges, a, b, winners), dtype=np.dtype(dtype), backend=self.name)[0]
+        def on_device(edges: Edges, a: Array | None, b: Array) -> Array:
+            operands = _Sddmm(combine.local(edges), a, b, winners)
+            return _edge_dot.bind(operands, dtype=np.dtype(dtype), backend=self.name)[0]
+
+        wide = accumulator(dtype)
+        if not edges.split_over or (a is None and b.dtype == wide):
+            return on_device(edges, a, b)
+        # A gradient is all-reduced before it is rounded, so it must belong to a table of the wide type.
+        if a is None:
+            value = on_device(edges, None, lax.stop_gradient(b))
+            return combine.with_derivatives_of(value, on_device(edges, None, combine.widen(b)))
+        edges, a = tables.before_conversion(self, edges, a, wide)
+        reverse, b = tables.before_conversion(self, edges.T, b, wide)
+        return on_device(reverse.T, combine.widen(a), combine.widen(b))
 
 
 class _Spmm(NamedTuple):
@@ -85,11 +97,28 @@ def _cotangent_of_sum(edges: Edges, cotangent: Array, reduce: Reduce) -> Array:
         return cotangent
     degree = edges.in_degree[:, None, None]
     share = finish(reduce, cotangent.astype(accumulator(cotangent.dtype)), degree, 0)
-    return jnp.where(degree < 0, jnp.nan, share) if edges.promised else share
+    return share * nan_where(degree < 0, share.dtype) if edges.promised else share
 
 
 def _flip(winners: Winners | None) -> Winners | None:
     return None if winners is None else winners.T
+
+
+def _as_problem(edges: Edges, a: Any, b: Any, weight: Any, winners: Winners | None) -> folding.Problem:
+    """Sorts the operands of either product by where they live: `a` on sources, and `b` on destinations."""
+    if winners is None:
+        return folding.Problem(edges, (a, None), (b, None), (weight, None))
+    at_source, at_destination = (winners.best, winners.x) if winners.flipped else (winners.x, winners.best)
+    return folding.Problem(edges, (a, at_source), (b, at_destination), (weight, winners.weight))
+
+
+def _from_problem(problem: folding.Problem, like: Winners | None) -> tuple[Edges, Any, Any, Any, Any]:
+    """Undoes `_as_problem`."""
+    edges, (a, at_source), (b, at_destination), (weight, rival) = problem
+    if like is None:
+        return edges, a, b, weight, None
+    x, best = (at_destination, at_source) if like.flipped else (at_source, at_destination)
+    return edges, a, b, weight, Winners(x, rival, best, like.flipped)
 
 
 class _Aggregate(TreePrimitive[_Spmm]):
@@ -138,7 +167,7 @@ class _Aggregate(TreePrimitive[_Spmm]):
         weight_tangent = tangents.weight
         if weight_tangent is not None and edges.promised:
             # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
-            weight_tangent *= jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, 1).astype(weight_tangent.dtype)
+            weight_tangent *= nan_where(jnp.any(edges.in_degree < 0), weight_tangent.dtype)
         total = _product_rule(product, (x, weight), (tangents.x, weight_tangent), wide)
         tangent = None if total is None else (total / jnp.where(ties > 1, ties, 1)).astype(dtype)
         count = 1 + params["count_ties"]
@@ -160,19 +189,26 @@ class _Aggregate(TreePrimitive[_Spmm]):
         return [(weight, backend.edge_dot(edges, x, cotangent, winners, dtype=weight.aval.dtype))]
 
     def batch(self, operands: _Spmm, size: int, batched: _Spmm, **params: Any) -> Sequence[Array]:
-        edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
-        winners = operands.winners
-        weights_batched = batched.weight or (batched.winners and batched.winners.weight)
-        if axis and operands.x is not None and not weights_batched:
-            # The batch shares its weights, so it becomes more features and they are not copied.
-            axis = 2
-            x, weight = folding.fold(operands.x, batched.x, size, axis), operands.weight
-            if winners is not None and batched.winners is not None:
-                rows = (winners.x, winners.best), (batched.winners.x, batched.winners.best)
-                winners_x, best = folding.fold(*rows, size, axis)
-                winners = Winners(winners_x, winners.weight, best, winners.flipped)
-        else:
-            x, weight, winners = folding.fold(operands[1:], batched[1:], size, axis)
+        if operands.x is None and operands.winners is None and not batched.weight:
+            # The members reduce the same data by different ids. As rows of sources, the data is shared.
+            def on_shared_rows(member: _Spmm) -> list[Array]:
+                rows = _Spmm(tables.with_own_sources(member.edges), member.weight[:, None], None, None)
+                return [result.swapaxes(1, 2) for result in self.bind(rows, **params)]
+
+            return map_members(on_shared_rows, operands, batched)
+        problem, flags = (
+            _as_problem(own.edges, own.x, None, own.weight, own.winners) for own in (operands, batched)
+        )
+        as_features = operands.x is not None and not folding.any_batched(flags.on_edges)
+        problem, axis = folding.merge(
+            Differentiable(params["backend"]),
+            problem,
+            flags,
+            size,
+            results=(False, True),
+            as_features=as_features,
+        )
+        edges, x, _, weight, winners = _from_problem(problem, operands.winners)
         row_shape = operands.weight.shape[-1:] if operands.x is None else operands.x.shape[-2:]
         lengths = (operands.edges.num_destinations, *row_shape)
         results = self.bind(_Spmm(edges, x, weight, winners), **params)
@@ -205,8 +241,14 @@ class _EdgeDot(TreePrimitive[_Sddmm]):
         return [(b, of_b)]
 
     def batch(self, operands: _Sddmm, size: int, batched: _Sddmm, **params: Any) -> Sequence[Array]:
-        edges, axis = folding.fold_edges(operands.edges, batched.edges, size)
-        [out] = self.bind(_Sddmm(edges, *folding.fold(operands[1:], batched[1:], size, axis)), **params)
+        problem, flags = (
+            _as_problem(own.edges, own.a, own.b, None, own.winners) for own in (operands, batched)
+        )
+        problem, axis = folding.merge(
+            Differentiable(params["backend"]), problem, flags, size, results=(False, False)
+        )
+        edges, a, b, _, winners = _from_problem(problem, operands.winners)
+        [out] = self.bind(_Sddmm(edges, a, b, winners), **params)
         return [folding.unfold(out, size, axis, (operands.edges.num_edges, operands.b.shape[-2])[axis])]
 
 

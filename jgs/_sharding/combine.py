@@ -16,7 +16,7 @@ from jax import Array, lax
 from jgs._dtypes import accumulator, is_float
 from jgs._reductions import Reduce, finish, identity
 from jgs._sharding import mesh
-from jgs._structure import Edges, Ordering, Winners
+from jgs._structure import Edges, Ordering, Winners, nan_where
 
 
 def local(edges: Edges) -> Edges:
@@ -81,23 +81,23 @@ def aggregate(
     best = (lax.pmax if reduce == "max" else lax.pmin)(own, axes)
     if is_float(wide):
         # Whether an all-reduced max keeps NaN is up to the transport.
-        best = jnp.where(lax.pmax(jnp.isnan(own).astype(jnp.uint8), axes) > 0, jnp.nan, best)
+        best = best * nan_where(lax.pmax(jnp.isnan(own).astype(jnp.uint8), axes) > 0, wide)
         holds_best = (own == best) & (edges.in_degree > 0)[:, None, None]
         ties = lax.psum(jnp.where(holds_best, own_ties[0], 0), axes)
         if weight is not None and edges.promised:
             # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
-            weight = weight * jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, 1).astype(wide)
-        best = _with_derivatives_of(best, total(weight, Winners(*fixed, best)) / jnp.maximum(ties, 1))
+            weight = weight * nan_where(jnp.any(edges.in_degree < 0), wide)
+        best = with_derivatives_of(best, total(weight, Winners(*fixed, best)) / jnp.maximum(ties, 1))
     return finish(reduce, best, degree, np.asarray(empty_value, wide)).astype(dtype)
 
 
 @jax.custom_jvp
-def _with_derivatives_of(value: Array, stand_in: Array) -> Array:
+def with_derivatives_of(value: Array, stand_in: Array) -> Array:
     """`value`, differentiated as `stand_in`, whose own value is never read and so never computed."""
     return value
 
 
-_with_derivatives_of.defjvp(lambda primals, tangents: (_with_derivatives_of(*primals), tangents[1]))
+with_derivatives_of.defjvp(lambda primals, tangents: (with_derivatives_of(*primals), tangents[1]))
 
 
 def keep_loops_once(edges: Edges) -> Edges:

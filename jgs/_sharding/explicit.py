@@ -41,7 +41,11 @@ def call(
     dtype = None
     if summed and is_float(options["dtype"]):  # partial sums must not be rounded
         dtype = jnp.result_type(options["dtype"], *(leaf for leaf in leaves if is_float(leaf.dtype)))
-        leaves = [combine.widen(leaf) for leaf in leaves]
+        # Nor must the partial gradients of an operand that devices share. A split table stays as it is.
+        leaves = [
+            leaf if NODES in own and set(split) <= {EDGES, *own} else combine.widen(leaf)
+            for leaf, own in zip(leaves, names, strict=True)
+        ]
         options["dtype"] = accumulator(options["dtype"])
 
     def run(edges: AnyEdges, *local: Array) -> Array:

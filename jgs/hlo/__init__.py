@@ -4,9 +4,9 @@ from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
 from jgs.hlo import _analyse, _compile
-from jgs.hlo._report import Intermediate, Report, Scatter, Sort
+from jgs.hlo._report import AllGather, Intermediate, Report, Scatter, Sort
 
-__all__ = ["Intermediate", "Report", "Scatter", "Sort", "inspect"]
+__all__ = ["AllGather", "Intermediate", "Report", "Scatter", "Sort", "inspect"]
 
 
 def inspect(fn: _Callable[..., _Any], *args: _Any, platform: str | None = None) -> Report:

@@ -1,13 +1,14 @@
-"""Finds the scatters, sorts, kernels and stored arrays in parsed HLO."""
+"""Finds the scatters, sorts, kernels, all-gathers and stored arrays in parsed HLO."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from jgs.hlo._compile import Program
 from jgs.hlo._parse import Computation, Frame, Instruction, Module
-from jgs.hlo._report import Intermediate, Report, Scatter, Sort
+from jgs.hlo._report import AllGather, Intermediate, Report, Scatter, Sort
 
 _PACKAGE = Path(__file__).parents[1]
 _OWN_FOLDERS = (_PACKAGE, _PACKAGE.parent / "pallas_kernels")
@@ -16,6 +17,8 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "opt-barrier"}
 # The last step of the C++ sort, and which of its results holds the sorted keys.
 _COUNTING_SORT, _COUNTING_SORT_KEYS = "jgs_cpu_order", 2
+# An all-gather that comes from one of these operations was asked for.
+_REQUESTED_GATHERS = {"all_gather", "reshard", "sharding_constraint"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,7 @@ def report_on(program: Program) -> Report:
         temp_bytes=program.temp_bytes,
         intermediates=tuple(sorted(_intermediates(module, places), key=lambda array: -array.bytes)),
         text=program.text,
+        all_gathers=tuple(_all_gathers(module, places)),
     )
 
 
@@ -111,6 +115,32 @@ def _call_name(instruction: Instruction) -> str:
     # jax-triton compresses its configuration, but jgs calls each kernel in a scope of the kernel's name.
     scopes = re.findall(r"(?<!jit\()\bjgs_\w+", instruction.attribute("op_name"))
     return scopes[-1] if scopes else target
+
+
+def _all_gathers(module: Module, places: list[_Place]) -> Iterator[AllGather]:
+    """The all-gathers that XLA has put before jgs's kernels, each with the first kernel that reads it."""
+    seen: set[str] = set()
+    for place in places:
+        call = place.instruction
+        if call.opcode != "custom-call" or not _call_name(call).startswith("jgs_"):
+            continue
+        pending = [] if "shard_map" in call.attribute("op_name") else list(call.operands)
+        while pending:
+            step = place.computation.instructions[pending.pop()]
+            if step.name in seen or step.opcode in ("custom-call", "dot") or not step.results:
+                continue
+            seen.add(step.name)
+            if not step.opcode.startswith("all-gather"):
+                # A copy, a transpose or a mask may stand between the two, and keeps the number of elements.
+                inputs = (place.computation.instructions[name] for name in step.operands)
+                pending += [each.name for each in inputs if _sizes(each) & _sizes(step)]
+            elif _operation(step) not in _REQUESTED_GATHERS:
+                for dtype, shape in step.results:
+                    yield AllGather(shape, dtype, _call_name(call), _source(module, place))
+
+
+def _sizes(instruction: Instruction) -> set[int]:
+    return {math.prod(array.shape) for array in instruction.results}
 
 
 def _intermediates(module: Module, places: list[_Place]) -> Iterator[Intermediate]:

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 # Rows of one kind that a printed report shows. The fields hold them all.
 _PRINTED_ROWS = 8
 _PRINTED_INTERMEDIATES = 3
+_ALL_GATHER_REMEDY = """
+XLA cannot split a kernel over Auto mesh axes, so it gathers the operands and every device does all the work.
+Use Explicit axes or shard_map, or wrap the call in jax.sharding.explicit_axes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,16 @@ class Intermediate:
     source: str
 
 
+@dataclasses.dataclass(frozen=True)
+class AllGather:
+    """An operand of one of jgs's kernels that XLA copies whole to every device. `shape` is the whole one."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    kernel: str
+    source: str
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """A summary of one program, which prints as a table. What stands in a loop is listed once.
@@ -66,6 +79,7 @@ class Report:
         temp_bytes: the scratch memory that XLA reserves on each device; None unless `compiled`.
         intermediates: largest first.
         text: the HLO.
+        all_gathers: what automatic sharding gathers for jgs's kernels. Empty unless `compiled`.
     """
 
     platform: str
@@ -77,6 +91,7 @@ class Report:
     temp_bytes: int | None
     intermediates: tuple[Intermediate, ...]
     text: str
+    all_gathers: tuple[AllGather, ...] = ()
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -97,10 +112,15 @@ class Report:
             ("temp memory", bytes_text(self.temp_bytes), "", ""),
             *_section("largest", largest),
         ]
-        return f"{self.platform}: {self.note}\n{table(rows)}"
+        gathered = [
+            (array_text(each), f"for {each.kernel}", _short(each.source)) for each in self.all_gathers
+        ]
+        if gathered:
+            rows += _section("all-gathers", gathered)
+        return f"{self.platform}: {self.note}\n{table(rows)}{_ALL_GATHER_REMEDY if gathered else ''}"
 
 
-def array_text(array: Scatter | Sort | Intermediate) -> str:
+def array_text(array: Scatter | Sort | Intermediate | AllGather) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 

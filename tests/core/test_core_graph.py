@@ -178,3 +178,34 @@ def test_check_edges_names_the_first_edge_out_of_range():
         jgs.check_edges(np.uint8([[0], [255]]), (300, 200), allow_padding=True)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda edges: jgs.check_edges(edges, 5))(edges)
+
+
+@pytest.mark.parametrize("form", ["bsr", "dia", "bool"])
+def test_the_padding_of_a_matrix_is_no_edge(form):
+    dense = np.float32([[0, 2, 0, 0], [0, 0, 3, 0], [0, 0, 0, 0], [5, 0, 0, 0]])
+    blocks = scipy.sparse.bsr_array(dense, blocksize=(2, 2))
+    matrix = {"bsr": blocks, "dia": scipy.sparse.dia_array(dense), "bool": blocks.tocoo()}[form]
+    if form == "bool":
+        matrix.data = matrix.data != 0
+    stored, graph = matrix.nnz, jgs.prepare(matrix)
+    assert sorted(zip(graph.senders.tolist(), graph.receivers.tolist(), strict=True)) == [
+        (0, 1),
+        (1, 2),
+        (3, 0),
+    ]
+    assert matrix.nnz == stored > 3
+
+
+def test_graphs_prepared_alike_can_be_chosen_stacked_and_scanned():
+    promised = jgs.prepare(np.int32([[0, 1, 2], [0, 0, 1]]), 3, sorted=True)
+    first = jgs.prepare((promised.senders, promised.receivers), 3)
+    second = jax.jit(lambda edges: jgs.prepare(edges, 3))(np.int32([[2, 0, 1], [2, 1, -1]])).T
+    x = np.float32([1, 2, 4])
+    choose = jax.jit(
+        lambda flag: jgs.gather_segment_reduce(x, jax.lax.cond(flag, lambda: first, lambda: second))
+    )
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second)
+    assert_array_equal([choose(True), choose(False)], [[3, 4, 0], [2, 0, 4]])
+    assert_array_equal(
+        jax.lax.map(lambda graph: jgs.gather_segment_reduce(x, graph), stacked), [[3, 4, 0], [2, 0, 4]]
+    )

@@ -1,5 +1,6 @@
 """Bad input is refused while tracing, with the argument, what came and the remedy. Odd input is warned of."""
 
+import re
 import warnings
 
 import jax
@@ -34,7 +35,7 @@ REFUSALS = {
     "no edges at all": (lambda: reduce(X, None), "edge_index"),
     "unequal ends": (lambda: reduce(X, (IDS, IDS[:3])), r"edge_index.*equal length.*\(4,\) and \(3,\)"),
     "unequal data and ids": (lambda: jgs.segment_sum(DATA[:3], IDS), "data has 3 rows.*4 segment_ids"),
-    "2-D ids": (lambda: jgs.segment_sum(DATA, EDGES), r"segment_ids must be 1-D.*\(2, 4\)"),
+    "2-D ids": (lambda: jgs.segment_sum(DATA, EDGES.T), "data has 4 rows.*4 x 2 segment_ids.*flatten"),
     "a short weight": (
         lambda: reduce(X, EDGES, edge_weight=DATA[:3]),
         r"edge_weight.*\(3,\).*Pass shape \(4,\)",
@@ -184,3 +185,45 @@ def test_numpy_indices_beyond_the_usual_pads_warn_at_the_callers_line(call):
         assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
         jax.eval_shape(lambda: call(np.int32([0, -1, 3, 2])))
+
+
+@pytest.mark.parametrize("as_array", [np.int32, jnp.int32], ids=["numpy", "jax"])
+@pytest.mark.parametrize(
+    "edges, message",
+    [
+        ([[500, 731], [912, 500]], "holds (731|912), out of range for 3 nodes"),
+        ([[0, -2], [1, 1]], "holds -2"),
+        ([[1, 2], [2, 3]], "holds 3.*numbered from 1"),
+        ([[3, 2], [1, 1]], "holds 3.*numbered from 1"),
+        ([[1, 3], [2, 3]], None),  # padding at both ends, as in jax-md
+        ([[0, 3], [1, 2]], None),
+        ([[1, -1], [3, -1]], None),
+    ],
+)
+def test_prepare_warns_of_concrete_ids_that_look_wrong(edges, message, as_array):
+    edges = as_array(np.int32(edges))
+    for call in (lambda: jgs.prepare(edges, 3), lambda: jax.eval_shape(lambda: jgs.prepare(edges, 3))):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            call()
+        assert {warning.filename for warning in caught} == ({__file__} if message else set())
+        assert all(re.search(message, str(warning.message)) for warning in caught)
+
+
+def test_numpy_ids_from_one_are_told_from_padding():
+    for ids in ([1, 2, 3, 3], [3, 1, 1, 1]):
+        for call in (lambda ids: jgs.segment_sum(DATA, ids, 3), lambda ids: jgs.gather(X, ids)):
+            with pytest.warns(UserWarning, match="numbered from 1"):
+                jax.eval_shape(lambda call=call, ids=ids: call(np.int32(ids)))
+    with pytest.warns(UserWarning, match="numbered from 1"):
+        jax.eval_shape(lambda: reduce(X, np.int32([[1, 2, 3], [2, 3, 1]])))
+    with warnings.catch_warnings(action="error"):
+        for ids in ([1, 1, 3, 3], [0, 3, 1, 2], [3, 3, 3, 3]):
+            jax.eval_shape(lambda ids=ids: jgs.segment_sum(DATA, np.int32(ids), 3))
+
+
+def test_scatter_add_as_torch_scatter_writes_it_warns():
+    with pytest.warns(UserWarning, match="torch_scatter.*segment_sum") as caught:
+        jax.eval_shape(lambda: jgs.scatter_add(DATA, IDS, 0))
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(lambda: (jgs.scatter_add(DATA, IDS, 1), jgs.scatter(DATA, IDS, 0)))

@@ -118,7 +118,9 @@ def with_loops(ordering: Ordering) -> Schedule | None:
 
 
 def _take(array: Array, indices: Array) -> Array:
-    return array.at[indices].get(mode="clip", wrap_negative_indices=False)
+    # `mode="clip"` would do the same, but `checkify.index_checks` takes what it clips for a mistake.
+    inside = jnp.clip(indices, 0, len(array) - 1)
+    return array.at[inside].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _divide_up(counts: Any, divisor: int) -> Any:
