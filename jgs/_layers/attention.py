@@ -118,11 +118,11 @@ class _AdditiveAttention(_Attention):
     def _with_loops(self, graph: Graph, edge_attr: Array | None) -> tuple[Graph, Array | None]:
         """Replaces the graph's loops by one for each index that is both a source and a destination."""
         counts = graph.num_sources, graph.num_destinations
-        loop = is_loop(graph)
+        loop, num_loops = is_loop(graph), jax.core.min_dim(*counts)
         if counts[0] == counts[1]:
             looped = graph.with_self_loops()
         else:
-            nodes = jnp.arange(min(counts), dtype=jnp.int32)
+            nodes = jnp.arange(num_loops, dtype=jnp.int32)
             ends = (
                 explicit.append_rows(graph._edges, jnp.where(loop, -1, end), nodes, -1)
                 for end in (graph.senders, graph.receivers)
@@ -130,7 +130,7 @@ class _AdditiveAttention(_Attention):
             looped = Graph(explicit.split_as(self._read_graph(tuple(ends), *counts)._edges, graph._edges))
         if edge_attr is None:
             return looped, None
-        new_attr = self._loop_attr(graph, edge_attr, loop, looped.in_degree[: min(counts), None] - 1)
+        new_attr = self._loop_attr(graph, edge_attr, loop, looped.in_degree[:num_loops, None] - 1)
         return looped, explicit.append_rows(graph._edges, jnp.where(loop[:, None], 0, edge_attr), new_attr, 0)
 
     def _loop_attr(self, graph: Graph, edge_attr: Array, loop: Array, other_edges: Array) -> Array:

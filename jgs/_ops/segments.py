@@ -199,7 +199,7 @@ def _read(
     if data.shape[0] != edges.num_edges:
         # The gradient of a broadcast is a sum, so it is made in the accumulator's type.
         wide, row = jnp.asarray(data, accumulator(dtype) if is_float(dtype) else dtype), data.shape[1:]
-        data = jnp.broadcast_to(wide, (*shape, *row)).reshape(edges.num_edges, *row)
+        data = jnp.broadcast_to(wide, (*(shape or (1,)), *row)).reshape(edges.num_edges, *row)
     return edges, data, dtype, shape
 
 

@@ -98,7 +98,11 @@ def _with_touched_rows(
         problem, batched = _with_touched_rows(backend, problem.T, batched.T, 0)
         return problem.T, batched.T
     cut = map_members(lambda member: tables.touched_rows(backend, *member), problem[:2], batched[:2])
-    return Problem(*cut, *problem[2:]), Problem(*jax.tree.map(lambda _: True, cut), *batched[2:])
+    edges, rows = cut
+    has_edges, has_rows = jax.tree.map(lambda _: True, cut)
+    return problem._replace(edges=edges, on_sources=rows), batched._replace(
+        edges=has_edges, on_sources=has_rows
+    )
 
 
 def fold(tree: Any, batched: Any, size: int, axis: int) -> Any:

@@ -183,17 +183,18 @@ def test_check_edges_names_the_first_edge_out_of_range():
 @pytest.mark.parametrize("form", ["bsr", "dia", "bool"])
 def test_the_padding_of_a_matrix_is_no_edge(form):
     dense = np.float32([[0, 2, 0, 0], [0, 0, 3, 0], [0, 0, 0, 0], [5, 0, 0, 0]])
+    diagonals = scipy.sparse.dia_array(([[0, 2, 3, 0], [5, 0, 0, 0]], [1, -3]), shape=(4, 4))
     blocks = scipy.sparse.bsr_array(dense, blocksize=(2, 2))
-    matrix = {"bsr": blocks, "dia": scipy.sparse.dia_array(dense), "bool": blocks.tocoo()}[form]
+    matrix = {"bsr": blocks, "dia": diagonals, "bool": blocks.tocoo()}[form]
     if form == "bool":
         matrix.data = matrix.data != 0
-    stored, graph = matrix.nnz, jgs.prepare(matrix)
+    stored, graph = matrix.data.size, jgs.prepare(matrix)
     assert sorted(zip(graph.senders.tolist(), graph.receivers.tolist(), strict=True)) == [
         (0, 1),
         (1, 2),
         (3, 0),
     ]
-    assert matrix.nnz == stored > 3
+    assert matrix.data.size == stored > 3
 
 
 def test_graphs_prepared_alike_can_be_chosen_stacked_and_scanned():

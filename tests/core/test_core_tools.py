@@ -135,3 +135,15 @@ def test_checkify_passes_the_indices_that_the_array_functions_drop():
     error, gradient = checked(X, np.int32([0, -1, 7]))
     error.throw()
     assert gradient.tolist() == [2, 2, 2]
+
+
+def test_symbolic_sizes_in_a_bipartite_layer():
+    layer_cases = pytest.importorskip("layer_cases", reason="needs Flax NNX", exc_type=ImportError)
+    case = layer_cases.Case("GATConv", {"edge_dim": 2}, in_features=(4, 3), nodes="pair")
+    layer, inputs = case.nnx_layer(), jax.tree.map(np.nan_to_num, case.inputs())
+    function = jax.jit(lambda inputs, edges: layer(*case.arguments(inputs, edges)))
+    shapes = jax.export.symbolic_args_specs(
+        (inputs, layer_cases.EDGES), ({"x": "s, _", "own": "n, _", "edge_data": "e, _"}, "2, e")
+    )
+    out = jax.export.export(function)(*shapes).call(inputs, layer_cases.EDGES)
+    np.testing.assert_allclose(out, function(inputs, layer_cases.EDGES), atol=1e-5)

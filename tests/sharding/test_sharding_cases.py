@@ -7,7 +7,7 @@ import pytest
 import reference
 import sample_graphs
 from meshes import collectives, cpu_mesh, put, run
-from operations import assert_close, widen
+from operations import OPERATIONS, assert_close, expected_with_gradients, widen
 
 import jgs
 
@@ -114,8 +114,33 @@ def test_automatic_sharding_is_right_and_all_gathers_unless_its_axes_are_made_ex
     for form, kinds in ((function, {"all-gather"}), (explicit, set())):
         with jax.set_mesh(mesh):
             out, compiled = run(form, put(x, mesh, None, "features"))
+            report = jgs.hlo.inspect(form, put(x, mesh, None, "features"))
+        flagged = [(np.prod(each.shape), each.kernel) for each in report.all_gathers]
+        assert flagged == [(x.size, "jgs_cpu_aggregate")] * len(kinds)
+        assert ("explicit_axes" in str(report)) == bool(kinds)
         assert_close(out, expected)
         assert {one.kind for one in collectives(compiled)} == kinds
+
+
+def test_inspect_does_not_flag_a_gather_that_was_asked_for(mesh):
+    with jax.set_mesh(mesh):
+        report = jgs.hlo.inspect(
+            lambda x: jgs.gather_segment_reduce(jax.reshard(x, jax.P()), GRAPH.index),
+            put(np.ones((8, 8), np.float32), mesh, None, "edges"),
+        )
+    assert "all-gather" in report.text and report.kernels and not report.all_gathers
+
+
+@pytest.mark.parametrize("name", ["mean-E", "edge_dot"])
+def test_split_edges_on_a_tall_half_table(name, mesh):
+    """Its rows are gathered before they are converted, and its gradient is still rounded once."""
+    op, graph = OPERATIONS[name], sample_graphs.small(size=(5000, 9, 64))
+    (arrays, cotangent), function = op.draw(graph, dtype=jnp.bfloat16), op.bind(graph, "auto")
+    edges = put(graph.index, mesh, None, "edges")
+    with jax.set_mesh(mesh):
+        out, pullback = jax.vjp(jax.jit(lambda arrays: function(arrays, edges)), arrays)
+        actual = out, pullback(jax.device_put(cotangent, out.sharding))[0]
+    assert_close(actual, expected_with_gradients(op, arrays, graph, cotangent), jnp.bfloat16)
 
 
 def test_refusals(mesh):
