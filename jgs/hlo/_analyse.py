@@ -17,8 +17,6 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "opt-barrier"}
 # The last step of the C++ sort, and which of its results holds the sorted keys.
 _COUNTING_SORT, _COUNTING_SORT_KEYS = "jgs_cpu_order", 2
-# An all-gather that comes from one of these operations was asked for.
-_REQUESTED_GATHERS = {"all_gather", "reshard", "sharding_constraint"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +47,7 @@ def report_on(program: Program) -> Report:
         temp_bytes=program.temp_bytes,
         intermediates=tuple(sorted(_intermediates(module, places), key=lambda array: -array.bytes)),
         text=program.text,
-        all_gathers=tuple(_all_gathers(module, places)),
+        all_gathers=() if _is_explicit(program) else tuple(_all_gathers(module, places)),
     )
 
 
@@ -117,6 +115,12 @@ def _call_name(instruction: Instruction) -> str:
     return scopes[-1] if scopes else target
 
 
+def _is_explicit(program: Program) -> bool:
+    """Whether the arguments are on a mesh without Auto axes, where any all-gather was asked for."""
+    meshes = [aval.sharding.mesh for aval in program.traced.jaxpr.in_avals if hasattr(aval, "sharding")]
+    return any(mesh.explicit_axes for mesh in meshes) and not any(mesh.auto_axes for mesh in meshes)
+
+
 def _all_gathers(module: Module, places: list[_Place]) -> Iterator[AllGather]:
     """The all-gathers that XLA has put before jgs's kernels, each with the first kernel that reads it."""
     seen: set[str] = set()
@@ -134,7 +138,7 @@ def _all_gathers(module: Module, places: list[_Place]) -> Iterator[AllGather]:
                 # A copy, a transpose or a mask may stand between the two, and keeps the number of elements.
                 inputs = (place.computation.instructions[name] for name in step.operands)
                 pending += [each.name for each in inputs if _sizes(each) & _sizes(step)]
-            elif _operation(step) not in _REQUESTED_GATHERS:
+            else:
                 for dtype, shape in step.results:
                     yield AllGather(shape, dtype, _call_name(call), _source(module, place))
 

@@ -16,7 +16,7 @@ CASES = {
     "one row": (ROWS[:1], IDS),
     "2-D ids": (ROWS, np.int32([[0, 0, 1], [1, -1, 0]])),
     "2-D ids and a scalar": (1, np.int32([[0, 0], [1, 0]])),
-    "a scalar id": (ROWS[:1], np.int32(1)),
+    "a scalar id": (2.0, np.int32(1)),
     "no ids": (1.0, IDS[:0]),
 }
 
