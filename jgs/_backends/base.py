@@ -28,7 +28,7 @@ from jgs._message.message import Message
 from jgs._program import Value
 from jgs._reductions import Reduce
 from jgs._sharding.mesh import reshape
-from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Score, Winners
+from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Score, Winners, is_symbolic
 
 
 class Backend(abc.ABC):
@@ -74,13 +74,13 @@ class Backend(abc.ABC):
 
     def reduce_edges(self, edges: Edges, data: Array, reduce: Reduce = "sum") -> Array:
         """Reduces `[E, ...]` to `[destinations, ...]`."""
-        flat = reshape(data, len(data), math.prod(data.shape[1:]))
+        flat = reshape(data, data.shape[0], math.prod(data.shape[1:]))
         [rows] = self.aggregate(edges, None, flat, reduce=reduce, dtype=data.dtype)
-        return reshape(rows, len(rows), *data.shape[1:])
+        return reshape(rows, rows.shape[0], *data.shape[1:])
 
     def gather(self, edges: Edges, rows: Array, dtype: np.dtype | None = None) -> Array:
         """Spreads `[destinations, ...]` to `[E, ...]`, with zeros for padding."""
-        flat = reshape(rows, len(rows), math.prod(rows.shape[1:]), 1)
+        flat = reshape(rows, rows.shape[0], math.prod(rows.shape[1:]), 1)
         spread = self.edge_dot(edges, None, flat, dtype=rows.dtype if dtype is None else dtype)
         return reshape(spread, edges.num_edges, *rows.shape[1:])
 
@@ -230,7 +230,7 @@ class Backend(abc.ABC):
             self.gather(edges.T, key, wide),
             None if value is None else self.gather(edges.T, value, wide),
             self.gather(edges, query, wide),
-            None if att is None else att.astype(wide) if len(att) == 1 else self.gather(edges, att, wide),
+            None if att is None else att.astype(wide) if att.shape[0] == 1 else self.gather(edges, att, wide),
             *jax.tree.map(lambda array: edges.without_padding(array.astype(wide)), per_edge),
         )
 
@@ -239,7 +239,8 @@ class Backend(abc.ABC):
     def order(self, rows: Array, sources: Array | None, num_rows: int) -> Ordering:
         """Stably sorts int32 edges by their row. Padding is -1 in both arrays, and goes last."""
         # A radix sort makes a pass for each byte of the keys.
-        key_type = next(kind for kind in (np.uint8, np.uint16, np.int32) if num_rows <= np.iinfo(kind).max)
+        narrow = () if is_symbolic(num_rows) else (np.uint8, np.uint16)
+        key_type = next((kind for kind in narrow if num_rows <= np.iinfo(kind).max), np.int32)
         keys = jnp.where(rows < 0, num_rows, rows).astype(key_type)
         places = lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
         keys, edge = lax.sort((keys, places), num_keys=1, is_stable=True)
@@ -251,6 +252,10 @@ class Backend(abc.ABC):
         """Where each row starts and stops among ascending rows, which may have padding on either side."""
         if sorted_rows.ndim > 1:
             return jax.vmap(lambda rows: Backend.row_bounds(self, rows, num_rows))(sorted_rows)
+        if is_symbolic(*sorted_rows.shape):  # a binary search needs a known number of steps
+            places = jnp.clip(sorted_rows.astype(jnp.int32), -1, num_rows) + 1
+            bounds = jnp.cumsum(jnp.zeros(num_rows + 2, jnp.int32).at[places].add(1), dtype=jnp.int32)
+            return bounds[:-2], bounds[1:-1]
         rows = jnp.arange(num_rows + 1, dtype=sorted_rows.dtype)
         bounds = jnp.searchsorted(sorted_rows, rows, method="scan_unrolled").astype(jnp.int32)
         return bounds[:-1], bounds[1:]

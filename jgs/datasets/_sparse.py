@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jgs._graph.indices import true_entries
 from jgs.datasets._dataset import Dataset, check_count, pack_edges, unpack_edges
 
 
@@ -20,20 +21,13 @@ def check_square(rows: int, columns: int, where: str) -> None:
 
 
 def from_matrix(matrix: Any, path: Path, *, weighted: bool) -> Dataset:
-    """Makes an edge of each stored entry, sorted by destination, then source.
-
-    A stored zero is an edge of weight 0, except in BSR and DIA, which pad their blocks and
-    diagonals with zeros, and in a boolean matrix, where it says that there is no edge.
-    """
-    entries = matrix.tocoo()
-    padded = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
-    if padded or matrix.dtype == bool:
-        entries.eliminate_zeros()
-    check_count(entries.nnz, f"{path}: the number of edges")
-    keys = pack_edges(entries.row, entries.col)
+    """Makes an edge of each of the `true_entries`, sorted by destination, then source."""
+    rows, columns, values = true_entries(matrix)
+    check_count(len(rows), f"{path}: the number of edges")
+    keys = pack_edges(rows, columns)
     if not weighted:
-        return Dataset(edge_index=unpack_edges(np.sort(keys)), num_nodes=int(entries.shape[0]))
+        return Dataset(edge_index=unpack_edges(np.sort(keys)), num_nodes=int(matrix.shape[0]))
     order = np.argsort(keys, kind="stable")
     return Dataset(
-        edge_index=unpack_edges(keys[order]), num_nodes=int(entries.shape[0]), edge_weight=entries.data[order]
+        edge_index=unpack_edges(keys[order]), num_nodes=int(matrix.shape[0]), edge_weight=values[order]
     )

@@ -20,10 +20,11 @@ from jgs._graph.indices import as_count
 from jgs._ops import arguments
 from jgs._sharding import mesh
 from jgs._sharding.mesh import Axes
-from jgs._structure import Edges, static
+from jgs._structure import Edges, serializable, static
 from jgs.distributed._exchange import Round
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PartitionedGraph(Partitioned):
@@ -57,7 +58,7 @@ class PartitionedGraph(Partitioned):
     @property
     def halo_rows(self) -> int:
         """The most rows that a shard sends, and receives, in one aggregation; padding included."""
-        return sum(one.rows for one in self._rounds)
+        return sum(rows for _, rows, _ in self._rounds)
 
     @property
     def in_degree(self) -> Array:
