@@ -61,6 +61,7 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
   message.num_edges = Size(sources);
   message.source = Data<int32_t>(sources, Type::kS32, message.num_edges, "source");
   message.destination = Data<int32_t>(buffers.Operand(), Type::kS32, message.num_edges, "destination");
+  message.edge = OptionalData<int32_t>(buffers.Operand(), Type::kS32, message.num_edges, "edge");
   message.counted_already = *Data<int32_t>(buffers.Operand(), Type::kS32, 1, "the edges counted already");
   message.end = sums_at_sources ? Place::kSource : Place::kDestination;
   message.num_instructions = Extent(code, 0);
@@ -89,7 +90,7 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
   CheckInstructions(message, num_scalars + num_vectors, Size(places));
 
   const int64_t edge_bytes = (num_scalars * kMostLanes + num_vectors * message.padded_width) * sizeof(float);
-  message.block = std::clamp<int64_t>((getenv("BB") ? atoi(getenv("BB")) << 10 : kBlockBytes) / std::max<int64_t>(edge_bytes, 1), 2, kMostBlockEdges);
+  message.block = std::clamp<int64_t>(kBlockBytes / std::max<int64_t>(edge_bytes, 1), 2, kMostBlockEdges);
   const int64_t parts = CountWorkers(pool, message.num_edges, message.num_instructions * message.padded_width);
   return RunTasks(pool, parts, parts, message.block * edge_bytes, [message, tables, parts](int64_t part, void* scratch) {
     ChosenKernels().message(message, part, parts, scratch);

@@ -130,9 +130,10 @@ struct Table {
 // The floats in the widest vector of any instruction set, and the edges that an instruction takes at once.
 constexpr int64_t kMostLanes = 16, kMostBlockEdges = 16;
 
-// One pass of a user's message over edges in the caller's order.
+// One pass of a user's message over a list of edges.
 struct Message {
   const int32_t *source, *destination;
+  const int32_t* edge;  // null if positions are in the caller's order
   int64_t num_sources, num_destinations, num_edges;
   int64_t counted_already;  // the first so many edges are left out of the sums
   Place end;                // where the sums are made

@@ -1,15 +1,20 @@
-"""A jaxpr with its nested calls inlined, so that a computation can be followed across them and run in parts."""
+"""A jaxpr with its nested calls inlined, so that it can be followed across them and run in parts."""
 
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jgs._sharding.mesh import vary_alike
+
+# The source line of a step is then the user's, and never one of jgs.
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 # A `Jaxpr` or a `ClosedJaxpr`. Newer JAX releases have one class for both.
 AnyJaxpr = Any
@@ -93,7 +98,9 @@ def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None, *, opens_rules:
             values[variable] = Value(variable.aval, constant=constant)
 
         def read(atom: Any) -> Value:
-            return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else values[atom]
+            return (
+                Value(atom.aval, constant=_without_mesh(atom)) if isinstance(atom, Literal) else values[atom]
+            )
 
         for equation in body.eqns:
             inputs = [read(atom) for atom in equation.invars]
@@ -126,7 +133,7 @@ def ancestors(program: Program, values: Iterable[Value], known: Container[Value]
 
 def bind(step: Step, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
     """Applies the step's primitive, also on another mesh than the one that it was traced on."""
-    if step.name == "pvary":
+    if step.name in ("pvary", "reshard"):
         return operands
     primitive = step.equation.primitive
     params = (
@@ -153,6 +160,12 @@ def evaluate(
     for step in ancestors(program, values, known):
         known.update(zip(step.outputs, run(step, list(map(read, step.inputs))), strict=True))
     return list(map(read, values))
+
+
+def _without_mesh(literal: Any) -> Any:
+    """The value of a literal. JAX's own holds the mesh that it was traced on, and is refused on any other."""
+    value = np.array(literal.val)
+    return value.item() if literal.aval.weak_type and not value.ndim else value
 
 
 def _is_take(equation: JaxprEqn) -> bool:

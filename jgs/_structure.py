@@ -169,7 +169,11 @@ class Edges:
 
     def without_padding(self, per_edge: Array) -> Array:
         """Sets the padding's rows of `[E, ...]` to 0."""
-        return jax.numpy.where(jax.lax.expand_dims(self.exists, range(1, per_edge.ndim)), per_edge, 0)
+        return jax.numpy.where(
+            jax.lax.expand_dims(self.exists, range(1, per_edge.ndim)),
+            per_edge,
+            jax.numpy.zeros((), per_edge.dtype),
+        )
 
     @property
     def T(self) -> Edges:

@@ -1,8 +1,8 @@
 """A user's message as a row kernel, on the work split of `pallas_kernels.rows`.
 
 The message comes as a function of scalars and of vectors of one width. A lane holds each of them in a tile of
-its own, `[lanes, 1, 1]` or `[lanes, 1, width]`, so the three axes of a PaiNN vector are three tiles. The kernel
-adds some of the function's results to its row's sums, and stores the others for the edge.
+its own, `[lanes, 1, 1]` or `[lanes, 1, width]`, so the three axes of a PaiNN vector are three tiles. The
+kernel adds some of the function's results to its row's sums, and stores the others for the edge.
 
 All arrays are `[rows, 1, size]`, and a *part* of one is the elements `start + stride * feature` of a row.
 """

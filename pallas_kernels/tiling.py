@@ -140,8 +140,8 @@ def for_message(
 ) -> tuple[RowTiling, bool]:
     """For a user's message, and whether what it loads at the row can stay in registers.
 
-    It has `sums` tiles to accumulate, and `loads` vectors to load at each place. `whole_width` says that it sums
-    over features, so that a program must hold all of them.
+    It has `sums` tiles to accumulate, and `loads` vectors to load at each place. `whole_width` says that it
+    sums over features, so that a program must hold all of them.
     """
     budget, fixed = _REGISTERS * 4 // max(itemsize, 4), loads["row"] + loads["shared"]
     holds_rows = sums + fixed <= budget // 2

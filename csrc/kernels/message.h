@@ -45,12 +45,13 @@ class Interpreter {
 
  private:
   // Finds the next block of edges.
-  int64_t Fill(Link* block, int64_t& edge, int64_t part, int64_t parts) const {
+  int64_t Fill(Link* block, int64_t& at, int64_t part, int64_t parts) const {
     int64_t count = 0;
-    for (; edge < message_.num_edges && count < message_.block; ++edge) {
-      const Link link{ReadIndex(message_.source, edge), ReadIndex(message_.destination, edge), edge};
+    for (; at < message_.num_edges && count < message_.block; ++at) {
+      const Link link{ReadIndex(message_.source, at), ReadIndex(message_.destination, at), ReadEdge(message_.edge, at)};
+      if (link.edge >= message_.num_edges) continue;
       if (link.source >= message_.num_sources || link.destination >= message_.num_destinations) {
-        if (part == 0) ClearPadding(edge);
+        if (part == 0) ClearPadding(link.edge);
       } else {
         block[count] = link;
         count += PartOf(link.At(message_.end), parts) == part;

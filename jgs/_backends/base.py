@@ -25,6 +25,7 @@ from jgs._backends import along_axis
 from jgs._dtypes import accumulator, is_float
 from jgs._message.batch import Batch
 from jgs._message.message import Message
+from jgs._message.vectors import Abilities
 from jgs._program import Value
 from jgs._reductions import Reduce
 from jgs._sharding.mesh import reshape
@@ -32,6 +33,9 @@ from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Score, W
 
 
 class Backend(abc.ABC):
+    # What the kernels of `propagate` can run, for `fusion_report`. None if there are none.
+    abilities: Abilities | None = None
+
     def unavailable(self, platform: str) -> str | None:
         """Why this cannot run on `platform` ("cpu", "cuda", ...), with the remedy; None if it can."""
         return None

@@ -24,6 +24,10 @@ class Partitioned:
     ) -> Array:
         raise NotImplementedError
 
+    def _propagate(self, run: Any, reduce: Any, operands: Any, num_segments: int | None, backend: str) -> Any:
+        """`run(edges, operands)` is `propagate` on one shard."""
+        raise NotImplementedError
+
 
 @serializable
 @jax.tree_util.register_dataclass

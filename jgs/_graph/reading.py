@@ -214,6 +214,6 @@ def read_segments(
 def refuse_partitioned(edges: Any, name: str) -> None:
     if isinstance(edges, Partitioned):
         raise TypeError(
-            f"{name} is a {edges}, which only gather_segment_reduce, GCNConv, SAGEConv and APPNP take. "
-            "Pass the edges themselves here; they may be split between devices."
+            f"{name} is a {edges}, which only gather_segment_reduce, propagate, GCNConv, SAGEConv and APPNP "
+            "take. Pass the edges themselves here; they may be split between devices."
         )

@@ -34,7 +34,7 @@ class Batch:
     def __init__(
         self, message: Message, arrays: Sequence[Array], sources: Array, destinations: Array, *, widens: bool
     ) -> None:
-        self._program, self._widens, self._size = message.opened, widens, len(destinations)
+        self._program, self._widens, self._size = message.opened, widens, destinations.shape[0]
         self._depends = places_of(self._program, message.inputs.values())
         self._exists, self._masked = destinations >= 0, set[Value]()
         self._known: dict[Value, Any] = {}
@@ -56,7 +56,7 @@ class Batch:
         return place, array.reshape(-1, value.aval.size)
 
     def provide(self, value: Value, array: Array) -> None:
-        """Takes a value that a kernel has computed, with zeros for padding and in any rows after the last edge."""
+        """Takes a value from a kernel, with zeros for padding and in any rows after the last edge."""
         self._stored[value], self._known[value] = ("edge", array), array[: self._size]
         self._masked.add(value)
 
@@ -90,9 +90,12 @@ class Batch:
             longer = {
                 each: self._stored[each][1] for each in step.inputs if each in self._masked and wanted is None
             }
-            rows = max(map(len, longer.values()), default=self._size)
-            terms = [longer.get(each, term) for each, term in zip(step.inputs, terms, strict=True)]
-            terms = [jnp.pad(term, [(0, rows - len(term))] + [(0, 0)] * (term.ndim - 1)) for term in terms]
+            if longer:
+                rows = max(map(len, longer.values()))
+                terms = [longer.get(each, term) for each, term in zip(step.inputs, terms, strict=True)]
+                terms = [
+                    jnp.pad(term, [(0, rows - len(term))] + [(0, 0)] * (term.ndim - 1)) for term in terms
+                ]
             contracted, batch = jax.tree.map(lambda axis: axis + 1, step.params["dimension_numbers"])
             numbers = tuple((0, *axes) for axes in contracted), batch
             return bind(step, terms, dimension_numbers=numbers, preferred_element_type=wide)[0]
@@ -141,7 +144,7 @@ def _is_linear(value: Value) -> bool:
 
 
 def _row_set_by(step: Step) -> list[Value]:
-    """The row and its index, if the step writes one row into a table of zeros. Otherwise the list is empty."""
+    """The row and its index, if the step writes one row into a table of zeros, or else nothing."""
     if step.name not in ("dynamic_update_slice", "scatter-add"):
         return []
     table, shape = step.inputs[0], step.inputs[0].shape

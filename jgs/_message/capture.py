@@ -18,9 +18,9 @@ _LARGEST_TABLE = 1 << 14
 def trace(
     function: Callable[..., Any], rows: Sequence[Any], places: Sequence[Place]
 ) -> tuple[Message, list[Array], Any]:
-    """The message, the arrays that it closes over, which are its last inputs, and the shapes of its outputs."""
+    """The message, the arrays that it closes over, which are its last inputs, and its outputs' shapes."""
     # A new function each time, since JAX would otherwise remember what the old one closed over.
-    closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*rows)
+    closed, shapes = jax.make_jaxpr(lambda *given: function(given), return_shape=True)(*rows)
     shared = {index: constant for index, constant in enumerate(closed.consts) if not _is_table(constant)}
 
     def with_shared(*given: Any) -> list[Any]:
@@ -59,16 +59,16 @@ def weighted_source(
                 dict(zip(step.params["broadcast_dimensions"], step.inputs[0].shape, strict=True)),
             )
             shape = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
-        while (
-            (step := value.made_by("reshape", "squeeze", "pvary")) and not step.params.get("dimensions", ())
-        ) or (step and step.name == "squeeze"):
+        while (step := value.made_by("reshape", "squeeze", "pvary")) and (
+            step.name != "reshape" or not step.params["dimensions"]
+        ):
             value = step.inputs[0]
         own, array = given.get(value, (None, None))
-        return array.reshape(len(array), *shape) if own == place and array is not None else None
+        return array.reshape(array.shape[0], *shape) if own == place and array is not None else None
 
     step = result.made_by("mul")
     for source, edge in (step.inputs, step.inputs[::-1]) if step else [(result, None)]:
-        x, weight = operand(source, "source"), edge and operand(edge, "edge")
+        x, weight = operand(source, "source"), operand(edge, "edge") if edge else None
         if x is None or x.shape[1:] != result.shape or jax.numpy.iscomplexobj(x):
             continue
         if edge is None:

@@ -80,18 +80,20 @@ def _from_inputs(
 def on_rows_in_use(function: Callable[[Any, Any], Any], in_use: Array, rows: Any, shared: Any) -> Any:
     """Maps `function(row, shared)` over rows, of which only those `in_use` reach a gradient.
 
-    The cotangent of another row's result is 0, but that row may hold NaN, or be 0 where the function divides by
-    it, and 0 times NaN is NaN. So it borrows the values of a row that is in use.
+    The cotangent of another row's result is 0, but that row may hold NaN, or be 0 where the function divides
+    by it, and 0 times NaN is NaN. So it borrows the values of a row that is in use.
     """
-    first = lax.argmax(in_use, 0, np.int32)
+    first = lax.argmax(in_use, 0, np.int32) if in_use.size != 0 else None
 
     def borrow(array: Array) -> Array:
+        if first is None:
+            return array
         lent = lax.stop_gradient(lax.dynamic_slice_in_dim(array, first, 1))
         return jnp.where(lax.expand_dims(in_use, range(1, array.ndim)), array, lent)
 
     # Where no row is in use there is none to borrow, and the shared arrays must get no gradient at all.
     shared = jax.tree.map(lambda array: jnp.where(in_use.any(), array, lax.stop_gradient(array)), shared)
-    return jax.vmap(function, (0, None), axis_size=len(in_use))(jax.tree.map(borrow, rows), shared)
+    return jax.vmap(function, (0, None), axis_size=in_use.shape[0])(jax.tree.map(borrow, rows), shared)
 
 
 def _grows(step: Step) -> bool:
@@ -128,7 +130,7 @@ def _split_products(program: Program, places: Sequence[Place]) -> Program:
                 return bind(step, operands)
             side, dtype = parts[0][1], step.outputs[0].aval.dtype
             own_axis, other_axis = (step.params["dimension_numbers"][0][each][0] for each in (side, 1 - side))
-            start, terms = 0, []
+            start, terms = 0, list[Array]()
             for values, _ in parts:
                 part = lax.concatenate(evaluate(program, values, known), own_axis)
                 block = lax.slice_in_dim(

@@ -1,9 +1,9 @@
 """A function of one edge, with the place of each input and output.
 
 An input is read at the edge's source, at its destination or at the edge itself, or is shared by all edges. An
-output is summed at the source, summed at the destination, kept for the edge, or summed over all edges. Reading
-at a place is the transpose of summing at that place. So the tangent of a message is a message, and so is its
-transpose, in which inputs and outputs change roles and keep their places.
+output is summed at the source, summed at the destination, kept for the edge, or summed over all edges.
+Reading at a place is the transpose of summing at that place. So the tangent of a message is a message, and so
+is its transpose, in which inputs and outputs change roles and keep their places.
 """
 
 from __future__ import annotations

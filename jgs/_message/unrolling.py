@@ -1,10 +1,10 @@
 """Rewrites a message as operations on scalars and on vectors of one width, so that all other axes disappear.
 
 Every element of every value gets a *code*, which says from which operation it comes and which of that
-operation's features it is. With vectors of 128, `v` of shape `[3, 128]` is three loads, and `u[:, None] * v` is
-three products of a scalar and a vector. A step that only moves elements, such as a split or a transposition,
-moves the codes and costs nothing. A step whose elements do not line up as whole vectors is left to XLA, and its
-result is loaded like an input.
+operation's features it is. With vectors of 128, `v` of shape `[3, 128]` is three loads, and `u[:, None] * v`
+is three products of a scalar and a vector. A step that only moves elements, such as a split or a
+transposition, moves the codes and costs nothing. A step whose elements do not line up as whole vectors is
+left to XLA, and its result is loaded like an input.
 """
 
 import functools
@@ -257,7 +257,7 @@ def _pad(codes: Codes, filler: Codes, *, padding_config: Sequence[tuple[int, int
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 # These steps only move elements.
 _MOVES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("copy", "stop_gradient", "pvary", "name"), lambda codes, **_: codes),
+    **dict.fromkeys(("copy", "stop_gradient", "pvary", "reshard", "name"), lambda codes, **_: codes),
     "reshape": lambda codes, new_sizes, dimensions, **_: (
         codes.transpose(dimensions) if dimensions else codes
     ).reshape(new_sizes),

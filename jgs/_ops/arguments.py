@@ -124,6 +124,16 @@ def check_weight(weight: Array, x_shape: tuple[int, ...], num_edges: int) -> Non
         )
 
 
+def weighted_axes_first(x: Array, weight: Array) -> list[int] | None:
+    """The order of axes in which a weight such as `[E, 1, F]` for `[N, 3, F]` need not be expanded.
+
+    None if they have that order already.
+    """
+    repeats = [axis >= weight.ndim or (axis > 0 and weight.shape[axis] == 1) for axis in range(x.ndim)]
+    longer = [repeats[axis] for axis in range(1, x.ndim) if x.shape[axis] != 1]
+    return None if longer == sorted(longer) else sorted(range(x.ndim), key=repeats.__getitem__)
+
+
 def split_heads(x: Array, weight: Array | None) -> tuple[Array, Array | None]:
     """`x` as `[N, H, D]` and `weight` as `[E, H]`, where H covers the axes on which the weight varies."""
     rank = (

@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jgs import _backends
 from jgs._graph import EdgeIndex, Partitioned, read_edges
 from jgs._ops import arguments
+from jgs._primitives import tables
 from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce
 from jgs._sharding import layouts
@@ -124,6 +125,19 @@ def reduce_messages(
     dtype: np.dtype,
     backend: str,
 ) -> Array:
+    if weight is not None and (order := arguments.weighted_axes_first(x, weight)):
+        if tables.is_tall(edges.num_sources, edges):
+            edges, x = tables.touched_rows(Differentiable(backend), edges, x)
+        weight = lax.expand_dims(weight, range(weight.ndim, x.ndim))
+        options: dict[str, Any] = {
+            "reduce": reduce,
+            "empty_value": empty_value,
+            "dtype": dtype,
+            "backend": backend,
+        }
+        return reduce_messages(edges, x.transpose(order), weight.transpose(order), **options).transpose(
+            np.argsort(order)
+        )
     edges, x = arguments.only_touched(edges, x, dtype, backend)
     types = arguments.Widening(dtype)
     [out] = Differentiable(backend).aggregate(

@@ -4,6 +4,7 @@ So every order of derivative comes from these two rules. Each computes the messa
 for each edge.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,21 +14,23 @@ from jax import Array, lax
 from jax.interpreters import partial_eval
 
 from jgs._backends.base import Backend
-from jgs._message.message import Message
+from jgs._message.message import ENDS, Message, Place
 from jgs._primitives import folding
-from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear
+from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, map_members
+from jgs._primitives.sparse import Differentiable
 from jgs._structure import Edges
 
 
-def propagate(edges: Edges, message: Message, arrays: Sequence[Array], *, backend: str) -> list[Array]:
-    """See `Backend.propagate`. Only this device's edges count."""
-    return _some(edges, message, arrays, [True] * len(message.outputs), backend)
-
-
-def _some(
-    edges: Edges, message: Message, arrays: Sequence[Array], wanted: Sequence[bool], backend: str
+def propagate(
+    edges: Edges,
+    message: Message,
+    arrays: Sequence[Array],
+    wanted: Sequence[bool] | None = None,
+    *,
+    backend: str,
 ) -> list[Any]:
-    """The `wanted` results, with None for the others."""
+    """See `Backend.propagate`. Only this device's edges count, and an output that is not `wanted` is None."""
+    wanted = [True] * len(message.outputs) if wanted is None else wanted
     part, used = message.only(wanted)
     operands = _Operands(edges, list(itertools.compress(arrays, used)))
     results = iter(_propagate.bind(operands, message=part, backend=backend) if any(wanted) else ())
@@ -68,7 +71,9 @@ class _Propagate(TreePrimitive[_Operands]):
         # An output whose tangent reads no input's tangent is constant.
         moves = tangent.depends_on(range(len(arrays), len(arrays) + len(moving)))
         both = [*arrays, *(tangents.arrays[index] for index in moving)]
-        return self.bind(operands, **params), _some(edges, tangent, both, moves, params["backend"])
+        return self.bind(operands, **params), propagate(
+            edges, tangent, both, moves, backend=params["backend"]
+        )
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
         message, used = params["message"].only([cotangent is not None for cotangent in cotangents])
@@ -101,30 +106,38 @@ class _Propagate(TreePrimitive[_Operands]):
                 each if place == "shared" else each.swapaxes(0, 1)
                 for each, place in zip(results, outputs, strict=True)
             ]
-        if "shared" not in outputs and batched.arrays == [place != "shared" for place in inputs]:
-            union, _ = folding.fold_edges(operands.edges, batched.edges, size)
-            arrays = [
-                folding.fold(array, True, size, 0) if has else array
-                for array, has in zip(operands.arrays, batched.arrays, strict=True)
-            ]
-            results = self.bind(_Operands(union, arrays), **params)
-            return [
-                each.reshape(size, *shape)
-                for each, (shape, _) in zip(results, self.shapes(operands, **params), strict=True)
-            ]
-        # The union of the graphs would need a copy of some operand for each, so they take turns.
-        leaves, tree = jax.tree.flatten(operands)
-        own = {index: leaves[index] for index, has in enumerate(jax.tree.leaves(batched)) if has}
-        return lax.map(
-            lambda one: self.bind(
-                tree.unflatten([one.get(index, leaf) for index, leaf in enumerate(leaves)]), **params
-            ),
-            own,
+        problem, has_batch = (_by_place(each, inputs) for each in (operands, batched))
+        is_mixed = any(folding.any_batched(side) and not folding.all_batched(side) for side in has_batch[1:3])
+        if (
+            "shared" in outputs
+            or is_mixed
+            or any(itertools.compress(batched.arrays, (place == "shared" for place in inputs)))
+        ):
+            # The union of the graphs has one set of shared arrays, and would copy a table. So they take
+            # turns.
+            return map_members(functools.partial(self.bind, **params), operands, batched, lax.map)
+        on_ends = "source" in outputs, "destination" in outputs
+        merged, _ = folding.merge(
+            Differentiable(params["backend"]), problem, has_batch, size, results=on_ends
         )
+        arrays = (
+            dict(enumerate(operands.arrays)) | merged.on_sources | merged.on_destinations | merged.on_edges
+        )
+        results = self.bind(_Operands(merged.edges, list(arrays.values())), **params)
+        shapes = self.shapes(operands, **params)
+        return [each.reshape(size, *shape) for each, (shape, _) in zip(results, shapes, strict=True)]
 
 
-def _drop_unused(used_outputs: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _by_place(operands: _Operands, places: Sequence[Place]) -> folding.Problem:
+    """Each place gets a dictionary of its operands, by their indices."""
+    pairs = list(enumerate(zip(operands.arrays, places, strict=True)))
+    groups = ({index: array for index, (array, own) in pairs if own == place} for place in (*ENDS, "edge"))
+    return folding.Problem(operands.edges, *groups)
+
+
+def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """JAX calls this when some results are not needed, as the values are not for a gradient."""
+    equation = rest[-1]  # JAX 0.12 passes one more argument before it.
     if not any(used_outputs):
         return [False] * len(equation.invars), None
     message, used = equation.params["message"].only(used_outputs)

@@ -30,9 +30,9 @@ from jgs.distributed._exchange import Round
 class PartitionedGraph(Partitioned):
     """A graph whose nodes are split between devices. Made by `partition`. Pass it to `jit` as an argument.
 
-    It goes where a `Graph` does in `gather_segment_reduce`, `GCNConv`, `SAGEConv` and `APPNP`. These take
-    arrays in *shard order*: each shard's rows in turn, padded to one length. They also take the caller's
-    order, but then every device holds the whole array.
+    It goes where a `Graph` does in `gather_segment_reduce`, `propagate`, `GCNConv`, `SAGEConv` and `APPNP`.
+    These take arrays in *shard order*: each shard's rows in turn, padded to one length. They also take the
+    caller's order, but then every device holds the whole array.
     """
 
     node_ids: Array  # the caller's node for each row in shard order; -1 for padding
@@ -106,22 +106,62 @@ class PartitionedGraph(Partitioned):
 
     def _in_shard_order(self, function: Callable[..., Array], x: Array, weight: Array | None) -> Array:
         """Calls `function(x, weight)` in shard order. The result is in the order that `x` came in."""
-        # Inside `shard_map`, arrays have one shard's length, which could equal the caller's by chance.
-        whole = not any(map(mesh.is_mapped, self._axes))
-
-        def is_callers(array: Array, name: str, ids: Array, count: int, kind: str) -> bool:
-            if len(array) != len(ids) and not (whole and len(array) == count):
-                raise ValueError(
-                    f"{name} has {len(array)} rows, but edge_index is a {self}. Pass the {len(ids)} rows "
-                    f"that graph.shard_{kind}s gives{f', or all {count}' * whole}."
-                )
-            return len(array) != len(ids)
-
-        if weight is not None and is_callers(weight, "edge_weight", self.edge_ids, self._given_edges, "edge"):
+        if weight is not None and self._is_callers(weight, "edge_weight", "edge"):
             weight = self.shard_edges(weight)
-        if is_callers(x, "x", self.node_ids, self.num_nodes, "node"):
+        if self._is_callers(x, "x", "node"):
             return self.unshard_nodes(function(self.shard_nodes(x), weight))
         return function(x, weight)
+
+    def _is_callers(self, array: Array, name: str, kind: str) -> bool:
+        """Whether an array of nodes or of edges is in the caller's order, and not in shard order."""
+        rows, count = (
+            (self.num_rows, self.num_nodes) if kind == "node" else (self.num_edges, self._given_edges)
+        )
+        # Inside `shard_map`, arrays have one shard's length, which could equal the caller's by chance.
+        whole = not any(map(mesh.is_mapped, self._axes))
+        if len(array) != rows and not (whole and len(array) == count):
+            raise ValueError(
+                f"{name} has {len(array)} rows, but edge_index is a {self}. Pass the {rows} rows "
+                f"that graph.shard_{kind}s gives{f', or all {count}' * whole}."
+            )
+        return len(array) != rows
+
+    def _propagate(
+        self, run: Callable[..., Any], reduce: Any, operands: Any, num_segments: int | None, backend: str
+    ) -> Any:
+        """The results are in the caller's order if any operand is, and otherwise in shard order."""
+        if num_segments is not None and as_count(num_segments, "num_segments") not in (
+            self.num_nodes,
+            self.num_rows,
+        ):
+            raise ValueError(f"num_segments is {num_segments}, but edge_index is a {self}. Leave it out.")
+        unshards = False
+
+        def in_shard_order(place: str, path: Any, array: Array) -> Array:
+            nonlocal unshards
+            kind = "edge" if place == "edge" else "node"
+            if not self._is_callers(array, place + jax.tree_util.keystr(path), kind):
+                return array
+            unshards = True
+            return self.shard_edges(array) if kind == "edge" else self.shard_nodes(array)
+
+        def on_shard(local: Edges, sent: Edges | None, source: Any, *others: Any) -> Any:
+            source = jax.tree.map(lambda x: _with_halo(self, sent, x, x.dtype, backend), source)
+            return run(local, (source, *others))
+
+        def in_callers_order(name: str, results: Any) -> Any:
+            return jax.tree.map(self.unshard_edges if name == "none" else self.unshard_nodes, results)
+
+        pairs = zip(("source", "destination", "edge"), operands, strict=True)
+        own = [
+            jax.tree.map_with_path(functools.partial(in_shard_order, place), operand)
+            for place, operand in pairs
+        ]
+        given = self._local, self._sent, *own
+        out = _map(
+            on_shard, given, jax.tree.map(lambda _: jax.P(self._axes), given), jax.P(self._axes), self._axes
+        )
+        return jax.tree.map(in_callers_order, reduce, out) if unshards else out
 
     def _gather_segment_reduce(
         self, x: Any, reduce: str, weight: Any, num_segments: int | None, empty_value: float, backend: str
@@ -181,16 +221,8 @@ def _aggregate(
         weight = None if weight is None else weight.astype(x.dtype)
 
     def on_shard(local: Edges, sent: Edges | None, x: Array, weight: Array | None) -> Array:
-        rows = [x]
-        if sent is not None:
-            # This gather's gradient adds up, in a fixed order, what comes back from several shards.
-            outgoing, start = gather(x, Graph(sent), backend=backend), 0
-            for distance, length, shards in graph._rounds:
-                pairs = tuple((shard, (shard + distance) % graph.num_shards) for shard in shards)
-                rows.append(_send(outgoing[start : start + length], axes, pairs, x_type))
-                start += length
         return gather_segment_reduce(
-            jnp.concatenate(rows),
+            _with_halo(graph, sent, x, x_type, backend),
             Graph(local),
             reduce,
             edge_weight=weight,
@@ -208,6 +240,24 @@ def _aggregate(
     specs = (*jax.tree.map(lambda _: jax.P(axes), edges), rows_spec, weight_spec)
     out = _map(on_shard, (*edges, x, weight), specs, rows_spec, axes)
     return out if result_type is None else out.astype(result_type)
+
+
+def _with_halo(
+    graph: PartitionedGraph, sent: Edges | None, x: Array, sent_type: np.dtype, backend: str
+) -> Array:
+    """A shard's own rows of `x`, and then those that it receives."""
+    rows = [x]
+    if sent is not None:
+        # This gather's gradient adds up, in a fixed order, what comes back from several shards.
+        outgoing, start = (
+            gather(x, Graph(sent), backend=backend) if is_float(x.dtype) else x[sent.destinations],
+            0,
+        )
+        for distance, length, shards in graph._rounds:
+            pairs = tuple((shard, (shard + distance) % graph.num_shards) for shard in shards)
+            rows.append(_send(outgoing[start : start + length], graph._axes, pairs, sent_type))
+            start += length
+    return jnp.concatenate(rows)
 
 
 def _send(rows: Array, axes: Axes, pairs: Sequence[tuple[int, int]], sent_type: np.dtype) -> Array:

@@ -53,7 +53,8 @@ def source_of(kernel: Kernel, name: str, arrays: Sequence[jax.ShapeDtypeStruct])
         jaxpr = jax.make_jaxpr(trace)(*(jax.ShapeDtypeStruct((2,), array.dtype) for array in arrays))
     printer, pointers = Printer(), [f"array{place}" for place in range(len(arrays))]
     printer.say(
-        "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n@triton.jit"
+        "import triton\nimport triton.language as tl\n"
+        "from triton.language.extra import libdevice\n\n\n@triton.jit"
     )
     with printer.block(f"def {name}({', '.join(pointers)}):"):
         for pointer, array in zip(pointers, arrays, strict=True):

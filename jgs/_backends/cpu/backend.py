@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends.base import Backend
-from jgs._backends.cpu import attention, library, order, propagate
+from jgs._backends.cpu import attention, instructions, library, order, propagate
 from jgs._backends.cpu.calls import call, cast, pad_last, row_operands
 from jgs._dtypes import accumulator
 from jgs._reductions import Reduce
@@ -27,6 +27,8 @@ _FUSED_MATRIX_MOST_BYTES = 256 << 10
 
 
 class Cpu(Backend):
+    abilities = instructions.ABILITIES
+
     def unavailable(self, platform: str) -> str | None:
         if platform != "cpu":
             return f"The C++ kernels run on CPU only, not on {platform}. Use backend='auto'."

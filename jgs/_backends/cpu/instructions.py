@@ -1,11 +1,12 @@
 """Turns one pass of a message into instructions for the C++ interpreter, and calls that.
 
-An instruction is five integers: its opcode, the register of its result, and three operands. Those of a load, a
-store and an accumulation are an array, a start and a stride. A boolean is the float 0 or 1.
+An instruction is five integers: its opcode, the register of its result, and three operands. Those of a load,
+a store and an accumulation are an array, a start and a stride. A boolean is the float 0 or 1.
 """
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,20 +61,20 @@ def run_pass(
     operations: Operations,
     own: Pass,
     batch: Batch,
-    ends: tuple[Array, Array],
+    ends: tuple[Any, Array, Array | None],
     counts: tuple[int, int],
     counted_already: Array,
     totals: Sequence[Array],
 ) -> tuple[list[Array], list[Array]]:
     """Adds to the float32 `totals`, and returns them and what is stored for each edge.
 
-    The first `counted_already` edges are left out of the sums.
+    `ends` are as from `Edges.walk`. The first `counted_already` edges are left out of the sums.
     """
     inputs = [batch.in_memory(value) for value in own.inputs(operations)]
     code, sizes = _assemble(operations, own)
     arrays = [array if is_half(array.dtype) else array.astype(np.float32) for _, array in inputs]
     flat = [total.reshape(len(total), -1) for total in totals]
-    stored = [ShapeDtypeStruct((len(ends[0]), value.aval.size), np.float32) for value in own.stores]
+    stored = [ShapeDtypeStruct((len(ends[1]), value.aval.size), np.float32) for value in own.stores]
     results = call(
         "propagate",
         [*(ShapeDtypeStruct(total.shape, total.dtype) for total in flat), *stored],
@@ -100,7 +101,7 @@ def run_pass(
 
 
 def _assemble(operations: Operations, own: Pass) -> tuple[np.ndarray, dict[str, int]]:
-    """A register is used again once its last reader has run, and an output is written as soon as it is there."""
+    """A register is used again once its last reader has run. An output is written as soon as it exists."""
     steps = _fuse_products(operations, own)
     inputs = own.inputs(operations)
     writes = collections.defaultdict(list)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jgs._backends.base import Backend
 from jgs._backends.gpu import arrays, atomic, schedule
 from jgs._backends.gpu.operands import View, with_sorted_weights
-from jgs._backends.gpu.propagate import run_kernels
+from jgs._backends.gpu.propagate import ABILITIES, run_kernels
 from jgs._backends.xla import Xla
 from jgs._dtypes import accumulator
 from jgs._message.batch import Batch
@@ -37,6 +37,8 @@ _MOST_WEIGHT_BYTES = 32 << 20
 
 
 class Gpu(Backend):
+    abilities = ABILITIES
+
     @property
     @abc.abstractmethod
     def route(self) -> Route:
@@ -131,7 +133,8 @@ class Gpu(Backend):
         results = self._collect(
             edges, message, batch, run_kernels(self.route, self.csr, edges, message, batch)
         )
-        # XLA would otherwise put off the products of stored values, and keep those of every layer until the end.
+        # XLA would otherwise put off the products of stored values, and keep those of every layer until the
+        # end.
         return lax.optimization_barrier(results)
 
     def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:

@@ -56,8 +56,8 @@ ABILITIES = Abilities(
     most_sums=96,  # Each stays in registers, of which a thread has 255.
     most_operations=4000,  # A longer kernel takes more than about ten seconds to compile.
 )
-# XLA splits a product's sum over the edges into equal parts. It first copies an operand whose rows do not divide
-# evenly, so a stored value that goes into such a product gets rows of zeros up to a multiple of this.
+# XLA splits a product's sum over the edges into equal parts. It first copies an operand whose rows do not
+# divide evenly, so a stored value that goes into such a product gets rows of zeros up to a multiple of this.
 _ROW_MULTIPLE = 4096
 
 
@@ -173,7 +173,7 @@ def _apply(
         return operands[0].astype(operation.detail).astype(dtype)
     if name == "convert_element_type":
         return operands[0].astype(dtype)
-    operands = jnp.broadcast_arrays(*operands)
+    operands = list(jnp.broadcast_arrays(*operands))
     if name in ("max", "min"):
         return route.extreme(*operands, name)  # type: ignore[call-arg, arg-type]
     return getattr(lax, f"bitwise_{name}" if name in ("and", "or") else name)(*operands)

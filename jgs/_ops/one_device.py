@@ -1,0 +1,205 @@
+"""`propagate` on the edges of one device: traces the message, and chooses how to reduce each output."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgs._dtypes import accumulator, is_float
+from jgs._graph import Graph
+from jgs._message import capture
+from jgs._message.hoisting import hoist, on_rows_in_use
+from jgs._message.message import Message, Place
+from jgs._ops import arguments
+from jgs._ops.message_passing import gather_segment_reduce
+from jgs._ops.segments import gather, segment_reduce
+from jgs._primitives.propagate import propagate, row_types
+from jgs._reductions import finish
+from jgs._sharding import combine, mesh
+from jgs._structure import Edges, exceeds
+
+# `fusion_report` knows the steps of a call by this name.
+SCOPE = "jgs_propagate"
+# The places of `source`, `destination` and `edge`.
+PLACES: tuple[Place, ...] = ("source", "destination", "edge")
+
+
+def on_one_device(
+    function: Callable[..., Any],
+    reduce: Any,
+    edges: Edges,
+    operands: Any,
+    *,
+    fuses: bool = True,
+    **options: Any,
+) -> Any:
+    """`options` are `empty_value` and `backend`."""
+    leaves, tree = jax.tree.flatten(operands)
+    places = [
+        place for place, operand in zip(PLACES, operands, strict=True) for _ in jax.tree.leaves(operand)
+    ]
+    graph = Graph(edges)
+
+    def of_rows(rows: Sequence[Array], shared: Any = None) -> Any:
+        return jax.tree.map(jnp.asarray, function(*jax.tree.unflatten(tree, rows)))
+
+    with jax.named_scope(SCOPE):
+        if not fuses or _creates_parameters():
+            outputs = _by_vmap(of_rows, graph, leaves, places, None, options["backend"])
+        else:
+            leaves = mesh.vary_alike([edges.destinations, *leaves])[1:]
+            message, shared, outputs = capture.trace(of_rows, row_types(leaves, places), places)
+            results = jax.tree.structure(outputs)
+            if not message.jaxpr.effects:
+                return jax.tree.unflatten(
+                    results, _fused(message, graph, leaves + shared, _names(reduce, outputs), options)
+                )
+            whole = functools.partial(jax.core.eval_jaxpr, message.jaxpr.jaxpr, message.jaxpr.consts)
+            found = _by_vmap(
+                lambda rows, own: whole(*rows, *own), graph, leaves, places, shared, options["backend"]
+            )
+            outputs = jax.tree.unflatten(results, found)
+        pairs = zip(jax.tree.leaves(outputs), _names(reduce, outputs), strict=True)
+        return jax.tree.unflatten(
+            jax.tree.structure(outputs), [_reduce(*pair, graph, options) for pair in pairs]
+        )
+
+
+def _creates_parameters() -> bool:
+    """Whether Linen or Haiku is initialising a model. A parameter made while tracing a message would leak."""
+    linen, haiku = sys.modules.get("flax.linen.module"), sys.modules.get("haiku")
+    module = linen and linen._context.module_stack[-1]
+    if module is not None and module.scope is not None and module.is_mutable_collection("params"):
+        return True
+    try:
+        return bool(haiku and haiku.running_init())
+    except ValueError:  # This is outside `haiku.transform`.
+        return False
+
+
+def _names(reduce: Any, outputs: Any) -> list[str]:
+    """The reduction of each output."""
+    try:
+        names = jax.tree.leaves(jax.tree.broadcast(reduce, outputs))
+    except ValueError:
+        raise ValueError(
+            f"reduce is {reduce!r}, but message returns {jax.tree.structure(outputs)}. Pass one name, or a "
+            "pytree of names with the same containers."
+        ) from None
+    for (path, output), name in zip(jax.tree.leaves_with_path(outputs), names, strict=True):
+        if name != "none" and not (name in ("sum", "mean") and jnp.iscomplexobj(output)):
+            arguments.common_type(**{f"the message's result{jax.tree_util.keystr(path)}": output})
+    return names
+
+
+def _by_vmap(
+    function: Callable[[Any, Any], Any],
+    graph: Graph,
+    leaves: Sequence[Array],
+    places: Sequence[Place],
+    shared: Any,
+    backend: str,
+) -> Any:
+    """The messages of all edges, with nothing fused."""
+
+    def at_edges(array: Array, place: Place) -> Array:
+        own = graph.T if place == "source" else graph
+        if place == "edge":
+            return array
+        if is_float(array.dtype):
+            return gather(array, own, backend=backend)
+        sharding = jax.typeof(own.receivers).sharding if mesh.is_split(own.receivers) else None
+        return array.at[own.receivers].get(mode="clip", out_sharding=sharding)
+
+    return on_rows_in_use(function, graph.receivers >= 0, list(map(at_edges, leaves, places)), shared)
+
+
+def _reduce(per_edge: Array, name: str, graph: Graph, options: dict[str, Any]) -> Array:
+    if name == "none":
+        return graph._edges.without_padding(per_edge)
+    if jnp.iscomplexobj(per_edge):
+        return lax.complex(*(_reduce(part, name, graph, options) for part in (per_edge.real, per_edge.imag)))
+    return segment_reduce(per_edge, graph, reduce=name, **options)
+
+
+def _fused(
+    message: Message, graph: Graph, arrays: list[Array], names: list[str], options: dict[str, Any]
+) -> list[Array]:
+    edges = graph._edges
+    ends: dict[Place, Edges] = {"source": edges.T, "destination": edges}
+    degrees = {
+        end: own.in_degree
+        for end, own in ends.items()
+        if own.num_destinations != 0 and not exceeds(own.num_destinations, edges.num_edges)
+    }
+    message, arrays = hoist(message, arrays, degrees)
+    results = {}
+    for index, name in enumerate(names):
+        if name != "none" and (factors := capture.weighted_source(message, index, arrays)):
+            results[index] = gather_segment_reduce(factors[0], graph, name, edge_weight=factors[1], **options)
+    rest = [index not in results for index in range(len(names))]
+    message, used = message.only(rest)
+    others = iter(
+        _through_primitive(
+            message, graph, [*itertools.compress(arrays, used)], [*itertools.compress(names, rest)], options
+        )
+    )
+    return [next(others) if is_other else results[index] for index, is_other in enumerate(rest)]
+
+
+def _through_primitive(
+    message: Message, graph: Graph, arrays: list[Array], names: list[str], options: dict[str, Any]
+) -> list[Array]:
+    """The primitive only sums. A max or a min is found among stored messages.
+
+    Its derivative compares each message with the result, and two kernels that each computed the message could
+    round it differently.
+    """
+    edges, inputs, outputs = graph._edges, message.program.inputs, message.program.outputs
+    places: list[Place] = ["destination" if name in ("sum", "mean") else "edge" for name in names]
+    types = [
+        arguments.floating(value.aval.dtype)
+        if name == "mean" and not jnp.iscomplexobj(value.aval)
+        else value.aval.dtype
+        for value, name in zip(outputs, names, strict=True)
+    ]
+    # A sum that is still to be divided, or to be added to those of other devices, must not be rounded yet.
+    unrounded = [
+        accumulator(dtype) if name == "mean" or (name == "sum" and edges.split_over) else dtype
+        for dtype, name in zip(types, names, strict=True)
+    ]
+    # The primitive takes an empty operand or result to mean that there is nothing to compute.
+    has_size = [value.aval.size != 0 for value in inputs]
+    wanted = [value.aval.size != 0 for value in outputs]
+
+    def function(*rows: Array) -> list[Array]:
+        given = iter(rows)
+        every = [
+            next(given) if has else jnp.zeros(value.shape, value.aval.dtype)
+            for has, value in zip(has_size, inputs, strict=True)
+        ]
+        return list(map(jnp.asarray, message(*every), unrounded))
+
+    arrays = mesh.vary_alike([edges.destinations, *itertools.compress(arrays, has_size)])[1:]
+    read_at = [*itertools.compress(message.inputs.values(), has_size)]
+    whole = Message.trace(function, row_types(arrays, read_at), read_at, places)
+    found = propagate(combine.local(edges), whole, arrays, wanted, backend=options["backend"])
+
+    def finished(result: Array | None, like: tuple[Any, Any], name: str, dtype: Any) -> Array:
+        result = jnp.zeros(*like) if result is None else result
+        if name in ("max", "min"):
+            return _reduce(result, name, graph, options)
+        if name != "none":
+            result = lax.psum(result, edges.split_over)
+        if name == "mean":
+            degree = lax.expand_dims(graph.in_degree, range(1, result.ndim))
+            result = finish("mean", result, degree, 0)
+            result = jnp.where(degree < 0, jnp.nan, result) if edges.promised else result
+        return result.astype(dtype)
+
+    return list(map(finished, found, whole.result_shapes(edges), names, types))

@@ -1,0 +1,122 @@
+"""What `propagate` means, in plain JAX on the edges that exist, and a generator of random messages."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def plain(message, graph, reduce="sum", *, source=None, destination=None, edge=None, empty_value=0):
+    """`graph` is a `reference.EdgeList`."""
+    kept, count = np.flatnonzero(graph.exists), graph.num_destinations
+    senders, receivers = graph.senders[kept], graph.receivers[kept]
+    degree = np.bincount(receivers, minlength=count)
+
+    def finish(name, values):
+        if name == "none":
+            return jnp.zeros((len(graph.senders), *values.shape[1:]), values.dtype).at[kept].set(values)
+        own = degree.reshape(-1, *[1] * (values.ndim - 1))
+        total = getattr(jax.ops, f"segment_{name.replace('mean', 'sum')}")(values, receivers, count)
+        return (
+            total / np.maximum(own, 1)
+            if name == "mean"
+            else jnp.where(own == 0, empty_value * (name != "sum"), total)
+        )
+
+    rows = [
+        jax.tree.map(lambda x, ids=ids: jnp.asarray(x)[ids], each)
+        for ids, each in ((senders, source), (receivers, destination), (kept, edge))
+    ]
+    outputs = jax.vmap(message, axis_size=len(kept))(*rows)
+    return jax.tree.map(
+        lambda name, own: jax.tree.map(lambda values: finish(name, values), own), reduce, outputs
+    )
+
+
+def draw(graph, rng, **shapes):
+    """float64 operands from dictionaries of row shapes. Those of padding edges are NaN."""
+    counts = {"source": graph.num_sources, "destination": graph.num_destinations, "edge": len(graph.senders)}
+    found = {
+        place: {
+            name: rng.normal(size=(*([counts[place]] if place in counts else []), *shape))
+            for name, shape in own.items()
+        }
+        for place, own in shapes.items()
+    }
+    for array in found.get("edge", {}).values():
+        array[~graph.exists] = np.nan
+    return found
+
+
+_UNARY = [
+    jnp.tanh,
+    jax.nn.silu,
+    jax.nn.sigmoid,
+    jax.nn.softplus,
+    jnp.sin,
+    jnp.square,
+    jnp.negative,
+    jax.nn.relu,
+    jax.nn.gelu,
+]
+_UNARY += [
+    lambda x: jnp.exp(-x * x),
+    lambda x: jnp.log(1 + x * x),
+    lambda x: jnp.where(x > 0.3, x, 0.1 * x),
+    jax.nn.elu,
+]
+_BINARY = [jnp.add, jnp.multiply, jnp.subtract, jnp.maximum, lambda x, y: x / (2 + y * y)]
+
+
+def random_message(seed):
+    """The operands' shapes, `message(shared, source, destination, edge)`, and each output's reduction."""
+    rng = np.random.default_rng(seed)
+    width = int(rng.choice([8, 12, 16, 20]))
+    shapes = {
+        "source": {"h": (2 * width,), "v": (3, width), "q": (width, 3)},
+        "destination": {"k": (width,), "p": (3,)},
+        "edge": {"r": (5,), "u": (3,), "w": (1, width), "c": ()},
+        "shared": {"narrow": (5, width), "wide": (3 * width, width), "bias": (width,), "gain": ()},
+    }
+    table = rng.normal(size=(3, 3, 3)) * (rng.random((3, 3, 3)) < 0.3)
+
+    def message(shared, source, destination, edge):
+        own = np.random.default_rng(seed)
+
+        def pick(values):
+            return values[max(own.integers(len(values), size=2))]
+
+        scalars, triples = [edge["c"], shared["gain"], edge["r"][1]], [edge["u"], destination["p"]]
+        vectors = [destination["k"], shared["bias"], edge["w"][0], *jnp.split(source["h"], 2)]
+        matrices = [source["q"].T, source["v"]]
+        steps = [
+            (vectors, lambda: pick(_UNARY[::-1] + _UNARY)(pick(vectors))),
+            (vectors, lambda: pick(_BINARY[::-1] + _BINARY)(pick(vectors), pick(vectors + scalars))),
+            (vectors, lambda: pick(vectors) * (edge["r"] @ shared["narrow"])),
+            (
+                vectors,
+                lambda: (
+                    jnp.concatenate([pick(vectors), destination["k"], source["v"][1]]) @ shared["wide"] / 7
+                ),
+            ),
+            (vectors, lambda: jax.nn.standardize(pick(vectors) + source["v"][0])),
+            (vectors, lambda: pick(triples) @ pick(matrices)),
+            (vectors, lambda: jnp.sqrt(1 + (pick(matrices) ** 2).sum(0))),
+            (vectors, lambda: jnp.roll(pick(vectors), 3)),
+            (scalars, lambda: jnp.tanh(pick(vectors) @ pick(vectors))),
+            (scalars, lambda: jnp.linalg.norm(pick(triples) + edge["u"] ** 2)),
+            (triples, lambda: jnp.cross(pick(triples), edge["u"] / jnp.linalg.norm(edge["u"]))),
+            (triples, lambda: pick(matrices) @ pick(vectors) / 4),
+            (matrices, lambda: pick(triples)[:, None] * pick(vectors) + pick(matrices) * edge["w"]),
+            (
+                matrices,
+                lambda: jnp.einsum(
+                    "if,j,ijk->kf", pick(matrices), pick(triples), table.astype(edge["u"].dtype)
+                ),
+            ),
+            (matrices, lambda: jnp.stack([pick(vectors), pick(vectors), pick(matrices)[2]])),
+        ]
+        for index in own.integers(len(steps), size=12):
+            steps[index][0].append(steps[index][1]())
+        return vectors[-1] * scalars[-1], matrices[-1].T, jnp.concatenate([triples[-1], vectors[-2]])
+
+    return shapes, message, tuple(rng.choice(["sum", "sum", "sum", "mean", "none"], 3).tolist())
