@@ -117,7 +117,12 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t workers, int64_t tasks, int6
   workers = std::min(workers, tasks);
   auto job = std::make_shared<Job>(workers, tasks, scratch_bytes, std::move(run));
   ffi::Future completion = job->Completion();
-  for (int64_t worker = 1; worker < workers; ++worker) pool.Schedule([job, worker] { job->Work(worker); });
+  try {
+    for (int64_t worker = 1; worker < workers; ++worker) pool.Schedule([job, worker] { job->Work(worker); });
+  } catch (...) {
+    // Reporting an error would let XLA free the buffers under the workers that did start. They and this
+    // thread take over the tasks of the others, so the job still completes.
+  }
   job->Work(0);
   job->Linger();
   return completion;
