@@ -27,6 +27,8 @@ TARGETS = (
     "jgs_cpu_row_bounds",
 )
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+# Up to this release, jaxlib accepts the FFI version of every earlier one that jgs supports.
+_NEWEST_KNOWN_JAXLIB = (0, 12, 2)
 
 _REINSTALL = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in a checkout of jgs"
 _lock = threading.Lock()
@@ -61,15 +63,31 @@ def _load_once() -> ctypes.CDLL | str:
     with _lock:
         if _outcome is None:
             try:
-                library = _open(_find())
+                _outcome = _register(_open(_find()))
             except _Unusable as reason:
                 _outcome = str(reason)
-            else:
-                for target in TARGETS:
-                    handler = jax.ffi.pycapsule(getattr(library, target))
-                    jax.ffi.register_ffi_target(target, handler, platform="cpu")
-                _outcome = library
         return _outcome
+
+
+def _register(library: ctypes.CDLL) -> ctypes.CDLL:
+    """XLA accepts an FFI version for at least 12 months, and its headers do not say which are left.
+
+    So an unknown jaxlib has to be asked. JAX holds back what is registered before its CPU back end starts,
+    and a refusal would then stop that back end. Once it runs, a refusal is an exception here.
+    """
+    built, installed = _text(library, "jgs_jaxlib_version"), jaxlib.version.__version__
+    try:
+        if release(installed) > max(release(built), _NEWEST_KNOWN_JAXLIB):
+            jax.devices("cpu")
+        for target in TARGETS:
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+    except RuntimeError as error:
+        raise _Unusable(
+            f"The kernels were built against jaxlib {built}, and {installed} does not take them ({error}). "
+            "Upgrade jgs, or build them against this jaxlib: in a checkout of jgs, run `pip install "
+            "scikit-build-core cmake ninja && pip install --no-build-isolation --force-reinstall --no-deps .`"
+        ) from error
+    return library
 
 
 def _find() -> Path:
