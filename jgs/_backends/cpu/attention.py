@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jgs._backends.cpu.calls import call, cast, pad_last, row_operands
+from jgs._backends.cpu.tables import touched_sources
 from jgs._dtypes import accumulator
 from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
 
@@ -26,7 +27,7 @@ def softmax(edges: Edges, values: Array, tangent: Array | None) -> Array:
 
 def attend(edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Array, LogSumExp]:
     width = inputs.messages.shape[-1]
-    inputs = _widen(inputs, score)
+    edges, inputs = _by_destination(edges, inputs, score)
     like = ShapeDtypeStruct((edges.num_destinations, *inputs.messages.shape[1:]), inputs.key.dtype)
     per_head = like.update(shape=(*like.shape[:2], 1))
     out, largest, total = _attention_pass("attend", edges, inputs, score, [like, per_head, per_head])
@@ -50,8 +51,7 @@ def attend_backward(
     per_edge = [like.features, like.bias, like.scale]
     query, att, expected, features, bias, scale = _attention_pass(
         "attend_to_destinations",
-        edges,
-        padded,
+        *_by_destination(edges, inputs, score),
         score,
         [
             like.query,
@@ -71,6 +71,16 @@ def attend_backward(
     )
     gradients = AttentionInputs(key, value, query, att, features, bias, scale)
     return jax.tree.map(lambda gradient, given: gradient[..., : given.shape[-1]], gradients, inputs)
+
+
+def _by_destination(edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Edges, AttentionInputs]:
+    """The operands of a pass that has no result for the sources, and so must not convert all of them."""
+    messages = inputs.messages
+    if messages.dtype != accumulator(messages.dtype) or messages.shape[-1] % WIDTH_MULTIPLE:
+        edges, (key, value) = touched_sources(edges, (inputs.key, inputs.value))
+        assert key is not None
+        inputs = inputs._replace(key=key, value=value)
+    return edges, _widen(inputs, score)
 
 
 def _widen(inputs: AttentionInputs, score: Score) -> AttentionInputs:

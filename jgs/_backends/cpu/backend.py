@@ -11,7 +11,8 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends.base import Backend
 from jgs._backends.cpu import attention, instructions, library, order, propagate
-from jgs._backends.cpu.calls import call, cast, pad_last, row_operands
+from jgs._backends.cpu.calls import call, cast, edge_dot, pad_last, row_operands
+from jgs._backends.cpu.tables import Tables, touched_rows, touched_sources
 from jgs._dtypes import accumulator
 from jgs._reductions import Reduce
 from jgs._structure import Edges, Winners
@@ -90,25 +91,34 @@ class Cpu(Backend):
     def edge_dot(
         self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
     ) -> Array:
-        mask_reads_sources = winners is not None and (winners.flipped or winners.x is not None)
+        flipped = winners is not None and winners.flipped
+        rival, weight, best = _winner_operands(winners)
+        at_source, at_destination = (best, rival) if flipped else (rival, best)
         if a is not None:
-            ends = edges.walk()
+            sources, destinations, places = edges.walk()
         else:
-            ends = (edges.sources if mask_reads_sources else None, edges.destinations, None)
+            sources, destinations, places = (
+                None if at_source is None else edges.sources,
+                edges.destinations,
+                None,
+            )
         # A plain gather only copies, so it can do that in the result's type.
         computed = np.dtype(dtype) if a is None and winners is None else accumulator(dtype)
-        _, heads, width = b.shape
-        (out,) = call(
-            "edge_dot",
-            [ShapeDtypeStruct((edges.num_edges, heads), computed)],
-            [*ends, *cast(computed, a, b), *_winner_operands(winners, computed)],
-            num_sources=edges.num_sources,
-            num_destinations=edges.num_destinations,
-            heads=heads,
-            width=width,
-            flipped=winners is not None and winners.flipped,
+
+        def convert(ids: Array | None, count: int, tables: Tables) -> tuple[Array | None, int, list[Any]]:
+            if any(table is not None and table.dtype != computed for table in tables):
+                ids, count, tables = touched_rows(ids, count, tables)
+            return ids, count, cast(computed, *tables)
+
+        sources, num_sources, (a, at_source) = convert(sources, edges.num_sources, (a, at_source))
+        rows, num_rows, (b, at_destination) = convert(
+            destinations, edges.num_destinations, (b, at_destination)
         )
-        return out.astype(dtype)
+        rival, best = (at_destination, at_source) if flipped else (at_source, at_destination)
+        contest = cast(computed, rival, weight, best)
+        return edge_dot((sources, rows, places), (num_sources, num_rows), a, b, contest, flipped).astype(
+            dtype
+        )
 
     def softmax(self, edges: Edges, scores: Array) -> Array:
         return attention.softmax(edges, scores, None)
@@ -136,6 +146,10 @@ def _aggregate(
     wide = accumulator(results[0].dtype)
     heads, width = _heads_and_width(x, weight)
     reads_edges = weight is not None or (winners is not None and winners.weight is not None)
+    flipped = winners is not None and winners.flipped
+    contest, at_source = _winner_operands(winners), 2 if flipped else 0
+    if (table := contest[at_source]) is not None and table.dtype != wide:
+        edges, (x, contest[at_source]) = touched_sources(edges, (x, table))
     if x is not None:
         (weight,) = cast(wide, weight)
     return call(
@@ -145,7 +159,7 @@ def _aggregate(
             *row_operands(edges.ordering, reads_edges),
             x,
             weight,
-            *_winner_operands(winners, wide),
+            *cast(wide, *contest),
             np.array([empty_value], wide),
             panels,
         ],
@@ -154,7 +168,7 @@ def _aggregate(
         heads=heads,
         width=width,
         reduce=REDUCTIONS.index(reduce),
-        flipped=winners is not None and winners.flipped,
+        flipped=flipped,
     )
 
 
@@ -165,5 +179,5 @@ def _heads_and_width(x: Array | None, weight: Array | None) -> tuple[int, int]:
     return weight.shape[1], 1
 
 
-def _winner_operands(winners: Winners | None, dtype: np.dtype) -> list[Array | None]:
-    return [None] * 3 if winners is None else cast(dtype, winners.x, winners.weight, winners.best)
+def _winner_operands(winners: Winners | None) -> list[Array | None]:
+    return [None] * 3 if winners is None else [winners.x, winners.weight, winners.best]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jgs._backends.cpu import library
+from jgs._dtypes import is_float
 from jgs._structure import Ordering
 
 _ABSENT = np.zeros(0, np.int32)
@@ -25,7 +26,10 @@ def call(
     library.load()
     initial = initial or {}
     aliases = {len(operands) + place: result for place, result in enumerate(initial)}
-    operands = [*operands, *initial.values()]
+    # jaxlib 0.10 may copy a whole table to give it an axis of size 1, but flattens it for free. The handlers
+    # read the shapes of index arrays only.
+    operands = [each.ravel() if each is not None and is_float(each.dtype) else each for each in operands]
+    operands += initial.values()
     absent = ShapeDtypeStruct(_ABSENT.shape, _ABSENT.dtype)
     handler = jax.ffi.ffi_call(
         f"jgs_cpu_{name}",
@@ -39,6 +43,29 @@ def call(
 def row_operands(ordering: Ordering | None, reads_edges: bool) -> list[Array | None]:
     assert ordering is not None
     return [ordering.start, ordering.stop, ordering.source, ordering.edge if reads_edges else None]
+
+
+def edge_dot(
+    ends: Sequence[Array | None],
+    counts: tuple[int, int],
+    a: Array | None,
+    b: Array,
+    winners: Sequence[Array | None] = (None, None, None),
+    flipped: bool = False,
+) -> Array:
+    """The handler of that name, on operands of one type. `ends` are as from `Edges.walk`."""
+    assert ends[1] is not None
+    _, heads, width = b.shape
+    return call(
+        "edge_dot",
+        [ShapeDtypeStruct((len(ends[1]), heads), b.dtype)],
+        [*ends, a, b, *winners],
+        num_sources=counts[0],
+        num_destinations=counts[1],
+        heads=heads,
+        width=width,
+        flipped=flipped,
+    )[0]
 
 
 def cast(dtype: np.dtype, *arrays: Array | None) -> list[Array | None]:
