@@ -72,12 +72,17 @@ def forward(
 
     def finish(tile: Tile, refs: Any, outputs: Any, row: Index, state: State) -> None:
         top, total, weighted = state
-        tile.store(outputs[0], row, weighted / jnp.where(total == 0, 1, total))
+        tile.store(outputs[0], row, SoftmaxSum.mean(total, weighted))
         tile.store(outputs[1], row, jnp.where(total == 0, np.inf, top))
         tile.store(outputs[2], row, jnp.where(total == 0, 0, jnp.log(total)))
 
     kernel = RowKernel(
-        "jgs_attention", SoftmaxSum(2), dtype, [(heads, 1), (heads, 1), (heads, width)], begin, finish
+        "jgs_attention",
+        SoftmaxSum(with_messages=True),
+        dtype,
+        [(heads, 1), (heads, 1), (heads, width)],
+        begin,
+        finish,
     )
     outputs = tuple(jax.ShapeDtypeStruct((csr.num_rows, heads, size), dtype) for size in (width, 1, 1))
     return reduce_rows(kernel, csr, inputs, outputs, shape=(heads, width), tiling=tiling, route=route)

@@ -29,6 +29,8 @@ def totals(csr: Csr, scores: Array, *, tiling: RowTiling, route: Route) -> list[
             tile.store(output, row, part, reread=True)
 
     shape = 1, scores.shape[2]
-    kernel = RowKernel("jgs_spmm_softmax", SoftmaxSum(1), scores.dtype, [shape] * 2, begin, finish)
+    kernel = RowKernel(
+        "jgs_spmm_softmax", SoftmaxSum(with_messages=False), scores.dtype, [shape] * 2, begin, finish
+    )
     outputs = [jax.ShapeDtypeStruct((csr.num_rows, *shape), scores.dtype)] * 2
     return reduce_rows(kernel, csr, scores, outputs, shape=shape, tiling=tiling, route=route)
