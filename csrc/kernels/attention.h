@@ -61,7 +61,14 @@ JGS_INLINE void AddProduct(Element<V>* to, V a, V b) {
   Store(to, MultiplyAdd(a, b, Load<V>(to)));
 }
 
-// A row's softmax so far. Its weighted sum of messages is relative to exp(largest).
+// The base-2 logarithm of a row's length, rounded up.
+JGS_INLINE int CeilLog2Length(const Rows& rows, int64_t row) {
+  return 63 - __builtin_clzll(2 * Max<int64_t>(int64_t{rows.stop[row]} - rows.start[row], 1) - 1);
+}
+
+// A row's softmax so far. An edge weighs exp(score - largest) / 2^halvings, where the divisor is at least the
+// row's length. It rounds nothing, and keeps the sum of the messages from overflowing where their mean does
+// not.
 template <class Group>
 struct Softmax {
   using T = typename Group::T;
@@ -71,13 +78,16 @@ struct Softmax {
       : group(group),
         carry(carry),
         row(row),
-        sum(PassOutput<T>(group.problem, carry, 0, row) + group.DeepOffset(0)) {
+        sum(PassOutput<T>(group.problem, carry, 0, row) + group.DeepOffset(0)),
+        halvings(CeilLog2Length(group.problem.rows, row)) {
     group.ForEachVector([&](int64_t, int64_t at) JGS_LAMBDA { Store(sum + at, V{}); });
     if (IsBroken(group.problem.rows, row)) total = Splat<V>(kNan<T>);
   }
 
   // exp(scores - largest). While all scores are -inf they weigh 0; a score of NaN or +inf gives NaN.
-  JGS_INLINE V Weights(V scores) const { return Exp(scores - (largest == -kInfinity<T> ? V{} : largest)); }
+  JGS_INLINE V Weights(V scores, V halvings = V{}) const {
+    return Exp(scores - (largest == -kInfinity<T> ? V{} : largest), halvings);
+  }
 
   JGS_INLINE void Raise(V candidate) {
     const V previous = largest;
@@ -94,19 +104,20 @@ struct Softmax {
 
   JGS_INLINE void Finish() const {
     StoreFirst(PassOutput<T>(group.problem, carry, 1, row) + group.first, largest, group.count);
-    StoreFirst(PassOutput<T>(group.problem, carry, 2, row) + group.first, total, group.count);
+    const V reported = carry ? total : total * T(int64_t{1} << halvings);
+    StoreFirst(PassOutput<T>(group.problem, carry, 2, row) + group.first, reported, group.count);
     if (carry) return;
     typename Group::PerHead inverse;
     inverse.Set(total == 0 ? V{} : 1 / total);
-    group.ForEachVector([&](int64_t head, int64_t at) JGS_LAMBDA {
-      Store(sum + at, inverse[head] == 0 ? V{} : Load<V>(sum + at) * inverse[head]);
-    });
+    group.ForEachVector([&](int64_t head, int64_t at)
+                            JGS_LAMBDA { Store(sum + at, Load<V>(sum + at) * inverse[head]); });
   }
 
   const Group& group;
   const void* carry;
   int64_t row;
   T* sum;
+  int halvings;
   V largest = Splat<V>(-kInfinity<T>), total{};
   bool started = false;
 };
@@ -117,6 +128,7 @@ JGS_INLINE void Attend(const Group& group, const RowTask& task, int64_t row) {
   Softmax<Group> softmax(group, task.carry, row);
   typename Group::PerHead weights[kBatchEdges];
   V largest = softmax.largest;
+  const V halvings = Splat<V>(softmax.halvings);
   ForEachBatch<false>(
       group, task, row,
       [&](int i, const Link& link) JGS_LAMBDA {
@@ -126,7 +138,7 @@ JGS_INLINE void Attend(const Group& group, const RowTask& task, int64_t row) {
       [&](int size) JGS_LAMBDA {
         softmax.Raise(largest);
         for (int i = 0; i < size; ++i) {
-          weights[i].Set(softmax.Weights(weights[i].Get()));
+          weights[i].Set(softmax.Weights(weights[i].Get(), halvings));
           softmax.total += weights[i].Get();
         }
       },

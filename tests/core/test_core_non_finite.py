@@ -57,3 +57,36 @@ def test_a_message_that_loses_gets_no_gradient_even_if_infinite(op, backend):
     assert_array_equal(out, [6])
     assert_array_equal(gradients["x"], [2, 0])
     assert_array_equal(gradients["edge_weight"], [3, 0])
+
+
+def _values_of(op):
+    return {"gat_attention": "values", "gatv2_attention": "x_src"}.get(op.function, "value")
+
+
+@each_operation("gat-bias", thorough="gatv2-bias dot-bias")
+def test_a_mask_is_a_weight_of_zero_and_hides_no_nan(op, backend):
+    """Rows 0 and 1 read a NaN and an infinity, and row 2 neither. Every edge is masked."""
+    graph = EdgeList(np.int32([0, 2, 1, 2]), np.int32([0, 0, 1, 2]), 3, 3)
+    arrays, _ = op.draw(graph, H=1, D=1)
+    arrays["edge_bias"][:] = -np.inf
+    arrays[_values_of(op)][:2, 0, 0] = np.nan, np.inf
+    assert_array_equal(jax.jit(op.bind(graph, backend))(arrays, graph.index).ravel(), [np.nan, np.nan, 0])
+
+
+@each_operation("gat", thorough="gatv2 dot")
+@pytest.mark.parametrize("value", [2e38, 1e-30])
+def test_attention_holds_a_mean_whose_sum_would_overflow(op, backend, value):
+    graph = sample_graphs.with_rows([2, 600, 0, 1, 9000], size=(3, 5, 9610))
+    arrays = jax.tree.map(np.zeros_like, op.draw(graph, H=1, D=1)[0])
+    arrays[_values_of(op)][:] = value
+    out = jax.jit(op.bind(graph, backend))(arrays, graph.index)
+    np.testing.assert_allclose(out.ravel(), np.where(graph.in_degree, value, 0), rtol=5e-4)
+
+
+@each_operation(thorough="mean segment-mean")
+def test_a_mean_is_a_sum_first_and_overflows_with_it(op, backend):
+    graph = EdgeList(np.int32([0, 1, 1]), np.int32([0, 0, 1]), 2, 2)
+    arrays = jax.tree.map(lambda array: np.full_like(array, 2e38), op.draw(graph, H=1, D=1)[0])
+    assert_array_equal(
+        jax.jit(op.bind(graph, backend))(arrays, graph.index).ravel(), np.float32([np.inf, 2e38])
+    )
