@@ -20,11 +20,13 @@ class Dataset:
       edge_index: int32 `[2, E]`; row 0 holds sources, row 1 destinations.
       num_nodes: the number of nodes, N.
       x: `[N, F]` node features, as the source has them (not normalised).
-      y: `[N]` labels; -1 where a node has none.
+      y: `[N]` labels; -1 where a node has none. From `load_graphs`, the graph's label: `[1]` or `[1, T]`.
       train_mask: bool `[N]`, the training nodes.
       val_mask: bool `[N]`, the validation nodes.
       test_mask: bool `[N]`, the test nodes.
       edge_weight: `[E]` weights, in the order of `edge_index`.
+      edge_attr: `[E, F]` edge features, in the same order.
+      pos: `[N, D]` node positions.
       node_ids: `[N]`, present if nodes were relabelled: the file calls node `i` `node_ids[i]`.
       name: the dataset's name, or the file's without its extensions.
       synthetic: whether the graph was generated.
@@ -38,6 +40,8 @@ class Dataset:
     val_mask: np.ndarray | None = None
     test_mask: np.ndarray | None = None
     edge_weight: np.ndarray | None = None
+    edge_attr: np.ndarray | None = None
+    pos: np.ndarray | None = None
     node_ids: np.ndarray | None = None
     name: str = ""
     synthetic: bool = False

@@ -17,9 +17,8 @@ from jgs.datasets._metis import read_if_metis
 from jgs.datasets._networkx import without_attributes
 from jgs.datasets._npz import read_npz
 from jgs.datasets._other_formats import refuse_other_formats
-from jgs.datasets._text import read_text
+from jgs.datasets._text import COMPRESSED_SUFFIXES, read_text
 
-_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 _STORED = ("github", "slashdot0902", "tolokers", "road-fla", "ogbl-ddi", "wiki-squirrel")
 _GENERATED: dict[str, Callable[[], Dataset]] = {
     "arxiv-like": functools.partial(power_law, 169_343, 2_315_598, 13_000),
@@ -79,7 +78,7 @@ def load(
         raise FileNotFoundError(
             f"{str(name_or_path)!r} is neither a file nor one of the datasets {', '.join(names())}."
         )
-    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSED_SUFFIXES else path
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
     return dataclasses.replace(_load_file(path, plain.suffix.lower(), options), name=plain.stem)
 
 

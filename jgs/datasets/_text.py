@@ -12,6 +12,7 @@ _CONTROLS_TO_TABS = bytes.maketrans(bytes(range(1, 32)), b"\t" * 31)
 # Joined files have byte-order marks inside, and word processors bring the other two characters.
 _PLAIN_FORMS = {"\ufeff": "", "\xef\xbb\xbf": "", "\u00a0": " ", "\u2212": "-"}
 _BINARY = "this is binary data. Unpack an archive, export a spreadsheet as CSV, and save arrays as .npz."
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 # What a file says about its format and its sizes stands within this many bytes of its start.
 HEAD_BYTES = 1 << 16
 # A number as programs write it, with the spellings of infinity and NaN left out.
