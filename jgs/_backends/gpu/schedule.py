@@ -8,10 +8,12 @@ uses the first of those. Every shape then depends on N and E alone, and each run
 import dataclasses
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jgs._structure import MAX_COUNT, Ordering, Schedule
 
@@ -43,8 +45,11 @@ def fits(ordering: Ordering) -> bool:
     return len(ordering.start) + 2 * len(ordering.row) // limit_for(len(ordering.row)) < _MOST_RUNS
 
 
-def make(ordering: Ordering, order: Sort, *, prepared: bool) -> Schedule:
-    """If `prepared`, it is worth two small sorts that put the longest runs first, and equal ones together."""
+def make(ordering: Ordering, order: Sort, *, prepared: bool, xp: ModuleType = jnp) -> Schedule:
+    """If `prepared`, it is worth two small sorts that put the longest runs first, and equal ones together.
+
+    With `xp=numpy`, and an `ordering` and an `order` in NumPy, it runs on the host.
+    """
     if not fits(ordering):
         raise ValueError("The GPU kernels need nodes + edges / 256 below 2**31. Use backend='xla'.")
     num_rows, num_edges = len(ordering.start), len(ordering.row)
@@ -53,47 +58,45 @@ def make(ordering: Ordering, order: Sort, *, prepared: bool) -> Schedule:
     num_slots = _divide_up(num_edges, spacing) if num_edges > limit else 0
 
     # A possible run for each slot, then one for each row.
-    item = lax.iota(jnp.int32, num_slots + num_rows)
+    item = xp.arange(num_slots + num_rows, dtype=np.int32)
     is_slot = item < num_slots
-    row = jnp.where(
-        is_slot, _take(ordering.row, jnp.minimum(item, num_slots - 1) * spacing), item - num_slots
-    )
+    row = xp.where(is_slot, _take(ordering.row, xp.minimum(item, num_slots - 1) * spacing), item - num_slots)
     start = _take(ordering.start, row)
-    length = jnp.where((row >= 0) & (row < num_rows), _take(ordering.stop, row) - start, 0)
-    pieces = jnp.maximum(_divide_up(length, limit), 1)
-    piece = jnp.where(is_slot, item - _divide_up(start, spacing), 0)
-    exists = jnp.where(is_slot, (pieces > 1) & (piece < pieces), pieces == 1)
-    share, spare = jnp.divmod(length, pieces)
-    first = start + piece * share + jnp.minimum(piece, spare)
-    count = jnp.where(exists, share + (piece < spare).astype(jnp.int32), 0)
-    target = jnp.where(exists, jnp.where(is_slot, -2 - item, row), -1)
+    length = xp.where((row >= 0) & (row < num_rows), _take(ordering.stop, row) - start, 0)
+    pieces = xp.maximum(_divide_up(length, limit), 1)
+    piece = xp.where(is_slot, item - _divide_up(start, spacing), 0)
+    exists = xp.where(is_slot, (pieces > 1) & (piece < pieces), pieces == 1)
+    share, spare = xp.divmod(length, pieces)
+    first = start + piece * share + xp.minimum(piece, spare)
+    count = xp.where(exists, share + (piece < spare).astype(np.int32), 0)
+    target = xp.where(exists, xp.where(is_slot, -2 - item, row), -1)
     slot_row, cut_slot, pieces = (
         row[:num_slots],
         None,
-        jnp.where(exists & (piece == 0), pieces, 0)[:num_slots],
+        xp.where(exists & (piece == 0), pieces, 0)[:num_slots],
     )
 
     if prepared or num_edges >= _ALWAYS_SORTED:
-        steps = _divide_up(jnp.maximum(count, 0), _LENGTH_STEP)
-        longest_first = _descending(order, jnp.where(exists, steps, -1), limit // _LENGTH_STEP)
+        steps = _divide_up(xp.maximum(count, 0), _LENGTH_STEP)
+        longest_first = _descending(order, xp.where(exists, steps, -1), limit // _LENGTH_STEP)
         first, count, target = (_take(array, longest_first) for array in (first, count, target))
         if num_slots:
-            cut_slot = _compact_cuts(order, pieces, num_edges // limit)
+            cut_slot = _compact_cuts(order, pieces, num_edges // limit, xp)
             pieces = _take(pieces, cut_slot)
     return Schedule(
         first, count, target, *((slot_row, cut_slot, pieces) if num_slots else (None, None, None))
     )
 
 
-def _compact_cuts(order: Sort, pieces: Array, most_cuts: int) -> Array:
+def _compact_cuts(order: Sort, pieces: Array, most_cuts: int, xp: ModuleType) -> Array:
     """The first slots of the cut rows, by falling number of pieces, but with one hub leading each group."""
     most = Schedule.HUB_PIECES
-    ranked = _descending(order, jnp.minimum(pieces, most + 1), most + 1)
-    hubs = (pieces > most).sum(dtype=jnp.int32)
-    place = lax.iota(jnp.int32, most_cuts)
-    group, within = jnp.divmod(place, most)
+    ranked = _descending(order, xp.minimum(pieces, most + 1), most + 1)
+    hubs = (pieces > most).sum(dtype=np.int32)
+    place = xp.arange(most_cuts, dtype=np.int32)
+    group, within = xp.divmod(place, most)
     return _take(
-        ranked, jnp.where(group >= hubs, place, jnp.where(within == 0, group, hubs + place - group - 1))
+        ranked, xp.where(group >= hubs, place, xp.where(within == 0, group, hubs + place - group - 1))
     )
 
 
@@ -117,7 +120,9 @@ def with_loops(ordering: Ordering) -> Schedule | None:
     return dataclasses.replace(schedule, first=first + row, count=count + is_last.astype(jnp.int32))
 
 
-def _take(array: Array, indices: Array) -> Array:
+def _take(array: Any, indices: Any) -> Array:
+    if isinstance(array, np.ndarray) and isinstance(indices, np.ndarray):
+        return array.take(indices, mode="clip")  # type: ignore[return-value]
     # `mode="clip"` would do the same, but `checkify.index_checks` takes what it clips for a mistake.
     inside = jnp.clip(indices, 0, len(array) - 1)
     return array.at[inside].get(mode="promise_in_bounds", wrap_negative_indices=False)
