@@ -55,7 +55,7 @@ __all__ = [
 ]
 
 # Imported on first use, since some need packages that are optional or slow to load.
-_MODULES = ("datasets", "distributed", "hlo", "linen", "nn")
+_MODULES = ("datasets", "distributed", "hlo", "linen", "loader", "nn")
 
 
 def __getattr__(name: str) -> _Any:

@@ -1,0 +1,8 @@
+"""Mini-batches of graphs, padded to few shapes and prepared on the host."""
+
+from jgs.loader._batch import Batch
+from jgs.loader._collate import collate
+from jgs.loader._dense import to_dense
+from jgs.loader._loader import DataLoader
+
+__all__ = ["Batch", "DataLoader", "collate", "to_dense"]

@@ -1,0 +1,81 @@
+"""`Batch`: several graphs as one, with the masks of its padding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jgs._graph import Graph
+
+# What every batch has, so that no field of a graph may have these names.
+RESERVED = ("graph", "edge_index", "batch", "node_mask", "edge_mask", "graph_mask", "num_graphs", "num_nodes")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Batch:
+    """The disjoint union of some graphs, as a pytree. Made by `collate` and `DataLoader`.
+
+    It has the graphs' fields, such as `x` and `y`, as attributes, which may be assigned to. Padding is -1
+    in indices and 0 in data.
+
+    Attributes:
+        graph: the prepared `Graph`, for use wherever `edge_index` goes.
+        edge_index: int32 `[2, E]`.
+        batch: int32 `[N]`, each node's graph. It ascends, and is -1 for padding.
+        node_mask: bool `[N]`, False for padding.
+        edge_mask: bool `[E]`, False for padding.
+        graph_mask: bool `[num_graphs]`, False for padding.
+    """
+
+    # A Graph has some two dozen small arrays, and a transfer to a GPU has a fixed cost for each. So they
+    # travel end to end in the one leaf `_graph`, and `_layout` says how to cut that apart.
+    _graph: Any
+    _layout: tuple[Any, tuple[int, ...]]
+
+    def __init__(self, graph: Graph, **fields: Any) -> None:
+        leaves, structure = jax.tree.flatten(graph)
+        layout = structure, (0, *itertools.accumulate(map(len, leaves)))
+        vars(self).update(fields, _graph=np.concatenate(leaves), _layout=layout)
+
+    @property
+    def graph(self) -> Graph:
+        structure, bounds = self._layout
+        if self._graph.shape[-1] != bounds[-1]:
+            raise ValueError(
+                "The Batch was cut or concatenated, which voids its graph. Stack batches instead."
+            )
+        return structure.unflatten(self._graph[..., start:stop] for start, stop in itertools.pairwise(bounds))
+
+    @property
+    def num_graphs(self) -> int:
+        """The number of graphs, padding included. It is a Python integer, also under `jit`."""
+        return self.graph_mask.shape[-1]
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        leaves, (names, layout) = self.tree_flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)), (names, layout)
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        names = tuple(sorted(vars(self).keys() - {"_layout"}))
+        return [vars(self)[name] for name in names], (names, self._layout)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> Batch:
+        (names, layout), batch = static, object.__new__(cls)
+        vars(batch).update(zip(names, leaves, strict=True), _layout=layout)
+        return batch
+
+    def __repr__(self) -> str:
+        def describe(leaf: Any) -> str:
+            return f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "shape") else repr(leaf)
+
+        public = (f"{name}={jax.tree.map(describe, v)}" for name, v in vars(self).items() if name[0] != "_")
+        return f"Batch({', '.join(public)})"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...

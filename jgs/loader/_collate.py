@@ -1,0 +1,105 @@
+"""Makes a `Batch` from any choice of graphs, in a number of NumPy calls that does not depend on how many."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jgs._graph.host import prepare_on_host
+from jgs._graph.indices import as_count
+from jgs.loader._batch import Batch
+from jgs.loader._reading import EDGES, GRAPHS, NODES, Fields, read
+
+
+class Collection:
+    """Checked graphs, with each field of all of them in one array."""
+
+    def __init__(self, graphs: Sequence[Any], fields: Fields) -> None:
+        self._fields = fields
+        self._columns, self.counts = read(graphs, fields)
+        self._starts = {axis: counts.cumsum() - counts for axis, counts in self.counts.items()}
+
+    def batch(self, chosen: np.ndarray, sizes: Mapping[str, int]) -> Batch:
+        """The graphs at the positions `chosen`, with each axis padded to its size, which must suffice."""
+        counts = {axis: counts[chosen] for axis, counts in self.counts.items()}
+        offsets = {axis: count.cumsum() - count for axis, count in counts.items()}
+        rows = {}
+        for axis, count in counts.items():
+            rows[axis] = (self._starts[axis][chosen] - offsets[axis]).repeat(count) + np.arange(count.sum())
+
+        fields: dict[str, Any] = {}
+        for key, column in self._columns.items():
+            axis, is_index = self._fields.axes[key[0]], key[0] in self._fields.indices
+            padded = np.empty((sizes[axis], *column.shape[1:]), column.dtype)
+            real, padding = padded[: len(rows[axis])], padded[len(rows[axis]) :]
+            column.take(rows[axis], axis=0, out=real, mode="clip")  # The default mode copies twice.
+            padding.fill(-1 if is_index else 0)
+            if is_index and real.size:
+                flat = real.reshape(-1)
+                flat += offsets[NODES].astype(np.int32).repeat(counts[axis] * real[0].size) * (flat >= 0)
+            parent = fields
+            for name in key[:-1]:
+                parent = parent.setdefault(name, {})
+            parent[key[-1]] = np.ascontiguousarray(padded.T) if self._fields.is_transposed(key[0]) else padded
+
+        batch = np.full(sizes[NODES], -1, np.int32)
+        batch[: len(rows[NODES])] = np.arange(len(chosen), dtype=np.int32).repeat(counts[NODES])
+        return Batch(
+            prepare_on_host(fields["edge_index"], sizes[NODES]),
+            **fields,
+            batch=batch,
+            node_mask=batch >= 0,
+            edge_mask=fields["edge_index"][0] >= 0,
+            graph_mask=np.arange(sizes[GRAPHS]) < len(chosen),
+        )
+
+
+def collate(
+    graphs: Sequence[Any],
+    *,
+    num_nodes: int | None = None,
+    num_edges: int | None = None,
+    num_graphs: int | None = None,
+    node_fields: Iterable[str] = (),
+    edge_fields: Iterable[str] = (),
+    graph_fields: Iterable[str] = (),
+    index_fields: Iterable[str] | Mapping[str, int] = (),
+) -> Batch:
+    """Joins graphs into one `Batch` of NumPy arrays. It runs no JAX computation, so workers may call it.
+
+    `x` and `pos` are on nodes, `edge_attr` and `edge_weight` on edges, and `y` on graphs. Other fields are
+    left out unless they are named.
+
+    Args:
+        graphs: mappings or objects with `edge_index`, and `x` or `num_nodes`; or jraph's `GraphsTuple`s.
+        num_nodes: the number of node rows to pad to. By default there is no padding.
+        num_edges: likewise for edges.
+        num_graphs: likewise for graphs.
+        node_fields: more fields that have a row for each node. Naming a default field moves it.
+        edge_fields: likewise for edges.
+        graph_fields: fields that are stacked, after a leading axis of length 1 is dropped.
+        index_fields: fields that hold node numbers, which are shifted. One that is not on nodes, edges or
+            graphs is joined along its last axis, and a mapping gives the length to pad that to.
+
+    Raises:
+        ValueError: the graphs do not fit the sizes, or one is faulty. The message gives its position.
+
+    >>> pair = {"edge_index": [[0], [1]], "num_nodes": 2}
+    >>> collate([pair, pair], num_edges=3).edge_index.tolist()
+    [[0, 2, -1], [1, 3, -1]]
+    """
+    collection = Collection(graphs, Fields.named(node_fields, edge_fields, graph_fields, index_fields))
+    if not len(graphs):
+        raise ValueError("collate needs at least one graph, from which it learns the fields.")
+    given = {NODES: num_nodes, EDGES: num_edges, GRAPHS: num_graphs}
+    if isinstance(index_fields, Mapping):
+        given |= index_fields
+    sizes, too_small = {}, []
+    for axis, counts in collection.counts.items():
+        needed, size = int(counts.sum()), given.get(axis)
+        sizes[axis] = as_count(needed if size is None else size, axis)
+        if sizes[axis] < needed:
+            too_small.append(f"{axis} is {size}, but they need {needed}")
+    if too_small:
+        raise ValueError(f"The graphs do not fit: {'; '.join(too_small)}.")
+    return collection.batch(np.arange(len(graphs)), sizes)

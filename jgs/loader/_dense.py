@@ -1,0 +1,60 @@
+"""From the rows of a batch's nodes to a block of equal length for each graph."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jgs._graph.indices import as_count, as_indices, is_concrete, narrow
+from jgs._primitives.order import order
+
+
+def to_dense(x: ArrayLike, batch: ArrayLike, num_graphs: int, max_nodes: int) -> tuple[Array, Array]:
+    """Returns `dense`, `[num_graphs, max_nodes, ...]`, and the mask of its rows that are nodes.
+
+    Each graph's nodes come first, in their order, and zeros follow. This is PyG's `to_dense_batch`.
+
+    Args:
+        x: `[N, ...]`.
+        batch: `[N]`, each node's graph, in any order; out of range for padding.
+        num_graphs: the number of graphs, padding included.
+        max_nodes: the rows for each graph. A larger graph is refused if `batch` is concrete, and loses its
+            last nodes if `batch` is traced.
+
+    >>> to_dense(jnp.array([1, 2, 3, 4]), jnp.array([0, 1, 1, -1]), 2, 2)[0].tolist()
+    [[1, 0], [2, 3]]
+    """
+    num_graphs, max_nodes = as_count(num_graphs, "num_graphs"), as_count(max_nodes, "max_nodes")
+    x, ids = jnp.asarray(x), narrow(as_indices(batch, "batch"), num_graphs, "batch")
+    if ids.ndim != 1 or ids.shape != x.shape[:1]:
+        raise ValueError(
+            f"batch must have one graph for each row of x, got shapes {ids.shape} and {x.shape}."
+        )
+    if is_concrete(ids):
+        values = np.asarray(ids)
+        counts = np.bincount(values[(values >= 0) & (values < num_graphs)], minlength=1)
+        if counts.max() > max_nodes:
+            raise ValueError(
+                f"Graph {counts.argmax()} has {counts.max()} nodes, but max_nodes is {max_nodes}. Raise it."
+            )
+    return _to_dense(x, ids, num_graphs, max_nodes)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _to_dense(x: Array, ids: Array, num_graphs: int, max_nodes: int) -> tuple[Array, Array]:
+    if not len(x) or not num_graphs:
+        return jnp.zeros((num_graphs, max_nodes, *x.shape[1:]), x.dtype), jnp.zeros(
+            (num_graphs, max_nodes), bool
+        )
+    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+    ids = jnp.where((ids >= 0) & (ids < num_graphs), ids.astype(jnp.int32), -1)
+    start, stop, _, _, nodes, _ = order(ids, None, num_graphs)
+    assert nodes is not None
+    places = start[:, None] + jnp.arange(max_nodes, dtype=jnp.int32)[None]
+    mask = places < stop[:, None]
+    # No node is taken twice, so the gradient's scatter has nothing to add up and is deterministic.
+    rows = jnp.where(mask, jnp.take(nodes, places, mode="clip"), len(x))
+    return jnp.take(x, rows, axis=0, mode="fill", fill_value=0), mask

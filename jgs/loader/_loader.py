@@ -1,0 +1,131 @@
+"""`DataLoader`: passes over a collection of graphs, in batches of few shapes that are made ahead."""
+
+import collections
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from jgs._graph.indices import as_count
+from jgs.loader._batch import Batch
+from jgs.loader._collate import Collection
+from jgs.loader._reading import GRAPHS, Fields
+from jgs.loader._shapes import choose_shapes, first_fit
+
+# The shapes are fitted to trial shuffles, since room for the worst possible batch would be mostly padding.
+# After k trials, one or two later shuffles in k have a batch that no shape holds, and are drawn again.
+_TRIAL_SHUFFLES = (8, 64)  # The fewest and the most.
+_TRIAL_BATCHES = 1 << 16  # Within those bounds, the trials have about this many batches in all.
+# So many batches are made before they are asked for.
+_AHEAD = 2
+
+
+class DataLoader:
+    """Yields every graph once in each pass, as padded `Batch`es of NumPy arrays.
+
+    The graphs are read, checked and copied once, here. A thread makes the next batches while the caller
+    works. Every batch has `batch_size` rows for graphs, and `graph_mask` marks those that the last one fills.
+
+    Args:
+        graphs: a sequence of graphs, as for `collate`.
+        batch_size: the number of graphs in a batch.
+        shuffle: whether each pass has a new order.
+        seed: fixes the orders of all passes. The shapes do not depend on it.
+        drop_last: leaves out a last batch of fewer than `batch_size` graphs.
+        max_shapes: the most shapes over all passes, and so the most compilations of a jitted step.
+        node_fields: as for `collate`, like the next three.
+
+    >>> paths = [{"edge_index": [range(n), range(1, n + 1)], "num_nodes": n + 1} for n in (1, 2, 3)]
+    >>> [batch.batch.tolist() for batch in DataLoader(paths, 2, max_shapes=1)]
+    [[0, 0, 1, 1, 1], [0, 0, 0, 0, -1]]
+    """
+
+    def __init__(
+        self,
+        graphs: Sequence[Any],
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        max_shapes: int = 4,
+        node_fields: Iterable[str] = (),
+        edge_fields: Iterable[str] = (),
+        graph_fields: Iterable[str] = (),
+        index_fields: Iterable[str] = (),
+    ) -> None:
+        for name, value in (("batch_size", batch_size), ("max_shapes", max_shapes)):
+            if not as_count(value, name):
+                raise ValueError(f"{name} must be at least 1, got 0.")
+        if not isinstance(seed, (int, np.integer)) or seed < 0:
+            raise ValueError(f"seed must be an integer of at least 0, got {seed!r}.")
+        self._batch_size, self._shuffle, self._seed = int(batch_size), shuffle, seed
+        self._graphs = Collection(graphs, Fields.named(node_fields, edge_fields, graph_fields, index_fields))
+        self._count = len(graphs)
+        self._used = self._count - (self._count % self._batch_size if drop_last else 0)
+        self._axes = [axis for axis in self._graphs.counts if axis != GRAPHS]
+        self._passes = 0
+        if self._used:
+            random = np.random.default_rng(0)
+            trials = np.clip(_TRIAL_BATCHES // len(self), *_TRIAL_SHUFFLES) if shuffle else 1
+            needs = np.concatenate([self._needs(self._order(random)) for _ in range(trials)])
+            self._shapes = choose_shapes(needs, max_shapes)
+            as_count(self._shapes.max(), "The number of nodes or edges in a batch")
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        return -(-self._used // self._batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Starts the pass after the one that was started last."""
+        return self.epoch(self._passes)
+
+    def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
+        """Starts pass `number`, counted from 0, at its batch `start`. This resumes an interrupted run.
+
+        The batches depend only on the loader's arguments and on `number`. Plain iteration goes on from the
+        next pass.
+        """
+        number, start = as_count(number, "number"), as_count(start, "start")
+        if start > len(self):
+            raise ValueError(f"start is {start}, but a pass has {len(self)} batches.")
+        self._passes = number + 1
+        return self._batches(number, start)
+
+    def _batches(self, number: int, start: int) -> Iterator[Batch]:
+        thread, pending = ThreadPoolExecutor(1, "jgs-loader"), collections.deque[Future[Batch]]()
+        is_exiting = sys.is_finalizing  # Globals may be gone when Python drops this generator at its exit.
+        try:
+            for chosen, sizes in itertools.islice(self._plan(number), start, None):
+                pending.append(thread.submit(self._graphs.batch, chosen, sizes))
+                if len(pending) > _AHEAD:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:  # Closing or dropping the generator also leads here.
+            thread.shutdown(wait=not is_exiting())
+
+    def _plan(self, number: int) -> Iterator[tuple[np.ndarray, dict[str, int]]]:
+        """The graphs and the padded sizes of each batch of a pass."""
+        if not self._used:
+            return
+        random = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(number,)))
+        while True:
+            order = self._order(random)
+            fits = first_fit(self._shapes, self._needs(order))
+            if fits.max() < len(self._shapes):
+                break
+        for start, shape in zip(range(0, self._used, self._batch_size), self._shapes[fits], strict=True):
+            sizes = dict(zip(self._axes, shape.tolist(), strict=True))
+            yield order[start : start + self._batch_size], sizes | {GRAPHS: self._batch_size}
+
+    def _order(self, random: np.random.Generator) -> np.ndarray:
+        return (random.permutation(self._count) if self._shuffle else np.arange(self._count))[: self._used]
+
+    def _needs(self, order: np.ndarray) -> np.ndarray:
+        """`[batches, axes]`: how many rows the batches of this order have."""
+        starts = np.arange(0, len(order), self._batch_size)
+        return np.stack([np.add.reduceat(self._graphs.counts[axis][order], starts) for axis in self._axes], 1)

@@ -1,0 +1,210 @@
+"""Reads and checks the graphs that users pass, and joins each field of all of them into one array."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jgs._graph.indices import as_count
+from jgs.loader._batch import RESERVED
+
+# A field's name, then the keys that lead to an array if the field is a dictionary.
+Key = tuple[str, ...]
+
+# A field's *axis* is what its rows count. It is one of these three, or else the field's own name, for an
+# index field of any length, such as a mesh's faces.
+NODES, EDGES, GRAPHS = "num_nodes", "num_edges", "num_graphs"
+_DEFAULT_AXES = {"x": NODES, "pos": NODES, "edge_attr": EDGES, "edge_weight": EDGES, "y": GRAPHS}
+_EDGE_INDEX = ("edge_index",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """Which fields to read, and how to batch them."""
+
+    axes: dict[str, str]
+    indices: frozenset[str]  # Those that hold node numbers.
+    required: frozenset[str]  # Those that the caller named. The others are read if the graphs have them.
+
+    @classmethod
+    def named(
+        cls, nodes: Iterable[str], edges: Iterable[str], graphs: Iterable[str], indices: Iterable[str]
+    ) -> "Fields":
+        axes: dict[str, str] = {}
+        for axis, names in ((NODES, nodes), (EDGES, edges), (GRAPHS, graphs)):
+            for name in _names(names):
+                if axes.setdefault(name, axis) != axis:
+                    raise ValueError(f"{name!r} is in two of node_fields, edge_fields and graph_fields.")
+        shifted = [name for name in _names(indices) if name != "edge_index"]
+        for name in (*axes, *shifted):
+            if name in (*RESERVED, EDGES) or name.startswith("_"):
+                raise ValueError(f"Batch keeps the name {name!r} for itself. Rename that field.")
+        all_axes = {"edge_index": EDGES} | {name: name for name in shifted} | _DEFAULT_AXES | axes
+        return cls(all_axes, frozenset({"edge_index", *shifted}), frozenset({"edge_index", *axes, *shifted}))
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether the field's rows are along its last axis, as those of `edge_index` are."""
+        return name == "edge_index" or self.axes[name] == name
+
+
+def _names(names: Iterable[str]) -> Iterable[str]:
+    return (names,) if isinstance(names, str) else names
+
+
+def read(graphs: Any, fields: Fields) -> tuple[dict[Key, np.ndarray], dict[str, np.ndarray]]:
+    """Returns each field's rows for all graphs, and for each axis the number of rows of each graph.
+
+    Indices are int32 and count within their graph. An edge that is padding has -1 at both ends.
+    """
+    records, sizes = [], []
+    for position in range(len(graphs)):
+        graph = graphs[position]
+        try:
+            record, size = _read_one(graph, fields)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"Cannot batch graph {position}: {error}") from None
+        records.append(record)
+        sizes.append(size)
+    axes = dict.fromkeys((NODES, EDGES, GRAPHS, *fields.axes.values()))
+    counts = {axis: np.array([size[axis] for size in sizes], np.int64) for axis in axes}
+    keys = dict.fromkeys(key for record in records for key in record)
+    columns = {key: _join(key, records, fields) for key in keys}
+    if records:
+        _mark_padding(columns, fields)
+    for key in keys:
+        if key[0] in fields.indices:
+            columns[key] = _checked_indices(key, columns[key], counts[fields.axes[key[0]]], counts[NODES])
+    return columns, counts
+
+
+def _read_one(graph: Any, fields: Fields) -> tuple[dict[Key, np.ndarray], dict[str, int]]:
+    """A graph's arrays with their rows along the first axis, and the length of each axis."""
+    get = _getter(graph)
+    record: dict[Key, np.ndarray] = {}
+    size = {GRAPHS: 1}
+    if (num_nodes := get("num_nodes")) is not None:
+        size[NODES] = as_count(num_nodes, "num_nodes")
+    for name, axis in fields.axes.items():
+        if (value := get(name)) is None:
+            if name in fields.required:
+                raise ValueError(f"this {type(graph).__name__} has no {name}.")
+            continue
+        for key, array in _arrays((name,), value):
+            if name in fields.indices and array.size and array.dtype.kind not in "iu":
+                raise TypeError(f"{_spelt(key)} must hold integers, got {array.dtype}.")
+            record[key] = rows = _as_rows(key, array, fields)
+            if size.setdefault(axis, len(rows)) != len(rows):
+                if size[axis] or rows.size:
+                    there = f"there are {size[axis]} {axis.removeprefix('num_')}"
+                    raise ValueError(f"{_spelt(key)} has {len(rows)} rows, but {there}.")
+                record[key] = rows[:0]
+    if NODES not in size:
+        raise ValueError("it has neither x nor num_nodes, so its nodes cannot be counted.")
+    return record, size
+
+
+def _getter(graph: Any) -> Callable[[str], Any]:
+    """A function from a field's name to its value, or to None."""
+    if isinstance(graph, Mapping):
+        return graph.get
+    if isinstance(graph, tuple) and hasattr(graph, "n_node"):
+        return _from_jraph(graph).get
+    return lambda name: getattr(graph, name, None)
+
+
+def _from_jraph(graph: Any) -> dict[str, Any]:
+    if np.size(graph.n_node) != 1:
+        raise ValueError(f"this GraphsTuple holds {np.size(graph.n_node)} graphs. Use jraph.unbatch first.")
+    return {
+        "edge_index": () if graph.senders is None else (graph.senders, graph.receivers),
+        "num_nodes": np.asarray(graph.n_node).item(),
+        "x": graph.nodes,
+        "edge_attr": graph.edges,
+        "y": graph.globals,
+    }
+
+
+def _arrays(key: Key, value: Any) -> Iterator[tuple[Key, np.ndarray]]:
+    if not isinstance(value, np.ndarray):
+        if isinstance(value, Mapping) and key != _EDGE_INDEX:
+            for name, inner in value.items():
+                yield from () if inner is None else _arrays((*key, name), inner)
+            return
+        value = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if value.size and not _is_numeric(value.dtype):
+        raise TypeError(f"{_spelt(key)} must be an array of numbers, got {value.dtype}.")
+    yield key, value
+
+
+@functools.cache
+def _is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind == "b" or jnp.issubdtype(dtype, np.number)
+
+
+def _as_rows(key: Key, array: np.ndarray, fields: Fields) -> np.ndarray:
+    if key == _EDGE_INDEX:
+        if array.size and (array.ndim != 2 or len(array) != 2):
+            raise ValueError(f"edge_index must have shape [2, E] (sources, destinations), got {array.shape}.")
+        return array.reshape(2, array.size // 2).T
+    if fields.axes[key[0]] == GRAPHS:
+        return array if array.shape[:1] == (1,) else array[None]
+    if fields.is_transposed(key[0]):
+        rows = np.atleast_1d(array).T
+        return rows if rows.size else rows[:0]
+    if not array.ndim:
+        raise ValueError(
+            f"{_spelt(key)} is one number, but needs rows. Name it in graph_fields if it is meant."
+        )
+    return array
+
+
+def _join(key: Key, records: list[dict[Key, np.ndarray]], fields: Fields) -> np.ndarray:
+    """Concatenates one field. Arrays without rows have no say in its shape or type, unless all are so."""
+    arrays = {position: record[key] for position, record in enumerate(records) if key in record}
+    if len(arrays) < len(records):
+        lacking = next(position for position in range(len(records)) if position not in arrays)
+        raise ValueError(
+            f"Cannot batch graph {lacking}: it has no {_spelt(key)}, but graph {min(arrays)} has."
+        )
+    filled = {position: array for position, array in arrays.items() if len(array)}
+    filled = filled or {0: max(arrays.values(), key=np.ndim)}
+    first = min(filled)
+    for position, array in filled.items():
+        if array.shape[1:] != filled[first].shape[1:]:
+            is_on_graphs = fields.axes[key[0]] == GRAPHS
+            raise ValueError(
+                f"Cannot batch graph {position}: its {_spelt(key)} has rows of shape {array.shape[1:]}, but "
+                f"that of graph {first} has {filled[first].shape[1:]}."
+                + (f" If it is on nodes, pass node_fields=({key[0]!r},)." if is_on_graphs else "")
+            )
+    dtype = np.int64 if key[0] in fields.indices else None
+    return np.concatenate(list(filled.values()), dtype=dtype, casting="unsafe")
+
+
+def _mark_padding(columns: dict[Key, np.ndarray], fields: Fields) -> None:
+    """Gives each edge with an end of -1 the values that padding has."""
+    sources, destinations = columns[_EDGE_INDEX].T
+    [padding] = np.nonzero((sources == -1) | (destinations == -1))
+    for (name, *_), column in columns.items():
+        if fields.axes[name] == EDGES:
+            column[padding] = -1 if name in fields.indices else 0
+
+
+def _checked_indices(key: Key, indices: np.ndarray, rows: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    outside = (indices < -1) | (nodes.repeat(rows) <= indices.T).T
+    if outside.any():
+        place = tuple(np.argwhere(outside)[0])
+        position = np.searchsorted(rows.cumsum(), place[0], side="right")
+        raise ValueError(
+            f"Cannot batch graph {position}: its {_spelt(key)} holds {indices[place]}, out of range for "
+            f"{nodes[position]} nodes. Number each graph's nodes from 0, and mark padding with -1."
+        )
+    return indices.astype(np.int32, order="C")
+
+
+def _spelt(key: Key) -> str:
+    return key[0] + "".join(f"[{name!r}]" for name in key[1:])

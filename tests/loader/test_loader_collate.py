@@ -1,0 +1,266 @@
+"""`collate`, `Batch` and `to_dense`."""
+
+import doctest
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import small_graphs
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jgs
+from jgs.datasets import Dataset
+from jgs.loader import collate, to_dense
+
+PAIR = {"x": np.ones((2, 3), np.float32), "edge_index": np.array([[0], [1]]), "y": 1}
+
+
+def assert_same(got, wanted):
+    assert jax.tree.structure(got) == jax.tree.structure(wanted)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert type(a) is np.ndarray
+        assert_array_equal(a, np.asarray(b), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "edges", "symmetric"),
+    [
+        (0, 0, False),
+        (4, 0, False),
+        (9, 20, False),
+        (255, 3000, False),
+        (256, 900, True),
+        (70_000, 9000, False),
+    ],
+)
+def test_the_graph_is_that_of_prepare(nodes, edges, symmetric):
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        # The power makes rows of every length, up to hubs of more than 32 pieces.
+        edge_index = (nodes * random.random((2, edges)) ** (1 + 7 * seed)).astype(np.int32)
+        edge_index[seed % 2, random.random(edges) < 0.1] = -1
+        edge_index = np.hstack([edge_index, edge_index[::-1]]) if symmetric else edge_index
+        batch = collate([{"edge_index": edge_index, "num_nodes": nodes}])
+        assert_same(batch.graph, jgs.prepare(edge_index, nodes))
+
+
+def test_values_and_padding():
+    graphs = small_graphs.make(12)
+    batch = collate(graphs, num_nodes=90, num_edges=200, num_graphs=14)
+    node = edge = 0
+    for position, graph in enumerate(graphs):
+        nodes, edges = slice(node, node + len(graph["x"])), slice(edge, edge + len(graph["edge_attr"]))
+        assert_array_equal(batch.x[nodes], graph["x"], strict=True)
+        assert_array_equal(batch.edge_attr[edges], graph["edge_attr"], strict=True)
+        assert_array_equal(batch.edge_index[:, edges], graph["edge_index"] + node)
+        assert (batch.batch[nodes] == position).all()
+        node, edge = nodes.stop, edges.stop
+    assert batch.y.tolist() == [*range(12), 0, 0] and batch.num_graphs == 14
+    assert not batch.x[node:].any() and not batch.edge_attr[edge:].any()
+    assert (batch.batch[node:] == -1).all() and (batch.edge_index[:, edge:] == -1).all()
+    for mask, real, size in (
+        (batch.node_mask, node, 90),
+        (batch.edge_mask, edge, 200),
+        (batch.graph_mask, 12, 14),
+    ):
+        assert_array_equal(mask, np.arange(size) < real, strict=True)
+    assert collate(graphs).x.shape == (node, 3) and collate(graphs).edge_index.shape == (2, edge)
+
+
+def test_a_batch_runs_on_every_back_end(backend):
+    graphs = small_graphs.make(6)
+    batch = collate(graphs, num_nodes=50, num_edges=100)
+    got = jax.jit(lambda b: jgs.gather_segment_reduce(b.x, b.graph, backend=backend) * b.x)(batch)
+    pooled = [np.asarray(got)[batch.batch == position].sum(0) for position in range(6)]
+    assert_allclose(pooled, list(map(small_graphs.pooled_messages, graphs)), atol=1e-4)
+
+
+def test_a_step_has_no_sort():
+    def loss(x, batch, edges):
+        x = jgs.gather_segment_reduce(x, edges)
+        return jgs.segment_sum(x, batch.batch, batch.num_graphs, indices_are_sorted=True).sum()
+
+    def sorts(edges_of):
+        step = jax.jit(lambda batch: jax.value_and_grad(loss)(batch.x, batch, edges_of(batch)))
+        text = step.lower(collate(small_graphs.make(6), num_nodes=50)).as_text()
+        return any(mark in text for mark in ("stablehlo.sort", "_order"))
+
+    assert not sorts(lambda batch: batch.graph.with_self_loops())
+    assert sorts(lambda batch: batch.edge_index)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_the_pools_leave_out_padding(reduce):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    graphs, pool = small_graphs.make(12), getattr(jgs.nn, f"global_{reduce}_pool")
+    batch = collate(graphs, num_nodes=90, num_graphs=13)
+    batch.x = np.where(batch.node_mask[:, None], batch.x, np.nan)
+    wanted = [getattr(np, reduce)(g["x"].astype(float), 0) if len(g["x"]) else [0] * 3 for g in graphs]
+    assert_allclose(jax.jit(lambda b: pool(b.x, b.batch, b.num_graphs))(batch), [*wanted, [0] * 3], atol=1e-5)
+
+
+def test_objects_and_jraph_are_read_like_dictionaries():
+    jraph = pytest.importorskip("jraph")
+    graphs = small_graphs.make(5)
+
+    def as_tuple(g):
+        sources, destinations = g["edge_index"]
+        counts = np.array([len(g["x"])]), np.array([len(sources)])
+        return jraph.GraphsTuple(g["x"], g["edge_attr"], destinations, sources, g["y"], *counts)
+
+    for convert in (
+        as_tuple,
+        lambda g: types.SimpleNamespace(**g),
+        lambda g: Dataset(num_nodes=len(g["x"]), **g),
+    ):
+        assert_same(collate(list(map(convert, graphs))), collate(graphs))
+    nested = [as_tuple(g)._replace(nodes={"h": g["x"], "none": None}) for g in graphs]
+    assert_same(collate(nested).x, {"h": collate(graphs).x})
+    with pytest.raises(ValueError, match="graph 0: this GraphsTuple holds 2 graphs"):
+        collate([jraph.batch_np([as_tuple(graphs[0])] * 2)])
+
+
+def test_named_fields():
+    graph = {
+        "num_nodes": 2,
+        "edge_index": [[0], [1]],
+        "y": [7, 8],
+        "parent": [-1, 0],
+        "root": 1,
+        "face": [[0], [1], [1]],
+        "color_index": [1],
+        "unnamed": "text",
+    }
+    single = graph | {
+        "num_nodes": 1,
+        "edge_index": [[0], [0]],
+        "y": [9],
+        "parent": [0],
+        "root": 0,
+        "face": [],
+    }
+    batch = collate(
+        [single, graph, graph],
+        num_nodes=6,
+        num_graphs=4,
+        node_fields=("y", "parent"),
+        edge_fields="color_index",
+        graph_fields=("root",),
+        index_fields={"parent": None, "root": None, "face": 3},
+    )
+    assert batch.y.tolist() == [9, 7, 8, 7, 8, 0]
+    assert batch.parent.tolist() == [0, -1, 1, -1, 3, -1]
+    assert batch.root.tolist() == [0, 2, 4, -1]
+    assert batch.face.tolist() == [[1, 3, -1], [2, 4, -1], [2, 4, -1]]
+    assert batch.color_index.tolist() == [1, 1, 1]
+    assert not hasattr(batch, "unnamed") and not hasattr(batch, "x")
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"), [((), ()), ((1,), ()), ((4,), (4,)), ((1, 4), (4,)), ((1, 1), (1,))]
+)
+def test_a_graph_field_loses_a_leading_one(given, wanted):
+    assert collate([PAIR | {"y": np.ones(given)}] * 2).y.shape == (2, *wanted)
+
+
+def test_empty_arrays_change_no_type():
+    full = PAIR | {"x": np.ones((2, 3), jnp.bfloat16), "edge_attr": np.ones((1, 2), np.int8)}
+    empty = {"x": [], "edge_index": np.zeros((0, 2)), "edge_attr": np.zeros((0, 7)), "y": 0}
+    batch = collate([empty, full, empty])
+    assert (batch.x.dtype, batch.edge_attr.dtype, batch.edge_index.dtype) == (jnp.bfloat16, np.int8, np.int32)
+    assert (
+        batch.edge_attr.shape == (1, 2) and batch.batch.tolist() == [1, 1] and batch.y.tolist() == [0, 1, 0]
+    )
+
+
+def test_input_padding_stays_padding():
+    graph = PAIR | {"edge_index": np.array([[-1, 0, 1], [1, 1, -1]]), "edge_weight": np.array([np.nan, 2, 3])}
+    batch = collate([graph, graph])
+    assert batch.edge_index.tolist() == [[-1, 0, -1, -1, 2, -1], [-1, 1, -1, -1, 3, -1]]
+    assert (
+        batch.edge_mask.tolist() == [False, True, False] * 2 and batch.edge_weight.tolist() == [0, 2, 0] * 2
+    )
+    assert graph["edge_index"][1, 0] == 1 and graph["edge_weight"][2] == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": None}, "it has no y, but graph 0 has"),
+        ({"edge_index": None}, "this dict has no edge_index"),
+        ({"x": None}, "it has neither x nor num_nodes"),
+        ({"x": np.ones((2, 4))}, r"its x has rows of shape \(4,\), but that of graph 0 has \(3,\)"),
+        ({"y": [1, 2]}, "its y .* pass node_fields"),
+        ({"num_nodes": 3}, "x has 2 rows, but there are 3 nodes"),
+        ({"edge_attr": np.ones(2)}, "edge_attr has 2 rows, but there are 1 edges"),
+        ({"edge_index": [[0], [2]]}, "its edge_index holds 2, out of range for 2 nodes"),
+        ({"edge_index": [[-2], [0]]}, "its edge_index holds -2"),
+        ({"edge_index": [[2**32], [0]]}, "its edge_index holds 4294967296"),
+        ({"edge_index": [[0, 1]]}, r"edge_index must have shape \[2, E\]"),
+        ({"edge_index": [[0.0], [1.0]]}, "edge_index must hold integers"),
+        ({"y": "active"}, "y must be an array of numbers"),
+    ],
+)
+def test_a_faulty_graph_is_named(change, message):
+    graphs = [PAIR, PAIR | {"edge_index": []}, PAIR | change, PAIR]
+    for function in (collate, lambda graphs: jgs.loader.DataLoader(graphs, 2, shuffle=True)):
+        with pytest.raises((ValueError, TypeError), match=f"graph 2: {message}"):
+            function(graphs)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"num_nodes": 3, "num_edges": 1},
+            "num_nodes is 3, but they need 4; num_edges is 1, but they need 2",
+        ),
+        ({"num_graphs": 1}, "num_graphs is 1, but they need 2"),
+        ({"node_fields": ["charge"]}, "graph 0: this dict has no charge"),
+        ({"node_fields": ["batch"]}, "keeps the name 'batch'"),
+        ({"node_fields": ["y"], "edge_fields": ["y"]}, "'y' is in two"),
+    ],
+)
+def test_faulty_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        collate([PAIR, PAIR], **options)
+
+
+def test_concatenated_batches_have_no_graph():
+    with pytest.raises(ValueError, match="Stack batches"):
+        _ = jax.tree.map(lambda leaf: np.concatenate([leaf, leaf]), collate([PAIR])).graph
+
+
+def test_to_dense():
+    x, ids = np.arange(1.0, 8.0)[:, None], np.array([2, 0, -1, 0, 0, 2, 4])
+    dense, mask = to_dense(x, ids, 4, 3)
+    assert dense[..., 0].tolist() == [[2, 4, 5], [0, 0, 0], [1, 6, 0], [0, 0, 0]]
+    assert_array_equal(mask, dense[..., 0] > 0)
+    with pytest.raises(ValueError, match="Graph 0 has 3 nodes, but max_nodes is 2"):
+        to_dense(x, ids, 4, 2)
+    cut = jax.jit(lambda x, ids: to_dense(x, ids, 4, 2)[0])
+    assert cut(x, ids)[..., 0].tolist() == [[2, 4], [0, 0], [1, 6], [0, 0]]
+    assert jax.grad(lambda x: cut(x, ids).sum())(x)[:, 0].tolist() == [1, 1, 0, 1, 0, 1, 0]
+    assert not to_dense(x[:0], ids[:0], 2, 2)[1].any()
+
+
+@pytest.mark.parametrize("name", ["collate", "DataLoader", "to_dense"])
+def test_docstring(name):
+    [test] = doctest.DocTestFinder(recurse=False).find(
+        getattr(jgs.loader, name), globs=vars(jgs.loader) | {"jnp": jnp}
+    )
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+def test_against_pyg():
+    torch, pyg = pytest.importorskip("torch"), pytest.importorskip("torch_geometric")
+    graphs = [pyg.data.Data(**{k: torch.tensor(v) for k, v in g.items()}) for g in small_graphs.make(12)]
+    batch, wanted = collate(graphs), pyg.data.Batch.from_data_list(graphs)
+    for name in ("x", "edge_index", "edge_attr", "y", "batch"):
+        assert_array_equal(getattr(batch, name), wanted[name].numpy())
+    dense = pyg.utils.to_dense_batch(wanted.x, wanted.batch, max_num_nodes=9, batch_size=12)
+    for got, expected in zip(to_dense(batch.x, batch.batch, 12, 9), dense, strict=True):
+        assert_array_equal(got, expected.numpy())
