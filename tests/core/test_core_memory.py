@@ -127,18 +127,6 @@ def temporary_bytes(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-# The seeds for which the `cpu` back end itself converts or pads a whole table.
-_COPIED_BY_CPU = {
-    "gather_segment_reduce": (1, 6, 11, 12),
-    "gather_segment_matmul": (1, 2, 6, 7, 11, 12, 16, 17),
-    "edge_dot": (1, 2, 6, 7, 11, 12, 16, 17),
-    "gather": (1, 6, 11, 16),
-    "gat_attention": (0, 1, 2, 5, 6, 7, 10, 11, 12, 15, 16),
-    "gatv2_attention": (1, 2, 5, 6, 7, 10, 11, 12, 16, 17),
-    "dot_product_attention": (0, 1, 2, 6, 7, 11, 12, 16, 17),
-}
-
-
 def _cases():
     for number, name in enumerate(FUNCTIONS):
         for seed in range(20 if "T" in FUNCTIONS[name][0] else 2):
@@ -148,9 +136,7 @@ def _cases():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name, seed", list(_cases()))
-def test_memory_follows_the_edges_and_the_output(name, seed, backend, request):
-    if backend == "cpu" and seed in _COPIED_BY_CPU.get(name, ()):
-        request.applymarker(pytest.mark.xfail(reason="the cpu back end converts or pads the table"))
+def test_memory_follows_the_edges_and_the_output(name, seed, backend):
     if backend == "cpu" and name in ("gather_scatter", "take_along_axis", "scatter_add", "scatter"):
         backend = "auto"
     function, arguments, results, description = draw_call(name, seed, backend)
