@@ -8,23 +8,21 @@
 namespace jgs {
 namespace {
 
-// The registers of a block take at most about this much, which leaves room in the first-level cache.
-constexpr int64_t kBlockBytes = 24 << 10;
+// The registers of a block take at most about this much, so they stay in the second-level cache. Blocks small enough
+// for the first level took up to 2.6 times as long, because each instruction is then decoded for too few edges.
+constexpr int64_t kBlockBytes = 200 << 10;
 // The number by which the caller names the place of an array that all edges share.
 constexpr int32_t kShared = 3;
 
 Table ReadTable(const Buffer& buffer, int32_t place, const Message& message) {
-  Require(0 <= place && place <= kShared && buffer.dimensions().size() == 2, "an array of the message");
-  const int64_t rows[] = {message.num_sources, message.num_destinations, message.num_edges, 1};
-  Require(Extent(buffer, 0) == rows[place] && AccumulatorOf(TypeOf(buffer)) == Type::kF32, "an array of the message");
+  Require(0 <= place && place <= kShared && AccumulatorOf(TypeOf(buffer)) == Type::kF32, "an array of the message");
+  const int64_t counts[] = {message.num_sources, message.num_destinations, message.num_edges, 1};
+  const int64_t rows = counts[place];
+  Require(rows > 0 && Size(buffer) % rows == 0, "an array of the message");
+  const int64_t row_size = Size(buffer) / rows;
   char* data = static_cast<char*>(buffer.untyped_data());
-  return {data,
-          data + buffer.size_bytes(),
-          Extent(buffer, 1),
-          Extent(buffer, 1) * ElementBytes(buffer),
-          TypeOf(buffer),
-          Place(std::min(place, kShared - 1)),
-          place == kShared};
+  return {data,           data + buffer.size_bytes(),          row_size,        row_size * ElementBytes(buffer),
+          TypeOf(buffer), Place(std::min(place, kShared - 1)), place == kShared};
 }
 
 void CheckInstructions(const Message& message, int64_t num_registers, int64_t first_sum) {

@@ -1,7 +1,7 @@
 // Interprets a user's message, which jgs/_backends/cpu/instructions.py has turned into a list of instructions.
 //
 // An instruction runs on a block of edges before the next one starts, which spreads the cost of decoding it.
-// Its registers lie in the worker's scratch area and stay in the first-level cache. A scalar is held as one
+// Its registers lie in the worker's scratch area and stay in its cache. A scalar is held as one
 // vector of equal lanes, so one loop serves every mix of scalars and vectors.
 #pragma once
 
