@@ -1,7 +1,9 @@
 """Rewrites the gathers and scatters of a traced function into jgs's kernels.
 
-`program` flattens a jaxpr, `patterns` recognises what a kernel can replace, `plan` decides what is worth it,
-`replacements` computes those values, and `evaluate` runs the result.
+`indexing` reads gathers and scatters, and `products` moves matrix products in front of gathers. `axes`
+follows the edge axis through a step, which lets `regions` find the steps that work edge by edge, and
+`one_edge` turn them into a message. `matching` makes a plan from these parts. `evaluate` runs it, with the
+sorts of `graphs` and the kernels that `replacements` and `messages` call.
 """
 
 from jgs._fuse.report import FusionReport, FusionSite

@@ -5,40 +5,48 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import primitives
 
-from jgs._fuse.matching import BODIES, Plan, changes_inside, plan_body
+from jgs._fuse.ahead import Sorted, run_step, sort, sort_constants, sort_invariants, split_scan
+from jgs._fuse.matching import BODIES, Plan, Settings, changes_inside, plan_body
+from jgs._fuse.regions import Item
 from jgs._program import AnyJaxpr, Step, Value, open_jaxpr
 
-# Each body by back end. A jitted function is compiled again unless it gets the very same jaxpr.
-_rewritten: weakref.WeakKeyDictionary[AnyJaxpr, dict[str, AnyJaxpr]] = weakref.WeakKeyDictionary()
+# A jitted function is compiled again unless it gets the very same jaxpr.
+_rewritten: weakref.WeakKeyDictionary[AnyJaxpr, dict[Any, AnyJaxpr]] = weakref.WeakKeyDictionary()
 
 
-def evaluate(plan: Plan, arguments: Sequence[Any], backend: str) -> list[Any]:
-    program = plan.program
+def evaluate(plan: Plan, arguments: Sequence[Any], ahead: Sorted | None = None) -> list[Any]:
+    """`ahead` has the edges that were sorted outside."""
+    program, backend = plan.program, plan.settings.backend
     values = dict(zip(program.inputs, arguments, strict=True))
-    last_use: dict[Value, Step | None] = {
-        value: step for step in program.steps for value in plan.inputs(step)
-    }
+    ahead = sort_constants(plan, values, ahead or {})
+    sortings = {
+        plan.items[place].sorting: edges for place, edges in ahead.items() if not isinstance(edges, dict)
+    }  # type: ignore[union-attr]
+    last_use: dict[Value, Item | None] = {value: item for item in plan.items for value in item.inputs}
     last_use.update(dict.fromkeys(program.outputs))
 
     def read(value: Value) -> Any:
         return values[value] if value.constant is None else value.constant
 
-    results: Sequence[Any]
-    for step in program.steps:
+    for place, item in enumerate(plan.items):
+        step, operands = item if isinstance(item, Step) else item.step, list(map(read, item.inputs))
         names = source_info_util.current_name_stack() + step.source_info.name_stack
         context = source_info_util.user_context(step.source_info.traceback, name_stack=names)
         with context, step.equation.ctx.manager:
-            if step in plan.replaced:
-                results = [_typed_as(plan.replaced[step].compute(read, backend), step.outputs[0])]
+            if isinstance(item, Step):
+                results = _bind(step, operands, plan.settings, ahead.get(place, {}))
             else:
-                results = _bind(step, [read(value) for value in step.inputs], backend)
-        values.update(zip(step.outputs, results, strict=True))
-        for value in plan.inputs(step):
-            if last_use[value] is step:  # outside `jit`, this frees the array
+                if item.sorting not in sortings:
+                    sortings[item.sorting] = sort(item.sorting, read, backend, prepared=False)
+                found = item.compute(sortings[item.sorting], operands, backend=backend)
+                results = list(map(_typed_as, found, item.outputs))
+        values.update(zip(item.outputs, results, strict=True))
+        for value in item.inputs:
+            if last_use[value] is item:  # Outside `jit`, this frees the array.
                 values.pop(value, None)
     return [read(value) for value in program.outputs]
 
@@ -51,21 +59,44 @@ def _typed_as(result: Array, original: Value) -> Array:
     )
 
 
-def _bind(step: Step, arguments: list[Any], backend: str) -> Sequence[Any]:
-    primitive, params = step.equation.primitive, dict(step.params)
-    if changes_inside(step):
+def _bind(step: Step, arguments: list[Any], settings: Settings, ahead: Sorted) -> Sequence[Any]:
+    params = step.params
+    if changes_inside(step, settings):
         if step.name == "shard_map":
-            return _shard_map(params, backend)(*arguments)
+            return _shard_map(params, settings)(*arguments)
+        ahead, params = sort_invariants(step, arguments, settings, ahead), dict(params)
+        if ahead and step.name == "scan":
+            return _scan(step, arguments, plan_body(params["jaxpr"], settings), ahead)
         for name in BODIES[step.name]:
-            params[name] = jax.tree.map(lambda body: _rewrite(body, backend), params[name])
-    results = primitive.bind(*arguments, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
+            own = {} if name == "cond_jaxpr" else ahead
+            params[name] = jax.tree.map(lambda body, own=own: _rewrite(body, settings, own), params[name])
+        # The sorted edges are the body's first arguments.
+        extra, first = jax.tree.leaves(ahead), params.get("cond_nconsts", 0)
+        arguments = [*arguments[:first], *extra, *arguments[first:]]
+        if step.name == "while":
+            params["body_nconsts"] += len(extra)
+        elif isinstance(params.get("prevent_cse"), tuple):
+            params["prevent_cse"] = (False,) * len(extra) + params["prevent_cse"]
+    return run_step(step, arguments, **params)
 
 
-def _shard_map(params: dict[str, Any], backend: str) -> Callable[..., Sequence[Any]]:
+def _scan(step: Step, arguments: list[Any], plan: Plan, ahead: Sorted) -> list[Any]:
+    """The parameters that count a scan's operands differ between JAX's releases, so it is applied anew."""
+    constants, start, sequences = split_scan(step, arguments)
+
+    def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = evaluate(plan, [*constants, *carry, *rows], ahead)
+        return results[: len(carry)], results[len(carry) :]
+
+    options = {name: step.params[name] for name in ("length", "reverse", "unroll")}
+    last, stacked = lax.scan(body, start, sequences, **options)
+    return [*last, *stacked]
+
+
+def _shard_map(params: dict[str, Any], settings: Settings) -> Callable[..., Sequence[Any]]:
     """The body can be traced only where its axes are bound, so the map is applied anew."""
     return jax.shard_map(
-        lambda *arguments: tuple(evaluate(plan_body(params["jaxpr"]), arguments, backend)),
+        lambda *arguments: tuple(evaluate(plan_body(params["jaxpr"], settings), arguments)),
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
         out_specs=tuple(params["out_specs"]),
@@ -74,20 +105,20 @@ def _shard_map(params: dict[str, Any], backend: str) -> Callable[..., Sequence[A
     )
 
 
-def _rewrite(body: AnyJaxpr, backend: str) -> AnyJaxpr:
-    plan = plan_body(body)
+def _rewrite(body: AnyJaxpr, settings: Settings, ahead: Sorted) -> AnyJaxpr:
+    plan = plan_body(body, settings)
     if not plan.changes:
         return body
-    by_backend = _rewritten.setdefault(body, {})
-    if backend not in by_backend:
+    known, key = _rewritten.setdefault(body, {}), (settings, jax.tree.structure(ahead))
+    if key not in known:
 
-        def fused(*arguments: Any) -> list[Any]:
-            return evaluate(plan, arguments, backend)
+        def fused(ahead: Sorted, *arguments: Any) -> list[Any]:
+            return evaluate(plan, arguments, ahead)
 
-        types = [value.aval for value in plan.program.inputs]
+        types = [jax.tree.map(jax.typeof, ahead), *(value.aval for value in plan.program.inputs)]
         with source_info_util.reset_name_stack():
             traced = jax.make_jaxpr(fused)(*types)
-            if traced.consts:  # only the body of a `jit` may hold constants
+            if traced.consts:  # Only the body of a `jit` may hold constants.
                 traced = jax.make_jaxpr(jax.jit(fused))(*types)
-        by_backend[backend] = open_jaxpr(traced) if open_jaxpr(body) is body else traced
-    return by_backend[backend]
+        known[key] = open_jaxpr(traced) if open_jaxpr(body) is body else traced
+    return known[key]

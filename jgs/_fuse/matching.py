@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
+import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from jax.extend.core import jaxprs_in_params
+import jax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jgs._dtypes import is_float
-from jgs._fuse.patterns import REDUCTIONS, NoMatch, Rows, read_messages, read_rows
-from jgs._fuse.replacements import Dot, Lookup, Reduction, Replacement
+from jgs import _backends
+from jgs._fuse import replacements, tuned
+from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, is_index_arithmetic, merge_equal_indices, read_rows
+from jgs._fuse.messages import as_message
+from jgs._fuse.products import move_products
+from jgs._fuse.regions import Finder, Item, Region
+from jgs._fuse.replacements import Replacement
+from jgs._graph.indices import is_concrete
 from jgs._program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
-
-# With one number for each node, as in degree normalisation, a scatter is less work than sorting the edges.
-MIN_FUSED_WIDTH = 2
-# A gather or a scatter on its own still moves every message, so its rows must be wider to repay the sort.
-MIN_LONE_WIDTH = 16
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
 # another parameter, and stays as it is.
@@ -32,39 +37,77 @@ BODIES = {
     "custom_vjp_call": ("call_jaxpr",),
 }
 
+# On a GPU, sorting takes as long as XLA needs to gather and scatter this many elements for each edge, and its
+# launches as long as it needs for that many in all. Both come from a sum with its gradient on an H100.
+_GPU_SORT_WIDTH, _GPU_SORT_ELEMENTS = 48, 20_000_000
+
+
+class Settings(NamedTuple):
+    backend: str
+    too_small: frozenset[int] = frozenset()  # The lengths of the edge lists that do not repay a sort.
+
+    @property
+    def chosen(self) -> str:
+        """The back end that "auto" will take, if the program runs on JAX's default platform."""
+        if self.backend != "auto":
+            return self.backend
+        preferred = _backends.preferred(_backends.default_platform())
+        return next(name for name in _backends.names() if _backends.load(name) is preferred)
+
 
 @dataclasses.dataclass
 class Plan:
-    program: Program  # with only the steps that are still needed
-    replaced: dict[Step, Replacement]
-    reasons: dict[Step, str]  # why each remaining gather or scatter is left
-    changes: bool  # whether anything is replaced, here or in a body
+    program: Program
+    settings: Settings
+    items: list[Item]  # What is still needed, in the order in which it runs.
+    reasons: dict[Step, str]  # Why each remaining gather or scatter is left.
+    moved: list[Step]  # The matrix products that now run for each node.
+    changes: bool  # Whether anything is replaced, here or in a body.
 
-    def inputs(self, step: Step) -> list[Value]:
-        return self.replaced[step].inputs if step in self.replaced else step.inputs
+    @property
+    def replacements(self) -> list[Replacement]:
+        return [item for item in self.items if isinstance(item, Replacement)]
 
 
-_plans: weakref.WeakKeyDictionary[AnyJaxpr, Plan] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[AnyJaxpr, dict[Settings, Plan]] = weakref.WeakKeyDictionary()
 
 
-def plan_body(jaxpr: AnyJaxpr) -> Plan:
+def plan_body(jaxpr: AnyJaxpr, settings: Settings) -> Plan:
     """The plan for a jaxpr that is compiled as a whole."""
-    if jaxpr not in _plans:
-        _plans[jaxpr] = _plan(flatten(jaxpr))
-    return _plans[jaxpr]
+    plans = _plans.setdefault(jaxpr, {})
+    if settings not in plans:
+        plans[settings] = _plan(flatten(jaxpr), settings)
+    return plans[settings]
 
 
-def plan_function(jaxpr: AnyJaxpr) -> Plan:
+def plan_function(jaxpr: AnyJaxpr, backend: str) -> Plan:
     """The plan for the user's function, which may run outside `jit`, one step at a time.
 
-    Its `jit` calls therefore stay calls, unless a pattern crosses their boundary.
+    Its `jit` calls therefore stay calls, unless a replacement crosses their boundary or has constant edges.
     """
-    crossed: set[int] = set()
-    if len(jaxpr.eqns) > 1:
-        for step, replacement in _plan(flatten(jaxpr)).replaced.items():
-            origins = {id(part.origin) for part in (step, *replacement.absorbed)}
-            crossed |= origins if len(origins) > 1 else set()
-    return _plan(flatten(jaxpr, only=crossed))
+    whole = _plan(flatten(jaxpr), Settings(backend))
+    crossed, constant = set[int](), _constant_indices(whole.program)
+    for own in whole.replacements:
+        origins = {id(step.origin) for step in own.steps}
+        crossed |= origins if len(origins) > 1 or _has_constant_edges(own, constant) else set()
+    crossed |= {id(step.origin) for step in whole.moved if not _is_indexing(step.origin)}
+    is_judged = backend == "auto" and _backends.default_platform() == "cuda"
+    settings = Settings(backend, _too_small(whole) if is_judged else frozenset())
+    if len(jaxpr.eqns) == 1:
+        crossed = set()
+    elif settings == whole.settings and all(
+        id(each) in crossed or not _is_costly_call(each) for each in jaxpr.eqns
+    ):
+        return whole
+    return _plan(flatten(jaxpr, only=crossed), settings)
+
+
+def _is_costly_call(equation: JaxprEqn) -> bool:
+    """A call of a few steps, as `jnp.where` makes, is as fast when it is inlined."""
+    if equation.primitive.name != "jit":
+        return False
+    inner = equation.params["jaxpr"].eqns
+    return len(inner) > 4 or any(_is_indexing(each) or _is_costly_call(each) for each in inner)
 
 
 def bodies(step: Step) -> Iterator[AnyJaxpr]:
@@ -73,102 +116,135 @@ def bodies(step: Step) -> Iterator[AnyJaxpr]:
         yield from held if isinstance(held, tuple) else [held]
 
 
-def changes_inside(step: Step) -> bool:
-    return any(plan_body(body).changes for body in bodies(step))
+def changes_inside(step: Step, settings: Settings) -> bool:
+    return step.name in BODIES and any(plan_body(body, settings).changes for body in bodies(step))
 
 
-def _plan(program: Program) -> Plan:
-    plan = Plan(Program(program.inputs, [], program.outputs), {}, {}, changes=False)
-    needed = set(program.outputs)
-    for step in reversed(program.steps):
-        if not step.equation.effects and needed.isdisjoint(step.outputs):
-            continue
+def _plan(program: Program, settings: Settings) -> Plan:
+    if not any(_is_indexing(step.equation) for step in program.steps):
+        return Plan(program, settings, _needed(program.steps, program.outputs), {}, [], changes=False)
+    merge_equal_indices(program)
+    gathers, moved = move_products(program)
+    chosen, reasons = settings.chosen, dict[Step, str]()
+    options = {"has_orderings": chosen != "xla"}
+
+    def attempt(item: Item, names: Container[str], replace: Callable[[Rows], Replacement | None]) -> Item:
+        if isinstance(item, Replacement) or item.name not in names or item in reasons:
+            return item
         try:
-            if replacement := _replacement(step):
-                plan.replaced[step] = replacement
+            rows = read_rows(item)
+            found = replace(rows)
+            if found and rows.num_edges in settings.too_small:
+                raise NoMatch("on a GPU, there is too little work on these edges to repay a sort")
         except NoMatch as reason:
-            plan.reasons[step] = str(reason)
-        needed.update(plan.inputs(step))
-        plan.program.steps.append(step)
-        plan.changes = plan.changes or step in plan.replaced or changes_inside(step)
-    plan.program.steps.reverse()
-    return plan
+            reasons[item] = str(reason)
+            return item
+        return found or item
 
+    def dot_product(step: Step) -> Item:
+        found = tuned.dot_product(step) if step.name == "reduce_sum" else None
+        return found if found and step.inputs[0].shape[0] not in settings.too_small else step
 
-def _replacement(step: Step) -> Replacement | None:
-    """None for a step that has nothing to do with indexing. Raises `NoMatch` for one that is left."""
-    if step.name in REDUCTIONS:
-        return _reduction(read_rows(step))
-    if step.name == "gather":
-        return _lookup(read_rows(step))
-    if step.name == "reduce_sum":
-        return _dot(step)
-    if step.name.startswith("scatter"):
-        raise NoMatch("only scatters that add or take a max or a min have a kernel")
-    if step.name not in BODIES and _holds_indexing(step.params):
-        raise NoMatch(f"fuse does not look inside {step.name}")
-    return None
-
-
-def _reduction(scatter: Rows) -> Reduction:
-    messages = read_messages(scatter.step.inputs[2])
-    if messages is not None and messages.gather.edge_axis != scatter.edge_axis:
-        messages = None
-    # JAX's derivative of a max finds the winners by equality, so rounding differently would lose them.
-    if messages is not None and REDUCTIONS[scatter.step.name] != "sum" and not messages.is_exact:
-        messages = None
-    reduction = Reduction(scatter, messages)
-    if messages is None:
-        _check_lone(scatter)
-    else:
-        _check_width(scatter, MIN_FUSED_WIDTH)
-    if not reduction.starts_empty:
-        if reduction.reduce != "sum":
-            raise NoMatch("it starts from other values, which would share the gradient of a tie differently")
-        if scatter.num_edges < scatter.num_rows:
-            raise NoMatch("it updates an array that has more rows than there are indices")
-    return reduction
-
-
-def _lookup(gather: Rows) -> Lookup:
-    _check_lone(gather)
-    if not is_float(gather.table.aval.dtype):
-        raise NoMatch("a gather on its own gains only in its gradient, and integers have none")
-    return Lookup(gather)
-
-
-def _dot(step: Step) -> Dot | None:
-    [terms], axes = step.inputs, sorted(step.params["axes"])
-    product = terms.made_by("mul")
-    if product is None or not axes or axes[0] == 0 or axes != list(range(axes[0], len(terms.shape))):
-        return None
-    left, right = (read_messages(value) for value in product.inputs)
-    if left is None or right is None:
-        return None
-    fits = all(
-        not side.factors
-        and (side.gather.edge_axis, side.shape, side.dtype) == (0, terms.shape, terms.aval.dtype)
-        and side.gather.width >= MIN_LONE_WIDTH
-        and side.gather.num_edges >= side.gather.num_rows
-        for side in (left, right)
+    weighted = functools.partial(tuned.weighted_reduction, learned=_learned(program), chosen=chosen)
+    narrow, wide = (functools.partial(weighted, takes_wide=each) for each in (False, True))
+    items = _needed(
+        [attempt(dot_product(step), REDUCTIONS, narrow) for step in program.steps], program.outputs
     )
-    return Dot(left, right, product, axes[0]) if fits else None
+    if chosen != "xla":
+        finder = Finder(items, program.outputs, gathers, takes_products=chosen == "cpu")
+        items = [
+            as_message(each, finder) if isinstance(each, Region) else each
+            for each in finder.schedule()
+            if not (isinstance(each, Region) and math.prod(each.edge_shape) in settings.too_small)
+        ]
+        made = {value for item in items if isinstance(item, Replacement) for value in item.outputs}
+        items = _needed(items, program.outputs, made)
+    items = [attempt(item, REDUCTIONS, wide) for item in items]
+    items = [
+        attempt(item, REDUCTIONS, functools.partial(replacements.lone_scatter, **options)) for item in items
+    ]
+    items = [
+        attempt(item, ["gather"], functools.partial(replacements.lone_gather, **options)) for item in items
+    ]
+    items = _needed(items, program.outputs)
+
+    steps = [item for item in items if isinstance(item, Step)]
+    for step in steps:
+        if step.name.startswith("scatter") and step.name not in REDUCTIONS:
+            reasons[step] = "only scatters that add or take a max or a min have a kernel"
+        elif step.name not in BODIES and _holds_indexing(step.equation):
+            reasons[step] = f"fuse does not look inside {step.name}"
+    changes = bool(moved) or len(steps) < len(items) or any(changes_inside(step, settings) for step in steps)
+    return Plan(program, settings, items, reasons, moved, changes)
 
 
-def _check_lone(rows: Rows) -> None:
-    _check_width(rows, MIN_LONE_WIDTH)
-    if rows.step.params["unique_indices"] or rows.num_edges < rows.num_rows:
-        raise NoMatch("on its own, with unique indices or fewer indices than rows, it does not repay a sort")
+def _needed(items: Sequence[Item], outputs: Iterable[Value], replaced: Container[Value] = ()) -> list[Item]:
+    """Drops unused items. A step is not needed for the values that a replacement makes in its place."""
+    needed, kept = set(outputs), []
+    for item in reversed(items):
+        is_step = isinstance(item, Step)
+        is_read = any(value in needed and not (is_step and value in replaced) for value in item.outputs)
+        if is_read or (isinstance(item, Step) and item.equation.effects):
+            needed.update(item.inputs)
+            kept.append(item)
+    return kept[::-1]
 
 
-def _check_width(rows: Rows, least: int) -> None:
-    if rows.width < least:
-        raise NoMatch(f"rows of width {rows.width} do not repay a sort (the least is {least})")
+def _learned(program: Program) -> set[Value]:
+    """The values that can have a gradient: the floats that are computed from traced floats."""
+    constants = (value for step in program.steps for value in step.inputs if value.constant is not None)
+    traced = [*program.inputs, *(value for value in constants if isinstance(value.constant, jax.core.Tracer))]
+
+    def floats(values: list[Value]) -> Iterator[Value]:
+        return (
+            value for value in values if getattr(getattr(value.aval, "dtype", None), "kind", "f") not in "iub"
+        )
+
+    found = set(floats(traced))
+    for step in program.steps:
+        if step.equation.effects or not found.isdisjoint(step.inputs):
+            found.update(floats(step.outputs))
+    return found
 
 
-def _holds_indexing(params: dict[str, object]) -> bool:
-    return any(
-        equation.primitive.name.startswith(("gather", "scatter")) or _holds_indexing(equation.params)
-        for body in jaxprs_in_params(params)
-        for equation in body.eqns
+def _constant_indices(program: Program) -> set[Value]:
+    found = {value for step in program.steps for value in step.inputs if is_host_constant(value)}
+    for step in program.steps:
+        if found.issuperset(step.inputs) and is_index_arithmetic(step):
+            found.update(step.outputs)
+    return found
+
+
+def is_host_constant(value: Value) -> bool:
+    return value.constant is not None and is_concrete(value.constant)
+
+
+def _has_constant_edges(own: Replacement, constant: Container[Value]) -> bool:
+    return all(ids in constant for ids in own.sorting.ids)
+
+
+def _too_small(plan: Plan) -> frozenset[int]:
+    """Layers share their sorts, so all the work on edge lists of one length counts together."""
+    saved = collections.Counter[int]()
+
+    def count(plan: Plan, repeats: int) -> None:
+        constant = _constant_indices(plan.program)
+        for item in plan.items:
+            if isinstance(item, Step):
+                for body in bodies(item):
+                    count(plan_body(body, plan.settings), repeats * item.params.get("length", 1))
+            elif not _has_constant_edges(item, constant):
+                saved[item.sorting.destination_ids.aval.size] += repeats * item.saved
+
+    count(plan, 1)
+    return frozenset(
+        size for size, width in saved.items() if size * (width - _GPU_SORT_WIDTH) < _GPU_SORT_ELEMENTS
     )
+
+
+def _is_indexing(equation: JaxprEqn) -> bool:
+    return equation.primitive.name.startswith(("gather", "scatter")) or _holds_indexing(equation)
+
+
+def _holds_indexing(equation: JaxprEqn) -> bool:
+    return any(_is_indexing(each) for body in jaxprs_in_params(equation.params) for each in body.eqns)

@@ -1,208 +1,183 @@
-"""What is computed in place of each pattern, with the original's values for indices out of range.
+"""What all replacements have in common, and those of a scatter or a gather that stands alone."""
 
-The kernels take such an index as padding. So a gather that clamps gets clamped indices, and what a gather
-that fills would have contributed is added afterwards. Equal indices always go through equal arithmetic here,
-which lets XLA merge the sorts of several layers.
-"""
+from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import ClassVar
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jgs._backends.xla import SEGMENT_OPS
 from jgs._dtypes import is_float
-from jgs._fuse.patterns import REDUCTIONS, Messages, Rows, is_filled_with
-from jgs._ops.message_passing import edge_dot, gather_segment_reduce
+from jgs._fuse.graphs import End, Sorting
+from jgs._fuse.indexing import Access, NoMatch, Rows, is_filled_with
+from jgs._fuse.spare_rows import without_spare_rows
+from jgs._graph import Graph
 from jgs._ops.segments import gather, segment_reduce
 from jgs._program import Step, Value
 from jgs._reductions import Reduce, identity
+from jgs._structure import Edges
 
-Read = Callable[[Value], Array]
+# A gather or a scatter on its own still moves every message, so its rows must be wider to repay the sort.
+MIN_LONE_WIDTH = 16
+
+
+@dataclasses.dataclass(eq=False)
+class Replacement:
+    """`compute(edges, operands, backend=...)` gives the outputs, in place of `steps`."""
+
+    kernel: str
+    step: Step  # The one of `steps` that names it in a report.
+    steps: list[Step]
+    inputs: list[Value]  # They include the indices of `sorting`.
+    outputs: list[Value]
+    sorting: Sorting
+    compute: functools.partial[Sequence[Array]]
+    stored: list[Value]  # The values with a row for each edge that it still reads or writes.
+    saved: int  # About how many elements for each edge no longer pass through XLA's gathers and scatters.
+
+
+class Target(NamedTuple):
+    """Where a scatter writes."""
+
+    access: Access
+    shape: tuple[int, ...]
+    reduce: Reduce
+    subtracts: bool
+    starts_empty: bool
+
+    @staticmethod
+    def of(scatter: Rows) -> Target:
+        table = scatter.table
+        starts_empty = is_filled_with(table, identity(scatter.reduce, table.aval.dtype))
+        if not starts_empty and scatter.reduce != "sum":
+            raise NoMatch("it starts from other values, which would share the gradient of a tie differently")
+        if not starts_empty and scatter.num_edges < scatter.access.num_rows:
+            raise NoMatch("it updates an array that has more rows than there are indices")
+        subtracts = scatter.step.name == "scatter-sub"
+        return Target(scatter.access, table.shape, scatter.reduce, subtracts, starts_empty)
+
+    def finish(self, rows: Array, end: End, start: Array | None = None) -> Array:
+        """The scatter's result, from a row for each node."""
+        rows = without_spare_rows(rows, self.access) if end.outside == "spare" else rows
+        axis = self.access.node_axis
+        rows = jnp.moveaxis(rows.reshape(len(rows), *self.shape[:axis], *self.shape[axis + 1 :]), 0, axis)
+        rows = -rows if self.subtracts else rows
+        return rows if start is None else start + rows
+
+
+def edges_first(array: Array, axes: Sequence[int]) -> Array:
+    """`[E, ...]`, from an array that has its edges on these axes."""
+    array = jnp.moveaxis(array, axes, range(len(axes)))
+    return array.reshape(math.prod(array.shape[: len(axes)]), *array.shape[len(axes) :])
+
+
+def edges_back(rows: Array, axes: Sequence[int], edge_shape: Sequence[int]) -> Array:
+    return jnp.moveaxis(rows.reshape(*edge_shape, *rows.shape[1:]), range(len(axes)), axes)
+
+
+def lone_scatter(scatter: Rows, *, has_orderings: bool) -> Replacement:
+    _check_lone(scatter)
+    target, updates = Target.of(scatter), scatter.step.inputs[2]
+    if scatter.access.mode == "promise_in_bounds" and target.reduce != "sum":
+        raise NoMatch("with promise_in_bounds, the gradient of a max or a min would differ out of range")
+    end = end_of(scatter, "clip reads" if has_orderings else "spare")
+    return Replacement(
+        "segment_reduce",
+        scatter.step,
+        [scatter.step],
+        [scatter.ids, updates, *start_of(scatter, target)],
+        scatter.step.outputs,
+        Sorting(None, scatter.ids, None, end, is_sorted(scatter)),
+        functools.partial(jgs_scatter, how=(target, end)),
+        stored=[updates],
+        saved=scatter.width // 4,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("how", "backend"))
+def jgs_scatter(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
+    (target, end), (_, updates, *start) = how, operands
+    data, empty = edges_first(updates, target.access.edge_axes), identity(target.reduce, updates.dtype).item()
+    rows = segment_reduce(data, Graph(edges), reduce=target.reduce, empty_value=empty, backend=backend)
+    return [target.finish(rows, end, *start)]
+
+
+def lone_gather(rows: Rows, *, has_orderings: bool) -> Replacement:
+    """XLA still reads the rows, and can fuse that. The derivative is that of `jgs.gather`."""
+    _check_lone(rows)
+    if not is_float(rows.table.aval.dtype):
+        raise NoMatch("a gather on its own gains only in its gradient, and integers have none")
+    if not has_orderings:
+        raise NoMatch("a gather on its own gains only in its gradient, and the back end is xla")
+    step = rows.step
+    return Replacement(
+        "gather",
+        step,
+        [step],
+        [*step.inputs, rows.ids],
+        step.outputs,
+        Sorting(None, rows.ids, None, end_of(rows, "clip reads"), False),
+        functools.partial(jgs_lookup, how=(rows.access, _Parameters(tuple(step.params.items())))),
+        stored=step.outputs,
+        saved=rows.width // 4,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduction:
-    """A scatter, with the gather and the products before it if `messages` is given."""
+class _Parameters:
+    """Those of a gather. They compare by their text, since a fill value of NaN differs from itself."""
 
-    scatter: Rows
-    messages: Messages | None
+    items: tuple[tuple[str, Any], ...]
 
-    @property
-    def kernel(self) -> str:
-        return "gather_segment_reduce" if self.messages else "segment_reduce"
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
 
-    @property
-    def reduce(self) -> Reduce:
-        return REDUCTIONS[self.scatter.step.name]
-
-    @property
-    def starts_empty(self) -> bool:
-        table = self.scatter.table
-        return is_filled_with(table, identity(self.reduce, table.aval.dtype))
-
-    @property
-    def absorbed(self) -> tuple[Step, ...]:
-        return self.messages.steps if self.messages else ()
-
-    @property
-    def inputs(self) -> list[Value]:
-        table, indices, updates = self.scatter.step.inputs
-        return [indices, *(self.messages.inputs if self.messages else [updates])] + [table] * (
-            not self.starts_empty
-        )
-
-    def compute(self, read: Read, backend: str) -> Array:
-        scatter, dtype = self.scatter, self.scatter.table.aval.dtype
-        destinations = _ids(scatter, read)
-        updates = scatter.step.inputs[2]
-        options = {
-            "num_segments": scatter.num_rows,
-            "empty_value": identity(self.reduce, dtype).item(),
-            # A false promise shows as NaN, which integers cannot hold.
-            "sorted": scatter.step.params["indices_are_sorted"] and is_float(dtype),
-            "backend": backend,
-        }
-        if self.messages is None:
-            data = jnp.moveaxis(read(updates), scatter.edge_axis, 0)
-            out = segment_reduce(data, destinations, reduce=self.reduce, **options)
-        else:
-            sources, weight = _ids(self.messages.gather, read), _weight(self.messages, read)
-            x = _table(self.messages, read)
-            out = gather_segment_reduce(
-                x, (sources, destinations), self.reduce, edge_weight=weight, **options
-            )
-            if (fill := _fill(self.messages)) is not None:
-                out = _add_filled(out, self.reduce, fill, weight, jnp.where(sources < 0, destinations, -1))
-        row_shape = [size for axis, size in enumerate(updates.shape) if axis != scatter.edge_axis]
-        out = jnp.moveaxis(out.reshape(len(out), *row_shape), 0, scatter.node_axis)
-        return out if self.starts_empty else read(scatter.table) + out
+    def __hash__(self) -> int:
+        return len(self.items)
 
 
-@dataclasses.dataclass(frozen=True)
-class Lookup:
-    """A gather on its own. XLA still reads the rows, and can fuse that; the derivative is `jgs.gather`'s."""
+@functools.partial(jax.jit, static_argnames=("how", "backend"))
+def jgs_lookup(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
+    access, params = how
 
-    rows: Rows
-    kernel: ClassVar[str] = "gather"
-    absorbed: ClassVar[tuple[Step, ...]] = ()
+    @jax.custom_jvp
+    def lookup(table: Array, indices: Array, edges: Edges) -> Array:
+        return lax.gather_p.bind(table, indices, **dict(params.items))
 
-    @property
-    def inputs(self) -> list[Value]:
-        return self.rows.step.inputs
+    @lookup.defjvp
+    def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        rows = gather(access.rows_of(tangents[0]), Graph(primals[2]), backend=backend)
+        return lookup(*primals), edges_back(rows, access.edge_axes, primals[1].shape[:-1])
 
-    def compute(self, read: Read, backend: str) -> Array:
-        equation, node_axis, edge_axis = self.rows.step.equation, self.rows.node_axis, self.rows.edge_axis
-
-        @jax.custom_jvp
-        def lookup(table: Array, indices: Array, ids: Array) -> Array:
-            return equation.primitive.bind(table, indices, **equation.params)
-
-        @lookup.defjvp
-        def lookup_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-            tangent = gather(jnp.moveaxis(tangents[0], node_axis, 0), primals[2], backend=backend)
-            return lookup(*primals), jnp.moveaxis(tangent, 0, edge_axis)
-
-        return lookup(read(self.rows.table), read(self.rows.indices), _ids(self.rows, read))
+    return [lookup(operands[0], operands[1], edges)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Dot:
-    """The product of two gathers, summed from `axis` on. The gradient of edge weights has this form."""
-
-    left: Messages
-    right: Messages
-    product: Step
-    axis: int
-    kernel: ClassVar[str] = "edge_dot"
-
-    @property
-    def absorbed(self) -> tuple[Step, ...]:
-        return (*self.left.steps, *self.right.steps, self.product)
-
-    @property
-    def inputs(self) -> list[Value]:
-        return [*self.left.inputs, *self.right.inputs]
-
-    def compute(self, read: Read, backend: str) -> Array:
-        sides = self.left, self.right
-        tables = [_table(side, read) for side in sides]
-        tables = [table.reshape(*table.shape[: self.axis], -1) for table in tables]
-        ids = [_ids(side.gather, read) for side in sides]
-        out = edge_dot(tables[0], tables[1], tuple(ids), backend=backend)
-        for own, other in ((0, 1), (1, 0)):
-            fill, other_fill = _fill(sides[own]), _fill(sides[other])
-            if fill is not None:
-                # The other end's rows, each times a filled row, and last the product of two filled rows.
-                totals = (lax.stop_gradient(tables[other]) * fill).sum(-1, dtype=out.dtype)
-                if other_fill is not None:
-                    both = jnp.full_like(tables[other][:1], other_fill) * fill
-                    totals = jnp.concatenate([totals, both.sum(-1, dtype=out.dtype)])
-                filled = (ids[own] < 0).reshape(-1, *[1] * (out.ndim - 1))
-                out = jnp.where(filled, totals[ids[other]], out)
-        return out
+def end_of(rows: Rows, if_promised: Literal["spare", "clip reads"]) -> End:
+    outside: Any = {"clip": "clip", "fill": "drop", "promise_in_bounds": if_promised}[rows.access.mode]
+    return End(rows.access.num_rows, rows.access.wraps, outside)
 
 
-Replacement = Reduction | Lookup | Dot
+def start_of(scatter: Rows, target: Target) -> list[Value]:
+    return [] if target.starts_empty else [scatter.table]
 
 
-def _ids(rows: Rows, read: Read) -> Array:
-    """`[E]` int32, with -1 where the original skips."""
-    ids = jnp.asarray(read(rows.indices)).reshape(-1)
-    if ids.dtype.itemsize < 4:
-        ids = ids.astype(jnp.int32)
-    if rows.outside == "clamp":
-        return jnp.clip(ids, 0, rows.num_rows - 1).astype(jnp.int32)
-    return jnp.where((ids >= 0) & (ids < rows.num_rows), ids.astype(jnp.int32), -1)
+def is_sorted(scatter: Rows) -> bool:
+    """A false promise shows as NaN, which integers cannot hold."""
+    is_flat = len(scatter.edge_shape) == 1
+    return bool(scatter.step.params["indices_are_sorted"]) and is_flat and is_float(scatter.table.aval.dtype)
 
 
-def _table(messages: Messages, read: Read) -> Array:
-    """The gathered array with its nodes first, and rows of the messages' type and shape."""
-    rows = messages.gather
-    table = jnp.moveaxis(read(rows.table), rows.node_axis, 0).astype(messages.dtype)
-    row_shape = [size for axis, size in enumerate(messages.shape) if axis != rows.edge_axis]
-    return table.reshape(rows.num_rows, *row_shape)
+def _check_lone(rows: Rows) -> None:
+    check_width(rows, MIN_LONE_WIDTH)
+    if rows.step.params["unique_indices"] or rows.num_edges < rows.access.num_rows:
+        raise NoMatch("on its own, with unique indices or fewer indices than rows, it does not repay a sort")
 
 
-def _fill(messages: Messages) -> Array | np.ndarray | None:
-    fill = messages.gather.fill
-    if fill is None or fill.dtype == messages.dtype:
-        return fill
-    if is_float(messages.dtype):
-        return fill.astype(messages.dtype)
-    return lax.convert_element_type(fill, messages.dtype)  # NumPy turns NaN into another integer than XLA
-
-
-def _weight(messages: Messages, read: Read) -> Array | None:
-    """The product of all factors, with the edges first and the rank of the messages."""
-    if not messages.factors:
-        return None
-    terms = []
-    for factor in messages.factors:
-        term = jnp.asarray(read(factor.value), messages.dtype).reshape(factor.shape)
-        terms.append(1 / term if factor.divides else term)
-    weight = jnp.moveaxis(functools.reduce(jnp.multiply, terms), messages.gather.edge_axis, 0)
-    return jnp.broadcast_to(weight, (messages.gather.num_edges, *weight.shape[1:]))
-
-
-def _add_filled(
-    out: Array, reduce: Reduce, fill: Array | np.ndarray, weight: Array | None, destinations: Array
-) -> Array:
-    """Reduces `fill * weight` into `out`. `destinations` is -1 for all edges but those that read the fill."""
-    known = isinstance(fill, np.ndarray)
-    if known and reduce == "sum" and fill == 0 and weight is None:
-        return out
-    terms = jnp.full((len(destinations), *[1] * (out.ndim - 1)), fill, out.dtype)
-    if weight is not None and not (known and fill != fill):  # no weight changes NaN
-        terms = terms * lax.stop_gradient(weight)
-    filled = SEGMENT_OPS[reduce](terms, destinations, len(out))
-    if reduce == "sum":
-        return out + filled
-    # Not `maximum`, which would halve the gradient of a tie.
-    wins = filled > out if reduce == "max" else filled < out
-    return jnp.where(wins | (filled != filled), filled, out)
+def check_width(rows: Rows, least: int) -> None:
+    if rows.width < least:
+        raise NoMatch(f"rows of width {rows.width} do not repay a sort (the least is {least})")

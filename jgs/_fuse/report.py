@@ -2,12 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
+
+import jax
 
 from jgs import _backends
+from jgs._fuse.ahead import sort
 from jgs._fuse.matching import Plan, bodies, plan_body
+from jgs._fuse.messages import jgs_region
+from jgs._fuse.replacements import Replacement
 from jgs._message.stages import divide
 from jgs._ops.one_device import SCOPE
-from jgs._program import Step
+from jgs._program import Step, flatten
 
 _USUAL_NAMES = {"remat2": "checkpoint", "custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vjp"}
 _STORED = "the messages are stored, for a max or a min, or because the message has side effects"
@@ -25,6 +31,7 @@ class FusionSite:
         inside: the loops, branches and calls around it, outermost first.
         kernel: the jgs function that replaces it, or None.
         reason: why it is left as it is, or None.
+        stored: the shapes of the wide arrays with a row for each edge that the kernel still reads or writes.
     """
 
     operation: str
@@ -33,18 +40,26 @@ class FusionSite:
     inside: tuple[str, ...]
     kernel: str | None
     reason: str | None
+    stored: tuple[tuple[int, ...], ...] = ()
 
     def __str__(self) -> str:
         where = f" in {'/'.join(self.inside)}" if self.inside else ""
         outcome = f"fused as jgs.{self.kernel}" if self.kernel else f"left: {self.reason}"
+        outcome += (
+            f"; still stores {', '.join(str(list(each)) for each in self.stored)}" if self.stored else ""
+        )
         return f"{self.operation} {list(self.shape)}{where} at {self.source or '?'}\n    {outcome}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FusionReport:
-    """What `jgs.fusion_report` returns. `sites` are in the order of the program."""
+    """What `jgs.fusion_report` returns. `sites` are in the order in which they run.
+
+    `moved` has the source line of each matrix product that now runs for each node instead of each edge.
+    """
 
     sites: tuple[FusionSite, ...]
+    moved: tuple[str, ...] = ()
 
     @property
     def fused(self) -> tuple[FusionSite, ...]:
@@ -55,20 +70,55 @@ class FusionReport:
         return tuple(site for site in self.sites if not site.kernel)
 
     def __repr__(self) -> str:
-        return "\n".join([f"{len(self.fused)} fused, {len(self.left)} left", *map(str, self.sites)])
+        moved = (
+            f"dot_general at {source or '?'}\n    moved from the edges to the nodes" for source in self.moved
+        )
+        return "\n".join([f"{len(self.fused)} fused, {len(self.left)} left", *map(str, self.sites), *moved])
 
 
-def list_sites(plan: Plan, inside: tuple[str, ...] = ()) -> Iterator[FusionSite]:
-    for step in plan.program.steps:
-        if step in plan.replaced or step in plan.reasons:
-            kernel = plan.replaced[step].kernel if step in plan.replaced else None
-            shape = getattr(step.outputs[0].aval, "shape", ()) if step.outputs else ()
-            yield FusionSite(step.name, shape, step.source, inside, kernel, plan.reasons.get(step))
-        elif SCOPE in str(step.source_info.name_stack):
-            yield from _sites_of_propagate(step, inside)
-        around = inside if step.name == "jit" else (*inside, _USUAL_NAMES.get(step.name, step.name))
-        for body in bodies(step):
-            yield from list_sites(plan_body(body), around)
+def make_report(plan: Plan) -> FusionReport:
+    return FusionReport(tuple(_sites(plan, ())), tuple(_moved(plan)))
+
+
+def _moved(plan: Plan) -> Iterator[str]:
+    yield from (step.source for step in plan.moved)
+    for body in (body for item in plan.items if isinstance(item, Step) for body in bodies(item)):
+        yield from _moved(plan_body(body, plan.settings))
+
+
+def _sites(plan: Plan, inside: tuple[str, ...]) -> Iterator[FusionSite]:
+    for item in plan.items:
+        if isinstance(item, Replacement):
+            yield from _sites_of_replacement(item, plan.settings.backend, inside)
+            continue
+        if item in plan.reasons:
+            shape = getattr(item.outputs[0].aval, "shape", ()) if item.outputs else ()
+            yield FusionSite(item.name, shape, item.source, inside, None, plan.reasons[item])
+        elif SCOPE in str(item.source_info.name_stack):
+            yield from _sites_of_propagate(item, inside)
+        around = inside if item.name == "jit" else (*inside, _USUAL_NAMES.get(item.name, item.name))
+        for body in bodies(item):
+            yield from _sites(plan_body(body, plan.settings), around)
+
+
+def _sites_of_replacement(own: Replacement, backend: str, inside: tuple[str, ...]) -> Iterator[FusionSite]:
+    step, stored = own.step, tuple(value.shape for value in own.stored)
+    site = FusionSite(step.name, step.outputs[0].shape, step.source, inside, own.kernel, None, stored)
+    if own.compute.func is not jgs_region:
+        yield site
+        return
+
+    def compute(*operands: Any) -> Any:
+        """This goes around the cache, which would give every layer the source lines of the first."""
+        edges = sort(
+            own.sorting, dict(zip(own.inputs, operands, strict=True)).__getitem__, backend, prepared=False
+        )
+        return jgs_region.__wrapped__(edges, operands, backend=backend, **own.compute.keywords)  # type: ignore[attr-defined]
+
+    steps = flatten(jax.make_jaxpr(compute)(*(value.aval for value in own.inputs))).steps
+    whole, *left = _sites_of_propagate(next(each for each in steps if each.name == "jgs_propagate"), inside)
+    yield dataclasses.replace(site, kernel=whole.kernel, reason=whole.reason)
+    yield from left
 
 
 def _sites_of_propagate(step: Step, inside: tuple[str, ...]) -> Iterator[FusionSite]:

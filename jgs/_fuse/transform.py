@@ -1,34 +1,38 @@
 """`fuse` and `fusion_report`."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jgs import _backends
-from jgs._calls import FlatCall, check_callable
+from jgs._calls import FlatCall, check_callable, is_array
 from jgs._fuse.evaluate import evaluate
 from jgs._fuse.matching import plan_function
-from jgs._fuse.report import FusionReport, list_sites
+from jgs._fuse.report import FusionReport, make_report
+from jgs._ops.one_device import _creates_parameters
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_originals: weakref.WeakKeyDictionary[Callable[..., Any], Callable[..., Any]] = weakref.WeakKeyDictionary()
+_fused: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[Arguments, Result]:
     """Returns `fn` with jgs's kernels in place of its gathers and scatters.
 
-    Values stay the same up to rounding, whatever the indices; gradients do for indices in range. Like
+    Values and gradients stay the same up to rounding, whatever the indices. Like
     `jax.grad`, this traces `fn` on every call, so put `jax.jit` around it. `fusion_report` lists the changes.
 
     Args:
         fn: a function that `jax.jit` could trace. Arrays among its arguments are traced, and everything else
             is static.
-        backend: "auto", or one of `available_backends()`.
+        backend: "auto", or one of `available_backends()`. On a GPU, "auto" leaves a small graph alone.
 
     >>> def layer(x, senders, receivers):
     ...     return jax.ops.segment_sum(x[senders], receivers, len(x))
@@ -41,11 +45,26 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
     @functools.wraps(fn, updated=())
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = FlatCall(fn, args, kwargs)
-        plan = plan_function(jax.make_jaxpr(call.function)(*call.arrays))
-        return call.finish(evaluate(plan, call.arrays, backend))
+        # A parameter that is made while tracing would leak, and `jet` has no rules for the kernels.
+        if _creates_parameters() or _is_in_jet(call.arrays):
+            return fn(*args, **kwargs)
+        plan = plan_function(jax.make_jaxpr(call.function)(*call.arrays), backend)
+        return call.finish(list(map(_as_array, evaluate(plan, call.arrays))))
 
-    _originals[fused] = fn
+    fused._jgs_backend = backend  # type: ignore[attr-defined]
+    _fused.add(fused)
     return fused
+
+
+def _is_in_jet(arrays: list[Any]) -> bool:
+    jet = sys.modules.get("jax.experimental.jet")
+    return jet is not None and any(isinstance(array, jet.JetTracer) for array in arrays)
+
+
+def _as_array(result: Any) -> Any:
+    """A constant result is a Python or NumPy value until now."""
+    is_on_host = isinstance(result, (int, float, complex, np.generic, np.ndarray))
+    return jnp.asarray(result) if is_on_host and is_array(np.asarray(result)) else result
 
 
 def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FusionReport:
@@ -55,11 +74,14 @@ def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fusio
 
     >>> def layer(x, senders, receivers):
     ...     return jax.ops.segment_sum(x[senders], receivers, len(x))
-    >>> report = jgs.fusion_report(layer, jnp.eye(2), jnp.array([0, 1]), jnp.array([1, 1]))
+    >>> x, ids = jax.ShapeDtypeStruct((10**5, 128), "float32"), jax.ShapeDtypeStruct((10**6,), "int32")
+    >>> report = jgs.fusion_report(layer, x, ids, ids)
     >>> [site.kernel for site in report.fused]
     ['gather_segment_reduce']
     """
     check_callable(fn)
-    original = next((original for fused, original in _originals.items() if fused is fn), fn)
-    call = FlatCall(original, args, kwargs)
-    return FusionReport(tuple(list_sites(plan_function(jax.make_jaxpr(call.function)(*call.arrays)))))
+    backend = "auto"
+    if any(fused is fn for fused in _fused):
+        fn, backend = fn.__wrapped__, fn._jgs_backend  # type: ignore[attr-defined]
+    call = FlatCall(fn, args, kwargs)
+    return make_report(plan_function(jax.make_jaxpr(call.function)(*call.arrays), backend))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from jgs._message.batch import summed_from
 from jgs._message.message import ENDS, Message, Place, places_of, varies
-from jgs._message.unrolling import Unrolled
+from jgs._message.unrolling import MATRIX_PRODUCT, Unrolled
 from jgs._message.vectors import Abilities, Operations, Slice
 from jgs._program import Step, Value, ancestors
 
@@ -62,9 +62,10 @@ def divide(message: Message, abilities: Abilities) -> Stages:
     widths |= {
         math.gcd(one, other) for one in widths for other in widths if math.gcd(one, other) >= _NARROWEST
     }
-    choices = [
-        _Division(message, width, abilities).stages() for width in (*sorted(widths, reverse=True)[:6], 1)
-    ]
+    choices = [_Division(message, width, abilities).stages() for width in sorted(widths, reverse=True)[:6]]
+    # Unrolling into scalars takes the longest by far, and cannot win where vectors do all that a kernel can.
+    if not any(each.passes and {*each.left.values()} <= {MATRIX_PRODUCT} for each in choices):
+        choices.append(_Division(message, 1, abilities).stages())
     return min(
         choices,
         key=lambda stages: (

@@ -27,6 +27,7 @@ Codes = np.ndarray
 _MOST_SCALARS, _MOST_OPERATIONS = 256, 1024
 # A product with a shared matrix of more vectors than this is faster on XLA's tensor cores.
 _LARGEST_SHARED_MATRIX = 12
+MATRIX_PRODUCT = "a matrix product is faster on XLA's tensor cores"
 
 
 class _Unfit(Exception):
@@ -203,7 +204,7 @@ class Unrolled:
         for value in step.inputs:
             is_matrix = self._depends[value] == {"shared"} and len(value.shape) > 1
             if is_matrix and value.aval.size > _LARGEST_SHARED_MATRIX * max(self.width, 8):
-                raise _Unfit("a matrix product is faster on XLA's tensor cores")
+                raise _Unfit(MATRIX_PRODUCT)
         own = [
             [axis for axis in range(each.ndim) if axis not in (*contracted[side], *batch[side])]
             for side, each in enumerate((left, right))
@@ -217,7 +218,7 @@ class Unrolled:
         )
         shape = np.broadcast_shapes(left.shape, right.shape)
         if math.prod(shape) > _MOST_OPERATIONS * self.width:
-            raise _Unfit("a matrix product is faster on XLA's tensor cores")
+            raise _Unfit(MATRIX_PRODUCT)
 
         def multiply(*factors: int) -> int:
             if 0 in map(self.operations.value_of, factors):

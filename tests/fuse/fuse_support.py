@@ -32,13 +32,13 @@ def kernels(fn, *args):
     return [site.kernel for site in jgs.fusion_report(fn, *args).fused]
 
 
-def assert_close(actual, expected, tolerance=2e-5):
-    """Leaf by leaf, relative to the largest finite value. NaN and infinities must be in the same places."""
+def assert_close(actual, expected, tolerance=2e-5, least=1):
+    """Leaf by leaf, relative to the largest finite value or `least`. NaN and infinities must be the same."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         assert got.shape == wanted.shape
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=least)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
 
 

@@ -54,7 +54,7 @@ def stack_of(convolution, **options):
     "build, expected, sorts",
     [
         (graph_convolution, {"gather_segment_reduce"}, 2),
-        (graph_network, {"gather", "segment_reduce"}, None),
+        (graph_network, {"gather", "propagate", "segment_reduce"}, None),
         (stack_of(GCNConv), {"gather_segment_reduce"}, 2),
         (stack_of(SAGEConv), {"gather_segment_reduce"}, 2),
         (stack_of(SAGEConv, aggr="max"), {"gather_segment_reduce"}, None),

@@ -1,0 +1,127 @@
+"""Says whether a step works edge by edge, and where its operands then have their edge axis.
+
+Take `y = x * w`, where `x` is `[E, 3, F]` and `w` is `[1, 1, F]`. Index `e` on axis 0 of `y` needs only index
+`e` on axis 0 of `x`, and all of `w`. So for axis 0 of the result, the operands' axes are `[0, None]`. Such a
+step computes a single edge once every edge axis has length 1, and few steps need new parameters for that.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jgs._fuse.indexing import keeps_order, unfit
+from jgs._program import Step
+
+# A value's axis for each axis of the edge list. That has two, `[N, K]`, for a dense neighbour list.
+Axes = tuple[int | None, ...]
+# Each operand's axis for one axis of the results, or None if the step mixes the entries on that axis.
+_Found = list[int | None] | None
+
+_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
+    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite
+    le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor"""
+
+
+def operand_axes(step: Step, axes: Axes) -> list[Axes] | None:
+    """The operands' edge axes, given those of the results. None if the step does not work edge by edge."""
+    rule = _RULES.get(step.name)
+    if rule is None or any(unfit(value) or not value.aval.size for value in (*step.inputs, *step.outputs)):
+        return None
+    found: list[Any] = [[None] * len(step.inputs) if axis is None else rule(step, axis) for axis in axes]
+    return None if None in found else list(zip(*found, strict=True))
+
+
+def for_one_edge(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def parameters_for_one_edge(step: Step, axes: Axes) -> dict[str, Any]:
+    name = _SHAPES.get(step.name)
+    return step.params | ({name: for_one_edge(step.params[name], axes)} if name else {})
+
+
+def _unless_repeated(step: Step, axis: int, own: list[int | None]) -> _Found:
+    """An operand's axis of length 1 is broadcast, so it is no edge axis."""
+    length = step.outputs[0].shape[axis]
+    pairs = zip(step.inputs, own, strict=True)
+    return [
+        at if at is not None and value.shape and value.shape[at] == length else None for value, at in pairs
+    ]
+
+
+def _elementwise(step: Step, axis: int) -> _Found:
+    return _unless_repeated(step, axis, [axis] * len(step.inputs))
+
+
+def _broadcast(step: Step, axis: int) -> _Found:
+    placed = list(step.params["broadcast_dimensions"])
+    return _unless_repeated(step, axis, [placed.index(axis) if axis in placed else None])
+
+
+def _reshape(step: Step, axis: int) -> _Found:
+    old, new = step.inputs[0].shape, step.outputs[0].shape
+    for own, size in enumerate(old if keeps_order(step) else ()):
+        if size == new[axis] and math.prod(old[:own]) == math.prod(new[:axis]):
+            return [own]
+    return None
+
+
+def _along(name: str) -> Callable[[Step, int], _Found]:
+    """The rule for a step that works along the axes in this parameter, and keeps the rank."""
+    return lambda step, axis: None if axis in _listed(step.params[name]) else [axis] * len(step.inputs)
+
+
+def _removing(name: str) -> Callable[[Step, int], _Found]:
+    """The rule for a step that removes the axes in this parameter."""
+
+    def rule(step: Step, axis: int) -> _Found:
+        removed = _listed(step.params[name])
+        return [[own for own in range(len(step.inputs[0].shape)) if own not in removed][axis]]
+
+    return rule
+
+
+def _listed(axes: Any) -> tuple[int, ...]:
+    return tuple(axes) if isinstance(axes, (tuple, list)) else (axes,)
+
+
+def _stack(step: Step, axis: int) -> _Found:
+    new = step.params["axis"]
+    return None if axis == new else [axis - (axis > new)] * len(step.inputs)
+
+
+def _slice(step: Step, axis: int) -> _Found:
+    return [axis] if step.inputs[0].shape[axis] == step.outputs[0].shape[axis] else None
+
+
+def _product(step: Step, axis: int) -> _Found:
+    """The result has the batch axes, then the left operand's free axes, and then the right one's."""
+    contracted, batch = step.params["dimension_numbers"]
+    left, right = (
+        [own for own in range(len(value.shape)) if own not in (*contracted[side], *batch[side])]
+        for side, value in enumerate(step.inputs)
+    )
+    origins: list[Any] = [*zip(*batch, strict=True), *((own, None) for own in left)]
+    return list([*origins, *((None, own) for own in right)][axis])
+
+
+_RULES: dict[str, Callable[[Step, int], _Found]] = {
+    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **{f"reduce_{how}": _removing("axes") for how in ("sum", "prod", "max", "min", "and", "or")},
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _along("dimension"),
+    "cumsum": _along("axis"),
+    "dot_general": _product,
+    "pad": lambda step, axis: None if any(step.params["padding_config"][axis]) else [axis, None],
+    "reshape": _reshape,
+    "rev": _along("dimensions"),
+    "slice": _slice,
+    "split": _along("axis"),
+    "squeeze": _removing("dimensions"),
+    "stack": _stack,
+    "transpose": lambda step, axis: [step.params["permutation"][axis]],
+    "unstack": _removing("axis"),
+}
+# The parameters that hold the length of an edge axis.
+_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}

@@ -1,0 +1,221 @@
+"""Hands a region to the primitive behind `jgs.propagate`, as one message."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jgs._fuse.axes import Axes, for_one_edge
+from jgs._fuse.graphs import End, Sorting, wrapped
+from jgs._fuse.indexing import Access
+from jgs._fuse.one_edge import WIDE, OneEdge, Use
+from jgs._fuse.regions import Finder, Nodes, Region, nodes_of
+from jgs._fuse.replacements import Replacement, Target, edges_back, edges_first, is_sorted
+from jgs._fuse.spare_rows import with_spare_rows
+from jgs._message.hoisting import hoist
+from jgs._message.message import ENDS, Message, Place
+from jgs._primitives.propagate import propagate, row_types
+from jgs._program import Step, Value
+from jgs._sharding import mesh
+from jgs._structure import Edges
+
+# The sum of such a step's result is that step applied to the sums of its operands. So it is done for each
+# node, and each part of a concatenation is a sum of its own, which a kernel's registers can hold.
+_MOVES = {"concatenate", "stack", "reshape", "squeeze", "transpose"}
+
+
+class _Input(NamedTuple):
+    place: Place
+    shape: tuple[int, ...]  # For one edge.
+    axes: Axes
+    access: Access | None
+
+
+class _Sum(NamedTuple):
+    place: Place
+    parts: int
+    join: OneEdge
+    axes: Axes
+    # A scatter's target, or the axes that a dense neighbour list's `reduce_sum` removes.
+    target: Target | tuple[int, ...]
+
+
+class Recipe(NamedTuple):
+    """All that is static about a region. Equal layers have equal recipes, so JAX traces only the first."""
+
+    function: OneEdge
+    edge_shape: tuple[int, ...]
+    ends: tuple[End, End]
+    inputs: tuple[_Input, ...]
+    sums: tuple[_Sum, ...]
+    stored: tuple[Axes, ...]
+
+
+def as_message(region: Region, finder: Finder) -> Replacement:
+    def place_of(nodes: Nodes) -> Place:
+        return "destination" if nodes == region.destination else "source"
+
+    outputs, sums, starts = list[Use](), list[_Sum](), list[Value]()
+    for step, rows in region.sums.items():
+        use = region.summed[step]
+        parts, moves = finder.follower.collect([use], functools.partial(_is_move, region))
+        target = Target.of(rows) if rows else tuple(step.params["axes"])
+        join = finder.follower.function(parts, moves, [use])
+        sums.append(
+            _Sum(place_of(nodes_of(rows)) if rows else "destination", len(parts), join, use[1], target)
+        )
+        outputs += parts
+        starts += [rows.table] if rows and not Target.of(rows).starts_empty else []
+    outputs += region.stored
+
+    uses, steps = finder.collect(region, outputs)
+    inputs, arrays = list[_Input](), list[Value]()
+    for value, axes in uses:
+        rows = region.gathers.get(value.step) if value.step else None
+        rows = rows if rows and rows.access.edge_axes == axes else None
+        place: Place = place_of(nodes_of(rows)) if rows else "shared" if {*axes} == {None} else "edge"
+        if place == "edge" and axes[-1] is None and region.destination[0] is None:
+            place = "destination"
+        inputs.append(_Input(place, for_one_edge(value.shape, axes), axes, rows.access if rows else None))
+        arrays.append(rows.table if rows else value)
+
+    source, destination = _end(region, region.source), _end(region, region.destination)
+    source_ids = region.source[0]
+    assert source_ids is not None
+    ids = source_ids, region.destination[0] or source_ids
+    scatters = [rows for rows in region.sums.values() if rows and nodes_of(rows) == region.destination]
+    ascends = any(is_sorted(rows) and rows.access.wraps == destination.wraps for rows in scatters)
+    function = finder.follower.function(uses, steps, outputs)
+    stored = tuple(axes for _, axes in region.stored)
+    recipe = Recipe(function, region.edge_shape, (source, destination), tuple(inputs), tuple(sums), stored)
+    results = [*(step.outputs[0] for step in region.sums), *(value for value, _ in region.stored)]
+    given = [array for array, own in zip(arrays, inputs, strict=True) if own.place == "edge"]
+    num_edges = math.prod(region.edge_shape)
+    computed = sum(step.outputs[0].aval.size for step, _ in steps if step.name in ("mul", "dot_general"))
+    return Replacement(
+        "propagate",
+        next(iter(region.sums), None) or results[-1].step,  # type: ignore[arg-type]
+        [*region.gathers, *(step for step, _ in steps), *region.sums],
+        [*ids, *arrays, *starts],
+        results,
+        Sorting(*ids, source, destination, ascends or destination.neighbors > 0),
+        functools.partial(jgs_region, how=recipe),
+        stored=[value for value in given + results[len(sums) :] if value.aval.size >= WIDE * num_edges],
+        saved=max(sum(rows.width for rows in region.gathers.values()), computed // num_edges),
+    )
+
+
+def _is_move(region: Region, step: Step, axes: Axes) -> bool:
+    has_constant = any(value.constant is not None for value in step.inputs)
+    return step.name in _MOVES and region.steps.get(step) == axes and not has_constant
+
+
+def _end(region: Region, nodes: Nodes) -> End:
+    if nodes[0] is None:
+        return End(nodes[1], False, "drop", neighbors=region.edge_shape[1])
+    scatters = [rows.access for rows in region.sums.values() if rows and nodes_of(rows) == nodes]
+    gathers = [rows.access for rows in region.gathers.values() if nodes_of(rows) == nodes]
+    # Where every result drops an edge, it is padding.
+    if not region.stored and scatters and len(scatters) == len(region.sums):
+        ways = {(access.mode, access.wraps) for access in scatters}
+        if ways in ({("fill", False)}, {("fill", True)}):
+            return End(nodes[1], scatters[0].wraps, "drop")
+    clips = all(access.mode == "clip" and not access.has_spare_rows for access in scatters + gathers)
+    return End(nodes[1], any(access.wraps for access in scatters + gathers), "clip" if clips else "spare")
+
+
+@functools.partial(jax.jit, static_argnames=("how", "backend"))
+def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str) -> list[Array]:
+    """`operands` are the indices of both ends, the message's inputs, and the arrays that sums start from."""
+    ends, given = dict(zip(ENDS, how.ends, strict=True)), dict(zip(ENDS, operands, strict=False))
+    ids = {place: wrapped(given[place], end.num_rows, end.wraps) for place, end in ends.items()}
+    rest = iter(operands[2:])
+    arrays = [_operand(own, next(rest), how, ends.get(own.place), ids.get(own.place)) for own in how.inputs]
+    orders = [
+        _longest_last(array.shape[1:], own.place) for array, own in zip(arrays, how.inputs, strict=True)
+    ]
+    arrays = [_transpose_rows(array, order) for array, order in zip(arrays, orders, strict=True)]
+
+    def differs(place: Place, access: Any) -> bool:
+        """`x[i]` wraps a negative index where `segment_sum` drops it. Then the message has to look at it."""
+        return isinstance(access, Access) and ends[place].wraps and not access.wraps
+
+    summed = [(own.place, getattr(own.target, "access", None)) for own in how.sums for _ in range(own.parts)]
+    accesses = [*summed, *((own.place, own.access) for own in how.inputs)]
+    masked = [end for end in ENDS if any(place == end and differs(place, own) for place, own in accesses)]
+    result_orders: list[Any] = []
+
+    def function(*rows: Array) -> list[Array]:
+        is_negative, inputs = dict(zip(masked, rows[len(arrays) :], strict=True)), []
+        for row, order, own in zip(rows, orders, how.inputs, strict=False):
+            row = (row if order is None else row.transpose(np.argsort(order))).reshape(own.shape)
+            if own.access and differs(own.place, own.access):
+                row = jnp.where(is_negative[own.place], np.frombuffer(own.access.fill, row.dtype)[0], row)
+            inputs.append(row)
+        results = list(map(jnp.asarray, how.function(*inputs)))
+        for index, (place, access) in enumerate(summed):
+            part = (
+                jnp.where(is_negative[place], 0, results[index]) if differs(place, access) else results[index]
+            )
+            result_orders.append(order := _longest_last(part.shape, place))
+            results[index] = part if order is None else part.transpose(order)
+        return results
+
+    signs = [jnp.ravel(given[place]) < 0 for place in masked]
+    inputs = mesh.vary_alike([edges.destinations, *arrays, *signs])[1:]
+    places: list[Any] = [*(own.place for own in how.inputs), *["edge"] * len(masked)]
+    result_places: list[Any] = [*(place for place, _ in summed), *["edge"] * len(how.stored)]
+    message = Message.trace(function, row_types(inputs, places), places, result_places)
+    degrees: dict[Place, Array] = {"source": edges.T.in_degree, "destination": edges.in_degree}
+    found = iter(propagate(edges, *hoist(message, inputs, degrees), backend=backend))
+
+    results, undone = [], (order and list(np.argsort(order)) for order in result_orders)
+    for own in how.sums:
+        [rows] = jax.vmap(own.join)(*(_transpose_rows(next(found), next(undone)) for _ in range(own.parts)))
+        if not isinstance(own.target, Target):
+            node_axis = own.axes[0]
+            assert node_axis is not None
+            results.append(jnp.moveaxis(rows.squeeze(1 + node_axis), 0, node_axis).sum(own.target))
+            continue
+        results.append(
+            own.target.finish(rows, ends[own.place], None if own.target.starts_empty else next(rest))
+        )
+    stored: Any = how.stored
+    return results + [
+        edges_back(next(found).squeeze([1 + axis for axis in axes]), axes, how.edge_shape) for axes in stored
+    ]
+
+
+def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) -> Array:
+    """The array with a row for each node or edge, if it is not shared."""
+    if own.access and end and end.outside == "spare":
+        return with_spare_rows(array, ids, own.access)
+    if own.access:
+        return own.access.rows_of(array)[slice(1, -1) if own.access.has_spare_rows else slice(None)]
+    if own.place == "shared":
+        return array
+    rows = edges_first(array, [axis for axis in own.axes if axis is not None])
+    if own.place == "destination" or None not in own.axes:
+        return rows
+    lengths = [1 if axis is None else size for axis, size in zip(own.axes, how.edge_shape, strict=True)]
+    whole = jnp.broadcast_to(rows.reshape(*lengths, *rows.shape[1:]), (*how.edge_shape, *rows.shape[1:]))
+    return edges_first(whole, range(len(lengths)))
+
+
+def _longest_last(row_shape: Sequence[int], place: Place) -> list[int] | None:
+    """The order of axes that makes `[F, 3]` into `[3, F]`, whose vectors a kernel loads without a stride."""
+    lengths = [size for size in row_shape if size != 1]
+    if place not in ENDS or not lengths or lengths[-1] >= min(WIDE, max(lengths)):
+        return None
+    return sorted(range(len(row_shape)), key=lambda axis: row_shape[axis] == max(lengths))
+
+
+def _transpose_rows(rows: Array, order: Sequence[int] | None) -> Array:
+    return rows if order is None else rows.transpose(0, *(1 + axis for axis in order))

@@ -1,0 +1,330 @@
+"""Finds the regions of a program that work edge by edge, between gathers and sums.
+
+1. From each gather, follow the edge axis forwards. The steps that work edge by edge are *members*, and so are
+   the sums into nodes at which they end. A gather and the mere *views* of it, such as reshapes, are not
+   members: every region that needs them repeats them for free.
+2. A path that leaves the members and comes back, as through the normalisation of a softmax, cannot lie within
+   one message. So each step gets a *depth*, the number of such returns between it and the program's end.
+   Connected members of equal depth form a region, and running the deepest first is a valid order.
+3. Each region takes in the wide steps that feed it alone, such as a filter network on the edges' lengths.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jgs._dtypes import is_float
+from jgs._fuse.axes import Axes
+from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, read_rows, unfit
+from jgs._fuse.one_edge import WIDE, Follower, Use, is_built_in
+from jgs._fuse.replacements import Replacement, Target
+from jgs._program import Step, Value
+
+Item = Step | Replacement
+# One end of the edges: its indices and its number of nodes. The row of a dense neighbour list has no indices.
+Nodes = tuple[Value | None, int]
+
+_VIEWS = {"reshape", "squeeze", "transpose", "slice", "split", "unstack", "broadcast_in_dim"}
+_VIEWS |= {"convert_element_type"}
+
+
+class _Layout(NamedTuple):
+    edge_shape: tuple[int, ...]
+    axes: Axes
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    edge_shape: tuple[int, ...]
+    source: Nodes
+    destination: Nodes
+    steps: dict[Step, Axes]  # With the edge axes of their results.
+    gathers: dict[Step, Rows]
+    sums: dict[Step, Rows | None]  # A sum over the columns of a dense neighbour list is no scatter.
+    summed: dict[Step, Use]  # What each of those adds up.
+    stored: list[Use]  # The results for each edge that are read outside.
+
+
+def nodes_of(rows: Rows) -> Nodes:
+    return rows.ids, rows.access.num_rows
+
+
+class Finder:
+    """`takes_products` says whether a message may hold any product with a shared matrix.
+
+    Otherwise it holds only those that widen what is given for each edge, which are cheaper to repeat than
+    to store.
+    """
+
+    def __init__(
+        self, items: list[Item], outputs: list[Value], known: dict[Step, Rows], *, takes_products: bool
+    ) -> None:
+        self.follower = Follower()
+        self._items, self._outputs, self._takes_products = items, set(outputs), takes_products
+        self._position = {item: place for place, item in enumerate(items)}
+        self._users: dict[Value, list[Item]] = collections.defaultdict(list)
+        self._layouts: dict[Step, _Layout] = {}  # Of members and views. A sum has that of its operand.
+        self._views: dict[Step, Step] = {}  # Each view's gather.
+        self._gathers: dict[Step, Rows] = {}
+        self._sums: dict[Step, Rows | None] = {}
+        self._constants: set[Step] = set()
+        for item in items:
+            for value in item.inputs:
+                self._users[value].append(item)
+            if isinstance(item, Step):
+                self._label(item, known)
+
+    def _label(self, step: Step, known: dict[Step, Rows]) -> None:
+        if step.name == "gather":
+            rows = known.get(step) or _float_rows(step)
+            if rows and rows.width >= WIDE and rows.num_edges >= rows.access.num_rows:
+                self._gathers[step], self._views[step] = rows, step
+                self._layouts[step] = _Layout(rows.edge_shape, rows.access.edge_axes)
+            return
+        if all(each.step in self._constants or is_built_in(each) for each in step.inputs):
+            self._constants.add(step)
+        for index, value in enumerate(step.inputs):
+            given = self._layouts.get(value.step) if value.step and value.step not in self._sums else None
+            if given and self._is_sum(step, index, given):
+                self._layouts[step] = given
+                return
+            if given and (axes := self._result_axes(step, index, given)):
+                self._layouts[step] = _Layout(given.edge_shape, axes)
+                if step.name in _VIEWS and value.step in self._views:
+                    self._views[step] = self._views[value.step]
+                return
+
+    def _is_sum(self, step: Step, index: int, given: _Layout) -> bool:
+        if step.name == "reduce_sum" and len(given.axes) == 2:
+            row, column = (axis in step.params["axes"] for axis in given.axes)
+            if column and not row and is_float(step.outputs[0].aval.dtype):
+                self._sums[step] = None
+        elif REDUCTIONS.get(step.name) == "sum" and index == 2:
+            rows = _float_rows(step)
+            if rows and (rows.edge_shape, rows.access.edge_axes) == given:
+                self._sums[step] = rows
+        return step in self._sums
+
+    def _result_axes(self, step: Step, index: int, given: _Layout) -> Axes | None:
+        if not step.outputs or unfit(step.outputs[0]):
+            return None
+        shape = step.outputs[0].shape
+        choices = ([axis for axis, size in enumerate(shape) if size == own] for own in given.edge_shape)
+        for axes in itertools.product(*choices):
+            found = self.follower(step, axes)
+            if found and found[index] == given.axes:
+                return axes if self._takes_products or not self._is_matrix_product(step, axes) else None
+        return None
+
+    def _is_matrix_product(self, step: Step, axes: Axes) -> bool:
+        pairs = zip(step.inputs, self.follower(step, axes) or (), strict=False)
+        return step.name == "dot_general" and any(
+            {*own} == {None} and value.aval.size >= WIDE * WIDE and not self._is_constant(value)
+            for value, own in pairs
+        )
+
+    def _is_constant(self, value: Value) -> bool:
+        return value.step in self._constants or is_built_in(value)
+
+    def _is_member(self, item: Item | None) -> bool:
+        return item in self._layouts and item not in self._views
+
+    def _uses(self, step: Step) -> list[Use]:
+        """What a member reads for each edge."""
+        axes = self._layouts[step].axes
+        if step in self._sums:
+            return [(step.inputs[-1], axes)]
+        return list(zip(step.inputs, self.follower(step, axes) or (), strict=True))
+
+    def _is_joined(self, value: Value, user: Step) -> bool:
+        """Whether the member `user` reads the value edge by edge from a member or a view, and in no other way."""
+        maker = value.step
+        if maker not in self._layouts or maker in self._sums:
+            return False
+        ways = [
+            _Layout(self._layouts[user].edge_shape, axes) for own, axes in self._uses(user) if own is value
+        ]
+        return ways == [self._layouts[maker]] * user.inputs.count(value)
+
+    def _depths(self) -> dict[Item, int]:
+        depths: dict[Item, int] = {}
+        least = 0
+        for item in reversed(self._items):
+            depth = least
+            for value in item.outputs:
+                for user in self._users[value]:
+                    stays = isinstance(user, Replacement) or not self._is_member(user)
+                    stays = stays or (self._is_member(item) and self._is_joined(value, user))  # type: ignore[arg-type]
+                    depth = max(depth, depths[user] + (not stays))
+            depths[item] = depth
+            if isinstance(item, Step) and (
+                item.equation.effects or any(item.params.get("donated_invars", ()))
+            ):
+                least = depth  # Nothing that comes before such a step may run after it.
+        return depths
+
+    def schedule(self) -> list[Item | Region]:
+        """The regions and all items, in an order in which they can run."""
+        if not self._gathers:
+            return list(self._items)
+        depths = self._depths()
+        merged: dict[tuple, list[Step]] = collections.defaultdict(list)
+        for members in self._components(depths):
+            if region := self._region(members):
+                merged[depths[members[0]], region.edge_shape, region.source, region.destination] += members
+        placed: list[tuple[int, Item | Region]] = []
+        for (depth, *_), members in merged.items():
+            if region := self._region(sorted(members, key=self._position.__getitem__)):
+                self._add_feeders(region)
+                placed.append((depth, region))
+        placed += [(depths[item], item) for item in self._items]
+        return [each for _, each in sorted(placed, key=lambda pair: -pair[0])]
+
+    def _components(self, depths: dict[Item, int]) -> Iterator[list[Step]]:
+        unseen = dict.fromkeys(filter(self._is_member, self._layouts))
+        while unseen:
+            found = [unseen.popitem()[0]]
+            for step in found:
+                makers = (value.step for value in step.inputs)
+                for other in (*makers, *(user for value in step.outputs for user in self._users[value])):
+                    if isinstance(other, Step) and other in unseen and depths[other] == depths[step]:
+                        del unseen[other]
+                        found.append(other)
+            yield sorted(found, key=self._position.__getitem__)
+
+    def _region(self, members: list[Step]) -> Region | None:
+        """Keeps the two ends with the most data. None if the rest would store as much as it saves."""
+        edge_shape = self._layouts[members[0]].edge_shape
+        num_edges = math.prod(edge_shape)
+        gathers = {
+            self._views[value.step]: self._gathers[self._views[value.step]]
+            for step in members
+            for value in step.inputs
+            if value.step in self._views and self._is_joined(value, step)
+        }
+        sums = {step: self._sums[step] for step in members if step in self._sums}
+        ends = {
+            step: nodes_of(rows) if rows else (None, edge_shape[0]) for step, rows in (sums | gathers).items()
+        }
+        traffic = collections.Counter[Nodes]()
+        for step, nodes in ends.items():
+            traffic[nodes] += (step.inputs[-1] if step in sums else step.outputs[0]).aval.size
+        # Among equals, prefer the end with more nodes. The other is likely that of a batch's graphs.
+        chosen = sorted(
+            traffic, key=lambda nodes: (nodes[1] * WIDE > max(n for _, n in traffic), traffic[nodes])
+        )
+        chosen = chosen[-2:]
+        if len(edge_shape) == 2 and len(chosen) == 1 and chosen[0][0]:
+            chosen.append((None, edge_shape[0]))
+        wrapping = {ends[step] for step, rows in (sums | gathers).items() if rows and rows.access.wraps}
+
+        def fits(step: Step, rows: Rows | None) -> bool:
+            """Where others wrap a negative index, a message can still fill or drop it, but not clip it."""
+            if rows is None or rows.access.wraps or ends[step] not in wrapping:
+                return ends[step] in chosen
+            return ends[step] in chosen and rows.access.mode == "fill" and not rows.access.has_spare_rows
+
+        gathers = {step: rows for step, rows in gathers.items() if fits(step, rows)}
+        sums = {step: rows for step, rows in sums.items() if fits(step, rows)}
+        if not gathers:
+            return None
+        is_summed = {ends[step] for step in sums}
+        chosen.sort(key=lambda nodes: (nodes[0] is None, nodes in is_summed))
+
+        steps = {step: self._layouts[step].axes for step in members if step not in self._sums}
+        inside = {*steps, *sums}
+        stored = [
+            (value, axes)
+            for step, axes in steps.items()
+            for value in step.outputs
+            if value in self._outputs or not inside.issuperset(self._users[value])
+        ]
+        moved = sum(rows.width * num_edges for rows in gathers.values())
+        moved += sum(step.inputs[-1].aval.size for step in sums)
+        if sum(value.aval.size for value, _ in stored) >= moved:
+            return None
+        summed = {step: self._uses(step)[0] for step in sums}
+        return Region(edge_shape, chosen[0], chosen[-1], steps, gathers, sums, summed, stored)
+
+    def _add_feeders(self, region: Region) -> None:
+        """Adds the wide steps that nothing else reads, and whatever lies between those and the region."""
+        feeders = self._exclusive_feeders(region)
+        num_edges, kept = math.prod(region.edge_shape), set(region.steps)
+        for step in feeders:
+            is_read = any(user in kept for value in step.outputs for user in self._users[value])
+            has_table = step.name == "dot_general" and any(map(self._is_constant, step.inputs))
+            if is_read and (has_table or step.outputs[0].aval.size >= WIDE * num_edges):
+                kept.add(step)
+        for step, axes in reversed(feeders.items()):
+            makers = (value.step for value in step.inputs)
+            if step in kept or any(
+                each in region.steps and each.name != "broadcast_in_dim" for each in makers
+            ):
+                region.steps[step] = axes
+
+    def _exclusive_feeders(self, region: Region) -> dict[Step, Axes]:
+        """The steps that work edge by edge and are read by the region alone, from the last to the first."""
+        feeders: dict[Step, Axes] = {}
+        wanted: dict[Step, set[Axes]] = {}
+        pending: list[int] = []
+
+        def want(uses: Iterable[Use]) -> None:
+            for value, axes in uses:
+                if value.step in self._position and value.step not in self._layouts:
+                    if value.step not in wanted:
+                        heapq.heappush(pending, -self._position[value.step])
+                    wanted.setdefault(value.step, set()).add(axes)
+
+        for member in region.steps:
+            want(self._uses(member))
+        while pending:
+            step = self._items[-heapq.heappop(pending)]
+            assert isinstance(step, Step)
+            axes, *others = wanted[step]
+            users = [user for value in step.outputs for user in self._users[value]]
+            if (
+                not others
+                and None not in axes
+                and self._outputs.isdisjoint(step.outputs)
+                and all(user in feeders or user in region.steps for user in users)
+                and (found := self.follower(step, axes))
+                and is_float(step.outputs[0].aval.dtype)
+                and (self._takes_products or not self._is_matrix_product(step, axes) or _widens(step))
+            ):
+                feeders[step] = axes
+                want(zip(step.inputs, found, strict=True))
+        return feeders
+
+    def collect(self, region: Region, outputs: list[Use]) -> tuple[list[Use], list[tuple[Step, Axes]]]:
+        """The message's inputs and steps. It repeats views, broadcasts and the arithmetic on constants."""
+
+        def includes(step: Step, axes: Axes) -> bool:
+            if step in self._views:
+                return self._views[step] in region.gathers and self._layouts[step].axes == axes
+            if {*axes} == {None}:
+                return step in self._constants
+            return region.steps.get(step) == axes or step.name == "broadcast_in_dim"
+
+        return self.follower.collect(outputs, includes)
+
+
+def _widens(step: Step) -> bool:
+    return step.outputs[0].aval.size >= 2 * max(value.aval.size for value in step.inputs)
+
+
+def _float_rows(step: Step) -> Rows | None:
+    """The gather or the scatter, if a message can take it over."""
+    try:
+        rows = read_rows(step)
+        if step.name != "gather":
+            Target.of(rows)
+    except NoMatch:
+        return None
+    is_list = len(rows.edge_shape) in (1, 2) and 1 not in rows.edge_shape
+    return rows if is_list and is_float(rows.table.aval.dtype) else None

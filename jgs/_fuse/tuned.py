@@ -1,0 +1,271 @@
+"""The two messages that have tuned kernels: rows times weights, and the dot product of an edge's ends.
+
+On a CPU those kernels are several times as fast as the interpreter of other messages.
+"""
+
+import functools
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgs._dtypes import is_float, is_half
+from jgs._fuse.graphs import End, Sorting, wrapped
+from jgs._fuse.indexing import Access, NoMatch, Rows, keeps_order, read_rows, unfit
+from jgs._fuse.one_edge import WIDE
+from jgs._fuse.replacements import Replacement, Target, check_width, edges_first, end_of, is_sorted, start_of
+from jgs._fuse.spare_rows import with_spare_rows
+from jgs._graph import Graph
+from jgs._ops.message_passing import edge_dot, gather_segment_reduce
+from jgs._ops.propagate import propagate
+from jgs._program import Step, Value
+from jgs._reductions import identity
+from jgs._structure import Edges
+
+# With one number for each node, as in degree normalisation, a scatter is less work than sorting the edges.
+_LEAST_WIDTH = 2
+_MOST_FACTORS = 4
+
+
+class _Table(NamedTuple):
+    """Gathered rows, once they are reshaped to `shape` and widened to `dtype`."""
+
+    access: Access
+    end: End
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def read(self, table: Array, ids: Array) -> Array:
+        access = self.access
+        if self.end.outside == "spare":
+            rows = with_spare_rows(table, wrapped(ids, access.num_rows, access.wraps), access)
+        else:
+            rows = access.rows_of(table)
+        row_shape = (size for axis, size in enumerate(self.shape) if axis not in access.edge_axes)
+        return rows.reshape(len(rows), *row_shape).astype(self.dtype)
+
+
+class _Factor(NamedTuple):
+    shape: tuple[int, ...]  # In which it lines up with the messages.
+    divides: bool
+
+
+def _behind_reshapes(value: Value, axes: Sequence[int], steps: list[Step], *, widens: bool = False) -> Value:
+    """Adds the steps that it passes to `steps`. With `widens`, they include conversions to a wider float."""
+    while step := value.made_by("reshape", "squeeze", "convert_element_type"):
+        before, after = step.inputs[0].aval, value.aval
+        if step.name == "convert_element_type":
+            is_wider = (
+                is_float(before.dtype)
+                and is_float(after.dtype)
+                and after.dtype.itemsize > before.dtype.itemsize
+            )
+            passes = not unfit(value) and (before.dtype == after.dtype or (widens and is_wider))
+        else:
+            passes = (
+                axes[-1] < len(axes)
+                and keeps_order(step)
+                and before.shape[: len(axes)] == after.shape[: len(axes)]
+            )
+        if not passes:
+            break
+        value = step.inputs[0]
+        steps.append(step)
+    return value
+
+
+def _gather_behind(value: Value, axes: tuple[int, ...], steps: list[Step]) -> Rows | None:
+    passed: list[Step] = []
+    step = _behind_reshapes(value, axes, passed, widens=True).made_by("gather")
+    try:
+        rows = read_rows(step) if step else None
+    except NoMatch:
+        return None
+    # A pass over a much longer table costs more than the gather.
+    if rows is None or rows.access.edge_axes != axes or rows.access.num_rows > 2 * rows.num_edges:
+        return None
+    steps += [*passed, rows.step]
+    return rows
+
+
+def _table(rows: Rows, like: Value, *, by_orderings: bool = False) -> _Table:
+    access = rows.access
+    outside: Any = "clip" if access.mode == "clip" else "spare"
+    outside = "clip reads" if by_orderings and access.mode == "promise_in_bounds" else outside
+    return _Table(access, End(access.num_rows, access.wraps, outside), like.shape, like.aval.dtype)
+
+
+def weighted_reduction(
+    scatter: Rows, learned: Container[Value], chosen: str, *, takes_wide: bool
+) -> Replacement | None:
+    """For a scatter of `x[s]` and its factors.
+
+    `learned` has the values that can have a gradient, and `chosen` is the back end. Without `takes_wide`, a
+    weight with an entry for each feature is left for a region, which need not store it.
+    """
+    target, steps = Target.of(scatter), [scatter.step]
+    messages = _behind_reshapes(scatter.step.inputs[2], scatter.access.edge_axes, steps)
+    found = (
+        _read_factors(messages, scatter.access.edge_axes, steps, _MOST_FACTORS)
+        if scatter.edge_shape
+        else None
+    )
+    if found is None or (scatter.access.mode == "promise_in_bounds" and target.reduce != "sum"):
+        return None
+    check_width(scatter, _LEAST_WIDTH)
+    (rows, factors), dtype = found, messages.aval.dtype
+    is_chain = len(factors) > 1 or any(own.divides for own in factors.values())
+    wide = [
+        value
+        for (_, value), own in factors.items()
+        if own.shape[-1] >= WIDE and value.aval.size > scatter.num_edges
+    ]
+    # JAX's derivative of a max finds the winners by equality, and the kernels do not round a half product.
+    if target.reduce != "sum" and factors and (is_chain or is_half(dtype)):
+        return None
+    if is_chain and (is_half(dtype) or not is_float(dtype)):
+        return None
+    if (
+        target.reduce == "sum"
+        and not takes_wide
+        and any(is_chain or value.step or value.aval.size < messages.aval.size for value in wide)
+    ):
+        return None
+
+    # A kernel may find a weight's gradient in the pass that writes, which lacks the clipped edges.
+    weights = [value for _, value in factors]
+    by_orderings = chosen != "xla" and not is_chain and not any(value in learned for value in weights)
+    table, destination = _table(rows, messages, by_orderings=by_orderings), end_of(scatter, "spare")
+    how = table, tuple(factors.values()), target, destination, chosen == "cpu"
+    return Replacement(
+        "propagate" if is_chain and chosen != "cpu" else "gather_segment_reduce",
+        scatter.step,
+        steps,
+        [scatter.ids, rows.ids, rows.table, *weights, *start_of(scatter, target)],
+        scatter.step.outputs,
+        Sorting(rows.ids, scatter.ids, table.end, destination, is_sorted(scatter)),
+        functools.partial(jgs_weighted, how=how),
+        stored=wide,
+        saved=scatter.width,
+    )
+
+
+def _read_factors(
+    value: Value, axes: tuple[int, ...], steps: list[Step], most: int
+) -> tuple[Rows, dict[tuple[int, Value], _Factor]] | None:
+    """The gather behind a chain of at most `most` products, and the other factors by their order."""
+    if rows := _gather_behind(value, axes, steps):
+        return rows, {}
+    step = value.made_by("mul", "div")
+    if step is None or not most or any(each.aval.dtype != value.aval.dtype for each in step.inputs):
+        return None
+    for inner, other in [step.inputs] if step.name == "div" else [step.inputs, step.inputs[::-1]]:
+        if inner.shape == value.shape and (found := _read_factors(inner, axes, steps, most - 1)):
+            weight, shape = _behind_broadcasts(other, len(value.shape))
+            steps.append(step)
+            return found[0], found[1] | {(len(found[1]), weight): _Factor(shape, step.name == "div")}
+    return None
+
+
+def _behind_broadcasts(value: Value, rank: int) -> tuple[Value, tuple[int, ...]]:
+    """The weight at its own size, and the shape in which that lines up with the messages."""
+    axes = list(range(len(value.shape)))
+    while (step := value.made_by("broadcast_in_dim")) and keeps_order(step):
+        value, axes = step.inputs[0], [axes[axis] for axis in step.params["broadcast_dimensions"]]
+    sizes = dict(zip(axes, value.shape, strict=True))
+    return value, tuple(sizes.get(axis, 1) for axis in range(rank))
+
+
+@functools.partial(jax.jit, static_argnames=("how", "backend"))
+def jgs_weighted(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
+    (table, factors, target, destination, regroups), (_, source_ids, array, *rest) = how, operands
+    x, axes, weights = table.read(array, source_ids), table.access.edge_axes, []
+    for factor in factors:
+        whole = [table.shape[axis] if axis in axes else size for axis, size in enumerate(factor.shape)]
+        weight = rest.pop(0).astype(x.dtype).reshape(factor.shape)
+        weights.append(edges_first(jnp.broadcast_to(weight, whole), axes))
+    empty = identity(target.reduce, x.dtype).item()
+
+    def tuned(weight: Array | None = None) -> Array:
+        options: dict[str, Any] = {"edge_weight": weight, "empty_value": empty, "backend": backend}
+        return gather_segment_reduce(x, Graph(edges), target.reduce, **options)
+
+    def in_order() -> Array:
+        def message(row: Array, _: None, own: list[Array]) -> Array:
+            return _partial_products(row, own, factors)[-1]
+
+        return propagate(message, Graph(edges), source=x, edge=weights, backend=backend)
+
+    if len(factors) < 2 and not any(factor.divides for factor in factors):
+        rows = tuned(*weights)
+    elif regroups:
+        is_safe = _can_regroup(edges, weights, factors)
+        # Under `vmap` both branches run, and the one that is not taken must give no NaN to a gradient.
+        safe = [jnp.where(edges.without_padding(jnp.full(each.shape, is_safe)), each, 1) for each in weights]
+        rows = lax.cond(is_safe, lambda: tuned(_partial_products(1, safe, factors)[-1]), in_order)
+    else:
+        rows = in_order()
+    return [target.finish(rows, destination, *rest)]
+
+
+def _partial_products(start: Any, weights: Sequence[Array], factors: Sequence[_Factor]) -> list[Array]:
+    products = [start]
+    for weight, factor in zip(weights, factors, strict=True):
+        products.append(products[-1] / weight if factor.divides else products[-1] * weight)
+    return products[1:]
+
+
+def _can_regroup(edges: Edges, weights: Sequence[Array], factors: Sequence[_Factor]) -> Array:
+    """Whether `x * a / b` may become `x * (a / b)`, because every factor is 0 or of a moderate size."""
+    limit = float(jnp.finfo(weights[0].dtype).max) ** (1 / (len(weights) + 1))
+    is_safe = jnp.bool_(True)
+    for weight, factor in zip(weights, factors, strict=True):
+        is_moderate = ((abs(weight) > 1 / limit) & (abs(weight) < limit)) | (
+            (weight == 0) & (not factor.divides)
+        )
+        is_safe &= ~edges.without_padding(~is_moderate).any()
+    return is_safe
+
+
+def dot_product(step: Step) -> Replacement | None:
+    """For `(a[i] * b[j]).sum(-1)`, which is also the gradient of edge weights."""
+    [terms], axes = step.inputs, sorted(step.params["axes"])
+    product, steps = terms.made_by("mul"), [step]
+    if product is None or not axes or axes[0] == 0 or axes != list(range(axes[0], len(terms.shape))):
+        return None
+    left, right = (
+        _gather_behind(each, (0,), steps)
+        if (each.shape, each.aval.dtype) == (terms.shape, terms.aval.dtype)
+        else None
+        for each in product.inputs
+    )
+    if not (
+        left
+        and right
+        and all(rows.width >= WIDE and rows.num_edges >= rows.access.num_rows for rows in (left, right))
+    ):
+        return None
+    tables = _table(left, terms), _table(right, terms)
+    return Replacement(
+        "edge_dot",
+        step,
+        [*steps, product],
+        [left.table, left.ids, right.table, right.ids],
+        step.outputs,
+        Sorting(left.ids, right.ids, tables[0].end, tables[1].end, False),
+        functools.partial(jgs_dot, how=(*tables, axes[0])),
+        stored=[],
+        saved=left.width,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("how", "backend"))
+def jgs_dot(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
+    left, right, axis = how
+    a, b = (
+        rows.reshape(*rows.shape[:axis], -1) for rows in (left.read(*operands[:2]), right.read(*operands[2:]))
+    )
+    return [edge_dot(a, b, Graph(edges), backend=backend)]
