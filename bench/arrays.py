@@ -1,17 +1,15 @@
 """The cases of the array functions. They have no graph, so their operands are drawn on the host."""
 
 import functools
-import math
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from bench import contenders, timing
+from bench import contenders, standalone
 from bench.cases import Case
-from bench.compiling import Compiler, describe
+from bench.compiling import Compiler
 from bench.contenders.base import Entry
 from bench.programs import Program, Recipe
 from bench.results import Record
@@ -68,8 +66,12 @@ def _recipe(entry: Entry, problem: Problem) -> Recipe:
     return function, tuple(_shapes(entry.case, problem))
 
 
-def needed_by(entry: Entry) -> list[Program]:
-    return [] if contenders.missing(entry) else [Program(_recipe, (entry, PROBLEMS[entry.case]))]
+def covers(case: Case) -> bool:
+    return case in PROBLEMS
+
+
+def program(entry: Entry) -> Program:
+    return Program(_recipe, (entry, PROBLEMS[entry.case]))
 
 
 def _draw(case: Case) -> list[np.ndarray]:
@@ -91,32 +93,15 @@ def _expected(op: str, array: np.ndarray, indices: np.ndarray, updates: Any = 1)
     return out
 
 
-def _run(entry: Entry, compiler: Compiler, operands: Sequence[Any], wanted: np.ndarray) -> dict[str, Any]:
-    if reason := contenders.missing(entry):
-        return {"status": "missing", "reason": reason}
-    try:
-        executable = compiler[needed_by(entry)[0]]
-        start = time.perf_counter()
-        found = np.asarray(executable.call(*operands))
-        first_call_s = executable.compile_s + time.perf_counter() - start
-        times = timing.measure(
-            lambda: jax.block_until_ready(executable.call(*operands)), on_gpu=jax.default_backend() == "gpu"
-        )
-    except Exception as error:
-        return {"status": "failed", "reason": describe(error)}
-    difference = float(np.abs(found - wanted).max() / np.abs(wanted).max())
-    result = times | {name: getattr(executable, name) for name in ("compile_s", "temp_bytes", "peak_bytes")}
-    result |= {"first_call_s": first_call_s, "error": difference if math.isfinite(difference) else None}
-    if difference <= _TOLERANCE:
-        return {"status": "ok"} | result
-    return {"status": "wrong", "reason": f"differs from NumPy by {difference:.2g}"} | result
-
-
 def record(entries: Sequence[Entry], compiler: Compiler) -> Record:
     """Runs the contenders of one case. Its "graph" has a node for each place and an edge for each index."""
     case = entries[0].case
     arrays = _draw(case)
     operands, wanted = jax.block_until_ready(jax.device_put(arrays)), _expected(case.op, *arrays)
+
+    def error_of(found: Any) -> float:
+        return float(np.abs(np.asarray(found) - wanted).max() / np.abs(wanted).max())
+
     return {
         "case": vars(case),
         "graph": {
@@ -128,8 +113,7 @@ def record(entries: Sequence[Entry], compiler: Compiler) -> Record:
         "floor_bytes": sum(array.nbytes for array in arrays) + wanted.size * arrays[0].itemsize,
         "gathered_bytes": None,
         "results": [
-            {"name": entry.name, "group": contenders.find(entry).group}
-            | _run(entry, compiler, operands, wanted)
+            standalone.run(entry, program(entry), compiler, lambda: operands, error_of, _TOLERANCE, "NumPy")
             for entry in entries
         ],
     }

@@ -51,6 +51,11 @@ _SOURCE_HEADS = Operand("source", (HEADS, HEAD_WIDTH))
 _DESTINATION_HEADS = Operand("destination", (HEADS, HEAD_WIDTH))
 # A GPU multiplies matrices in TF32 by default, which flips some ReLUs. A wrong model's error is about 1.
 _MODEL = Op(_training_step, None, width=MODEL_WIDTH, lanes=False, tolerance=0.25)
+_WEIGHTED = Op(
+    lambda case: (_aggregation(case)[0], Operand("edge"), _aggregation(case)[1]),
+    reference.weighted,
+    ("sum", "mean"),
+)
 
 OPS = {
     "reduce": Op(_aggregation, reference.reduce, REDUCTIONS),
@@ -59,11 +64,8 @@ OPS = {
     "sorted": Op(_aggregation, reference.reduce, REDUCTIONS),
     "shuffled": Op(_aggregation, reference.reduce, REDUCTIONS),
     "closed_over": Op(_aggregation, reference.reduce, REDUCTIONS),
-    "weighted": Op(
-        lambda case: (_aggregation(case)[0], Operand("edge"), _aggregation(case)[1]),
-        reference.weighted,
-        ("sum", "mean"),
-    ),
+    "weighted": _WEIGHTED,
+    "propagate": _WEIGHTED,
     "segment_sum": Op(
         lambda case: (Operand("edge", (case.feature,)), _aggregation(case)[1]), reference.reduce
     ),

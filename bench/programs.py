@@ -24,10 +24,7 @@ Recipe = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and the shapes
 class Program:
     recipe: Callable[..., Recipe]
     arguments: tuple[Any, ...]
-
-    @property
-    def is_timed(self) -> bool:
-        return self.recipe is _contend
+    is_timed: bool = False  # Only then is it worth XLA's autotuning.
 
 
 def _spec(shape: Shape, dtype: Any = "int32") -> Any:
@@ -102,7 +99,7 @@ def arrange(form: Form, size: Size) -> Program:
 def contend(entry: Entry, size: Size) -> Program:
     """Graphs of one size share it."""
     case = dataclasses.replace(entry.case, dataset="", op=contenders.find(entry).compiled_as or entry.case.op)
-    return Program(_contend, (dataclasses.replace(entry, case=case), size))
+    return Program(_contend, (dataclasses.replace(entry, case=case), size), is_timed=True)
 
 
 def needed_by(entry: Entry, size: Size) -> list[Program]:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench import arrays, checking, contenders, graphs, machine, ops, programs
+from bench import arrays, checking, contenders, graphs, machine, ops, programs, workloads
 from bench.cases import Case, Request
 from bench.compiling import Compiler, describe, is_out_of_memory
 from bench.contenders.base import Entry
@@ -45,8 +45,14 @@ class Runner:
                 self._repeats[entry] = max(self._repeats.get(entry, 0), request.repeats)
                 if request.times_compile:
                     self._times_compile.add(entry)
-        self._array_entries = [entry for entry in self._repeats if entry.case in arrays.PROBLEMS]
-        for entry in self._array_entries:
+        # These cases need no graph from the runner. Each has the module that runs it.
+        self._standalone: dict[Entry, Any] = {
+            entry: module
+            for entry in self._repeats
+            for module in (arrays, workloads)
+            if module.covers(entry.case)
+        }
+        for entry in self._standalone:
             del self._repeats[entry]
         self._graphs: dict[str, graphs.HostGraph] = {}
         self.unreadable: dict[str, str] = {}  # datasets, with the reason
@@ -71,12 +77,16 @@ class Runner:
             }
             # The slowest to compile go first, so that no worker ends long after the others.
             wanted = [
+                module.program(entry)
+                for entry, module in self._standalone.items()
+                if not contenders.missing(entry)
+            ]
+            wanted += [
                 program
                 for entry in sorted(self._entries, key=_slowest_first)
                 if not self._obstacle(entry, compiled=False)
                 for program in programs.needed_by(entry, self._size(entry))
             ]
-            wanted += [program for entry in self._array_entries for program in arrays.needed_by(entry)]
             timed = {
                 programs.contend(entry, self._size(entry))
                 for entry in self._times_compile.intersection(self._entries)
@@ -88,8 +98,8 @@ class Runner:
 
     def records(self) -> Iterator[Record]:
         """Yields each case once all its contenders have run."""
-        for case in dict.fromkeys(entry.case for entry in self._array_entries):
-            yield arrays.record([each for each in self._array_entries if each.case == case], self._compiler)
+        for case, module in {entry.case: module for entry, module in self._standalone.items()}.items():
+            yield module.record([entry for entry in self._standalone if entry.case == case], self._compiler)
             self._say(str(case))
         waiting = collections.Counter(entry.case for entry in self._entries)
         total, results, watched = len(waiting), {}, {}

@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bench import arrays, contenders, measures, results, sweeps, unseen
+from bench import arrays, contenders, measures, messages, results, sweeps, unseen
 from bench.cases import CORE_WIDTHS, REAL, SMALL, Case, Request, expand_datasets
 from bench.measures import Measure
 from bench.ops import REDUCTIONS, make_case
 from bench.results import Document
 
 SUITES = (
-    *("sum", "ops", "attention", "routes", "matmul", "models", "fuse", "sweep", "unseen"),
+    *("sum", "ops", "attention", "routes", "messages", "matmul", "models", "fuse", "sweep", "unseen"),
     *("bandwidth", "memory", "compile", "scatter", "atomics", "arrays"),
 )
 
@@ -83,6 +83,24 @@ def _first_call(backend: str) -> Comparison:
     measure = measures.against_plain("first_call_s", lambda ours, theirs: ours - theirs, _name(backend))
     title = f"first training step on {backend}: seconds more than plain JAX"
     return Comparison("models", title, cases, ("jax",), measure, (backend,), is_cost=True, times_compile=True)
+
+
+def _messages(platform: str) -> Iterator[Comparison]:
+    saving = measures.against_plain("temp_bytes", lambda ours, theirs: theirs / ours)
+    for op in (*messages.MESSAGES, "painn_forces"):
+        datasets = REAL if op == "gated" else [messages.dataset(op, platform)]
+        width = messages.CHANNELS if op == "tensor_product" else messages.WIDTH
+        cases = tuple(Case(op, dataset, width, backward=True) for dataset in datasets)
+        yield _speed("messages", cases, "plain JAX", ("jax",))
+        if op == "gated":
+            title = f"{cases[0].subject}: temporary bytes over E x F"
+            yield Comparison("messages", title, cases, ("jax",), measures.temporary_share, is_cost=True)
+        else:
+            title = f"{cases[0].subject}: plain JAX's temporary memory over that of jgs"
+            yield Comparison("messages", title, cases, ("jax",), saving)
+    title = "x * weight with gradient through propagate / gather_segment_reduce"
+    measure = measures.speedup(("jgs-weighted",))
+    yield Comparison("messages", title, _cases("propagate", REAL, backward=True), (), measure)
 
 
 def _everywhere(core: tuple[str, ...], plain: tuple[str, ...]) -> Iterator[Comparison]:
@@ -175,6 +193,7 @@ def comparisons(platform: str) -> list[Comparison]:
         mixed = [*_everywhere(core, ("jax-sorted",)), *_on_cpu(core)]
     else:
         mixed = [*_everywhere(core, ("jax",)), *_on_gpu(core)]
+    mixed += _messages(platform)
     return [
         dataclasses.replace(each, cases=cases)
         for kind in ("real", "generated", "small", "unseen", "none")

@@ -8,10 +8,11 @@ from jax import Array
 
 from bench.cases import Case
 
-# How a contender receives the edges. All but the last two are sorted by destination, at no cost to it.
+# How a contender receives the edges. The first four are sorted by destination, at no cost to it.
 #   sorted: `Sorted`    matrix: `Matrix`    graph: a `jgs.Graph`    pairs: a `[2, E]` array
 #   shuffled: a `[2, E]` array in random order    constant: the same, closed over
-Form = Literal["sorted", "matrix", "graph", "pairs", "shuffled", "constant"]
+#   own: not at all, since its function returns a `Workload`
+Form = Literal["sorted", "matrix", "graph", "pairs", "shuffled", "constant", "own"]
 
 
 class Sorted(NamedTuple):
@@ -28,6 +29,14 @@ class Matrix(NamedTuple):
     values: Array
     sources: Array
     row_start: Array
+
+
+class Workload(NamedTuple):
+    """A whole program with its data."""
+
+    call: Callable[..., Any]
+    arguments: Callable[[], tuple[Any, ...]]  # It makes the call's arguments, and can be traced.
+    graph: dict[str, Any]  # This is the graph's description in a record.
 
 
 def _always(case: Case, platform: str) -> bool:

@@ -14,6 +14,12 @@ def _reduce(case: Case, edges: Any, x: Array, weight: Array | None = None, *, ba
     return jgs.gather_segment_reduce(x, edges, case.reduce, edge_weight=weight, backend=backend)
 
 
+def _weighted_message(case: Case, edges: Any, x: Array, weight: Array, *, backend: str) -> Array:
+    return jgs.propagate(
+        lambda x, _, weight: x * weight, edges, case.reduce, source=x, edge=weight, backend=backend
+    )
+
+
 def _gatv2(case: Case, edges: Any, source: Array, destination: Array, att: Array, *, backend: str) -> Array:
     return jgs.gatv2_attention(source, destination, att[0], edges, backend=backend)
 
@@ -33,6 +39,8 @@ def _ours(op: str, function: Any, form: Form = "graph", name: str = "jgs") -> Co
 CONTENDERS = (
     _ours("reduce", _reduce),
     _ours("weighted", _reduce),
+    _ours("propagate", _weighted_message),
+    _ours("propagate", _reduce, name="jgs-weighted"),
     _ours("raw", _reduce, "shuffled"),
     _ours("closed_over", _reduce, "constant"),
     _ours("segment_sum", _edges_last(jgs.segment_sum)),

@@ -1,0 +1,173 @@
+"""The messages of published models, each written for one edge, and the graphs that they are timed on."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.spatial
+from jax import Array
+
+WIDTH, RADIAL, CHANNELS = 128, 32, 64
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Message(NamedTuple):
+    """`function(parameters, source, destination, edge)`, and the shapes of what it gets."""
+
+    function: Callable[..., Any]
+    parameters: Shapes
+    source: Shapes
+    destination: Shapes
+    edge: Shapes
+    reduce: Any = "sum"
+
+
+def _gated(_: Any, source: Any, destination: Any, edge: Any) -> Array:
+    return jax.nn.sigmoid(destination["key"] + source["query"]) * source["value"]
+
+
+def painn(parameters: Any, source: Any, destination: Any, edge: Any) -> tuple[Array, Array]:
+    """Schütt, Unke and Gastegger (2021)."""
+    a, b, c = jnp.split(source["h"] * (edge["radial"] @ parameters["filter"]), 3)
+    return a, b * edge["direction"][:, None] + c * source["v"]
+
+
+def _mesh(parameters: Any, source: Any, destination: Any, edge: Any) -> tuple[Array, Array]:
+    """MeshGraphNets, by Pfaff and others (2021)."""
+    hidden = jnp.concatenate([edge["e"], source["x"], destination["x"]]) @ parameters["first"]
+    update = jax.nn.standardize(jax.nn.silu(hidden) @ parameters["second"])
+    return update, edge["e"] + update
+
+
+def _schnet(parameters: Any, source: Any, destination: Any, edge: Any) -> Array:
+    """The continuous filter of Schütt and others (2017)."""
+    hidden = jax.nn.softplus(edge["radial"] @ parameters["first"]) - math.log(2)
+    return source["x"] * (hidden @ parameters["second"]) * (jnp.cos(edge["distance"]) + 1) / 2
+
+
+def _cgcnn(parameters: Any, source: Any, destination: Any, edge: Any) -> Array:
+    """The crystal graph convolution of Xie and Grossman (2018)."""
+    joined = jnp.concatenate([destination["x"], source["x"], edge["radial"]])
+    return jax.nn.sigmoid(joined @ parameters["gate"]) * jax.nn.softplus(joined @ parameters["core"])
+
+
+def _egnn(parameters: Any, source: Any, destination: Any, edge: Any) -> tuple[Array, Array]:
+    """Satorras, Hoogeboom and Welling (2021)."""
+    apart = destination["position"] - source["position"]
+    joined = jnp.concatenate([destination["x"], source["x"], (apart @ apart)[None]])
+    message = jax.nn.silu(jax.nn.silu(joined @ parameters["first"]) @ parameters["second"])
+    return message, apart * (message @ parameters["scale"])
+
+
+def _generators(degree: int) -> np.ndarray:
+    """The three infinitesimal rotations of the real spherical harmonics of one degree."""
+    orders = np.arange(-degree, degree + 1)
+    up = np.diag(np.sqrt(degree * (degree + 1) - orders[:-1] * orders[1:]), -1)
+    signs = np.diag((-1.0) ** orders)
+    cosines, sines = signs + np.eye(len(orders))[::-1], 1j * (signs - np.eye(len(orders))[::-1])
+    to_real = np.where(orders[:, None] < 0, sines, cosines)
+    to_real /= np.linalg.norm(to_real, axis=1, keepdims=True)
+    rotations = np.stack([1j * (up + up.T) / 2, (up - up.T) / 2, 1j * np.diag(orders)])
+    return (to_real @ rotations @ to_real.conj().T).real
+
+
+def _coupling(*degrees: int) -> np.ndarray:
+    """The Clebsch-Gordan coefficients, found as the one tensor that no rotation changes."""
+    ones = [np.eye(2 * degree + 1) for degree in degrees]
+    change = [
+        sum(functools.reduce(np.kron, [*ones[:at], own, *ones[at + 1 :]]) for at, own in enumerate(rotations))
+        for rotations in zip(*map(_generators, degrees), strict=True)
+    ]
+    table = np.linalg.svd(np.concatenate(change))[2][-1].reshape(*map(len, ones))
+    return table.round(7).astype(np.float32)
+
+
+@functools.cache
+def paths() -> list[tuple[slice, slice, np.ndarray]]:
+    """For each way to couple degrees up to 2, the components of its two inputs and its coefficients."""
+    return [
+        (slice(a * a, (a + 1) ** 2), slice(b * b, (b + 1) ** 2), _coupling(a, b, c))
+        for a, b, c in itertools.product(range(3), repeat=3)
+        if abs(a - b) <= c <= a + b
+    ]
+
+
+def _tensor_product(_: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
+    """The convolution of NequIP and MACE."""
+    return [
+        jnp.einsum("if,ik->kf", source["x"][left], jnp.einsum("j,ijk->ik", edge["y"][right], table)) * weight
+        for (left, right, table), weight in zip(paths(), edge["weight"], strict=True)
+    ]
+
+
+def unrolled_tensor_product(_: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
+    """The same as a sum of its non-zero terms, which XLA can run faster."""
+
+    def component(x: Array, y: Array, table: np.ndarray) -> Array:
+        return functools.reduce(jnp.add, (x[i] * (float(table[i, j]) * y[j]) for i, j in np.argwhere(table)))
+
+    return [
+        jnp.stack(
+            [component(source["x"][left], edge["y"][right], own) * weight for own in np.moveaxis(table, 2, 0)]
+        )
+        for (left, right, table), weight in zip(paths(), edge["weight"], strict=True)
+    ]
+
+
+_ROW, _SQUARE = {"x": (WIDTH,)}, (WIDTH, WIDTH)
+_POINT = _ROW | {"position": (3,)}
+MESSAGES = {
+    "gated": Message(_gated, {}, {"query": (WIDTH,), "value": (WIDTH,)}, {"key": (WIDTH,)}, {}),
+    "painn": Message(
+        painn,
+        {"filter": (RADIAL, 3 * WIDTH)},
+        {"h": (3 * WIDTH,), "v": (3, WIDTH)},
+        {},
+        {"radial": (RADIAL,), "direction": (3,)},
+    ),
+    "tensor_product": Message(
+        _tensor_product, {}, {"x": (9, CHANNELS)}, {}, {"y": (9,), "weight": (15, CHANNELS)}
+    ),
+    "mesh": Message(
+        _mesh, {"first": (3 * WIDTH, WIDTH), "second": _SQUARE}, _ROW, _ROW, {"e": (WIDTH,)}, ("sum", "none")
+    ),
+    "schnet": Message(
+        _schnet,
+        {"first": (RADIAL, WIDTH), "second": _SQUARE},
+        _ROW,
+        {},
+        {"radial": (RADIAL,), "distance": ()},
+    ),
+    "cgcnn": Message(
+        _cgcnn,
+        dict.fromkeys(("gate", "core"), (2 * WIDTH + RADIAL, WIDTH)),
+        _ROW,
+        _ROW,
+        {"radial": (RADIAL,)},
+    ),
+    "egnn": Message(
+        _egnn, {"first": (2 * WIDTH + 1, WIDTH), "second": _SQUARE, "scale": (WIDTH,)}, _POINT, _POINT, {}
+    ),
+}
+
+
+def dataset(op: str, platform: str) -> str:
+    """The name of the generated graph that a message is timed on. A CPU gets a sixteenth of it."""
+    count, kind = (98_304, "points") if op == "mesh" else (16_384, "atoms")
+    return f"{count // (16 if platform == 'cpu' else 1):,} {kind}"
+
+
+def generate(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Random positions at unit density, and the edges between near ones, sorted by destination."""
+    number, kind = name.split()
+    count, neighbours = int(number.replace(",", "")), {"atoms": 40, "points": 6}[kind]
+    side, radius = count ** (1 / 3), (neighbours / (4 / 3 * math.pi)) ** (1 / 3)
+    positions = np.random.default_rng(0).random((count, 3)) * side
+    pairs = scipy.spatial.KDTree(positions, boxsize=side).query_pairs(radius, output_type="ndarray").T
+    edges = np.concatenate([pairs, pairs[::-1]], 1)
+    return positions.astype(np.float32), edges[:, np.lexsort(edges)].astype(np.int32)

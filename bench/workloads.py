@@ -1,0 +1,79 @@
+"""Runs the cases that are whole programs with their own data, such as a user's message with its gradients.
+
+A contender of such a case is `function(case) -> Workload`. The first plain JAX contender that runs judges the
+results of all others.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bench import contenders, standalone
+from bench.cases import Case
+from bench.compiling import Compiler
+from bench.contenders.base import Entry, Workload
+from bench.programs import Program, Recipe
+from bench.results import Record
+
+# A GPU multiplies matrices in TF32 by default. A wrong program's error is about 1.
+_TOLERANCE = 2e-2
+
+
+def covers(case: Case) -> bool:
+    return any(case.op in contender.ops for contender in contenders.ALL if contender.form == "own")
+
+
+def _build(entry: Entry) -> Workload:
+    options = {} if entry.backend is None else {"backend": entry.backend}
+    return contenders.find(entry).function(entry.case, **options)
+
+
+def _recipe(entry: Entry) -> Recipe:
+    workload = _build(entry)
+    return workload.call, jax.eval_shape(workload.arguments)
+
+
+def program(entry: Entry) -> Program:
+    return Program(_recipe, (entry,), is_timed=True)
+
+
+@jax.jit
+def _error(found: Any, wanted: Any) -> Array:
+    """The largest relative distance between two leaves. One that is all zeros gets an average leaf's norm."""
+    pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True))
+    distances = jnp.stack([jnp.sqrt(jnp.mean(jnp.square(own - other))) for own, other in pairs])
+    norms = jnp.stack([jnp.sqrt(jnp.mean(jnp.square(other))) for _, other in pairs])
+    return jnp.max(distances / jnp.where(norms > 1e-6 * jnp.median(norms), norms, jnp.mean(norms)))
+
+
+def record(entries: Sequence[Entry], compiler: Compiler) -> Record:
+    wanted, results = list[Any](), {}
+
+    def error_of(outputs: Any) -> float:
+        wanted.extend([] if wanted else [outputs])
+        return float(_error(outputs, wanted[0]))
+
+    for entry in sorted(entries, key=lambda entry: contenders.find(entry).group == "jgs"):
+        is_judged = bool(wanted)
+        results[entry] = standalone.run(
+            entry,
+            program(entry),
+            compiler,
+            lambda entry=entry: _build(entry).arguments(),  # type: ignore[misc]
+            error_of,
+            _TOLERANCE,
+            "plain JAX",
+        )
+        if not is_judged:
+            results[entry].pop("error", None)
+    built = (_build(entry).graph for entry in entries if not contenders.missing(entry))
+    return {
+        "case": vars(entries[0].case),
+        "graph": next(built, {"nodes": 0, "edges": 0, "largest_in_degree": None, "synthetic": True}),
+        "floor_bytes": None,
+        "gathered_bytes": None,
+        "results": [results[entry] for entry in entries],
+    }
