@@ -1,8 +1,8 @@
-"""Learns an energy from forces alone, on padded batches of small generated molecules.
+"""Learns an equivariant potential from forces alone, on padded batches of small generated molecules.
 
 python examples/molecule_forces.py
 
-Forces are the energy's gradient, so training takes second derivatives through the aggregation. Batches
+Forces are the energy's gradient, so training takes second derivatives through `jgs.propagate`. Batches
 differ in their numbers of atoms and edges, but are padded with -1 to one shape, so the step compiles once.
 """
 
@@ -22,6 +22,7 @@ MOST_ATOMS = 8  # in a molecule
 WELL_DEPTHS = np.array([0.5, 1.0, 1.5])  # of the Morse potential, for each element
 CUTOFF = 2.5
 WIDTH = 32
+RADIAL = 16  # basis functions of the distance
 
 
 class Batch(NamedTuple):
@@ -30,6 +31,12 @@ class Batch(NamedTuple):
     molecule: np.ndarray  # [atoms], -1 for padding
     edge_index: np.ndarray  # [2, edges], -1 for padding
     forces: np.ndarray  # [atoms, 3]
+
+
+class Atoms(NamedTuple):
+    positions: jax.Array
+    scalars: jax.Array
+    vectors: jax.Array
 
 
 def random_batch(random: np.random.Generator) -> Batch:
@@ -57,12 +64,33 @@ def random_batch(random: np.random.Generator) -> Batch:
     )
 
 
-class Potential(nnx.Module):
-    """One continuous-filter convolution, as in SchNet."""
+class Interaction(nnx.Module):
+    """A layer of PaiNN. An atom has scalars `[WIDTH]`, and vectors `[3, WIDTH]` that turn with it."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
+        self.spread = nnx.Linear(WIDTH, 3 * WIDTH, rngs=rngs)
+        self.filter = nnx.Linear(RADIAL, 3 * WIDTH, kernel_init=nnx.initializers.normal(0.02), rngs=rngs)
+        self.mix = nnx.Linear(WIDTH, WIDTH, use_bias=False, rngs=rngs)
+
+    def message(self, source: Atoms, destination: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        """It is written for one edge. Padding has length 0, but `propagate` keeps it out of all results."""
+        offset = destination - source.positions
+        distance = jnp.linalg.norm(offset)
+        radial = jnp.exp(-4 * (distance - jnp.linspace(0, CUTOFF, RADIAL)) ** 2)
+        a, b, c = jnp.split(self.spread(source.scalars) * self.filter(radial), 3)
+        return a, b * (offset / distance)[:, None] + c * source.vectors
+
+    def __call__(self, atoms: Atoms, graph: jgs.Graph) -> Atoms:
+        scalars, vectors = jgs.propagate(self.message, graph, source=atoms, destination=atoms.positions)
+        vectors += atoms.vectors
+        scalars = atoms.scalars * (1 + scalars) + jnp.sum(vectors * self.mix(vectors), axis=1)
+        return Atoms(atoms.positions, scalars, vectors)
+
+
+class Potential(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(len(WELL_DEPTHS), WIDTH, embedding_init=nnx.initializers.normal(1), rngs=rngs)
-        self.filter = nnx.Linear(WIDTH, WIDTH, kernel_init=nnx.initializers.normal(0.02), rngs=rngs)
+        self.interactions = nnx.List([Interaction(rngs), Interaction(rngs)])
         self.readout = nnx.Sequential(
             nnx.Linear(WIDTH, WIDTH, rngs=rngs), nnx.silu, nnx.Linear(WIDTH, 1, rngs=rngs)
         )
@@ -70,13 +98,12 @@ class Potential(nnx.Module):
     def __call__(self, positions: jax.Array, batch: Batch) -> jax.Array:
         """The energy of each molecule."""
         graph = jgs.prepare(batch.edge_index, len(positions))
-        offsets = jgs.gather(positions, graph) - jgs.gather(positions, graph.T)
-        # Padding has length 0, where the square root has no derivative.
-        distances = jnp.sqrt(jnp.sum(offsets**2, axis=1, keepdims=True) + 1e-12)
-        filters = self.filter(jnp.exp(-4 * (distances - jnp.linspace(0, CUTOFF, WIDTH)) ** 2))
-        atoms = self.embed(jnp.asarray(batch.elements))
-        atoms *= jgs.gather_segment_reduce(atoms, graph, edge_weight=filters)
-        return jgs.nn.global_sum_pool(self.readout(atoms)[:, 0], batch.molecule, MOLECULES)
+        atoms = Atoms(
+            positions, self.embed(jnp.asarray(batch.elements)), jnp.zeros((len(positions), 3, WIDTH))
+        )
+        for interaction in self.interactions:
+            atoms = interaction(atoms, graph)
+        return jgs.nn.global_sum_pool(self.readout(atoms.scalars)[:, 0], batch.molecule, MOLECULES)
 
 
 @nnx.jit

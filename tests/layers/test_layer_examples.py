@@ -46,6 +46,11 @@ def test_molecule_forces(run):
     assert last < first / 2
 
 
+def test_mesh_simulator(run):
+    first, *_, last = run("mesh_simulator", "train_step", "--steps 300", "rollout error")
+    assert last < min(first / 4, 0.5)
+
+
 def test_jraph_aggregation(run):
     pytest.importorskip("jraph")
     assert run("jraph_aggregation", "train_step", "--steps 30", "test accuracy")[-1] > 70
