@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from jax import Array, lax
 
 from jgs._dtypes import accumulator, is_float
 from jgs._graph import Graph
-from jgs._message import capture
+from jgs._message import capture, modules
 from jgs._message.hoisting import hoist, on_rows_in_use
 from jgs._message.message import Message, Place
 from jgs._ops import arguments
@@ -49,11 +48,12 @@ def on_one_device(
         return jax.tree.map(jnp.asarray, function(*jax.tree.unflatten(tree, rows)))
 
     with jax.named_scope(SCOPE):
-        if not fuses or _creates_parameters():
+        if not fuses or modules.creates_parameters():
             outputs = _by_vmap(of_rows, graph, leaves, places, None, options["backend"])
         else:
             leaves = mesh.vary_alike([edges.destinations, *leaves])[1:]
-            message, shared, outputs = capture.trace(of_rows, row_types(leaves, places), places)
+            with modules.refusing_updates():
+                message, shared, outputs = capture.trace(of_rows, row_types(leaves, places), places)
             results = jax.tree.structure(outputs)
             if not message.jaxpr.effects:
                 return jax.tree.unflatten(
@@ -68,18 +68,6 @@ def on_one_device(
         return jax.tree.unflatten(
             jax.tree.structure(outputs), [_reduce(*pair, graph, options) for pair in pairs]
         )
-
-
-def _creates_parameters() -> bool:
-    """Whether Linen or Haiku is initialising a model. A parameter made while tracing a message would leak."""
-    linen, haiku = sys.modules.get("flax.linen.module"), sys.modules.get("haiku")
-    module = linen and linen._context.module_stack[-1]
-    if module is not None and module.scope is not None and module.is_mutable_collection("params"):
-        return True
-    try:
-        return bool(haiku and haiku.running_init())
-    except ValueError:  # This is outside `haiku.transform`.
-        return False
 
 
 def _names(reduce: Any, outputs: Any) -> list[str]:

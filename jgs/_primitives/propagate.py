@@ -18,7 +18,7 @@ from jgs._message.message import ENDS, Message, Place
 from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, map_members
 from jgs._primitives.sparse import Differentiable
-from jgs._structure import Edges
+from jgs._structure import Edges, exceeds
 
 
 def propagate(
@@ -93,9 +93,13 @@ class _Propagate(TreePrimitive[_Operands]):
     def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
         message = params["message"]
         inputs, outputs = list(message.inputs.values()), list(message.outputs.values())
-        if not folding.any_batched(batched.edges):
-            # On one graph, the batch is one more axis of the message.
-            triples = zip(operands.arrays, batched.arrays, inputs, strict=True)
+        triples = list(zip(operands.arrays, batched.arrays, inputs, strict=True))
+        if not folding.any_batched(batched.edges) and not any(
+            has and place in ENDS and exceeds(array.shape[1], operands.edges.num_edges)
+            for array, has, place in triples
+        ):
+            # On one graph, the batch is one more axis of the message. Moving it there copies the arrays,
+            # which tall tables are spared.
             arrays = [
                 array.swapaxes(0, 1) if has and place != "shared" else array for array, has, place in triples
             ]
@@ -113,8 +117,7 @@ class _Propagate(TreePrimitive[_Operands]):
             or is_mixed
             or any(itertools.compress(batched.arrays, (place == "shared" for place in inputs)))
         ):
-            # The union of the graphs has one set of shared arrays, and would copy a table. So they take
-            # turns.
+            # The union of the graphs has one set of shared arrays, and would copy a table.
             return map_members(functools.partial(self.bind, **params), operands, batched, lax.map)
         on_ends = "source" in outputs, "destination" in outputs
         merged, _ = folding.merge(

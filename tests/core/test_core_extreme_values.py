@@ -27,8 +27,8 @@ class Positional(Operation):
     call: object = None
 
     def bind(self, graph, backend):
-        def function(*arguments):
-            return getattr(jgs, self.function)(*arguments, backend=backend)
+        def function(*arguments, **options):
+            return getattr(jgs, self.function)(*arguments, **options, backend=backend)
 
         def bound(arrays, edges):
             ends = (edges.senders, edges.receivers) if isinstance(edges, jgs.Graph) else edges
@@ -56,6 +56,12 @@ def _fused(fuse, x, weight, sources, destinations, count):
     return fuse(plain)(x, weight)
 
 
+def _message(propagate, x, y, weight, sources, destinations, count):
+    return propagate(
+        lambda x, y, weight: x * weight - y, (sources, destinations), source=x, destination=y, edge=weight
+    )
+
+
 CASES = {
     **{name: op for name, op in OPERATIONS.items() if not name.startswith(("transform_first-m", "auto-m"))},
     "transform_first-mean-E": OPERATIONS["transform_first-mean-E"],
@@ -68,10 +74,12 @@ CASES = {
         for name in ("scatter", "scatter_add")
     },
     "take_along_axis": Positional("take_along_axis", {"x": "NHD"}, "EHD", call=_take),
+    "propagate": Positional("propagate", {"x": "SHD", "y": "NHD", "weight": "E"}, "NHD", call=_message),
     "fuse": Positional("fuse", {"x": "SHD", "weight": "E"}, "NHD", call=_fused),
 }
 _DEFAULT = """mean-E max-EH scatter-min-E segment-mean softmax gather edge_dot fused-sum-E gat-all gatv2-all
-    dot-all segment_sum segment_mean segment_max segment_min scatter scatter_add take_along_axis fuse"""
+    dot-all segment_sum segment_mean segment_max segment_min scatter scatter_add take_along_axis fuse
+    propagate"""
 _WITHOUT_CPU_KERNEL = ("gather_scatter", "scatter", "scatter_add", "take_along_axis")
 _ATTENTION = ("gat_attention", "gatv2_attention", "dot_product_attention")
 

@@ -35,6 +35,7 @@ FUNCTIONS = {
         _REDUCE
         | {"reduce": ["sum", "mean"], "strategy": ["auto", "fused", "aggregate_first", "transform_first"]},
     ),
+    "propagate": ("THD NHD E", "2E", _REDUCE | {"reduce": ["sum", "mean", "max", "none"]}),
     "edge_dot": ("THD THD", "2E", {}),
     "gather": ("THD", "E", {}),
     "gat_attention": ("TH NH THD", "2E", {}),
@@ -51,7 +52,13 @@ TYPES = [("float32",) * 2, ("bfloat16",) * 2, ("float16", "float32"), ("int8",) 
 TRANSFORMS = ["none", "vmap", "vmap", "grad(vmap)", "vmap(grad)"]
 
 
+def propagate(x, y, weight, edges, **options):
+    return jgs.propagate(lambda x, y, w: x * y + w, edges, source=x, destination=y, edge=weight, **options)
+
+
 def public(name):
+    if name == "propagate":
+        return propagate
     return getattr(jgs if hasattr(jgs, name) else jgs.nn, name)
 
 

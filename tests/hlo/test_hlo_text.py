@@ -1,5 +1,6 @@
 """The parser on forms of HLO that a machine without a GPU does not produce. The text is written by hand."""
 
+import jax
 import pytest
 
 from jgs.hlo import Scatter, Sort, _analyse, _compile
@@ -51,7 +52,9 @@ ENTRY %main (x: bf16[8,4], i: s32[64,1]) -> (bf16[8,4], f32[999]) {
 
 
 def report_on(text):
-    return _analyse.report_on(_compile.Program("cuda", None, None, text, True, 0, "example"))
+    return _analyse.report_on(
+        _compile.Program("cuda", jax.jit(abs).trace(1.0), None, text, True, 0, "example")
+    )
 
 
 @pytest.mark.parametrize("shift", [0, 1])

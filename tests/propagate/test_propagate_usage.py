@@ -102,6 +102,15 @@ def test_vmap_inside_and_outside_grad(axes, backend):
     assert_close(jax.jit(jax.grad(lambda *arrays: mapped(*arrays).sum(), (1, 2, 3)))(*batch), summed, slack=4)
 
 
+def test_a_batch_of_tall_tables_on_one_graph():
+    graph, tables = sample_graphs.small(0, (90, 90, 32)), RNG.normal(size=(2, 90, 16)).astype(np.float32)
+    got, want = (
+        jax.vmap(functools.partial(layer, run), (0, None, None))(tables, EDGE, MATRIX)
+        for run in (ours(graph.index), theirs(graph))
+    )
+    assert_close(got, jax.device_get(want), slack=4)
+
+
 def test_a_call_outside_jit_sees_new_parameters_and_does_not_compile_again(caplog):
     held = {}
 
@@ -161,6 +170,22 @@ def test_linen_modules_make_their_parameters_as_usual():
     )
     assert_close(got, jax.device_get(want))
     assert jgs.fusion_report(models[0].apply, variables, X).fused
+
+
+def test_a_linen_module_may_read_its_state_but_not_set_it():
+    linen = pytest.importorskip("flax.linen")
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, training):
+            inner, outer = linen.BatchNorm(not training), linen.BatchNorm(False)
+            return jgs.propagate(lambda source, *_: inner(source), GRAPH.index, source=outer(X))
+
+    variables = Model().init(jax.random.key(0), False)
+    out, _ = Model().apply(variables, False, mutable="batch_stats")
+    assert_close(out, plain(lambda source, *_: source, GRAPH, source=jax.nn.standardize(X, 0)), slack=20)
+    with pytest.raises(ValueError, match=r"sets the variable \['batch_stats'\]\['BatchNorm_0'\]"):
+        Model().apply(variables, True, mutable="batch_stats")
 
 
 def test_nnx_modules():

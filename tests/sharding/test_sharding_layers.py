@@ -170,7 +170,7 @@ def test_each_device_may_hold_some_of_a_kernels_columns():
 
 def test_attention_refuses_a_partitioned_graph():
     graph = jgs.distributed.partition(EDGES, SOURCES, cpu_mesh(nodes=4))
-    with pytest.raises(TypeError, match="only gather_segment_reduce, GCNConv"):
+    with pytest.raises(TypeError, match="only gather_segment_reduce, propagate, GCNConv"):
         Case("GATConv").nnx_layer()(np.ones((SOURCES, 4), np.float32), graph)
 
 
