@@ -5,11 +5,8 @@ dropout needs `deterministic`, when built or when called, and draws on the "drop
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -22,16 +19,23 @@ except ImportError as error:
     ) from error
 
 from jgs._graph import EdgeIndex
-from jgs._layers import attention, base, convolutions
+from jgs._layers import attention, convolutions, gated, graph_norm, pna, relational, wrappers
 from jgs._layers.base import NodeFeatures
+from jgs._layers.linen_modules import Module, ModuleWithDropout
 from jgs._layers.pooling import global_add_pool, global_max_pool, global_mean_pool, global_sum_pool
 
 __all__ = [
     "APPNP",
+    "EdgeConv",
     "GATConv",
     "GATv2Conv",
     "GCNConv",
     "GINConv",
+    "GINEConv",
+    "GraphNorm",
+    "PNAConv",
+    "RGCNConv",
+    "ResGatedGraphConv",
     "SAGEConv",
     "TransformerConv",
     "global_add_pool",
@@ -41,56 +45,7 @@ __all__ = [
 ]
 
 
-class _Group(linen.Module):
-    """One level of the parameter tree."""
-
-    @linen.compact
-    def __call__(self, name: str, initializer: Callable[..., Any], shape: tuple[int, ...]) -> Array:
-        return self.param(name, initializer, shape)
-
-
-class _Module(base.Layer, linen.Module):
-    def __post_init__(self) -> None:
-        if isinstance(self.parent, int):  # Linen takes a second positional argument as the parent module
-            raise TypeError(
-                f"jgs.linen.{type(self).__name__} got an extra positional argument, {self.parent}. "
-                "Linen reads the input width from x: leave in_features out, and name the options."
-            )
-        self._check_options()
-        super().__post_init__()
-
-    @linen.nowrap
-    def _call(
-        self,
-        x: NodeFeatures,
-        edge_index: EdgeIndex,
-        edge_data: ArrayLike | None = None,
-        dropout: base.Dropout = None,
-    ) -> Array:
-        source, destination, widths = self._read_nodes(x)
-        group_named = functools.cache(lambda name: _Group(name=name))
-        parameters = {}
-        for path, shape in self._shapes(widths).items():
-            group, _, name = path.rpartition("/")
-            declare = group_named(group) if group else self.param
-            parameters[path] = declare(name, functools.partial(self._initial_value, path), shape)
-        return self._run(parameters, source, destination, edge_index, edge_data, dropout)
-
-
-@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class _Mode:
-    deterministic: bool | None = None
-
-
-class _ModuleWithDropout(_Mode, _Module):
-    @linen.nowrap
-    def _active_dropout(self, deterministic: bool | None) -> base.Dropout:
-        if not self.dropout or linen.merge_param("deterministic", self.deterministic, deterministic):
-            return None
-        return linen.Dropout(self.dropout, deterministic=False, name="edge_dropout")
-
-
-class _AttentionModule(_ModuleWithDropout):
+class _AttentionModule(ModuleWithDropout):
     @linen.compact
     def __call__(
         self,
@@ -99,11 +54,13 @@ class _AttentionModule(_ModuleWithDropout):
         edge_attr: ArrayLike | None = None,
         *,
         deterministic: bool | None = None,
-    ) -> Array:
-        return self._call(x, edge_index, edge_attr, self._active_dropout(deterministic))
+        return_attention_weights: bool | None = False,
+    ) -> Any:
+        dropout = self._active_dropout(deterministic)
+        return self._call(x, edge_index, edge_attr, dropout=dropout, with_weights=return_attention_weights)
 
 
-class GCNConv(convolutions.GCN, _Module):
+class GCNConv(convolutions.GCN, Module):
     """Kipf and Welling's convolution. See `jgs.nn.GCNConv`."""
 
     out_features: int
@@ -113,7 +70,7 @@ class GCNConv(convolutions.GCN, _Module):
         return self._call(x, edge_index, edge_weight)
 
 
-class SAGEConv(convolutions.SAGE, _Module):
+class SAGEConv(convolutions.SAGE, Module):
     """GraphSAGE. See `jgs.nn.SAGEConv`."""
 
     out_features: int
@@ -141,23 +98,84 @@ class TransformerConv(attention.Transformer, _AttentionModule):
     out_features: int
 
 
-class GINConv(convolutions.GIN, _Module):
+class GINConv(wrappers.GIN, Module):
     """The graph isomorphism layer. See `jgs.nn.GINConv`."""
 
-    nn: Callable[[Array], Array]
+    @linen.compact
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, *, mask: ArrayLike | None = None) -> Array:
+        return self._call(x, edge_index, mask=mask)
 
-    @linen.nowrap
-    def _nn_parameters(self) -> list[Array]:
-        if isinstance(self.nn, linen.Module) and self.nn.scope is not None:
-            return jax.tree.leaves(self.nn.variables.get("params", {}))
-        return []
+
+class GINEConv(wrappers.GINE, Module):
+    """The graph isomorphism layer with edge features. See `jgs.nn.GINEConv`."""
 
     @linen.compact
-    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex) -> Array:
-        return self._call(x, edge_index)
+    def __call__(
+        self,
+        x: NodeFeatures,
+        edge_index: EdgeIndex,
+        edge_attr: ArrayLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> Array:
+        return self._call(x, edge_index, edge_attr, mask=mask)
 
 
-class APPNP(convolutions.APPNP, _ModuleWithDropout):
+class EdgeConv(wrappers.EdgeConv, Module):
+    """The layer of dynamic graph CNNs. See `jgs.nn.EdgeConv`."""
+
+    @linen.compact
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, *, mask: ArrayLike | None = None) -> Array:
+        return self._call(x, edge_index, mask=mask)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Sized:
+    """As the last of a layer's dataclass bases, it makes `out_features` the first argument."""
+
+    out_features: int
+
+
+class ResGatedGraphConv(gated.ResGated, _Sized, Module):
+    """Bresson and Laurent's gated layer. See `jgs.nn.ResGatedGraphConv`."""
+
+    @linen.compact
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_attr: ArrayLike | None = None) -> Array:
+        return self._call(x, edge_index, edge_attr)
+
+
+class PNAConv(pna.PNA, _Sized, Module):
+    """Principal neighbourhood aggregation. See `jgs.nn.PNAConv`."""
+
+    @linen.compact
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_attr: ArrayLike | None = None) -> Array:
+        return self._call(x, edge_index, edge_attr)
+
+
+class RGCNConv(relational.RGCN, _Sized, Module):
+    """The relational convolution. See `jgs.nn.RGCNConv`."""
+
+    @linen.compact
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_type: ArrayLike) -> Array:
+        return self._call(x, edge_index, edge_type)
+
+
+class GraphNorm(graph_norm.GraphNorm, Module):
+    """Normalises the nodes of each graph. See `jgs.nn.GraphNorm`."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.eps, int) and self.eps > 0:
+            raise TypeError(f"eps is {self.eps}. Linen reads the input width from x: leave in_features out.")
+        super().__post_init__()
+
+    @linen.compact
+    def __call__(
+        self, x: ArrayLike, batch: ArrayLike | None = None, size: int | None = None, *, sorted: bool = False
+    ) -> Array:
+        return self._call(x, (batch, size, sorted))
+
+
+class APPNP(convolutions.APPNP, ModuleWithDropout):
     """Personalised PageRank. See `jgs.nn.APPNP`."""
 
     K: int
@@ -172,4 +190,4 @@ class APPNP(convolutions.APPNP, _ModuleWithDropout):
         *,
         deterministic: bool | None = None,
     ) -> Array:
-        return self._call(x, edge_index, edge_weight, self._active_dropout(deterministic))
+        return self._call(x, edge_index, edge_weight, dropout=self._active_dropout(deterministic))

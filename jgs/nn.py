@@ -12,12 +12,8 @@ Those with kernels also take Flax's `use_bias`, `kernel_init`, `bias_init`, `par
 """
 
 import dataclasses
-import functools
-import operator
-from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -30,114 +26,35 @@ except ImportError as error:
     ) from error
 
 from jgs._graph import EdgeIndex
-from jgs._graph.indices import as_count
-from jgs._layers import attention, base, convolutions
+from jgs._layers import attention, convolutions, gated, graph_norm, pna, relational, wrappers
 from jgs._layers.base import NodeFeatures
+from jgs._layers.nnx_modules import Keys, Module, ModuleWithKernels, Sized, check_rngs, input_width
 from jgs._layers.pooling import global_add_pool, global_max_pool, global_mean_pool, global_sum_pool
+from jgs._layers.pyg_state import load_pyg_state
 
 __all__ = [
     "APPNP",
+    "EdgeConv",
     "GATConv",
     "GATv2Conv",
     "GCNConv",
     "GINConv",
+    "GINEConv",
+    "GraphNorm",
+    "PNAConv",
+    "RGCNConv",
+    "ResGatedGraphConv",
     "SAGEConv",
     "TransformerConv",
     "global_add_pool",
     "global_max_pool",
     "global_mean_pool",
     "global_sum_pool",
+    "load_pyg_state",
 ]
 
-_Keys = nnx.Rngs | nnx.RngStream | None
 
-
-class _Module(base.Layer, nnx.Module):
-    """Holds a layer's parameters as attributes, one level of `nnx.Dict` deep, and its dropout."""
-
-    def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        self._check_options()
-        shapes = self._shapes(self._declared_widths() or base.Widths(0, 0, paired=False))
-        self._paths = tuple(shapes)
-        self._create_parameters(shapes, rngs)
-        if hasattr(self, "dropout"):
-            self.edge_dropout = nnx.Dropout(self.dropout, rngs=rngs if self.dropout else None)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "dropout" and hasattr(self, "edge_dropout"):
-            base.check_fraction(value, name)
-            self.edge_dropout.rate = value
-        super().__setattr__(name, value)
-
-    def _declared_widths(self) -> base.Widths | None:
-        return None
-
-    def _create_parameters(self, shapes: base.Shapes, rngs: nnx.Rngs | None) -> None:
-        for path, shape in shapes.items():
-            group, _, name = path.rpartition("/")
-            if group and not hasattr(self, group):
-                setattr(self, group, nnx.Dict())
-            key: Any = None if rngs is None else rngs.params()  # GIN's epsilon needs none
-            value = self._initial_value(path, key, shape)
-            setattr(getattr(self, group) if group else self, name, nnx.Param(value))
-
-    def _call(
-        self,
-        x: NodeFeatures,
-        edge_index: EdgeIndex,
-        edge_data: ArrayLike | None = None,
-        dropout: base.Dropout = None,
-    ) -> Array:
-        source, destination, given = self._read_nodes(x)
-        declared = self._declared_widths() or given
-        if given.source != declared.source or (destination is not None and given[:2] != declared[:2]):
-            raise ValueError(
-                f"x has {given[:2] if given.paired else given.source} features, but the layer was built with "
-                f"in_features={declared[:2] if declared.paired else declared.source}."
-            )
-        parameters = {path: operator.attrgetter(path.replace("/", "."))(self)[...] for path in self._paths}
-        for path, shape in self._shapes(declared).items():
-            if path in parameters:
-                base.check_parameter(path, parameters[path].shape, shape)
-        return self._run(parameters, source, destination, edge_index, edge_data, dropout)
-
-    def _active_dropout(self, deterministic: bool | None, rngs: _Keys) -> base.Dropout:
-        module = self.edge_dropout
-        if not module.rate or (module.deterministic if deterministic is None else deterministic):
-            return None
-        if rngs is None and module.rngs is None:
-            raise ValueError("Dropout needs random keys. Pass rngs when building or calling the layer.")
-        return functools.partial(module, deterministic=deterministic, rngs=rngs)
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class _Sized:
-    """The arguments that come first in a layer with kernels."""
-
-    in_features: int | tuple[int, int]
-    out_features: int
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-
-class _ModuleWithKernels(base.LayerWithKernels, _Module):
-    in_features: int | tuple[int, int]
-
-    def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        if not isinstance(rngs, nnx.Rngs):
-            raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {rngs!r}.")
-        super().__post_init__(rngs)
-        # Functions compare by identity, so keeping them would make equal models compile separately.
-        del self.kernel_init, self.bias_init
-
-    def _declared_widths(self) -> base.Widths:
-        given: Any = self.in_features
-        paired = self._takes_pairs and isinstance(given, tuple) and len(given) == 2
-        source, destination = (as_count(n, "in_features") for n in (given if paired else [given] * 2))
-        return base.Widths(source, destination, paired)
-
-
-class _AttentionModule(_ModuleWithKernels):
+class _AttentionModule(ModuleWithKernels):
     def __call__(
         self,
         x: NodeFeatures,
@@ -145,14 +62,20 @@ class _AttentionModule(_ModuleWithKernels):
         edge_attr: ArrayLike | None = None,
         *,
         deterministic: bool | None = None,
-        rngs: _Keys = None,
-    ) -> Array:
-        """`edge_attr` is `[E, edge_dim]`. `deterministic` and `rngs` are as for `nnx.Dropout`."""
-        return self._call(x, edge_index, edge_attr, self._active_dropout(deterministic, rngs))
+        rngs: Keys = None,
+        return_attention_weights: bool | None = False,
+    ) -> Any:
+        """`edge_attr` is `[E, edge_dim]`. `deterministic` and `rngs` are as for `nnx.Dropout`.
+
+        With `return_attention_weights`, the result is `out, (edge_index, weights)`: the `[2, E]` edges that
+        the layer used, its loops included, and their `[E, heads]` weights. Padding has the weight 0.
+        """
+        dropout = self._active_dropout(deterministic, rngs)
+        return self._call(x, edge_index, edge_attr, dropout=dropout, with_weights=return_attention_weights)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class GCNConv(_Sized, convolutions.GCN, _ModuleWithKernels):
+class GCNConv(Sized, convolutions.GCN, ModuleWithKernels):
     """Kipf and Welling's convolution: `D^-1/2 (A + I) D^-1/2 x @ kernel + bias`, with D the in-degrees.
 
     Args:
@@ -170,7 +93,7 @@ class GCNConv(_Sized, convolutions.GCN, _ModuleWithKernels):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class SAGEConv(_Sized, convolutions.SAGE, _ModuleWithKernels):
+class SAGEConv(Sized, convolutions.SAGE, ModuleWithKernels):
     """GraphSAGE: `aggr(x[sources]) @ neighbors.kernel + x @ root.kernel + bias`.
 
     Args:
@@ -185,7 +108,7 @@ class SAGEConv(_Sized, convolutions.SAGE, _ModuleWithKernels):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class GATConv(_Sized, attention.GAT, _AttentionModule):
+class GATConv(Sized, attention.GAT, _AttentionModule):
     """Graph attention: `jgs.gat_attention` over `x @ source.kernel`, with `out_features` for each head.
 
     Args:
@@ -201,7 +124,7 @@ class GATConv(_Sized, attention.GAT, _AttentionModule):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class GATv2Conv(_Sized, attention.GATv2, _AttentionModule):
+class GATv2Conv(Sized, attention.GATv2, _AttentionModule):
     """GATv2: `jgs.gatv2_attention` over two dense layers of `x`. It has `GATConv`'s options, and:
 
     Args:
@@ -210,7 +133,7 @@ class GATv2Conv(_Sized, attention.GATv2, _AttentionModule):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class TransformerConv(_Sized, attention.Transformer, _AttentionModule):
+class TransformerConv(Sized, attention.Transformer, _AttentionModule):
     """`jgs.dot_product_attention` over dense layers of `x`, plus a dense layer `root` of the node itself.
 
     `heads`, `concat`, `dropout` and `edge_dim` are as for `GATConv`. No loops are added.
@@ -222,7 +145,7 @@ class TransformerConv(_Sized, attention.Transformer, _AttentionModule):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class GINConv(convolutions.GIN, _Module):
+class GINConv(wrappers.GIN, Module):
     """The graph isomorphism layer: `nn((1 + eps) * x + aggr(x[sources]))`.
 
     Args:
@@ -232,19 +155,146 @@ class GINConv(convolutions.GIN, _Module):
         aggr: "sum" (or "add"), "mean", "max" or "min".
     """
 
-    nn: Callable[[Array], Array]
     _: dataclasses.KW_ONLY
     rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
-    def _nn_parameters(self) -> list[Array]:
-        return jax.tree.leaves(nnx.state(self.nn, nnx.Param)) if isinstance(self.nn, nnx.Module) else []
-
-    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex) -> Array:
-        return self._call(x, edge_index)
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, *, mask: ArrayLike | None = None) -> Array:
+        """`mask` is `[destinations]`, and False for padded nodes. It reaches the `BatchNorm`s in `nn`."""
+        return self._call(x, edge_index, mask=mask)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class APPNP(convolutions.APPNP, _Module):
+class GINEConv(wrappers.GINE, Module):
+    """`GINConv` with edge features: `nn((1 + eps) * x + aggr(relu(x[sources] + edge_attr)))`.
+
+    Args:
+        edge_dim: the width of `edge_attr`, which a dense layer `edge` then brings to that of `x`. It needs
+            `rngs`.
+        in_features: the width of `x`, if there is an `edge_dim`. By default it is read from `nn`.
+    """
+
+    _: dataclasses.KW_ONLY
+    in_features: int | None = None
+    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
+
+    def __post_init__(self, rngs: nnx.Rngs | None) -> None:
+        if self.edge_dim is not None:
+            check_rngs(rngs)
+            self.in_features = input_width(self.nn) if self.in_features is None else self.in_features
+            if self.in_features is None:
+                raise ValueError(
+                    "edge_dim needs the width of x, which nn does not declare. Pass in_features."
+                )
+        super().__post_init__(rngs)
+
+    def __call__(
+        self,
+        x: NodeFeatures,
+        edge_index: EdgeIndex,
+        edge_attr: ArrayLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> Array:
+        """`mask` is as for `GINConv`."""
+        return self._call(x, edge_index, edge_attr, mask=mask)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class EdgeConv(wrappers.EdgeConv, Module):
+    """The layer of dynamic graph CNNs: `aggr(nn(concatenate([x[d], x[s] - x[d]])))` over the edges `(s, d)`.
+
+    Args:
+        nn: a module or a function, from twice the width of `x`.
+        aggr: "max", "min", "sum" (or "add") or "mean".
+    """
+
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
+
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, *, mask: ArrayLike | None = None) -> Array:
+        """The `BatchNorm`s in `nn` leave out padding, and any edge at which `mask`, `[E]`, is False."""
+        return self._call(x, edge_index, mask=mask)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class ResGatedGraphConv(gated.ResGated, Sized, ModuleWithKernels):
+    """Bresson and Laurent's layer: `aggr(act(key(x[d]) + query(x[s])) * value(x[s])) + root(x) + bias`.
+
+    Args:
+        act: a function, a module, or a name such as "sigmoid".
+        edge_dim: the width of `edge_attr`, which is appended to the inputs of `key`, `query` and `value`.
+        root_weight: whether there is a `root` term.
+        aggr: "sum" (or "add"), "mean", "max" or "min".
+    """
+
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_attr: ArrayLike | None = None) -> Array:
+        return self._call(x, edge_index, edge_attr)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class PNAConv(pna.PNA, Sized, ModuleWithKernels):
+    """Principal neighbourhood aggregation: `output(post([x, scalers(aggregators(pre([x[d], x[s], e])))]))`.
+
+    Args:
+        aggregators: some of "sum" (or "add"), "mean", "max", "min", "var" and "std".
+        scalers: some of "identity", "amplification", "attenuation", "linear" and "inverse_linear".
+        deg: the histogram of in-degrees in the training set, as `numpy.bincount` gives it.
+        edge_dim: the width of `edge_attr`, which a dense layer `edge` turns into `e`.
+        towers: the number of separate MLPs `pre` and `post`, each for its share of `out_features`.
+        pre_layers: the number of dense layers in `pre`.
+        post_layers: the same for `post`.
+        divide_input: gives each tower its share of the input features, and not all of them.
+        act: between the dense layers of an MLP: a function, a module, or a name such as "relu".
+        act_kwargs: keywords for an activation that is given by name.
+        train_norm: makes the two mean degrees that the scalers divide by into parameters.
+    """
+
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_attr: ArrayLike | None = None) -> Array:
+        return self._call(x, edge_index, edge_attr)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class RGCNConv(relational.RGCN, Sized, ModuleWithKernels):
+    """The relational convolution: the sum over r of `aggr(x[sources of type r]) @ kernel[r]`, plus `root(x)`.
+
+    Args:
+        num_relations: the number of edge types.
+        num_bases: makes each relation's kernel a combination of this many shared ones.
+        num_blocks: makes each kernel block-diagonal, with this many blocks.
+        aggr: "mean", "sum" (or "add"), "max" or "min", within each relation.
+        root_weight: whether there is a `root` term.
+        is_sorted: PyG's promise that `edge_type` is sorted. It has no effect.
+    """
+
+    def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_type: ArrayLike) -> Array:
+        """`edge_type` is `[E]`. A type out of range is refused if concrete, and is padding if traced."""
+        return self._call(x, edge_index, edge_type)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Wide:
+    in_features: int
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class GraphNorm(graph_norm.GraphNorm, _Wide, Module):
+    """Normalises each graph's nodes: `scale * c / sqrt(mean(c ** 2) + eps) + bias`.
+
+    Here `c = x - mean_scale * mean(x)`, and the means are over a graph's nodes, for each feature.
+    """
+
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
+
+    def __call__(
+        self, x: ArrayLike, batch: ArrayLike | None = None, size: int | None = None, *, sorted: bool = False
+    ) -> Array:
+        """`batch`, `size` and `sorted` are as for `global_mean_pool`. A padded node gets 0."""
+        return self._call(x, (batch, size, sorted))
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class APPNP(convolutions.APPNP, Module):
     """Personalised PageRank: `K` steps of `h = (1 - alpha) * A h + alpha * x`, with `GCNConv`'s matrix as A.
 
     Args:
@@ -265,6 +315,6 @@ class APPNP(convolutions.APPNP, _Module):
         edge_weight: ArrayLike | None = None,
         *,
         deterministic: bool | None = None,
-        rngs: _Keys = None,
+        rngs: Keys = None,
     ) -> Array:
-        return self._call(x, edge_index, edge_weight, self._active_dropout(deterministic, rngs))
+        return self._call(x, edge_index, edge_weight, dropout=self._active_dropout(deterministic, rngs))

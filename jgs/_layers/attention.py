@@ -1,31 +1,51 @@
 """The layers with attention. Each is a few dense products around one fused attention call."""
 
 import dataclasses
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jgs import Graph, dot_product_attention, gat_attention, gatv2_attention, segment_reduce
+from jgs import (
+    Graph,
+    dot_product_attention,
+    gat_attention,
+    gatv2_attention,
+    propagate,
+    segment_reduce,
+    segment_softmax,
+)
 from jgs._graph.indices import as_count
 from jgs._layers.base import (
-    Dropout,
     Inputs,
     LayerWithKernels,
-    Parameters,
-    Shapes,
     Widths,
-    add_bias,
     check_fraction,
+    check_positive,
     check_reduction,
-    dense,
-    dense_shapes,
+    read_edge_attr,
 )
+from jgs._layers.evaluation import Dropout
+from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
 from jgs._layers.propagation import is_loop
 from jgs._ops.arguments import as_constant
 from jgs._reductions import identity
 from jgs._sharding import explicit
+
+
+class _Scores(NamedTuple):
+    """The scores before the softmax, as arguments of `propagate`. The fused kernels never store them."""
+
+    of_edge: Callable[..., Array]
+    source: Array
+    destination: Array
+    edge: Array | None
+
+
+def _plus(x: Array, edge: Array | None) -> Array:
+    return x if edge is None else x + edge
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -45,8 +65,7 @@ class _Attention(LayerWithKernels):
 
     def _check_options(self) -> None:
         super()._check_options()
-        if as_count(self.heads, "heads") == 0:
-            raise ValueError("heads must be at least 1, got 0.")
+        check_positive(self.heads, "heads")
         check_fraction(self.dropout, "dropout")
         if self.edge_dim is not None:
             as_count(self.edge_dim, "edge_dim")
@@ -56,19 +75,8 @@ class _Attention(LayerWithKernels):
 
     def _read_edge_attr(self, edge_attr: Array | None, graph: Graph) -> Array | None:
         """`[E, edge_dim]`, with zeros for padding, whose NaNs would otherwise reach the kernel's gradient."""
-        if edge_attr is None:
-            if self.edge_dim is not None:
-                raise ValueError(f"The layer has edge_dim={self.edge_dim}, so it needs edge_attr.")
-            return None
-        if self.edge_dim is None:
-            raise ValueError("edge_attr is given, but the layer has no edge_dim. Build it with one.")
-        rows = edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
-        if rows.shape != (graph.num_edges, self.edge_dim):
-            raise ValueError(
-                f"edge_attr must have shape [edges={graph.num_edges}, edge_dim={self.edge_dim}], "
-                f"got {edge_attr.shape}."
-            )
-        return jnp.where(graph.receivers[:, None] >= 0, rows, 0)
+        rows = read_edge_attr(edge_attr, self.edge_dim, graph)
+        return None if rows is None else jnp.where(graph.receivers[:, None] >= 0, rows, 0)
 
     def _to_heads(self, parameters: Parameters, name: str, x: Array) -> Array:
         rows = dense(parameters, name, x)
@@ -79,6 +87,16 @@ class _Attention(LayerWithKernels):
 
     def _edge_scale(self, dropout: Dropout, graph: Graph, dtype: jnp.dtype) -> Array | None:
         return None if dropout is None else dropout(jnp.ones((graph.num_edges, self.heads), dtype))
+
+    def _weights(self, scores: _Scores, graph: Graph, edge_scale: Array | None) -> tuple[Array, Array]:
+        """The `[2, E]` edges and their `[E, heads]` attention weights."""
+        of_edge, source, destination, edge = scores
+        logits = propagate(
+            of_edge, graph, "none", source=source, destination=destination, edge=edge, backend=self.backend
+        )
+        weights = segment_softmax(logits, graph, backend=self.backend)
+        edge_index = jnp.stack([graph.senders, graph.receivers])
+        return edge_index, weights if edge_scale is None else weights * edge_scale
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -101,19 +119,25 @@ class _AdditiveAttention(_Attention):
             shapes |= dense_shapes("skip", widths.destination, self._output_width)
         return shapes | ({"bias": (self._output_width,)} if self.use_bias else {})
 
-    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> Array:
+    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> tuple[Array, _Scores]:
         raise NotImplementedError
 
-    def _forward(self, inputs: Inputs) -> Array:
-        parameters, source, destination, graph, edge_attr, dropout = inputs
+    def _forward(self, inputs: Inputs) -> Any:
+        parameters, source, destination, graph, edge_attr, dropout, *_ = inputs
         edge_attr = self._read_edge_attr(edge_attr, graph)
         if self.add_self_loops:
             graph, edge_attr = self._with_loops(graph, edge_attr)
         edge_scale = self._edge_scale(dropout, graph, source.dtype)
-        out = self._from_heads(self._attend(inputs._replace(graph=graph, edge_data=edge_attr), edge_scale))
+        heads, scores = self._attend(inputs._replace(graph=graph, edge_data=edge_attr), edge_scale)
+        out = self._from_heads(heads)
         if self.residual and destination is not None:
             out += dense(parameters, "skip", destination)
-        return add_bias(out, parameters.get("bias"))
+        out = add_bias(out, parameters.get("bias"))
+        return (out, self._weights(scores, graph, edge_scale)) if inputs.with_weights else out
+
+    def _leaky(self, source: Array, destination: Array, edge: Array | None) -> Array:
+        total = _plus(source + destination, edge)
+        return jnp.where(total > 0, total, self.negative_slope * total)
 
     def _with_loops(self, graph: Graph, edge_attr: Array | None) -> tuple[Graph, Array | None]:
         """Replaces the graph's loops by one for each index that is both a source and a destination."""
@@ -155,8 +179,8 @@ class GAT(_AdditiveAttention):
         vectors = ["att_src", "att_dst"] + ["att_edge"] * (self.edge_dim is not None)
         return shapes | dict.fromkeys(vectors, (self.heads, self.out_features)) | super()._shapes(widths)
 
-    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> Array:
-        parameters, source, destination, graph, edge_attr, _ = inputs
+    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> tuple[Array, _Scores]:
+        parameters, source, destination, graph, edge_attr, *_ = inputs
 
         def score(rows: Array, name: str) -> Array:
             return jnp.sum(rows * parameters[name][None], axis=-1)
@@ -173,8 +197,9 @@ class GAT(_AdditiveAttention):
             # Multiplying the kernel by `att_edge` first gives [E, heads], and no [E, heads, width] array.
             kernel = parameters["edge/kernel"].reshape(edge_attr.shape[1], self.heads, self.out_features)
             edge_attr = edge_attr @ score(kernel, "att_edge")
-        return gat_attention(
-            score(values, "att_src"),
+        score_src = score(values, "att_src")
+        heads = gat_attention(
+            score_src,
             score_dst,
             values,
             graph,
@@ -183,6 +208,7 @@ class GAT(_AdditiveAttention):
             edge_scale=edge_scale,
             backend=self.backend,
         )
+        return heads, _Scores(self._leaky, score_src, score_dst, edge_attr)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -202,22 +228,28 @@ class GATv2(_AdditiveAttention):
             )
         return shapes | {"att": (self.heads, self.out_features)} | super()._shapes(widths)
 
-    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> Array:
-        parameters, source, destination, graph, edge_attr, _ = inputs
+    def _attend(self, inputs: Inputs, edge_scale: Array | None) -> tuple[Array, _Scores]:
+        parameters, source, destination, graph, edge_attr, *_ = inputs
         assert destination is not None
         x_src = x_dst = self._to_heads(parameters, "source", source)
         if not self.share_weights or destination is not source:
             x_dst = self._to_heads(parameters, "source" if self.share_weights else "destination", destination)
-        return gatv2_attention(
+        edge = None if edge_attr is None else self._to_heads(parameters, "edge", edge_attr)
+        heads = gatv2_attention(
             x_src,
             x_dst,
             parameters["att"],
             graph,
             negative_slope=self.negative_slope,
-            edge_features=None if edge_attr is None else self._to_heads(parameters, "edge", edge_attr),
+            edge_features=edge,
             edge_scale=edge_scale,
             backend=self.backend,
         )
+
+        def score(*rows: Array) -> Array:
+            return (parameters["att"] * self._leaky(*rows)).sum(-1)
+
+        return heads, _Scores(score, x_src, x_dst, edge)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -237,22 +269,34 @@ class Transformer(_Attention):
                 shapes |= dense_shapes("gate", 3 * self._output_width, 1)
         return shapes
 
-    def _forward(self, inputs: Inputs) -> Array:
-        parameters, source, destination, graph, edge_attr, dropout = inputs
+    def _forward(self, inputs: Inputs) -> Any:
+        parameters, source, destination, graph, edge_attr, dropout, *_ = inputs
         assert destination is not None
         edge_attr = self._read_edge_attr(edge_attr, graph)
+        query = self._to_heads(parameters, "query", destination)
+        key = self._to_heads(parameters, "key", source)
+        edge = None if edge_attr is None else self._to_heads(parameters, "edge", edge_attr)
         heads = dot_product_attention(
-            self._to_heads(parameters, "query", destination),
-            self._to_heads(parameters, "key", source),
+            query,
+            key,
             self._to_heads(parameters, "value", source),
             graph,
-            edge_features=None if edge_attr is None else self._to_heads(parameters, "edge", edge_attr),
+            edge_features=edge,
             edge_scale=self._edge_scale(dropout, graph, source.dtype),
             backend=self.backend,
         )
         out = self._from_heads(heads)
-        if not self.root_weight:
+        if self.root_weight:
+            out = self._with_root(parameters, out, destination)
+        if not inputs.with_weights:
             return out
+        # PyG returns this layer's weights before the dropout, and GAT's after it.
+        return out, self._weights(_Scores(self._score, key, query, edge), graph, None)
+
+    def _score(self, key: Array, query: Array, edge: Array | None) -> Array:
+        return (query * _plus(key, edge)).sum(-1) * max(self.out_features, 1) ** -0.5
+
+    def _with_root(self, parameters: Parameters, out: Array, destination: Array) -> Array:
         root = dense(parameters, "root", destination)
         if not self.beta:
             return out + root

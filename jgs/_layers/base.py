@@ -1,8 +1,7 @@
 """The options that all layers have, and the reading of their inputs."""
 
 import dataclasses
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
@@ -13,23 +12,26 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jgs import _backends
 from jgs._dtypes import accumulator, is_float
-from jgs._graph import EdgeIndex, Graph, as_graph
+from jgs._graph import EdgeIndex, Graph, as_graph, read_edges
+from jgs._graph.build import build
 from jgs._graph.indices import as_count
+from jgs._layers.evaluation import Dropout, DropoutKeys, Operands, Settings, evaluate
+from jgs._layers.networks import Network
+from jgs._layers.parameters import Parameters, Shapes
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._ops.arguments import as_constant, as_data, as_reduce
+from jgs._sharding import explicit
+from jgs._structure import RawEdges
 from jgs.distributed import PartitionedGraph
 
 # `[N, F]`, dense or BCOO, or a pair (sources, destinations) for a bipartite graph.
 NodeFeatures = ArrayLike | tuple[ArrayLike, ArrayLike | None]
 Initializer = Callable[..., Any]
-# Both are keyed by the path in the parameter tree, such as "root/kernel". The paths are a stored format.
-Shapes = dict[str, tuple[int, ...]]
-Parameters = dict[str, Array]
-# Flax's dropout with its random keys bound; None where nothing is to be dropped.
-Dropout = Callable[[Array], Array] | None
 
 _METHODS = ("segment", "scatter")
 _GLOROT = jax.nn.initializers.glorot_uniform()
+# No formula reads these fields, and as functions they would make equal layers compile separately.
+_INITIALIZERS = ("kernel_init", "bias_init")
 
 
 class Widths(NamedTuple):
@@ -47,16 +49,20 @@ class Inputs(NamedTuple):
     source: Array
     destination: Array | None  # `source` itself unless `x` is a pair
     graph: Graph
-    edge_data: Array | None  # weights or features
+    edge_data: Array | None  # weights or features, or integer types
     dropout: Dropout
+    network: Network | None
+    mask: Array | None  # of the rows that `network` gets
+    with_weights: bool  # whether to return the attention weights too
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Layer:
     """A layer's options as dataclass fields. A subclass that is also a Flax module holds the parameters.
 
-    A layer defines `_shapes`, for its parameters, and `_forward`, for its formula. `_run` converts half types
-    to float32 before `_forward` and rounds once after it, so no formula has to guard against their range.
+    A layer defines `_shapes`, for its parameters, and `_forward`, for its formula. `_run` checks the caller's
+    arrays, and `_apply`, which is compiled, converts half types to float32 before `_forward` and rounds once
+    after it. So no formula has to guard against their range. `_forward` sees the options, but no Flax module.
     """
 
     method: str = "segment"
@@ -66,6 +72,10 @@ class Layer:
     _takes_pairs: ClassVar[bool] = True
     _takes_partitions: ClassVar[bool] = False
     _needs_destinations: ClassVar[bool] = False
+    # Whether the network is applied to what `_forward` returns, and not by `_forward`.
+    _ends_with_network: ClassVar[bool] = False
+    # The options that come as lists, arrays or dicts, and that a Flax module keeps as tuples.
+    _collections: ClassVar[tuple[str, ...]] = ()
 
     def _check_options(self) -> None:
         check_method(self.method, self.backend)
@@ -77,23 +87,30 @@ class Layer:
         """Whether the layer can start by multiplying the features by kernels, so that they stay sparse."""
         return False
 
+    @property
+    def _network(self) -> Callable[..., Any] | None:
+        """The module or function that the layer wraps."""
+        return None
+
+    @property
+    def _num_dropouts(self) -> int:
+        """How often `_forward` calls its dropout."""
+        return 1
+
     def _shapes(self, widths: Widths) -> Shapes:
         return {}
 
     def _initial_value(self, path: str, key: Array, shape: tuple[int, ...]) -> Any:
         raise NotImplementedError
 
-    def _forward(self, inputs: Inputs) -> Array:
+    def _forward(self, inputs: Inputs) -> Any:
         raise NotImplementedError
 
-    def _check_edge_data(
-        self, edge_index: EdgeIndex, edge_data: ArrayLike, num_nodes: int, dtype: DTypeLike
-    ) -> None:
-        """Refuses values that the formula cannot take. It gets the caller's own arrays, before tracing."""
+    def _read_edge_data(self, edge_data: ArrayLike, dtype: DTypeLike) -> Any:
+        return _as_operand(edge_data, dtype)
 
-    def _finish(self, out: Array, dtype: DTypeLike) -> Array:
-        """Turns what `_forward` returned into the result of a layer whose type is `dtype`."""
-        return out.astype(dtype)
+    def _check_edge_data(self, edges: Any, edge_data: ArrayLike, dtype: DTypeLike) -> None:
+        """Refuses values that the formula cannot take. It gets the caller's own arrays, before tracing."""
 
     def _read_nodes(self, x: NodeFeatures) -> tuple[Array, Array | None, Widths]:
         name = type(self).__name__
@@ -118,9 +135,13 @@ class Layer:
         source: Array,
         destination: Array | None,
         edge_index: EdgeIndex,
-        edge_data: ArrayLike | None,
-        dropout: Dropout,
-    ) -> Array:
+        edge_data: ArrayLike | None = None,
+        *,
+        dropout: DropoutKeys | None = None,
+        mask: ArrayLike | None = None,
+        with_weights: bool = False,
+        is_initializing: bool = False,
+    ) -> Any:
         self._check_options()  # again, as the attributes of an NNX module can be set at any time
         nodes = [source] if destination is None else [source, destination]
         types = [array.dtype for array in (*nodes, *parameters.values())]
@@ -128,26 +149,84 @@ class Layer:
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"x and the parameters must be real, got {dtype}. Split off the imaginary parts.")
         dtype = dtype if is_float(dtype) else np.float32
-        # Each operand is converted exactly once, so that its gradient is also summed before it is rounded.
-        wide = accumulator(dtype)
-        cast_source = self._cast(source, wide)
-        num_destinations = None if destination is None else destination.shape[0]
-        if destination is not None:
-            destination = cast_source if destination is source else self._cast(destination, wide)
-        forward = self._forward_partitioned if isinstance(edge_index, PartitionedGraph) else self._forward
-        out = forward(
-            Inputs(
-                {path: value.astype(wide) for path, value in parameters.items()},
-                cast_source,
-                destination,
-                self._read_graph(edge_index, source.shape[0], num_destinations),
-                None if edge_data is None else jnp.asarray(edge_data, wide),
-                dropout,
-            )
+        wide, is_bipartite = accumulator(dtype), destination is not source
+        edges = self._read_edges(edge_index, source, destination)
+        formula = next(base for base in type(self).__mro__ if _is_formula(base))
+        settings = Settings(
+            formula,
+            self._options(formula),
+            np.dtype(dtype),
+            is_bipartite,
+            bool(with_weights),
+            is_initializing,
         )
+        operands = Operands(
+            parameters,
+            _as_operand(source, wide),
+            _as_operand(destination, wide) if is_bipartite and destination is not None else None,
+            edges,
+            None if edge_data is None else self._read_edge_data(edge_data, wide),
+            dropout,
+            None if mask is None else self._read_mask(mask, edges),
+        )
+        out = (evaluate if self._network is None else self._with_network)(settings, operands)
         if edge_data is not None:  # only now, when `_forward` has checked the shapes
-            self._check_edge_data(edge_index, edge_data, source.shape[0], wide)
-        return self._finish(out, dtype)
+            self._check_edge_data(edges, edge_data, wide)
+        return out
+
+    def _with_network(self, settings: Settings, operands: Operands) -> Any:
+        """`evaluate` with the `Network`, which the Flax part of the layer provides."""
+        raise NotImplementedError
+
+    def _options(self, formula: type) -> tuple[tuple[str, Any], ...]:
+        names = [field.name for field in dataclasses.fields(formula) if field.name not in _INITIALIZERS]
+        names += ["out_features"] * hasattr(self, "out_features")
+        values = {name: getattr(self, name) for name in names}
+        return tuple((name, None if own is self._network else as_static(own)) for name, own in values.items())
+
+    def _read_mask(self, mask: ArrayLike, edges: Any) -> Any:
+        array: Any = mask if isinstance(mask, jax.Array) else np.asarray(mask)
+        count, row = (
+            (edges.num_destinations, "node") if self._ends_with_network else (edges.num_edges, "edge")
+        )
+        if array.dtype != bool or array.shape != (count,):
+            raise ValueError(
+                f"mask must be boolean and have shape ({count},), an entry for each {row} that nn gets, "
+                f"got {array.dtype} of shape {array.shape}."
+            )
+        return array
+
+    def _apply(self, settings: Settings, operands: Operands, network: Network | None) -> Any:
+        parameters, source, destination, edges, edge_data, dropout, mask = operands
+        wide = accumulator(settings.dtype)
+
+        # Each operand is converted exactly once, so that its gradient is also summed before it is rounded.
+        source = self._cast(source, wide)
+        if destination is not None:
+            destination = self._cast(destination, wide)
+        graph: Any
+        if isinstance(edges, PartitionedGraph):
+            forward, graph = self._forward_partitioned, edges
+        else:
+            forward = self._forward
+            graph = Graph(explicit.on_each_device(build, edges) if isinstance(edges, RawEdges) else edges)
+        inputs = Inputs(
+            {path: value.astype(wide) for path, value in parameters.items()},
+            source,
+            destination if settings.is_bipartite else source,
+            graph,
+            None if edge_data is None else self._cast_edge_data(edge_data, wide),
+            None if dropout is None else dropout.as_function(),
+            network,
+            mask,
+            settings.with_weights,
+        )
+        return jax.tree.map(
+            lambda leaf: leaf.astype(settings.dtype) if is_float(leaf.dtype) else leaf, forward(inputs)
+        )
+
+    def _cast_edge_data(self, edge_data: Array, dtype: DTypeLike) -> Array:
+        return jnp.asarray(edge_data, dtype)
 
     def _forward_partitioned(self, inputs: Inputs) -> Array:
         graph: Any = inputs.graph
@@ -172,16 +251,22 @@ class Layer:
         entries = self._read_graph((x.indices[:, 1], x.indices[:, 0]), x.shape[1], x.shape[0])
         return SparseFeatures(entries, x.data.astype(dtype), self.backend)
 
-    def _read_graph(self, edge_index: EdgeIndex, num_sources: int, num_destinations: int | None) -> Graph:
+    def _read_graph(self, edge_index: EdgeIndex, num_sources: int, num_destinations: int) -> Graph:
+        """For edges that a formula makes itself."""
+        atomic = self.method == "scatter"
+        return as_graph(edge_index, num_sources, num_destinations, backend=self.backend, atomic=atomic)
+
+    def _read_edges(self, edge_index: EdgeIndex, source: Array, destination: Array | None) -> Any:
         if self._takes_partitions and isinstance(edge_index, PartitionedGraph):
-            return edge_index._unordered() if self.method == "scatter" else edge_index  # type: ignore[return-value]
-        if num_destinations is None and not isinstance(edge_index, (Graph, PartitionedGraph)):
+            return edge_index._unordered() if self.method == "scatter" else edge_index
+        if destination is None and not isinstance(edge_index, (Graph, PartitionedGraph)):
             raise ValueError(
                 "x[1] is None, so the number of destinations is unknown. "
                 "Pass jgs.prepare(edge_index, (sources, destinations)) as edge_index."
             )
         atomic = self.method == "scatter"
-        return as_graph(edge_index, num_sources, num_destinations, backend=self.backend, atomic=atomic)
+        num_destinations = None if destination is None else destination.shape[0]
+        return read_edges(edge_index, source.shape[0], num_destinations, backend=self.backend, atomic=atomic)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -195,14 +280,41 @@ class LayerWithKernels(Layer):
 
     def _check_options(self) -> None:
         super()._check_options()
-        as_count(self.out_features, "out_features")
+        as_count(getattr(self, "out_features", 0), "out_features")  # GINE has none
 
     @property
     def _multiplies_first(self) -> bool:
         return True
 
     def _initial_value(self, path: str, key: Array, shape: tuple[int, ...]) -> Any:
-        return (self.bias_init if path.endswith("bias") else self.kernel_init)(key, shape, self.param_dtype)
+        if path.endswith("bias"):
+            return self.bias_init(key, shape, self.param_dtype)
+        if len(shape) > 2:  # a stack of kernels, each with its own fan-in and fan-out
+            return jax.vmap(lambda own: self._initial_value(path, own, shape[1:]))(
+                jax.random.split(key, shape[0])
+            )
+        return self.kernel_init(key, shape, self.param_dtype)
+
+
+def _is_formula(base: type) -> bool:
+    """Whether a class is a layer without a Flax part."""
+    return issubclass(base, Layer) and not any(each.__module__.startswith("flax.") for each in base.__mro__)
+
+
+def as_static(value: Any) -> Any:
+    """An option in a form that can be hashed: lists, arrays and dicts become tuples."""
+    if isinstance(value, Mapping):
+        return tuple(value.items())
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
+    return tuple(map(as_static, value)) if isinstance(value, list) else value
+
+
+def _as_operand(value: Any, dtype: DTypeLike) -> Any:
+    """Converts on the host what is there, since `jit` would truncate int64, and compiles nothing."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value, dtype) if isinstance(value, (list, tuple)) else value
+    return value if is_sparse(value) else np.asarray(value, dtype)
 
 
 def check_method(method: str, backend: str) -> None:
@@ -212,21 +324,6 @@ def check_method(method: str, backend: str) -> None:
     if method == "scatter" and backend == "cpu":
         raise ValueError(
             "backend='cpu' has no scatter kernels. Use method='segment', or backend='auto' or 'xla'."
-        )
-
-
-def check_parameter(path: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    """Refuses a parameter of another shape, which might otherwise broadcast."""
-    mesh = jax.sharding.get_abstract_mesh()
-    devices = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
-    # Inside `shard_map`, a device may hold only its share of the output features.
-    shares = [
-        (*expected[:-1], expected[-1] / n) for n in range(2, devices + 1) if expected and devices % n == 0
-    ]
-    if shape != expected and shape not in shares:
-        raise ValueError(
-            f"The parameter {path} must have shape {expected}, got {shape}. If it comes from PyG, "
-            "transpose a weight, and drop the leading axis of an attention vector or of eps."
         )
 
 
@@ -250,13 +347,23 @@ def as_matrix(x: ArrayLike, name: str) -> Array:
     return array
 
 
-def dense_shapes(name: str, width_in: int, width_out: int, *, bias: bool = False) -> Shapes:
-    return {f"{name}/kernel": (width_in, width_out)} | ({f"{name}/bias": (width_out,)} if bias else {})
+def check_positive(value: int, name: str) -> None:
+    if as_count(value, name) == 0:
+        raise ValueError(f"{name} must be at least 1, got 0.")
 
 
-def dense(parameters: Parameters, name: str, x: Array) -> Array:
-    return add_bias(x @ parameters[f"{name}/kernel"], parameters.get(f"{name}/bias"))
-
-
-def add_bias(x: Array, bias: Array | None) -> Array:
-    return x if bias is None else x + bias[None]
+def read_edge_attr(edge_attr: Array | None, edge_dim: int | None, graph: Graph) -> Array | None:
+    """As `[E, edge_dim]`."""
+    if edge_attr is None:
+        if edge_dim is not None:
+            raise ValueError(f"The layer has edge_dim={edge_dim}, so it needs edge_attr.")
+        return None
+    if edge_dim is None:
+        raise ValueError("edge_attr is given, but the layer has no edge_dim. Build it with one.")
+    rows = edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
+    if rows.shape != (graph.num_edges, edge_dim):
+        raise ValueError(
+            f"edge_attr must have shape [edges={graph.num_edges}, edge_dim={edge_dim}], "
+            f"got {edge_attr.shape}."
+        )
+    return rows

@@ -1,7 +1,6 @@
-"""The layers without attention."""
+"""The layers that reduce the sources' rows as they are: GCN, APPNP and GraphSAGE."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -10,24 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jgs import Graph
-from jgs._dtypes import accumulator
-from jgs._graph import EdgeIndex
 from jgs._graph.indices import as_count
-from jgs._layers.base import (
-    Inputs,
-    Layer,
-    LayerWithKernels,
-    Shapes,
-    Widths,
-    add_bias,
-    check_fraction,
-    check_reduction,
-    dense,
-    dense_shapes,
-)
-from jgs._layers.degrees import check_degrees
+from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths, check_fraction, check_reduction
+from jgs._layers.edge_checks import check_degrees
+from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
 from jgs._layers.propagation import Adjacency, aggregate, in_cheaper_order, normalized_adjacency
-from jgs._ops.arguments import as_constant
 
 # Rows shorter than this are divided by it instead, as in PyTorch's `normalize`.
 _SHORTEST_NORM = 1e-12
@@ -55,11 +41,9 @@ class _Normalizing(Layer):
         """The weight of the loops that the layer adds; None if it adds none."""
         return 1 if self.add_self_loops is None or self.add_self_loops else None
 
-    def _check_edge_data(
-        self, edge_index: EdgeIndex, edge_data: ArrayLike, num_nodes: int, dtype: DTypeLike
-    ) -> None:
+    def _check_edge_data(self, edges: Any, edge_data: ArrayLike, dtype: DTypeLike) -> None:
         if self.normalize:
-            check_degrees(edge_index, edge_data, num_nodes, self._loop_weight, dtype)
+            check_degrees(edges, edge_data, self._loop_weight, dtype)
 
     def _adjacency(self, graph: Graph, weight: Array | None, dtype: jnp.dtype) -> Adjacency:
         if weight is not None and weight.shape != (graph.num_edges,):
@@ -84,7 +68,7 @@ class GCN(_Normalizing, LayerWithKernels):
         return shapes | ({"bias": (self.out_features,)} if self.use_bias else {})
 
     def _forward(self, inputs: Inputs) -> Array:
-        parameters, x, _, graph, weight, _ = inputs
+        parameters, x, _, graph, weight, *_ = inputs
         adjacency = self._adjacency(graph, weight, x.dtype)
         out = in_cheaper_order(adjacency.multiply, graph, x, parameters["kernel"])
         return add_bias(out, parameters.get("bias"))
@@ -102,8 +86,12 @@ class APPNP(_Normalizing):
         check_fraction(self.alpha, "alpha")
         check_fraction(self.dropout, "dropout")
 
+    @property
+    def _num_dropouts(self) -> int:
+        return self.K * (2 if self.normalize and self._loop_weight else 1)
+
     def _forward(self, inputs: Inputs) -> Array:
-        _, x, _, graph, weight, dropout = inputs
+        _, x, _, graph, weight, dropout, *_ = inputs
         if dropout is not None and weight is None:
             weight = jnp.ones(graph.num_edges, x.dtype)
         adjacency = self._adjacency(graph, weight, x.dtype)
@@ -143,7 +131,7 @@ class SAGE(LayerWithKernels):
         return shapes | ({"bias": (self.out_features,)} if self.use_bias else {})
 
     def _forward(self, inputs: Inputs) -> Array:
-        parameters, source, destination, graph, _, _ = inputs
+        parameters, source, destination, graph, *_ = inputs
 
         def reduce(rows: Array) -> Array:
             return aggregate(rows, graph, self.aggr, self.backend)
@@ -166,53 +154,3 @@ def _unit_rows(x: Array) -> Array:
     squares = jnp.sum(x * x, axis=1, keepdims=True)
     is_short = (largest < _SHORTEST_NORM) & (squares < 1)
     return jnp.where(largest == 0, 0, x / jnp.sqrt(jnp.where(is_short, 1, squares)))
-
-
-@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class GIN(Layer):
-    nn: Callable[[Array], Array]
-    eps: float = 0.0
-    train_eps: bool = False
-    aggr: str = "sum"
-    param_dtype: DTypeLike = jnp.float32
-
-    def _check_options(self) -> None:
-        super()._check_options()
-        if not callable(self.nn):
-            raise TypeError(f"nn must be a module or a function of the node features, got {self.nn!r}.")
-        as_constant(self.eps, "eps")
-        check_reduction(self.aggr, "aggr")
-
-    def _shapes(self, widths: Widths) -> Shapes:
-        return {"epsilon": ()} if self.train_eps else {}
-
-    def _initial_value(self, path: str, key: Array, shape: tuple[int, ...]) -> Any:
-        return jnp.full(shape, self.eps, self.param_dtype)
-
-    def _forward(self, inputs: Inputs) -> Array:
-        parameters, source, destination, graph, _, _ = inputs
-        if destination is not None and destination.shape[1] != source.shape[1]:
-            raise ValueError(
-                f"GINConv adds sources to destinations, but x has {source.shape[1]} and "
-                f"{destination.shape[1]} features. Project them to one width."
-            )
-        out = aggregate(source, graph, self.aggr, self.backend)
-        if destination is not None:
-            out += (1 + parameters.get("epsilon", float(self.eps))) * destination
-        return out
-
-    def _nn_parameters(self) -> list[Array]:
-        """The parameters of `nn` if it is a Flax module, and otherwise none."""
-        raise NotImplementedError
-
-    def _finish(self, out: Array, dtype: DTypeLike) -> Array:
-        if accumulator(dtype) == dtype:
-            return self.nn(out)
-        # The sum may not fit a half type although its image does, so `nn` gets it in float32. The result is
-        # then rounded to the type that `nn` would have returned for an input of `dtype`.
-        with jax.numpy_dtype_promotion("standard"):
-            result = self.nn(out)
-            dtype = jnp.result_type(dtype, *self._nn_parameters())
-        return jax.tree.map(
-            lambda leaf: leaf.astype(dtype) if getattr(leaf, "dtype", None) == out.dtype else leaf, result
-        )

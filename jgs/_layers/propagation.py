@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs import Graph, gather, gather_segment_reduce, segment_max, segment_sum
-from jgs._layers.base import Dropout
+from jgs._layers.evaluation import Dropout
 from jgs._layers.sparse_features import SparseFeatures
 from jgs._ops.matmul import transforms_first
 from jgs._sharding import explicit

@@ -1,7 +1,6 @@
 """Layers with options and inputs, on a graph with loops, duplicates, an isolated node and padding."""
 
 import dataclasses
-import functools
 
 import jax
 import layer_reference
@@ -61,32 +60,51 @@ class Case:
         inputs = {"x": random.normal(size=(SOURCES, widths[0]))}
         if self.nodes == "pair":
             inputs["own"] = random.normal(size=(FEWER, widths[1]))
-        if self.weighted or "edge_dim" in self.options:
-            shape = () if self.weighted else (self.options["edge_dim"],)
+        if self.weighted or "edge_dim" in self.options or self.kind == "GINEConv":
+            shape = () if self.weighted else (self.options.get("edge_dim", widths[0]),)
             inputs["edge_data"] = random.uniform(0.5, 2, (EDGES.shape[1], *shape))
             inputs["edge_data"][~self.exists] = np.nan
         return {name: array.astype(np.float32) for name, array in inputs.items()}
 
     def arguments(self, inputs, edge_index):
         x = inputs["x"] if self.nodes == "one" else (inputs["x"], inputs.get("own"))
+        if self.kind == "GraphNorm":
+            return x, layer_reference.graph_of_each(len(x)), 4  # The last graph has no nodes.
+        if self.kind == "RGCNConv":
+            count = edge_index.num_edges if isinstance(edge_index, jgs.Graph) else edge_index.shape[1]
+            return x, edge_index, self.edge_data(inputs, count)
         return (x, edge_index) + ((inputs["edge_data"],) if "edge_data" in inputs else ())
+
+    def edge_data(self, inputs, count):
+        if self.kind == "RGCNConv":
+            return np.arange(count) // 2 % self.options["num_relations"]
+        return inputs.get("edge_data", [None] * count)
+
+    @property
+    def wrapped_width(self):
+        """The input width of the module that the layer wraps, if it does."""
+        return {"GINConv": 1, "GINEConv": 1, "EdgeConv": 2}.get(self.kind, 0) * self.in_features
 
     def nnx_layer(self, **more):
         build, options = getattr(jgs.nn, self.kind), self.options | more | {"rngs": nnx.Rngs(0)}
         inits = {"kernel_init": numpy_init(2), "bias_init": numpy_init(3)}
         if self.kind == "APPNP":
             return build(**options)
-        if self.kind == "GINConv":
-            return build(
-                nnx.Linear(self.in_features, self.out_features, **inits, rngs=nnx.Rngs(0)), **options
-            )
+        if self.kind == "GraphNorm":
+            layer = build(self.in_features, **options)
+            for variable in (layer.scale, layer.bias, layer.mean_scale):
+                variable[...] = inits["bias_init"](None, variable.shape, variable.dtype)
+            return layer
+        if self.wrapped_width:
+            network = nnx.Linear(self.wrapped_width, self.out_features, **inits, rngs=nnx.Rngs(0))
+            return build(network, **options, **(inits if self.kind == "GINEConv" else {}))
         return build(self.in_features, self.out_features, use_bias=self.use_bias, **inits, **options)
 
     def linen_layer(self, **more):
         build, options = getattr(jgs.linen, self.kind), self.options | more
-        if self.kind == "APPNP":
+        if self.kind in ("APPNP", "GraphNorm"):
             return build(**options)
-        if self.kind == "GINConv":
+        if self.wrapped_width:
             return build(linen.Dense(self.out_features), **options)
         return build(self.out_features, use_bias=self.use_bias, **options)
 
@@ -96,7 +114,7 @@ class Case:
     def reference(self, parameters=None, inputs=None):
         values = self.parameters() if parameters is None else parameters, inputs or self.inputs()
         parameters, inputs = jax.tree.map(lambda array: np.asarray(array, np.float64), values)
-        data = inputs.get("edge_data", [None] * EDGES.shape[1])
+        data = self.edge_data(inputs, EDGES.shape[1])
         edges = [(*EDGES[:, e], data[e]) for e in np.flatnonzero(self.exists)]
         own = inputs["x"] if self.nodes == "one" else inputs.get("own")
         function = getattr(layer_reference, self.kind)
@@ -107,12 +125,12 @@ class Case:
 
     def run(self, method="segment", backend="auto", prepared=False):
         """The NNX layer's output, and its gradients in the parameters and in the inputs."""
-        return _run(self, method, backend, prepared or self.nodes == "sources")
+        return run_layer(self, self.nnx_layer(method=method, backend=backend), prepared)
 
 
-@functools.cache
-def _run(case, method, backend, prepared):
-    structure, parameters = nnx.split(case.nnx_layer(method=method, backend=backend))
+def run_layer(case, layer, prepared=False):
+    structure, parameters = nnx.split(layer)
+    prepared = prepared or case.nodes == "sources"
 
     @jax.jit
     def run(parameters, inputs, edges, cotangent):
@@ -152,4 +170,31 @@ CASES = [
     Case("GATv2Conv", {"share_weights": True, "edge_dim": 2, "fill_value": 0.5}, nodes="pair"),
     Case("TransformerConv", {"heads": 2, "concat": False}, use_bias=False),
     Case("TransformerConv", {"root_weight": False}),
+]
+
+PNA_OPTIONS = {
+    "aggregators": ["sum", "mean", "max", "min", "var", "std"],
+    "scalers": ["identity", "amplification", "attenuation", "linear", "inverse_linear"],
+    "deg": np.array([1, 2, 3, 1]),
+}
+PNA_TOWERS = {"aggregators": ["mean", "std"], "scalers": ["attenuation", "linear"], "towers": 2}
+# The layers on `propagate`, and `GraphNorm`: one case for each, and then their other options.
+FURTHER = [
+    Case("GINEConv", {"eps": 0.3, "train_eps": True, "edge_dim": 2}),
+    Case("ResGatedGraphConv", {"edge_dim": 2}, (4, 2), nodes="pair"),
+    Case("EdgeConv"),
+    Case("PNAConv", PNA_OPTIONS | PNA_TOWERS | {"edge_dim": 2, "pre_layers": 2, "train_norm": True}, 4, 6),
+    Case("RGCNConv", {"num_relations": 3, "num_bases": 2}, (4, 2), nodes="pair"),
+    Case("GraphNorm"),
+]
+GINE, GATED, EDGE_CONV, PNA, RGCN, GRAPH_NORM = FURTHER
+VARIANTS = [
+    Case("GINEConv", {"aggr": "mean"}, nodes="sources"),
+    Case("ResGatedGraphConv", {"root_weight": False, "aggr": "mean"}, use_bias=False),
+    Case("EdgeConv", {"aggr": "sum"}, nodes="pair"),
+    Case("PNAConv", PNA_OPTIONS),
+    Case("PNAConv", PNA_OPTIONS | PNA_TOWERS | {"divide_input": True, "post_layers": 2, "act": "elu"}, 4, 6),
+    Case("RGCNConv", {"num_relations": 3}),
+    Case("RGCNConv", {"num_relations": 2, "num_blocks": 2, "aggr": "add", "root_weight": False}, 4, 6),
+    Case("RGCNConv", {"num_relations": 3, "num_bases": 2, "aggr": "max"}, use_bias=False),
 ]

@@ -18,9 +18,7 @@ def reduce_rows(rows, how, width):
 
 
 def neighbors(x, edges, count, how):
-    return np.stack(
-        [reduce_rows([x[s] for s, d, _ in edges if d == i], how, x.shape[1]) for i in range(count)]
-    )
+    return messages(lambda s, d, _: x[s], edges, count, how, x.shape[1])
 
 
 def gcn_matrix(edges, count, improved=False, add_self_loops=True, normalize=True):
@@ -147,3 +145,98 @@ def TransformerConv(
         return out + root
     gate = 1 / (1 + np.exp(-linear(p, "gate", np.hstack([out, root, out - root]))))
     return gate * root + (1 - gate) * out
+
+
+def GINEConv(p, x, own, edges, count, eps=0, train_eps=False, edge_dim=None, aggr="sum"):
+    def message(s, d, data):
+        return np.maximum(x[s] + (linear(p, "edge", data) if edge_dim else data), 0)
+
+    total = messages(message, edges, count, aggr, x.shape[1])
+    return linear(p, "nn", total if own is None else total + (1 + p.get("epsilon", eps)) * own)
+
+
+def messages(message, edges, count, how, width):
+    return np.stack(
+        [reduce_rows([message(*e) for e in edges if e[1] == i], how, width) for i in range(count)]
+    )
+
+
+def joined(*rows):
+    return np.hstack([row for row in rows if row is not None])
+
+
+def ResGatedGraphConv(p, x, own, edges, count, edge_dim=None, root_weight=True, aggr="sum"):
+    def message(s, d, data):
+        gate = linear(p, "key", joined(own[d], data)) + linear(p, "query", joined(x[s], data))
+        return linear(p, "value", joined(x[s], data)) / (1 + np.exp(-gate))
+
+    out = messages(message, edges, count, aggr, len(p["key/bias"])) + p.get("bias", 0)
+    return out + linear(p, "root", own) if root_weight else out
+
+
+def EdgeConv(p, x, own, edges, count, aggr="max"):
+    def message(s, d, _):
+        return linear(p, "nn", joined(own[d], x[s] - own[d]))
+
+    return messages(message, edges, count, aggr, len(p["nn/bias"]))
+
+
+def PNAConv(p, x, own, edges, count, aggregators, scalers, deg, towers=1, act="relu", **options):
+    degrees = np.repeat(np.arange(len(deg)), deg)
+    mean, log_mean = p.get("avg_deg_lin", degrees.mean()), p.get("avg_deg_log", np.log(degrees + 1).mean())
+
+    def mlp(name, tower, row):
+        for i in range(options.get(f"{name}_layers", 1)):
+            if i:
+                row = np.where(row > 0, row, np.expm1(np.minimum(row, 0)) if act == "elu" else 0)
+            row = row @ p[f"{name}_{i}/kernel"][tower] + p[f"{name}_{i}/bias"][tower]
+        return row
+
+    def at(i, tower):
+        def part(row):
+            return np.split(row, towers)[tower] if options.get("divide_input") else row
+
+        rows = [
+            mlp("pre", tower, joined(part(own[i]), part(x[s]), e if e is None else linear(p, "edge", e)))
+            for s, d, e in edges
+            if d == i
+        ]
+        n, width = len(rows), len(part(own[i]))
+        variance = np.var(rows, axis=0) if rows else np.zeros(width)
+        spread = {"var": variance, "std": np.sqrt(variance) * (variance > 1e-5)}
+        reduced = joined(*(spread[a] if a in spread else reduce_rows(rows, a, width) for a in aggregators))
+        factors = {
+            "identity": 1,
+            "amplification": np.log(n + 1) / log_mean,
+            "attenuation": log_mean / np.log(max(n, 1) + 1),
+            "linear": n / mean,
+            "inverse_linear": mean / max(n, 1),
+        }
+        return mlp("post", tower, joined(part(own[i]), *(reduced * factors[name] for name in scalers)))
+
+    return linear(p, "output", np.stack([joined(*(at(i, t) for t in range(towers))) for i in range(count)]))
+
+
+def RGCNConv(p, x, own, edges, count, num_relations, aggr="mean", root_weight=True, **sharing):
+    out = p.get("bias", 0) + (linear(p, "root", own) if root_weight else 0)
+    for relation in range(num_relations):
+        rows = neighbors(x, [edge for edge in edges if edge[2] == relation], count, aggr)
+        if "num_bases" in sharing:
+            out = out + rows @ sum(map(np.multiply, p["coefficients"][relation], p["kernel"]))
+        elif "num_blocks" in sharing:
+            out = out + joined(*map(np.matmul, np.hsplit(rows, sharing["num_blocks"]), p["kernel"][relation]))
+        else:
+            out = out + rows @ p["kernel"][relation]
+    return out
+
+
+def graph_of_each(num_nodes):
+    return np.arange(num_nodes) % 3
+
+
+def GraphNorm(p, x, _, edges, count):
+    out, batch = np.zeros_like(x), graph_of_each(len(x))
+    for graph in set(batch):
+        centred = x[batch == graph] - p["mean_scale"] * x[batch == graph].mean(0)
+        out[batch == graph] = p["scale"] * centred / np.sqrt((centred**2).mean(0) + 1e-5) + p["bias"]
+    return out

@@ -5,7 +5,7 @@ import layer_cases
 import numpy as np
 import pytest
 from flax import errors, nnx, traverse_util
-from layer_cases import MAIN, numpy_init
+from layer_cases import FURTHER, MAIN, numpy_init
 
 import jgs
 from jgs import linen, nn
@@ -15,6 +15,10 @@ X, EDGES = np.ones((3, 4), np.float32), np.array([[0, 1], [1, 2]], np.int32)
 
 def build(kind, in_features=4, **options):
     return kind(in_features, 2, kernel_init=numpy_init(0), rngs=nnx.Rngs(0), **options)
+
+
+def pna(**options):
+    return build(nn.PNAConv, **{"aggregators": ["max"], "scalers": ["linear"], "deg": [1, 2]} | options)
 
 
 def with_method(layer, method):
@@ -58,6 +62,27 @@ REFUSALS = {
     "has no edge_dim": lambda: build(nn.GATConv)(X, EDGES, X[:2]),
     "needs edge_attr": lambda: build(nn.GATConv, edge_dim=4)(X, EDGES),
     "edge_attr must have shape": lambda: build(nn.TransformerConv, edge_dim=4)(X, EDGES, X),
+    "GINEConv needs edge_attr": lambda: nn.GINEConv(nnx.relu)(X, EDGES),
+    "Pass edge_dim=3": lambda: nn.GINEConv(nnx.relu)(X, EDGES, X[:2, :3]),
+    "Pass in_features": lambda: nn.GINEConv(nnx.relu, edge_dim=2, rngs=nnx.Rngs(0)),
+    "rngs must be an nnx.Rngs, .* got None": lambda: nn.GINEConv(nnx.relu, edge_dim=2, in_features=4),
+    r"mask must be boolean and have shape \(3,\)": lambda: nn.GINConv(nnx.relu)(X, EDGES, mask=X[:, 0]),
+    "an entry for each edge": lambda: nn.EdgeConv(nnx.relu)(X, EDGES, mask=X[:, 0] > 0),
+    "Unknown act 'step'": lambda: build(nn.ResGatedGraphConv, act="step"),
+    "aggregators must be a list": lambda: pna(aggregators="mean"),
+    "scalers must be a list": lambda: pna(scalers=["log"]),
+    "deg must be a histogram": lambda: pna(deg=[5]),
+    "multiple of towers=4": lambda: pna(towers=4),
+    "cannot divide 3 features": lambda: pna(in_features=3, towers=2, divide_input=True),
+    "Pass only one": lambda: build(nn.RGCNConv, num_relations=2, num_bases=1, num_blocks=1),
+    "must divide both widths": lambda: build(nn.RGCNConv, num_relations=2, num_blocks=4),
+    r"edge_type must have shape \(2,\)": lambda: build(nn.RGCNConv, num_relations=2)(X, EDGES, [0]),
+    "edge_type is 2 at edge 1": lambda: build(nn.RGCNConv, num_relations=2)(X, EDGES, [0, 2]),
+    "edge_type is -1 at edge 0": lambda: build(nn.RGCNConv, num_relations=2)(X, EDGES, [-1, 0]),
+    "edge_type .*integer": lambda: build(nn.RGCNConv, num_relations=2)(X, EDGES, X[0, :2]),
+    "eps is 4. Linen reads": lambda: linen.GraphNorm(4),
+    "eps must not be negative": lambda: nn.GraphNorm(4, -1.0),
+    "sorted": lambda: nn.global_sum_pool(X, np.int32([1, 0, 1]), sorted=True),
     "Pass size": lambda: jax.jit(nn.global_max_pool)(X, np.zeros(3, np.int32)),
     "one graph for each node": lambda: nn.global_sum_pool(X, np.zeros(2, np.int32)),
     r"\[nodes\] or \[nodes, features\]": lambda: nn.global_sum_pool(X[None], None),
@@ -70,7 +95,7 @@ def test_refusal(message):
         jax.eval_shape(REFUSALS[message])
 
 
-@pytest.mark.parametrize("case", [case for case in MAIN if case.kind != "APPNP"], ids=str)
+@pytest.mark.parametrize("case", [case for case in MAIN + FURTHER if case.kind != "APPNP"], ids=str)
 def test_a_parameter_of_the_wrong_shape_is_named(case):
     structure, module, parameters = nnx.graphdef(case.nnx_layer()), case.linen_layer(), case.parameters()
     arguments = case.arguments(case.inputs(), layer_cases.EDGES)

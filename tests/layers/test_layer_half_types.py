@@ -8,7 +8,7 @@ import layer_reference
 import numpy as np
 import pytest
 from flax import linen, nnx, traverse_util
-from layer_cases import MAIN, Case
+from layer_cases import FURTHER, MAIN, Case
 
 import jgs
 
@@ -18,6 +18,7 @@ LAYERS = [
     *(Case(case.kind, case.options, weighted=case.weighted) for case in MAIN),
     Case("GCNConv", {"improved": True}, out_features=5, weighted=True),
     Case("SAGEConv", {"aggr": "sum", "normalize": True}),
+    *(Case(case.kind, case.options, out_features=case.out_features) for case in FURTHER),
 ]
 POOLS = {f"global_{name}_pool": name for name in ("add", "sum", "mean", "max")}
 # Of the features, the parameters and the cotangent. In float16, the first overflows in sums over a hub, the
@@ -26,7 +27,8 @@ MAGNITUDES = [(2e4, 2e-3, 1e-2), (1e4, 4, 1e-3), (1e-4, 1e-3, 1e4), (1, 1, 1)]
 
 
 def test_every_public_layer_is_covered():
-    assert {case.kind for case in LAYERS} | set(POOLS) == set(jgs.nn.__all__) == set(jgs.linen.__all__)
+    assert {case.kind for case in LAYERS} | set(POOLS) == set(jgs.linen.__all__)
+    assert set(jgs.nn.__all__) == {*jgs.linen.__all__, "load_pyg_state"}
 
 
 def hub_graph():
@@ -75,7 +77,8 @@ def each_form():
         for index, form in enumerate(forms):
             for half, dtype in enumerate(HALVES):
                 library = ("nnx", "linen")[(index + number // 2) % 2]
-                marks = () if (number + index) % 2 == half else pytest.mark.exhaustive
+                is_further = case.kind in [other.kind for other in FURTHER]  # They share the others' casts.
+                marks = () if (number + index) % 2 == half and not is_further else pytest.mark.exhaustive
                 name = f"{case}-{form}-{library}-{dtype.__name__}"
                 yield pytest.param(case, form, library, dtype, marks=marks, id=name)
 
@@ -105,7 +108,7 @@ def test_layers(case, form, library, dtype):
             shape = (EDGES.shape[1], *case.inputs()["edge_data"].shape[1:])
             inputs["edge_data"] = np.abs(draw(random, shape, of_x, dtype))
         p, i = jax.tree.map(lambda array: array.astype(np.float64), (parameters, inputs))
-        listed = list(zip(*EDGES, i.get("edge_data", [None] * EDGES.shape[1]), strict=True))
+        listed = list(zip(*EDGES, case.edge_data(i, EDGES.shape[1]), strict=True))
         with np.errstate(over="ignore"):  # in the gate's sigmoid
             exact = getattr(layer_reference, case.kind)(p, i["x"], i["x"], listed, NODES, **case.options)
         arrays = parameters, inputs, draw(random, exact.shape, of_cotangent, dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from layer_cases import EDGES, GATV2, MAIN, by_path, numpy_init
+from layer_cases import EDGES, FURTHER, GATV2, GCN, GIN, MAIN, by_path, numpy_init
 
 import jgs
 
@@ -53,6 +53,40 @@ TREES = {
         "gate/kernel": (18, 1),
     },
     "APPNP": {},
+    "GINEConv": {
+        "epsilon": (),
+        "edge/kernel": (2, 4),
+        "edge/bias": (4,),
+        "nn/kernel": (4, 3),
+        "nn/bias": (3,),
+    },
+    "ResGatedGraphConv": {
+        "key/kernel": (4, 3),
+        "key/bias": (3,),
+        "query/kernel": (6, 3),
+        "query/bias": (3,),
+        "value/kernel": (6, 3),
+        "value/bias": (3,),
+        "root/kernel": (2, 3),
+        "bias": (3,),
+    },
+    "EdgeConv": {"nn/kernel": (8, 3), "nn/bias": (3,)},
+    "PNAConv": {
+        "edge/kernel": (2, 4),
+        "edge/bias": (4,),
+        "pre_0/kernel": (2, 12, 4),
+        "pre_0/bias": (2, 4),
+        "pre_1/kernel": (2, 4, 4),
+        "pre_1/bias": (2, 4),
+        "post_0/kernel": (2, 20, 3),
+        "post_0/bias": (2, 3),
+        "output/kernel": (6, 6),
+        "output/bias": (6,),
+        "avg_deg_lin": (),
+        "avg_deg_log": (),
+    },
+    "RGCNConv": {"kernel": (2, 4, 3), "coefficients": (3, 2), "root/kernel": (2, 3), "bias": (3,)},
+    "GraphNorm": {"scale": (4,), "bias": (4,), "mean_scale": (4,)},
 }
 
 
@@ -60,11 +94,11 @@ def shapes(tree):
     return {path: leaf.shape for path, leaf in by_path(tree).items()}
 
 
-@pytest.mark.parametrize("case", MAIN, ids=str)
+@pytest.mark.parametrize("case", MAIN + FURTHER, ids=str)
 def test_trees(case):
     assert shapes(nnx.state(case.nnx_layer())) == TREES[case.kind]
     arguments = case.arguments(case.inputs(), EDGES)
-    variables = jax.eval_shape(case.linen_layer().init, jax.random.key(0), *arguments)
+    variables = jax.eval_shape(lambda key: case.linen_layer().init(key, *arguments), jax.random.key(0))
     assert shapes(variables) == {f"params/{path}": shape for path, shape in TREES[case.kind].items()}
 
 
@@ -109,3 +143,38 @@ def test_dropout_can_be_changed_after_building():
     np.testing.assert_array_equal(layer(*arguments), plain(*arguments))
     with pytest.raises(ValueError, match="dropout"):
         layer.dropout = 1.5
+
+
+GCN_STATE = {"lin.weight": np.arange(12).reshape(3, 4), "bias": np.ones(3)}
+
+
+def test_a_loaded_state_takes_the_type_of_the_layer():
+    layer = GCN.nnx_layer(param_dtype=jnp.bfloat16)
+    jgs.nn.load_pyg_state(layer, GCN_STATE)
+    assert layer.kernel.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(np.float32(layer.kernel[...]), GCN_STATE["lin.weight"].T)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"lin.weight": GCN_STATE["lin.weight"]}, "lacks bias"),
+        (GCN_STATE | {"bias": np.ones(4)}, r"bias has shape \(4,\), but the layer needs \(3,\)"),
+        (GCN_STATE | {"res.weight": np.ones(3)}, "no parameter for res.weight"),
+    ],
+)
+def test_a_state_that_does_not_fit_changes_nothing(state, message):
+    layer = GCN.nnx_layer()
+    with pytest.raises(ValueError, match=message):
+        jgs.nn.load_pyg_state(layer, state)
+    np.testing.assert_array_equal(layer.kernel[...], GCN.parameters()["kernel"])
+
+
+def test_a_state_with_other_constants_or_modules_is_refused():
+    with pytest.raises(ValueError, match="does not agree with the layer's eps"):
+        jgs.nn.load_pyg_state(jgs.nn.GINConv(nnx.relu), {"eps": np.float32([0.5])})
+    state = {"eps": np.zeros(1), "nn.0.weight": np.ones((3, 4)), "nn.2.weight": np.ones((3, 3))}
+    with pytest.raises(ValueError, match=r"those in state_dict are nn\.0, nn\.2"):
+        jgs.nn.load_pyg_state(GIN.nnx_layer(), state)
+    with pytest.raises(TypeError, match="layer by layer"):
+        jgs.nn.load_pyg_state(nnx.Sequential(GCN.nnx_layer()), GCN_STATE)

@@ -1,5 +1,6 @@
 """Outputs and gradients against float64 NumPy."""
 
+import functools
 import re
 
 import jax
@@ -9,11 +10,15 @@ import numpy as np
 import pytest
 from flax import nnx, traverse_util
 from jax.experimental.sparse import BCOO
-from layer_cases import CASES, EDGES, GAT, GATV2, GCN, GIN, MAIN, SAGE, SOURCES, Case
+from layer_cases import CASES, EDGES, FURTHER, GAT, GATV2, GCN, GIN, MAIN, SAGE, SOURCES, VARIANTS, Case
 
 import jgs
 
 STEP = 1e-6
+
+
+def exhaustive(cases):
+    return [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
 
 
 def check(case, out, *gradients):
@@ -36,12 +41,12 @@ def check(case, out, *gradients):
             )
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + FURTHER + exhaustive(VARIANTS), ids=str)
 def test_segment(case):
     check(case, *case.run())
 
 
-@pytest.mark.parametrize("case", MAIN, ids=str)
+@pytest.mark.parametrize("case", MAIN + exhaustive(FURTHER + VARIANTS), ids=str)
 def test_scatter_on_a_prepared_graph(case):
     check(case, *case.run("scatter", prepared=True))
 
@@ -62,7 +67,7 @@ def abstract_graph(case):
     return jax.eval_shape(lambda edges: jgs.prepare(edges, (SOURCES, case.count)), EDGES)
 
 
-@pytest.mark.parametrize("case", MAIN, ids=str)
+@pytest.mark.parametrize("case", MAIN + FURTHER, ids=str)
 def test_method_and_backend_choose_the_kernels(case):
     graph = abstract_graph(case)
     assert "custom_call @jgs" in lowered_for_cpu(case, graph)
@@ -82,10 +87,11 @@ def test_self_loops_cost_no_sort(case):
     assert sorts(EDGES) and not sorts(abstract_graph(case))
 
 
-@pytest.mark.parametrize("case", MAIN, ids=str)
+@pytest.mark.parametrize("case", MAIN + FURTHER, ids=str)
 def test_linen_takes_the_same_parameters(case):
     variables = {"params": traverse_util.unflatten_dict(case.parameters(), sep="/")}
-    out = jax.jit(case.linen_layer().apply)(variables, *case.arguments(case.inputs(), EDGES))
+    apply = jax.jit(lambda variables, *args: case.linen_layer().apply(variables, *case.arguments(*args)))
+    out = apply(variables, case.inputs(), EDGES)
     np.testing.assert_allclose(out, case.reference(), rtol=1e-4, atol=1e-5)
 
 
@@ -113,11 +119,11 @@ def test_vmap_over_graphs():
     np.testing.assert_allclose(out, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", MAIN, ids=str)
+@pytest.mark.parametrize("case", MAIN + FURTHER, ids=str)
 def test_types_and_empty_graphs(case):
     def result(inputs, edges, **options):
         layer = case.nnx_layer(**options)
-        if case is GIN:
+        if case.wrapped_width:
             layer.nn.dtype = options.get("dtype")
         return jax.eval_shape(lambda inputs, edges: layer(*case.arguments(inputs, edges)), inputs, edges)
 
@@ -232,3 +238,38 @@ def test_appnp_drops_edges_and_loops_anew_at_each_step():
     out = nnx.jit(lambda layer: layer(np.ones((2000, 1), np.float32), np.stack([nodes, nodes ^ 1])))(layer)
     assert set(np.round(np.asarray(out)[:, 0], 4)) == {0, 1, 2, 3, 4}
     assert 0.9 < np.mean(out) < 1.1  # one mask for both steps would give 1.25
+
+
+def test_sorted_saves_the_sort():
+    x, batch = np.float32([[1], [3], [4], [np.nan]]), np.int32([0, 0, 2, -1])
+    for function in (jgs.nn.global_mean_pool, jgs.nn.GraphNorm(1)):
+        results = []
+        for promise in (False, True):
+            call = jax.jit(functools.partial(function, size=3, sorted=promise))
+            assert bool(re.search(r"\b(jgs_order|sort)\b", str(call.trace(x, batch).jaxpr))) != promise
+            results.append(call(x, batch))
+        np.testing.assert_allclose(*results, equal_nan=False)
+
+
+def test_variances_come_from_centred_values():
+    """In float32, the squares of these values cannot be told apart from the square of their mean."""
+    x = np.float32([[1e4 - 1], [1e4 + 1]])
+    np.testing.assert_allclose(jgs.nn.GraphNorm(1)(x), [[-1], [1]], rtol=1e-4)
+    layer = jgs.nn.PNAConv(
+        1, 1, ["std"], ["identity"], [0, 1], kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0)
+    )
+    assert layer((x, np.zeros((1, 1), np.float32)), np.int32([[0, 1], [0, 0]])).tolist() == [[1]]
+
+
+def test_edge_conv_gives_all_rows_to_a_module_that_mixes_them():
+    norm, x = nnx.LayerNorm(8, reduction_axes=(0, 1), rngs=nnx.Rngs(0)), GIN.inputs()["x"]
+    out = jax.jit(jgs.nn.EdgeConv(norm).__call__)(x, np.int32([[2, 3], [0, 1]]))
+    rows = np.hstack([x[:2], x[2:4] - x[:2]])
+    np.testing.assert_allclose(out[:2], (rows - rows.mean()) / rows.std(), atol=1e-5)
+
+
+@pytest.mark.parametrize("case", [layer_cases.GINE, layer_cases.GATED], ids=str)
+def test_messages_are_fused(case):
+    layer = case.nnx_layer()
+    report = str(jgs.fusion_report(lambda inputs: layer(*case.arguments(inputs, EDGES)), case.inputs()))
+    assert report.startswith("1 fused, 0 left") and __file__ in report

@@ -1,0 +1,98 @@
+"""Runs a layer's formula as one compiled function, also where the layer is called outside `jit`.
+
+A call is split into `Settings`, which are hashable and select the compiled function, and `Operands`, which
+are its arrays.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jgs._dtypes import accumulator
+from jgs._layers.networks import Network
+from jgs._layers.parameters import Parameters
+from jgs._structure import static
+
+# Drops entries of an array, anew at each call. None where nothing is to be dropped.
+Dropout = Callable[[Array], Array] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DropoutKeys:
+    """A random key for each array that one call of a layer applies dropout to."""
+
+    keys: list[Array]
+    rate: float = static()
+
+    def as_function(self) -> Dropout:
+        keys, kept = iter(self.keys), 1 - self.rate
+
+        def dropout(x: Array) -> Array:
+            keep = jax.random.bernoulli(next(keys), kept, x.shape, out_sharding=jax.typeof(x).sharding)
+            return jnp.where(keep, x / kept, 0) if kept else jnp.zeros_like(x)
+
+        return dropout
+
+
+class Settings(NamedTuple):
+    formula: Any  # the layer's class without its Flax part
+    options: tuple[tuple[str, Any], ...]
+    dtype: np.dtype  # of the result
+    is_bipartite: bool
+    with_weights: bool  # `return_attention_weights`
+    # `propagate` fuses nothing while Linen may create parameters, so that trace must not serve later calls.
+    is_initializing: bool
+
+
+class Operands(NamedTuple):
+    parameters: Parameters
+    source: Any
+    destination: Any  # None unless `is_bipartite`
+    edges: Any  # checked, but perhaps not sorted yet
+    edge_data: Any
+    dropout: DropoutKeys | None
+    mask: Any
+
+
+def evaluate(settings: Settings, operands: Operands, network: Network | None = None) -> Any:
+    """The layer's result. A `network` stays outside the compiled function, unless the caller compiles it."""
+    if network is None:
+        return _compiled(settings, operands)
+    wide, ends_with_network = accumulator(settings.dtype), settings.formula._ends_with_network
+    unrounded = settings._replace(dtype=wide)
+
+    def run() -> Any:
+        if ends_with_network:
+            return network.call(_compiled(unrounded, operands), operands.mask)
+        return _apply(unrounded, operands, network)
+
+    if wide == settings.dtype:
+        return run()
+    # A sum may not fit a half type although its image does, so the network gets it in float32. The result is
+    # then rounded to the type that the network would have returned for an input of the layer's type.
+    is_fixed = not ends_with_network and dict(settings.options)["dtype"] is not None
+    with jax.numpy_dtype_promotion("standard"):
+        result = run()
+        dtype = settings.dtype if is_fixed else jnp.result_type(settings.dtype, *network.parameters())
+    return jax.tree.map(
+        lambda leaf: leaf.astype(dtype) if getattr(leaf, "dtype", None) == wide else leaf, result
+    )
+
+
+def _apply(settings: Settings, operands: Operands, network: Network | None = None) -> Any:
+    layer: Any = object.__new__(settings.formula)
+    vars(layer).update(settings.options)
+    return layer._apply(settings, operands, network)
+
+
+# Inlining leaves a caller's program without a nested call, and its steps with the caller's source lines.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _compiled(settings: Settings, operands: Operands) -> Any:
+    return _apply(settings, operands)

@@ -1,0 +1,70 @@
+"""The module or function that a layer wraps, such as GIN's MLP, and the mask of its padded rows."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Network(NamedTuple):
+    """What a formula knows of the module or function, in NNX and in Linen."""
+
+    call: Callable[[Array, Array | None], Any]  # of rows, and of a mask with an entry for each
+    parameters: Callable[[], list[Array]]  # Linen has them only after the first call
+    is_row_wise: bool  # whether it is known to treat each row alone, with no state and no randomness
+
+
+def is_made_of(network: Any, sequential: type, modules: Collection[type]) -> bool:
+    """Whether `network` consists of those modules, on their default axes, and of functions of `jax.nn`.
+
+    It then has no user's code, which may close over values whose changes a cached compilation would not see.
+    """
+    if type(network) is sequential:
+        return all(is_made_of(part, sequential, modules) for part in network.layers)  # type: ignore[attr-defined]
+    if type(network) in modules:
+        return all(getattr(network, axes, -1) == -1 for axes in ("reduction_axes", "feature_axes"))
+    return getattr(jax.nn, getattr(network, "__name__", ""), None) is network
+
+
+def takes_mask(network: Any) -> bool:
+    """Whether it is a user's, and has the argument `mask`. In Flax's own modules that has other meanings."""
+    function = network if inspect.isroutine(network) or hasattr(network, "func") else network.__call__
+    is_flax = (getattr(function, "__module__", None) or "").startswith("flax.")
+    return not is_flax and "mask" in inspect.signature(function).parameters
+
+
+def with_mask(function: Callable[..., Any], mask: Array, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments of a function that `takes_mask`, with `mask` unless they have one."""
+    bound = inspect.signature(function).bind_partial(*args, **kwargs)
+    if bound.arguments.get("mask") is None:
+        bound.arguments["mask"] = mask
+    return bound.args, bound.kwargs
+
+
+def call_batch_norm(
+    normalize: Callable[..., Array],
+    rows: Array,
+    /,
+    x: Array,
+    use_running_average: Any = None,
+    mask: Any = None,
+) -> Array:
+    """Calls a Flax `BatchNorm` so that only the `rows` that are True count, within any `mask` of its own."""
+    if x.shape[0] != rows.shape[0]:
+        raise ValueError(
+            f"mask has {rows.shape[0]} entries, but a BatchNorm in nn gets an array of shape {x.shape}. "
+            "Keep the rows on the first axis."
+        )
+    # Flax's statistics of no rows are NaN, and so would be the gradients. See also `unless_empty`.
+    counted = jax.lax.expand_dims(rows | ~rows.any(), range(1, x.ndim))
+    if mask is not None and mask is not rows:
+        counted = counted & mask
+    return normalize(x, True if x.shape[0] == 0 else use_running_average, mask=counted)
+
+
+def unless_empty(norm: Any, rows: Array, new: Array, old: Array) -> Array:
+    """A running statistic stays as it was if no row counted, unless other devices contribute to it."""
+    return new if norm.axis_name is not None else jnp.where(rows.any(), new, old)

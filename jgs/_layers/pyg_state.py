@@ -1,0 +1,177 @@
+"""Copies the `state_dict` of a PyTorch Geometric layer into an NNX layer."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jgs._layers import attention, convolutions, gated, graph_norm, pna, relational, wrappers
+from jgs._layers.nnx_modules import Module
+
+_ADDITIVE = {"edge": "lin_edge", "skip": "res"}
+_PROJECTIONS = {name: f"lin_{name}" for name in ("query", "key", "value", "edge")} | {"root": "lin_skip"}
+# From a path in jgs, or its first part, to PyG's name, where they differ.
+_NAMES: dict[type, dict[str, str]] = {
+    convolutions.GCN: {"kernel": "lin.weight"},
+    convolutions.SAGE: {"neighbors": "lin_l", "bias": "lin_l.bias", "root": "lin_r", "projection": "lin"},
+    attention.GAT: {"source": "lin_src", "destination": "lin_dst", **_ADDITIVE},
+    attention.GATv2: {"source": "lin_l", "destination": "lin_r", **_ADDITIVE},
+    attention.Transformer: {"gate": "lin_beta", **_PROJECTIONS},
+    wrappers.GIN: {"epsilon": "eps", "edge": "lin"},
+    gated.ResGated: _PROJECTIONS,
+    pna.PNA: {"edge": "edge_encoder", "output": "lin"}
+    | {name: f"aggr_module.{name}" for name in ("avg_deg_lin", "avg_deg_log")},
+    relational.RGCN: {"kernel": "weight", "coefficients": "comp", "root/kernel": "root"},
+    graph_norm.GraphNorm: {"scale": "weight"},
+}
+# The same for the variables of the Flax modules that a layer may wrap.
+_VARIABLES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_VARIABLES["negative_slope"] = "weight"
+
+# A variable, the keys of its value, and whether PyG stores that transposed. Several keys are stacked.
+_Entry = tuple[nnx.Variable, str | list[str], bool]
+
+
+def load_pyg_state(layer: nnx.Module, state_dict: Mapping[str, Any]) -> None:
+    """Sets the parameters of a layer of `jgs.nn` from those of PyG's layer with the same options.
+
+    That includes the parameters and running statistics of a module that the layer wraps. Its parts are
+    matched by name, or, where both sides only number them as a `Sequential` does, in order within each kind.
+    A missing key, an unused key or a wrong shape is refused, and the layer is then left as it was.
+
+    Args:
+        layer: it is changed in place, and keeps the types and shardings of its parameters.
+        state_dict: PyTorch tensors or arrays, by PyG's names.
+    """
+    if not isinstance(layer, Module):
+        raise TypeError(
+            f"layer must be a layer of jgs.nn, got {type(layer).__name__}. Load a model layer by layer."
+        )
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a mapping, got {type(state_dict).__name__}. Call .state_dict().")
+    state = {key: _as_numpy(value) for key, value in state_dict.items() if "num_batches_tracked" not in key}
+    unused = set(state) - _check_constants(layer, state)
+    values = []
+    for variable, keys, is_transposed in [*_own_entries(layer, state), *_wrapped_entries(layer, state)]:
+        if isinstance(keys, str):
+            value = _read(state, keys, variable.shape, is_transposed)
+        else:
+            value = np.stack([_read(state, key, variable.shape[1:], is_transposed) for key in keys])
+        unused -= {keys} if isinstance(keys, str) else set(keys)
+        values.append((variable, value))
+    if unused:
+        raise ValueError(
+            f"{type(layer).__name__} has no parameter for {', '.join(sorted(unused))}. Build it with the "
+            "options of PyG's layer."
+        )
+    for variable, value in values:
+        variable[...] = jax.numpy.array(
+            value, variable.dtype, device=variable[...].sharding if variable[...].committed else None
+        )
+
+
+def _as_numpy(value: Any) -> np.ndarray:
+    # NumPy cannot read PyTorch's bfloat16.
+    return np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
+
+
+def _read(state: dict[str, np.ndarray], key: str, shape: tuple[int, ...], is_transposed: bool) -> np.ndarray:
+    if key not in state:
+        raise ValueError(
+            f"state_dict lacks {key}, and has {', '.join(state) or 'no keys'}. Pass that of one layer, with "
+            "the same options."
+        )
+    expected = shape[::-1] if is_transposed else shape
+    if state[key].shape not in (expected, (1, *expected)):
+        raise ValueError(f"{key} has shape {state[key].shape}, but the layer needs {expected}.")
+    value = state[key].reshape(expected)
+    return value.T if is_transposed else value
+
+
+def _check_constants(layer: Any, state: dict[str, np.ndarray]) -> set[str]:
+    """Compares what PyG stores although it is no parameter of its own, and returns those keys."""
+    expected: dict[str, tuple[Any, str]] = {}
+    if isinstance(layer, wrappers.GIN) and not layer.train_eps:
+        expected = {"eps": (layer.eps, "eps")}
+    elif isinstance(layer, pna.PNA) and not layer.train_norm:
+        expected = {f"aggr_module.{name}": (mean, "deg") for name, mean in layer._mean_degrees.items()}
+    elif isinstance(layer, attention.GATv2) and layer.share_weights:
+        shared = (key for key in state if key.startswith("lin_l."))
+        expected = {key.replace("lin_l", "lin_r"): (state[key], "share_weights") for key in shared}
+    elif isinstance(layer, attention.Transformer) and not layer.root_weight:
+        return {"lin_skip.weight", "lin_skip.bias"}  # PyG makes them and never uses them.
+    for key, (value, option) in expected.items():
+        # The tolerance allows for a state that was saved in bfloat16.
+        if key in state and not np.allclose(state[key], value, rtol=2**-8):
+            raise ValueError(f"{key} in state_dict does not agree with the layer's {option}. Build it alike.")
+    return set(expected)
+
+
+def _own_entries(layer: Any, state: dict[str, np.ndarray]) -> Iterator[_Entry]:
+    names = next((own for formula, own in _NAMES.items() if isinstance(layer, formula)), {})
+    if "destination/kernel" not in layer._paths and isinstance(layer, attention.GAT):
+        names = names | {"source": "lin"}
+    for path in layer._paths:
+        variable = operator.attrgetter(path.replace("/", "."))(layer)
+        group, _, name = path.rpartition("/")
+        keys: str | list[str] = names.get(path, path)
+        if group and path not in names:
+            keys = f"{names.get(group, group)}.{_VARIABLES.get(name, name)}"
+        if group.startswith(("pre_", "post_")):  # PyG has a Sequential for each tower, with the activations
+            mlp, index = group.split("_")
+            last = f"{2 * int(index)}.{_VARIABLES.get(name, name)}"
+            keys = [f"{mlp}_nns.{tower}.{last}" for tower in range(layer.towers)]
+        is_relation = isinstance(layer, relational.RGCN)
+        yield variable, keys, name == "kernel" and not is_relation
+
+
+def _wrapped_entries(layer: Any, state: dict[str, np.ndarray]) -> Iterator[_Entry]:
+    if not isinstance(layer._network, nnx.Module):
+        return
+    root = "nn" if isinstance(layer, wrappers.GIN | wrappers.EdgeConv) else "act"
+    ours: dict[tuple[str, ...], dict[str, Any]] = {}
+    for path, variable in nnx.to_flat_state(nnx.state(layer._network, nnx.Any(nnx.Param, nnx.BatchStat))):
+        ours.setdefault((root, *map(str, path[:-1])), {})[str(path[-1])] = variable
+    theirs: dict[tuple[str, ...], dict[str, Any]] = {}
+    for key, value in state.items():
+        *owner, name = key.split(".")
+        if owner[:1] == [root]:
+            theirs.setdefault(tuple(owner), {})[name] = value
+    for kind in dict.fromkeys(map(_kind, ours.values())):
+        own, other = ([path for path in side if _kind(side[path]) == kind] for side in (ours, theirs))
+        for path, prefix in _match(own, other, kind):
+            for name, variable in ours[path].items():
+                yield variable, ".".join([*prefix, _VARIABLES.get(name, name)]), name == "kernel"
+
+
+def _kind(arrays: dict[str, Any]) -> str:
+    if arrays.keys() & {"mean", "running_mean"}:
+        return "batch norms"
+    return "dense layers" if any(array.ndim > 1 for array in arrays.values()) else "other modules"
+
+
+def _match(ours: list[tuple[str, ...]], theirs: list[tuple[str, ...]], kind: str) -> Iterator[Any]:
+    """Pairs the paths of modules of one kind."""
+
+    def in_order(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+        return sorted(paths, key=lambda path: [part.zfill(9) for part in _essential(path)])
+
+    def is_numbered(paths: list[tuple[str, ...]]) -> bool:
+        return len({tuple(part for part in _essential(path) if not part.isdigit()) for path in paths}) == 1
+
+    ours, theirs = in_order(ours), in_order(theirs)
+    by_name = list(map(_essential, ours)) == list(map(_essential, theirs))
+    if not by_name and not (len(ours) == len(theirs) and is_numbered(ours) and is_numbered(theirs)):
+        own, other = (", ".join(map(".".join, paths)) or "none" for paths in (ours, theirs))
+        raise ValueError(
+            f"The layer's {kind} are {own}, but those in state_dict are {other}. Name them alike."
+        )
+    return zip(ours, theirs, strict=True)
+
+
+def _essential(path: tuple[str, ...]) -> list[str]:
+    """Flax's `Sequential` adds the level `layers`, and PyG's `BatchNorm` the level `module`."""
+    return [part for part in path if part not in ("layers", "module")]

@@ -1,0 +1,121 @@
+"""The relational convolution of Schlichtkrull et al., which has a kernel for each type of edge."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jgs import Graph, gather, propagate
+from jgs._graph import as_graph
+from jgs._graph.indices import as_indices, narrow
+from jgs._layers.base import Inputs, LayerWithKernels, Widths, check_positive, check_reduction
+from jgs._layers.edge_checks import check_edge_types
+from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
+from jgs._layers.propagation import aggregate
+from jgs._sharding import explicit
+from jgs._structure import MAX_COUNT, exceeds
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class RGCN(LayerWithKernels):
+    num_relations: int
+    num_bases: int | None = None
+    num_blocks: int | None = None
+    aggr: str = "mean"
+    root_weight: bool = True
+    is_sorted: bool = False
+
+    _needs_destinations: ClassVar[bool] = True
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        check_reduction(self.aggr, "aggr")
+        check_positive(self.num_relations, "num_relations")
+        for name in ("num_bases", "num_blocks"):
+            if getattr(self, name) is not None:
+                check_positive(getattr(self, name), name)
+        if self.num_bases and self.num_blocks:
+            raise ValueError("num_bases and num_blocks are two ways to share parameters. Pass only one.")
+
+    @property
+    def _multiplies_first(self) -> bool:
+        return False
+
+    def _shapes(self, widths: Widths) -> Shapes:
+        shapes: Shapes = {"kernel": (self.num_bases or self.num_relations, widths.source, self.out_features)}
+        if self.num_bases:
+            shapes["coefficients"] = (self.num_relations, self.num_bases)
+        if blocks := self.num_blocks:
+            if widths.source % blocks or self.out_features % blocks:
+                raise ValueError(
+                    f"num_blocks={blocks} must divide both widths, {widths.source} and {self.out_features}."
+                )
+            shapes["kernel"] = (
+                self.num_relations,
+                blocks,
+                widths.source // blocks,
+                self.out_features // blocks,
+            )
+        if self.root_weight:
+            shapes |= dense_shapes("root", widths.destination, self.out_features)
+        return shapes | ({"bias": (self.out_features,)} if self.use_bias else {})
+
+    def _read_edge_data(self, edge_data: ArrayLike, dtype: DTypeLike) -> Any:
+        return narrow(as_indices(edge_data, "edge_type"), None, "edge_type")
+
+    def _cast_edge_data(self, edge_data: Array, dtype: DTypeLike) -> Array:
+        """As int32, with -1 for what is out of range. The comparison is made before narrowing."""
+        types = edge_data.astype(jnp.int32) if edge_data.dtype.itemsize < 4 else edge_data
+        return jnp.where((types >= 0) & (types < self.num_relations), types.astype(jnp.int32), -1)
+
+    def _check_edge_data(self, edges: Any, edge_data: ArrayLike, dtype: DTypeLike) -> None:
+        check_edge_types(edges, as_indices(edge_data, "edge_type"), self.num_relations)
+
+    def _forward(self, inputs: Inputs) -> Array:
+        parameters, x, destination, graph, edge_type, *_ = inputs
+        assert destination is not None
+        if edge_type is None or edge_type.shape != (graph.num_edges,):
+            raise ValueError(
+                f"edge_type must have shape ({graph.num_edges},), a relation for each edge, "
+                f"got {None if edge_type is None else edge_type.shape}."
+            )
+        kernel, count = parameters["kernel"], graph.num_destinations
+        if self.num_bases and self.num_bases < self.num_relations and self.aggr not in ("max", "min"):
+            rows = self._by_basis(x, graph, edge_type, parameters["coefficients"])
+        else:
+            typed = self._by_relation(graph, edge_type, atomic=self.method == "scatter")
+            rows = aggregate(x, typed, self.aggr, self.backend)
+            if self.num_bases:
+                kernel = jnp.tensordot(parameters["coefficients"], kernel, 1)
+        rows = rows.reshape(count, *kernel.shape[:-1])
+        out = jnp.einsum("nrbi,rbio->nbo" if self.num_blocks else "nri,rio->no", rows, kernel)
+        out = out.reshape(count, self.out_features)
+        if self.root_weight:
+            out += dense(parameters, "root", destination)
+        return add_bias(out, parameters.get("bias"))
+
+    def _by_relation(self, graph: Graph, edge_type: Array, *, atomic: bool) -> Graph:
+        """The same edges, with a destination `d * num_relations + r` for each node d and relation r."""
+        count = graph.num_destinations * self.num_relations
+        if exceeds(count, MAX_COUNT):
+            raise ValueError(
+                f"{graph.num_destinations} nodes times {self.num_relations} relations must be below 2**31."
+            )
+        ends = jnp.where(edge_type >= 0, graph.senders, -1), graph.receivers * self.num_relations + edge_type
+        typed = as_graph(ends, graph.num_sources, count, backend=self.backend, atomic=atomic)
+        return Graph(explicit.split_as(typed._edges, graph._edges))
+
+    def _by_basis(self, x: Array, graph: Graph, edge_type: Array, coefficients: Array) -> Array:
+        """`[N, num_bases, F]`, which is less than a row for each relation, and needs no new sort."""
+        weights = gather(coefficients, edge_type, backend="xla" if self.method == "scatter" else self.backend)
+        if self.aggr == "mean":
+            typed = self._by_relation(graph, edge_type, atomic=True)
+            weights /= jnp.maximum(gather(typed.in_degree, typed, backend="xla"), 1).astype(x.dtype)[:, None]
+
+        def message(source: Array, destination: None, edge: tuple[Array, Array]) -> Array:
+            weight, has_type = edge
+            return weight[:, None] * jnp.where(has_type, source, 0)[None]
+
+        return propagate(message, graph, source=x, edge=(weights, edge_type >= 0), backend=self.backend)
