@@ -1,11 +1,10 @@
-"""Runs a layer's formula as one compiled function, also where the layer is called outside `jit`.
+"""Runs a layer's formula as one compiled function where the layer is called outside `jit`.
 
 A call is split into `Settings`, which are hashable and select the compiled function, and `Operands`, which
 are its arrays.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jgs._dtypes import accumulator
+from jgs._graph.indices import is_concrete
 from jgs._layers.networks import Network
 from jgs._layers.parameters import Parameters
 from jgs._structure import static
@@ -61,16 +61,22 @@ class Operands(NamedTuple):
     mask: Any
 
 
+def is_eager() -> bool:
+    """Whether steps run one by one. Otherwise a nested `jit` would only hide the caller's source lines."""
+    return is_concrete(jax.device_put(np.empty(0, bool)))  # Under `jit`, even a constant's step is traced.
+
+
 def evaluate(settings: Settings, operands: Operands, network: Network | None = None) -> Any:
     """The layer's result. A `network` stays outside the compiled function, unless the caller compiles it."""
+    formula = _compiled if is_eager() else _apply
     if network is None:
-        return _compiled(settings, operands)
+        return formula(settings, operands)
     wide, ends_with_network = accumulator(settings.dtype), settings.formula._ends_with_network
     unrounded = settings._replace(dtype=wide)
 
     def run() -> Any:
         if ends_with_network:
-            return network.call(_compiled(unrounded, operands), operands.mask)
+            return network.call(formula(unrounded, operands), operands.mask)
         return _apply(unrounded, operands, network)
 
     if wide == settings.dtype:
@@ -92,7 +98,4 @@ def _apply(settings: Settings, operands: Operands, network: Network | None = Non
     return layer._apply(settings, operands, network)
 
 
-# Inlining leaves a caller's program without a nested call, and its steps with the caller's source lines.
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _compiled(settings: Settings, operands: Operands) -> Any:
-    return _apply(settings, operands)
+_compiled = jax.jit(_apply, static_argnums=0)

@@ -11,10 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jgs._graph import EdgeIndex
-from jgs._graph.indices import is_concrete
 from jgs._layers import base, networks
 from jgs._layers.base import NodeFeatures
-from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate
+from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate, is_eager
 
 _ROW_WISE = (linen.Dense, linen.LayerNorm, linen.RMSNorm, linen.PReLU)
 # Dropout is not among them, since `linen.jit` would give it other random keys than it gets under `jax.jit`.
@@ -58,8 +57,8 @@ class Module(base.Layer, linen.Module):
 
     @linen.nowrap
     def _with_network(self, settings: Settings, operands: Operands) -> Any:
-        is_eager = is_concrete(operands.source) and not settings.is_initializing
-        if is_eager and networks.is_made_of(self._network, linen.Sequential, _COMPILED):
+        is_known = networks.is_made_of(self._network, linen.Sequential, _COMPILED)
+        if is_known and is_eager() and not settings.is_initializing:
             return _evaluate_compiled(self, settings, operands)
         return _evaluate(self, settings, operands)
 

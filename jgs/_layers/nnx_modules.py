@@ -11,10 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jgs._graph import EdgeIndex
-from jgs._graph.indices import as_count, is_concrete
+from jgs._graph.indices import as_count
 from jgs._layers import base, networks
 from jgs._layers.base import NodeFeatures
-from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate
+from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate, is_eager
 from jgs._layers.parameters import Shapes, check_parameter
 
 Keys = nnx.Rngs | nnx.RngStream | None
@@ -92,7 +92,7 @@ class Module(base.Layer, nnx.Module):
 
     def _with_network(self, settings: Settings, operands: Operands) -> Any:
         module: Any = self._network
-        if not is_concrete(operands.source) or not networks.is_made_of(module, nnx.Sequential, _COMPILED):
+        if not is_eager() or not networks.is_made_of(module, nnx.Sequential, _COMPILED):
             return evaluate(settings, operands, _as_network(module))
         module = module if isinstance(module, nnx.Module) else nnx.Sequential(module)
         out, changed = _evaluate_with_module(settings, *nnx.split(module), operands)
@@ -143,7 +143,7 @@ def _as_network(module: Any) -> networks.Network:
     return networks.Network(call, parameters, networks.is_made_of(module, nnx.Sequential, _ROW_WISE))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _evaluate_with_module(settings: Settings, structure: Any, state: Any, operands: Operands) -> Any:
     """The result, and the values of the variables that the call has changed."""
     module = nnx.merge(structure, state, copy=True)
