@@ -40,8 +40,7 @@ class GIN(nnx.Module):
         x = batch.x
         for layer in self.layers:
             x = nnx.relu(layer(x, batch.graph))
-        # This is global_add_pool, less its sort.
-        return self.head(jgs.segment_sum(x, batch.batch, batch.num_graphs, indices_are_sorted=True))
+        return self.head(jgs.nn.global_add_pool(x, batch.batch, batch.num_graphs, sorted=True))
 
 
 @nnx.jit

@@ -49,3 +49,19 @@ def test_molecule_forces(run):
 def test_jraph_aggregation(run):
     pytest.importorskip("jraph")
     assert run("jraph_aggregation", "train_step", "--steps 30", "test accuracy")[-1] > 70
+
+
+def test_equinox_model(run):
+    pytest.importorskip("equinox")
+    first, *_, last = run("equinox_model", "train_step", "--steps 40", "test accuracy")
+    assert first < 50 and last > 70  # of five classes
+
+
+def test_orbax_checkpoints(tmp_path, capsys):
+    """A run that is resumed ends exactly where one without a break does, with the same dropout."""
+    main, outputs = main_of("orbax_checkpoints"), []
+    for folder, steps in (("whole", 4), ("parts", 2), ("parts", 4)):
+        main([str(tmp_path / folder), "--steps", str(steps), "--save-every", "2"])
+        outputs.append(capsys.readouterr().out.splitlines())
+    whole, first, second = outputs
+    assert len(whole) == 2 and [*first, *second] == [whole[0], "restored step 2", whole[1]]
