@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--backend", nargs="+", metavar="NAME", help="default: auto and all here but the interpreter")
     flag("--peers", nargs="*", choices=contenders.PEER_NAMES, help="default: all; no names: none")
     flag("--suite", nargs="+", choices=[*suites.SUITES, "all"], help="sets of cases, with a summary")
+    flag("--only", nargs="+", metavar="TEXT", help="those cases of a suite whose names contain any of these")
     flag("--repeat", type=_positive, metavar="N", help="count the distinct results of N more runs")
     flag("--platform", choices=["cpu", "gpu"], help="default: JAX's")
     flag(
@@ -65,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _requests_from_flags(options: argparse.Namespace, platform: str) -> list[Request]:
+    if options.only:
+        raise ValueError("--only needs --suite.")
     available = jgs.available_backends()
     backends = options.backend or ["auto", *(name for name in available if not name.endswith("interpret"))]
     if unknown := [name for name in backends if name not in ("auto", *available)]:
@@ -96,7 +99,8 @@ def _requests_from_suites(
     allowed = None if options.peers is None else tuple(options.peers)
     found = []
     for request in suites.requests(chosen, platform):
-        if not datasets or request.case.dataset in datasets:
+        is_named = any(text in str(request.case) for text in options.only or [""])
+        if is_named and (not datasets or request.case.dataset in datasets):
             peers = tuple(
                 peer.name
                 for peer in contenders.ALL
@@ -106,7 +110,8 @@ def _requests_from_suites(
             )
             found.append(dataclasses.replace(request, peers=peers, repeats=options.repeat or request.repeats))
     if not found:
-        raise ValueError(f"--suite {' '.join(options.suite)} has no cases for {platform} on these datasets.")
+        which = "with these names" if options.only else "on these datasets"
+        raise ValueError(f"--suite {' '.join(options.suite)} has no cases for {platform} {which}.")
     return found
 
 

@@ -1,36 +1,57 @@
 """Models that other people wrote, unmodified, for measuring and testing `jgs.fuse`.
 
-Each builder takes a number of nodes and a `wrap`, which is `jgs.fuse` or the identity. It returns a training
-step and the step's arguments. The step gives the loss, the gradients and the updated parameters. `wrap` goes
-around the model, inside all derivatives. Each builder imports its own library.
+Each builder takes a number of nodes and a width, imports its own library, and makes its data on the host.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
-Training = tuple[Callable[..., Any], tuple[Any, ...]]
+from scipy.spatial import KDTree
 
 _LEARNING_RATE = 1e-3
 
 
-def graph_network(size: int, wrap: Wrap, width: int = 128, layers: int = 3) -> Training:
+class Model(NamedTuple):
+    apply: Callable[..., Any]  # It takes the parameters and the data. This is what `jgs.fuse` goes around.
+    loss: Callable[..., Array]  # It takes `apply`, the parameters and the data.
+    parameters: Any
+    data: tuple[Any, ...]
+    receivers: np.ndarray
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """Those of `training_step`. The parameters are one vector, which is quick to copy and to compare."""
+        return np.concatenate([np.ravel(each) for each in jax.tree.leaves(self.parameters)]), *self.data
+
+    def training_step(self, vector: Array, *data: Any) -> tuple[Array, Array, Array]:
+        """The loss, the gradient and the updated parameters."""
+        leaves, tree = jax.tree.flatten(self.parameters)
+
+        def loss(vector: Array) -> Array:
+            parts = jax.lax.split(vector, [leaf.size for leaf in leaves])
+            parameters = tree.unflatten(map(jnp.reshape, parts, map(np.shape, leaves)))
+            return self.loss(self.apply, parameters, *data)
+
+        value, gradient = jax.value_and_grad(loss)(vector)
+        return value, gradient, vector - _LEARNING_RATE * gradient
+
+
+def graph_network(size: int, width: int, layers: int = 3) -> Model:
     """jraph's `GraphNetwork` with three MLPs in each layer, on 8 graphs with 6 neighbours for each node."""
     import jraph
 
     def layer(own: Any) -> Any:
         return jraph.GraphNetwork(*(jraph.concatenated_args(functools.partial(_mlp, each)) for each in own))
 
-    return _on_graphs(size, wrap, layer, (4, 4, 3), width, layers)
+    return _on_graphs(size, layer, (4, 4, 3), width, layers)
 
 
-def interaction_network(size: int, wrap: Wrap, width: int = 128, layers: int = 3) -> Training:
+def interaction_network(size: int, width: int, layers: int = 3) -> Model:
     """jraph's `InteractionNetwork`, which is the processor of MeshGraphNets and GraphCast."""
     import jraph
 
@@ -39,12 +60,10 @@ def interaction_network(size: int, wrap: Wrap, width: int = 128, layers: int = 3
             *(jraph.concatenated_args(functools.partial(_mlp, each)) for each in own)
         )
 
-    return _on_graphs(size, wrap, layer, (3, 2), width, layers)
+    return _on_graphs(size, layer, (3, 2), width, layers)
 
 
-def jraphx_layers(
-    size: int, wrap: Wrap, name: str = "GCNConv", width: int = 128, layers: int = 2
-) -> Training:
+def jraphx_layers(name: str, size: int, width: int, layers: int = 2) -> Model:
     """jraphx's layers of one class, with 16 neighbours for each node. Attention has 4 heads."""
     from flax import nnx
     from jraphx.nn import conv
@@ -60,17 +79,16 @@ def jraphx_layers(
     modules = [layer(nnx.Rngs(seed)) for seed in range(layers)]
     definition, parameters, rest = nnx.split(modules, nnx.Param, ...)
 
-    @wrap
     def model(parameters: Any, x: Array, edge_index: Array) -> Array:
         for each in nnx.merge(definition, parameters, rest):
             x = jnp.tanh(each(x, edge_index))
         return x
 
-    data = _normal(np.random.default_rng(0), size, width), jnp.asarray(_atoms(size, 16)[1])
-    return _training(lambda *args: (model(*args) ** 2).mean(), parameters, *data)
+    x, edge_index = _normal(np.random.default_rng(0), size, width), _atoms(size, 16)[1]
+    return Model(model, _mean_square, jax.device_get(parameters), (x, edge_index), edge_index[1])
 
 
-def painn(size: int, wrap: Wrap, width: int = 128, layers: int = 3) -> Training:
+def painn(size: int, width: int, layers: int = 3) -> Model:
     """PaiNN (Schütt et al., 2021) in plain JAX, trained on forces, with 40 neighbours for each atom."""
     positions, edge_index, box, cutoff = _atoms(size, 40)
     rng, basis = np.random.default_rng(0), 20
@@ -85,8 +103,7 @@ def painn(size: int, wrap: Wrap, width: int = 128, layers: int = 3) -> Training:
         "readout": _matrix(rng, width, 1),
     }
 
-    @wrap
-    def energy(positions: Array, parameters: Any, species: Array, senders: Array, receivers: Array) -> Array:
+    def energy(parameters: Any, positions: Array, species: Array, senders: Array, receivers: Array) -> Array:
         apart = _nearest_image(positions[senders] - positions[receivers], box)
         distance = jnp.linalg.norm(apart, axis=1, keepdims=True)
         angle, direction = distance * np.pi / cutoff, apart / distance
@@ -105,11 +122,11 @@ def painn(size: int, wrap: Wrap, width: int = 128, layers: int = 3) -> Training:
             scalars, vectors = scalars + a + b * (left * right).sum(1), vectors + c[:, None] * left
         return (jax.nn.silu(scalars) @ parameters["readout"]).sum()
 
-    species = jnp.asarray(rng.integers(0, 4, size, np.int32))
-    return _on_forces(energy, parameters, positions, species, *jnp.asarray(edge_index))
+    data = positions, rng.integers(0, 4, size, np.int32), *edge_index
+    return Model(energy, _on_forces, parameters, data, edge_index[1])
 
 
-def e3nn_convolution(size: int, wrap: Wrap, width: int = 32, layers: int = 2) -> Training:
+def e3nn_convolution(size: int, width: int, layers: int = 2) -> Model:
     """The convolution of e3nn-jax's tutorial, with degrees up to 2 and 20 neighbours for each point."""
     import e3nn_jax as e3nn
     from flax import linen
@@ -117,9 +134,10 @@ def e3nn_convolution(size: int, wrap: Wrap, width: int = 32, layers: int = 2) ->
     positions, edge_index, box, cutoff = _atoms(size, 20)
     irreps = width * e3nn.Irreps("0e + 1o + 2e")
 
-    class Model(linen.Module):
+    class Network(linen.Module):
         @linen.compact
-        def __call__(self, x: Any, positions: Array, senders: Array, receivers: Array) -> Array:
+        def __call__(self, features: Array, positions: Array, senders: Array, receivers: Array) -> Array:
+            x = e3nn.IrrepsArray(irreps, features)
             apart = _nearest_image(positions[receivers] - positions[senders], box)
             harmonics = e3nn.spherical_harmonics([1, 2], e3nn.IrrepsArray("1o", apart), True)
             radial = e3nn.bessel(jnp.linalg.norm(apart, axis=1), 8, cutoff)
@@ -133,53 +151,82 @@ def e3nn_convolution(size: int, wrap: Wrap, width: int = 32, layers: int = 2) ->
                 x = e3nn.flax.Linear(irreps)(total / 20)
             return x.array
 
-    x = e3nn.IrrepsArray(irreps, _normal(np.random.default_rng(0), size, irreps.dim))
-    data = x, jnp.asarray(positions), *jnp.asarray(edge_index)
-    parameters, model = jax.jit(Model().init)(jax.random.key(0), *data), wrap(Model().apply)
-    return _training(lambda *args: (model(*args) ** 2).mean(), parameters, *data)
+    data = _normal(np.random.default_rng(0), size, irreps.dim), positions, *edge_index
+    return Model(Network().apply, _mean_square, _draw_parameters(Network().init, data), data, edge_index[1])
 
 
-def nequip(size: int, wrap: Wrap, width: int = 128, layers: int = 5) -> Training:
+def nequip(size: int, width: int, layers: int = 5) -> Model:
     """jax-md's NequIP, trained on energy and forces. The defaults are jax-md's, but for 4 elements.
 
     Each atom has 40 neighbours, and a fifth of jax-md's neighbour list is padding.
     """
-    from jax_md import energy, space
+    from jax_md import energy, partition, space
     from jax_md._nn.nequip import default_config
 
-    positions, _, box, cutoff = _atoms(size, 40)
+    positions, edge_index, box, cutoff = _atoms(size, 40)
     config = default_config()
     config.graph_net_steps, config.n_elements, config.n_neighbors, config.r_max = layers, 4, 40.0, cutoff
     config.hidden_irreps = f"{width}x0e + {width // 2}x1e + 4x2e"
     config.shift, config.scale = 0.0, 1.0
-    atoms = jax.nn.one_hot(np.random.default_rng(0).integers(0, 4, size), 4)
-    lists, init, apply = energy.nequip_neighbor_list(space.periodic(box)[0], box, config, atoms)
-    neighbors = lists.allocate(jnp.asarray(positions))
-    parameters = jax.jit(init)(jax.random.key(0), positions, neighbors)
-    model = wrap(lambda positions, parameters, neighbors: apply(parameters, positions, neighbors))
-    return _on_forces(model, parameters, positions, neighbors)
+    atoms = np.eye(4, dtype=np.float32)[np.random.default_rng(0).integers(0, 4, size)]
+    _, init, apply = energy.nequip_neighbor_list(space.periodic(box)[0], box, config, atoms)
+
+    # These are the edges that jax-md's `allocate` would find, after compiling dozens of small programs.
+    ids = np.pad(edge_index, [(0, 0), (0, edge_index.shape[1] // 4)], constant_values=size)
+    unused = dict.fromkeys(("error", "cell_list_capacity", "cell_size", "cell_list_fn", "update_fn"))
+    neighbors = partition.NeighborList(
+        idx=ids, reference_position=positions, max_occupancy=ids.shape[1], format=partition.Sparse, **unused
+    )
+    data = positions, neighbors
+    return Model(apply, _on_forces, _draw_parameters(init, data), data, edge_index[0])
 
 
-def _training(loss: Callable[..., Array], parameters: Any, *data: Any) -> Training:
-    def step(parameters: Any, *data: Any) -> tuple[Array, Any, Any]:
-        value, gradients = jax.value_and_grad(loss)(parameters, *data)
-        return value, gradients, jax.tree.map(lambda p, g: p - _LEARNING_RATE * g, parameters, gradients)
+# Each model's builder, and the modules that it imports.
+MODELS: dict[str, tuple[Callable[..., Model], tuple[str, ...]]] = {
+    "graph_network": (graph_network, ("jraph",)),
+    "interaction_network": (interaction_network, ("jraph",)),
+    "painn_training": (painn, ()),
+    "e3nn_convolution": (e3nn_convolution, ("e3nn_jax",)),
+    "nequip": (nequip, ("jax_md",)),
+} | {
+    f"jraphx_{name.lower()}": (functools.partial(jraphx_layers, f"{name}Conv"), ("jraphx",))
+    for name in ("GCN", "SAGE", "GIN", "GAT", "GATv2", "Transformer", "Edge")
+}
 
-    return step, (parameters, *data)
+
+def settings(name: str, platform: str) -> list[tuple[int, int]]:
+    """The nodes and the width at which users run the model, then a small graph, and then narrow layers.
+
+    A CPU gets a sixteenth of the nodes.
+    """
+    usual = {"painn_training": (8192, 128), "nequip": (2048, 128), "e3nn_convolution": (8192, 32)}
+    size, width = usual.get(name, (98_304, 128))
+    size //= 16 if platform == "cpu" else 1
+    return [(size, width), (32 if name in usual else 256, width), (size, 8)]
 
 
-def _on_forces(energy: Callable[..., Array], parameters: Any, positions: np.ndarray, *data: Any) -> Training:
-    def loss(parameters: Any, positions: Array, forces: Array, *data: Any) -> Array:
-        value, slope = jax.value_and_grad(energy)(positions, parameters, *data)
-        return (value / len(positions)) ** 2 + ((slope + forces) ** 2).mean()
+def _mean_square(apply: Callable[..., Array], *arguments: Any) -> Array:
+    return (apply(*arguments) ** 2).mean()
 
-    forces = _normal(np.random.default_rng(1), *positions.shape)
-    return _training(loss, parameters, jnp.asarray(positions), forces, *data)
+
+def _on_forces(energy: Callable[..., Array], parameters: Any, positions: Array, *data: Any) -> Array:
+    """The squared errors of the energy and the forces, against labels that are made up."""
+    value, slope = jax.value_and_grad(energy, 1)(parameters, positions, *data)
+    return (value / len(positions)) ** 2 + ((slope + jnp.sin(100 * positions)) ** 2).mean()
+
+
+def _draw_parameters(init: Callable[..., Any], data: tuple[Any, ...]) -> Any:
+    """Normal numbers in the shapes that `init` gives, which spares compiling it. e3nn scales its own."""
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda *data: init(jax.random.key(0), *data), *data)
+    return jax.tree.map_with_path(
+        lambda path, leaf: (_matrix if path[-1].key == "kernel" else _normal)(rng, *leaf.shape), shapes
+    )
 
 
 def _on_graphs(
-    size: int, wrap: Wrap, layer: Callable[[Any], Any], inputs: tuple[int, ...], width: int, layers: int
-) -> Training:
+    size: int, layer: Callable[[Any], Any], inputs: tuple[int, ...], width: int, layers: int
+) -> Model:
     """Residual jraph layers. `inputs` says how many arrays each of a layer's MLPs concatenates."""
     import jraph
 
@@ -191,23 +238,24 @@ def _on_graphs(
         features = {name: rng.standard_normal((count, width), np.float32) for name, count in rows.items()}
         graphs.append(jraph.GraphsTuple(senders=senders, receivers=receivers, **features, **counts))
 
-    def mlp(count: int) -> tuple[Array, ...]:
+    def mlp(count: int) -> tuple[np.ndarray, ...]:
         first, second = _matrix(rng, count * width, width), _matrix(rng, width, width)
-        return first, jnp.zeros(width), second, jnp.zeros(width), jnp.ones(width), jnp.zeros(width)
+        zeros = np.zeros(width, np.float32)
+        return first, zeros, second, zeros, zeros + 1, zeros
 
-    @wrap
     def model(parameters: Any, graph: Any) -> tuple[Array, Array]:
         for own in parameters:
             new = layer(own)(graph)
             graph = new._replace(nodes=graph.nodes + new.nodes, edges=graph.edges + new.edges)
         return graph.nodes, graph.globals
 
-    def loss(parameters: Any, graph: Any) -> Array:
-        nodes, globals_ = model(parameters, graph)
+    def loss(apply: Callable[..., Any], parameters: Any, graph: Any) -> Array:
+        nodes, globals_ = apply(parameters, graph)
         return (nodes**2).mean() + jnp.sin(globals_).mean()
 
     parameters = [[mlp(count) for count in inputs] for _ in range(layers)]
-    return _training(loss, parameters, jax.tree.map(jnp.asarray, jraph.batch_np(graphs)))
+    batch = jraph.batch_np(graphs)
+    return Model(model, loss, parameters, (batch,), batch.receivers)
 
 
 def _mlp(parameters: tuple[Array, ...], x: Array) -> Array:
@@ -218,8 +266,6 @@ def _mlp(parameters: tuple[Array, ...], x: Array) -> Array:
 
 def _atoms(size: int, neighbors: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray, float, float]:
     """Positions on a shaken lattice, the edges within a cutoff, the periodic box's side, and that cutoff."""
-    from scipy.spatial import KDTree
-
     rng, side = np.random.default_rng(seed), int(np.ceil(size ** (1 / 3) - 1e-9))
     sites = np.stack(np.unravel_index(np.sort(rng.permutation(side**3)[:size]), (side,) * 3), 1)
     positions = (sites + rng.uniform(0.2, 0.8, sites.shape)).astype(np.float32)
@@ -233,9 +279,9 @@ def _nearest_image(apart: Array, box: float) -> Array:
     return apart - box * jnp.round(apart / box)
 
 
-def _normal(rng: np.random.Generator, *shape: int) -> Array:
-    return jnp.asarray(rng.standard_normal(shape, np.float32))
+def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
 
 
-def _matrix(rng: np.random.Generator, rows: int, columns: int) -> Array:
+def _matrix(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
     return _normal(rng, rows, columns) / rows**0.5

@@ -5,15 +5,15 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bench import arrays, contenders, measures, messages, results, sweeps, unseen
+from bench import arrays, contenders, measures, messages, published, results, sweeps, unseen
 from bench.cases import CORE_WIDTHS, REAL, SMALL, Case, Request, expand_datasets
 from bench.measures import Measure
 from bench.ops import REDUCTIONS, make_case
 from bench.results import Document
 
 SUITES = (
-    *("sum", "ops", "attention", "routes", "messages", "matmul", "models", "fuse", "sweep", "unseen"),
-    *("bandwidth", "memory", "compile", "scatter", "atomics", "arrays"),
+    *("sum", "ops", "attention", "routes", "messages", "matmul", "models", "fuse", "published"),
+    *("sweep", "unseen", "bandwidth", "memory", "compile", "scatter", "atomics", "arrays"),
 )
 
 _SWEEP_WIDTHS = (1, 3, 16, 64, 100, 256, 602)
@@ -101,6 +101,15 @@ def _messages(platform: str) -> Iterator[Comparison]:
     title = "x * weight with gradient through propagate / gather_segment_reduce"
     measure = measures.speedup(("jgs-weighted",))
     yield Comparison("messages", title, _cases("propagate", REAL, backward=True), (), measure)
+
+
+def _published(platform: str) -> Iterator[Comparison]:
+    saving = measures.against_plain("peak_bytes", lambda ours, theirs: theirs / ours)
+    for op in published.MODELS:
+        usual, *others = (Case(op, f"{size} nodes", width) for size, width in published.settings(op, platform))
+        for note, cases in (("", (usual,)), (", small or narrow", tuple(others))):
+            yield _speed("published", cases, "without fuse", ("jax",), note)
+            yield Comparison("published", f"{op}{note}: peak memory without fuse over with", cases, ("jax",), saving)
 
 
 def _everywhere(core: tuple[str, ...], plain: tuple[str, ...]) -> Iterator[Comparison]:
@@ -193,7 +202,7 @@ def comparisons(platform: str) -> list[Comparison]:
         mixed = [*_everywhere(core, ("jax-sorted",)), *_on_cpu(core)]
     else:
         mixed = [*_everywhere(core, ("jax",)), *_on_gpu(core)]
-    mixed += _messages(platform)
+    mixed += [*_messages(platform), *_published(platform)]
     return [
         dataclasses.replace(each, cases=cases)
         for kind in ("real", "generated", "small", "unseen", "none")

@@ -15,7 +15,7 @@ from jgs._calls import FlatCall, check_callable, is_array
 from jgs._fuse.evaluate import evaluate
 from jgs._fuse.matching import plan_function
 from jgs._fuse.report import FusionReport, make_report
-from jgs._ops.one_device import _creates_parameters
+from jgs._message.modules import creates_parameters
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = FlatCall(fn, args, kwargs)
         # A parameter that is made while tracing would leak, and `jet` has no rules for the kernels.
-        if _creates_parameters() or _is_in_jet(call.arrays):
+        if creates_parameters() or _is_in_jet(call.arrays):
             return fn(*args, **kwargs)
         plan = plan_function(jax.make_jaxpr(call.function)(*call.arrays), backend)
         return call.finish(list(map(_as_array, evaluate(plan, call.arrays))))
