@@ -1,4 +1,4 @@
-"""Reads `.npz` files: a list of edges or a sparse matrix, with arrays that describe the nodes."""
+"""Reads `.npz` files: a list of edges or a sparse matrix, with arrays that describe nodes and edges."""
 
 import math
 import zipfile
@@ -13,8 +13,9 @@ from jgs.datasets._dataset import Dataset, check_count, import_extra
 from jgs.datasets._sparse import check_square, from_matrix
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
-_NODE_ARRAYS = ("x", "y", *_MASKS, "node_ids")
-_FIELDS = ("edge_index", "num_nodes", "edge_weight", *_NODE_ARRAYS)
+_NODE_ARRAYS = ("x", "y", "pos", *_MASKS, "node_ids")
+_EDGE_ARRAYS = ("edge_weight", "edge_attr")
+_FIELDS = ("edge_index", "num_nodes", *_EDGE_ARRAYS, *_NODE_ARRAYS)
 # What published benchmarks call the fields. They store `edges` as [E, 2] and masks as [splits, N].
 _OTHER_NAMES = {
     "edge_index": ("edges",),
@@ -103,6 +104,10 @@ def _benchmark_fields(arrays: Mapping[str, np.ndarray], path: Path) -> dict[str,
     if hasattr(matrix, "tocoo"):
         if "edge_weight" in fields:
             raise ValueError(f"{path} has a matrix and separate weights. Save them as the matrix's data.")
+        if "edge_attr" in fields:
+            raise ValueError(
+                f"{path} has a matrix and edge_attr. Save an edge_index in the order of edge_attr."
+            )
         graph = from_matrix(matrix, path, weighted=matrix.dtype != bool)
         fields |= {name: value for name in _FIELDS if (value := getattr(graph, name)) is not None}
     return fields
@@ -132,7 +137,7 @@ def _from_fields(fields: dict[str, Any], path: Path) -> Dataset:
             "Number the nodes from 0, or correct num_nodes."
         )
 
-    lengths = dict.fromkeys(_NODE_ARRAYS, num_nodes) | {"edge_weight": edge_index.shape[1]}
+    lengths = dict.fromkeys(_NODE_ARRAYS, num_nodes) | dict.fromkeys(_EDGE_ARRAYS, edge_index.shape[1])
     optional = {name: fields[name] for name in lengths if name in fields}
     for name, array in optional.items():
         if array.shape[:1] != (lengths[name],):

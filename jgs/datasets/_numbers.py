@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,12 @@ class Numbers:
     def __init__(self, path: Path, rows: tuple[int, str] | None = None, *, gaps: bool = False) -> None:
         self.path, text = path, read_text(path)
         if gaps:
+            if text.strip() and all(line.rstrip().endswith(b",") for _, line in lines(text)):
+                warnings.warn(
+                    f"{path}: every row ends with a comma, which is read as one more column that is all NaN. "
+                    "Remove those commas if the file has no such column.",
+                    stacklevel=2,
+                )
             if rows and text.count(b"\n") == rows[0]:  # then a blank line is a row of one empty field
                 text = re.sub(rb"(?m)^\n", b"nan\n", text)
             text = _EMPTY_FIELD.sub(b"nan", text)

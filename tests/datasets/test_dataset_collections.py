@@ -95,6 +95,12 @@ def test_ogb(folder):
     assert load_graphs(path, add_reverse_edges=False)[0].edge_index.tolist() == [[0, 2], [1, 1]]
 
 
+def test_ogb_warns_of_a_comma_after_every_label(folder):
+    with pytest.warns(UserWarning, match="graph-label.csv: every row ends with a comma"):
+        graphs = load_graphs(folder(OGB | {"graph-label.csv": "1,\n0,\n1, \n"}))
+    assert_array_equal(graphs[1].y, [[0, np.nan]])
+
+
 @pytest.mark.parametrize("gap", ["", '""', "nan"])
 def test_ogb_with_a_gap_in_its_only_label(folder, gap):
     graphs = load_graphs(folder(OGB | {"graph-label.csv": f"1\n{gap}\n0\n"}))

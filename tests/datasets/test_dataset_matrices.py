@@ -119,6 +119,14 @@ def test_npz_of_arrays(tmp_path):
     assert graph.x[graph.val_mask].tolist() == [[2, 3]]
 
 
+@pytest.mark.parametrize("edges", [{"edge_index": [[2], [0]]}, {"edges": [[2, 0]]}])
+def test_npz_with_edge_features_and_positions(tmp_path, edges):
+    np.savez(tmp_path / "g.npz", **edges, edge_attr=[[7, 8]], pos=np.eye(4, 3))
+    graph = load(tmp_path / "g.npz")
+    assert (graph.num_nodes, graph.edge_attr.tolist()) == (4, [[7, 8]])
+    assert graph.pos.tolist() == np.eye(4, 3).tolist()
+
+
 EDGE = {"edge_index": [[0], [1]]}
 CSR = {"format": "csr", "shape": [2, 2], "data": [1], "indices": [0], "indptr": [0, 1, 1]}
 ADJ = {"adj_data": [5.0, 6, 7], "adj_indices": [1, 2, 0], "adj_indptr": [0, 1, 2, 3], "adj_shape": [3, 3]}
@@ -169,6 +177,8 @@ def test_npz_with_csr_arrays_under_a_prefix(tmp_path, style):
         (EDGE | {"train_mask": [0, 7]}, "boolean mask"),
         (EDGE | {"y": [None, None]}, "pickled"),
         (CSR | {"shape": [2**40, 2**40]}, "number of rows"),
+        (EDGE | {"edge_attr": [[1], [2]]}, r"edge_attr has shape \[2, 1\], but needs 1 rows"),
+        (ADJ | {"edge_attr": [[1], [2], [3]]}, "has a matrix and edge_attr"),
         (CSR | {"indices": [9]}, "not a valid sparse matrix"),
     ],
 )
