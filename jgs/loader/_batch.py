@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,21 @@ import jax
 import numpy as np
 
 from jgs._graph import Graph
+from jgs._graph.host import prepare_on_host
+from jgs._structure import serializable
 
 # What every batch has, so that no field of a graph may have these names.
 RESERVED = ("graph", "edge_index", "batch", "node_mask", "edge_mask", "graph_mask", "num_graphs", "num_nodes")
 
 
+@functools.lru_cache
+def _layout(num_nodes: int, num_edges: int) -> tuple[Any, tuple[int, ...]]:
+    """The structure that every `Graph` of these sizes has, and where its leaves lie when they are joined."""
+    leaves, structure = jax.tree.flatten(prepare_on_host(np.full((2, num_edges), -1, np.int32), num_nodes))
+    return structure, (0, *itertools.accumulate(map(len, leaves)))
+
+
+@serializable
 @jax.tree_util.register_pytree_with_keys_class
 class Batch:
     """The disjoint union of some graphs, as a pytree. Made by `collate` and `DataLoader`.
@@ -34,16 +45,15 @@ class Batch:
     # A Graph has some two dozen small arrays, and a transfer to a GPU has a fixed cost for each. So they
     # travel end to end in the one leaf `_graph`, and `_layout` says how to cut that apart.
     _graph: Any
-    _layout: tuple[Any, tuple[int, ...]]
+    _sizes: tuple[int, int]
 
     def __init__(self, graph: Graph, **fields: Any) -> None:
-        leaves, structure = jax.tree.flatten(graph)
-        layout = structure, (0, *itertools.accumulate(map(len, leaves)))
-        vars(self).update(fields, _graph=np.concatenate(leaves), _layout=layout)
+        sizes = graph.num_sources, graph.num_edges
+        vars(self).update(fields, _graph=np.concatenate(jax.tree.leaves(graph)), _sizes=sizes)
 
     @property
     def graph(self) -> Graph:
-        structure, bounds = self._layout
+        structure, bounds = _layout(*self._sizes)
         if self._graph.shape[-1] != bounds[-1]:
             raise ValueError(
                 "The Batch was cut or concatenated, which voids its graph. Stack batches instead."
@@ -56,17 +66,17 @@ class Batch:
         return self.graph_mask.shape[-1]
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        leaves, (names, layout) = self.tree_flatten()
-        return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)), (names, layout)
+        leaves, (names, sizes) = self.tree_flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)), (names, sizes)
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
-        names = tuple(sorted(vars(self).keys() - {"_layout"}))
-        return [vars(self)[name] for name in names], (names, self._layout)
+        names = tuple(sorted(vars(self).keys() - {"_sizes"}))
+        return [vars(self)[name] for name in names], (names, self._sizes)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> Batch:
-        (names, layout), batch = static, object.__new__(cls)
-        vars(batch).update(zip(names, leaves, strict=True), _layout=layout)
+        (names, sizes), batch = static, object.__new__(cls)
+        vars(batch).update(zip(names, leaves, strict=True), _sizes=sizes)
         return batch
 
     def __repr__(self) -> str:

@@ -6,6 +6,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import programs
 import pytest
 import small_graphs
 from numpy.testing import assert_allclose, assert_array_equal
@@ -244,6 +245,27 @@ def test_to_dense():
     assert cut(x, ids)[..., 0].tolist() == [[2, 4], [0, 0], [1, 6], [0, 0]]
     assert jax.grad(lambda x: cut(x, ids).sum())(x)[:, 0].tolist() == [1, 1, 0, 1, 0, 1, 0]
     assert not to_dense(x[:0], ids[:0], 2, 2)[1].any()
+
+
+def test_to_dense_of_a_sorted_batch_sorts_nothing():
+    def dense(x, ids):
+        return to_dense(x, ids, 4, 2, sorted=True)
+
+    x, ids = np.arange(1.0, 7.0), np.array([0, 0, 0, 2, -1, -1])
+    assert jax.jit(dense)(x, ids)[0].tolist() == [[1, 2], [0, 0], [4, 0], [0, 0]]
+    assert programs.count_edge_sorts(dense, x, ids, num_edges=6) == 0
+    with pytest.raises(ValueError, match="batch is said to be sorted"):
+        dense(x, ids[::-1])
+    values, mask = jax.jit(dense)(x, ids[::-1])
+    assert np.isnan(values).all() and not mask.any()
+
+
+def test_a_saved_export_takes_a_batch():
+    pytest.importorskip("flatbuffers")
+    step = jax.jit(lambda batch: jgs.gather_segment_reduce(batch.x, batch.graph)[:, 0])
+    one, two = (collate([PAIR] * count, num_nodes=4, num_edges=40, num_graphs=2) for count in (1, 2))
+    saved = jax.export.export(step, disabled_checks=jgs.export_safety_checks())(one).serialize()
+    assert jax.export.deserialize(saved).call(two).tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("name", ["collate", "DataLoader", "to_dense"])
