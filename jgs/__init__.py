@@ -21,6 +21,7 @@ from jgs._ops.segments import (
     segment_softmax,
     segment_sum,
 )
+from jgs._sampling import Sample, choose_max_nodes, sample_neighbors
 
 __version__ = "0.1.0"
 
@@ -28,8 +29,10 @@ __all__ = [
     "FusionReport",
     "FusionSite",
     "Graph",
+    "Sample",
     "available_backends",
     "check_edges",
+    "choose_max_nodes",
     "dot_product_attention",
     "edge_dot",
     "export_safety_checks",
@@ -43,6 +46,7 @@ __all__ = [
     "gatv2_attention",
     "prepare",
     "propagate",
+    "sample_neighbors",
     "scatter",
     "scatter_add",
     "segment_max",

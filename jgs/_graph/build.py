@@ -29,10 +29,10 @@ def build(edges: RawEdges | Edges) -> Edges:
 def _sort(raw: RawEdges) -> Edges:
     # Without the barrier, XLA sorts closed-over indices at compile time, in its slow interpreter.
     given_sources, given_destinations = lax.optimization_barrier(raw.ends)
-    unmasked = destinations = _in_range(given_destinations, raw.num_destinations)
+    unmasked = destinations = in_range(given_destinations, raw.num_destinations)
     sources = None
     if given_sources is not None:
-        sources = _in_range(given_sources, raw.num_sources)
+        sources = in_range(given_sources, raw.num_sources)
         exists = (sources >= 0) & (destinations >= 0)
         sources, destinations = jnp.where(exists, sources, -1), jnp.where(exists, destinations, -1)
     is_sorted = raw.sorted and raw.num_edges != 0
@@ -76,7 +76,7 @@ def _scheduled(ordering: Ordering) -> Ordering:
     return ordering._replace(schedule=schedule.make(ordering, order, prepared=True))
 
 
-def _in_range(indices: Array, count: int) -> Array:
+def in_range(indices: Array, count: int) -> Array:
     """As int32, with -1 for whatever is out of range. The comparison is made before narrowing."""
     if indices.dtype.itemsize < 4:
         indices = indices.astype(jnp.int32)
@@ -112,8 +112,14 @@ def _degree(ordering: Ordering, *, has_holes: bool) -> Array:
     start, stop, _, source, *_ = ordering
     if not has_holes or source is None:
         return stop - start
-    before = jnp.pad(jnp.cumsum(source >= 0, dtype=jnp.int32), (1, 0))
+    before = jnp.pad(running_count(ordering), (1, 0))
     return jnp.where(stop < start, -1, before[stop] - before[start])
+
+
+def running_count(ordering: Ordering) -> Array:
+    """`[E]`: how many edges, without padding, the ordering has up to each position, that one included."""
+    assert ordering.source is not None
+    return jnp.cumsum(ordering.source >= 0, dtype=jnp.int32)
 
 
 def with_self_loops(edges: Edges) -> Edges:

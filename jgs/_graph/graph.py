@@ -42,6 +42,9 @@ class Graph:
     """
 
     _edges: Edges
+    # `build.running_count` of each ordering that may have padding inside its rows, as `sorted=True` and
+    # `with_self_loops` leave it. Counting degrees yields it anyway, and it lets a sampler skip that padding.
+    _running_counts: tuple[Array | None, Array | None] = (None, None)
 
     @property
     def senders(self) -> Array:
@@ -80,13 +83,13 @@ class Graph:
     @property
     def T(self) -> Graph:
         """The same edges, reversed. Costs nothing."""
-        return Graph(self._edges.T)
+        return Graph(self._edges.T, self._running_counts[::-1])
 
     def with_self_loops(self) -> Graph:
         """Turns existing loops into padding and appends the N edges `(i, i)`, with no new sort."""
         if self.num_sources != self.num_destinations:
             raise ValueError(f"Self-loops need as many sources as destinations, but this is {self}.")
-        return Graph(_with_self_loops(self._single("The Graph")))
+        return _with_self_loops(self._single("The Graph"))
 
     def _single(self, name: str) -> Edges:
         """The edges, unless this is a batch of graphs outside `vmap`."""
@@ -101,11 +104,14 @@ class Graph:
 
 
 @jax.jit
-def _with_self_loops(edges: Edges) -> Edges:
+def _with_self_loops(edges: Edges) -> Graph:
     """Each device appends N edges to its own. They are the loops on the first, and padding on the others."""
 
     def append(own: Edges) -> Edges:
         looped = build.with_self_loops(build.build(own))
         return combine.keep_loops_once(dataclasses.replace(looped, split_over=own.split_over))
 
-    return explicit.on_each_device(append, edges)
+    looped = explicit.on_each_device(append, edges)
+    if looped.split_over or looped.ordering is None or looped.reverse_ordering is None:
+        return Graph(looped)
+    return Graph(looped, (build.running_count(looped.ordering), build.running_count(looped.reverse_ordering)))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgs._graph.build import build
+from jgs._graph.build import build, running_count
 from jgs._graph.graph import EdgeIndex, Graph, Partitioned
 from jgs._graph.indices import (
     as_count,
@@ -25,9 +25,12 @@ from jgs._structure import Edges, RawEdges, is_symbolic
 
 
 @jax.jit
-def _build(edges: RawEdges) -> Edges:
+def _build(raw: RawEdges) -> Graph:
     """Edges that are split between devices are sorted where they lie."""
-    return explicit.on_each_device(build, edges)
+    edges = explicit.on_each_device(build, raw)
+    if edges.promised and edges.ordering is not None and not edges.split_over:
+        return Graph(edges, (running_count(edges.ordering), None))
+    return Graph(edges)
 
 
 def prepare(
@@ -61,11 +64,13 @@ def prepare(
     if num_nodes is None:
         raise TypeError("prepare needs num_nodes, as an integer or a pair (sources, destinations).")
     edges = read_edges(edge_index, *as_node_counts(num_nodes), sorted=sorted)
+    graph = edge_index
     if isinstance(edges, RawEdges):
-        raw, edges = edges, _build(dataclasses.replace(edges, prepared=True))
-        _warn_of_device_ids(raw, is_eager=is_concrete(edges.destinations))
-    split_over = tuple(dict.fromkeys(mesh.mapped_axes(axis_name) + edges.split_over))
-    return Graph(dataclasses.replace(edges, prepared=True, split_over=split_over))
+        graph = _build(dataclasses.replace(edges, prepared=True))
+        _warn_of_device_ids(edges, is_eager=is_concrete(graph.receivers))
+    split_over = tuple(dict.fromkeys(mesh.mapped_axes(axis_name) + graph._edges.split_over))
+    edges = dataclasses.replace(graph._edges, prepared=True, split_over=split_over)
+    return Graph(edges) if split_over else Graph(edges, graph._running_counts)
 
 
 def _warn_of_device_ids(raw: RawEdges, *, is_eager: bool) -> None:
@@ -100,7 +105,7 @@ def as_graph(
     With `atomic`, the result has no orderings, so that every operation on it scatters.
     """
     edges = read_edges(edge_index, num_sources, num_destinations, backend=backend, atomic=atomic)
-    return Graph(_build(edges) if isinstance(edges, RawEdges) else edges)
+    return _build(edges) if isinstance(edges, RawEdges) else Graph(edges, edge_index._running_counts)
 
 
 def check_edges(
