@@ -13,6 +13,16 @@ def speedup(peers: tuple[str, ...] | None, name: str = "jgs") -> Measure:
     return lambda document, record: results.ratio(record, peers, name)
 
 
+def time_over(other: str) -> Measure:
+    """The time of `jgs` over that of another contender of its own group."""
+
+    def measure(document: Document, record: Record) -> float | None:
+        ours, theirs = results.named(record), results.named(record, other)
+        return results.seconds(record, ours) / results.seconds(record, theirs) if ours and theirs else None
+
+    return measure
+
+
 def own(field: str, name: str = "jgs") -> Measure:
     return lambda document, record: (results.named(record, name) or {}).get(field)
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench import arrays, checking, contenders, graphs, machine, ops, programs
+from bench import arrays, checking, contenders, graphs, machine, ops, programs, training
 from bench.cases import Case, Request
 from bench.compiling import Compiler, describe, is_out_of_memory
 from bench.contenders.base import Entry
@@ -46,7 +46,8 @@ class Runner:
                 if request.times_compile:
                     self._times_compile.add(entry)
         self._array_entries = [entry for entry in self._repeats if entry.case in arrays.PROBLEMS]
-        for entry in self._array_entries:
+        self._training_entries = [entry for entry in self._repeats if entry.case.op in training.TASKS]
+        for entry in self._array_entries + self._training_entries:
             del self._repeats[entry]
         self._graphs: dict[str, graphs.HostGraph] = {}
         self.unreadable: dict[str, str] = {}  # datasets, with the reason
@@ -61,8 +62,7 @@ class Runner:
                 try:
                     self._graphs[name] = future.result()
                 except (OSError, ValueError, ImportError) as error:
-                    self.unreadable[name] = str(error)
-                    self._say(f"{name} is left out: {error}")
+                    self._leave_out(name, error)
             self._entries = [entry for entry in self._repeats if entry.case.dataset in self._graphs]
             cases = dict.fromkeys(entry.case for entry in self._entries)
             references = {
@@ -88,6 +88,9 @@ class Runner:
 
     def records(self) -> Iterator[Record]:
         """Yields each case once all its contenders have run."""
+        for record in training.records(self._training_entries, self._leave_out):
+            yield record
+            self._say(str(Case(**record["case"])))
         for case in dict.fromkeys(entry.case for entry in self._array_entries):
             yield arrays.record([each for each in self._array_entries if each.case == case], self._compiler)
             self._say(str(case))
@@ -107,6 +110,10 @@ class Runner:
                 record = self._record(case, [(results.pop(each), watched.pop(each)) for each in own])
                 yield record
                 self._say(f"{total - len(waiting)}/{total} {case}")
+
+    def _leave_out(self, dataset: str, error: Exception) -> None:
+        self.unreadable[dataset] = str(error)
+        self._say(f"{dataset} is left out: {error}")
 
     def _size(self, entry: Entry) -> graphs.Size:
         return self._graphs[entry.case.dataset].size

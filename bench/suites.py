@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bench import arrays, contenders, measures, results, sweeps, unseen
+from bench import arrays, contenders, measures, results, sweeps, training, unseen
 from bench.cases import CORE_WIDTHS, REAL, SMALL, Case, Request, expand_datasets
 from bench.measures import Measure
 from bench.ops import REDUCTIONS, make_case
@@ -13,14 +13,14 @@ from bench.results import Document
 
 SUITES = (
     *("sum", "ops", "attention", "routes", "matmul", "models", "fuse", "sweep", "unseen"),
-    *("bandwidth", "memory", "compile", "scatter", "atomics", "arrays"),
+    *("bandwidth", "memory", "compile", "scatter", "atomics", "arrays", "training"),
 )
 
 _SWEEP_WIDTHS = (1, 3, 16, 64, 100, 256, 602)
 # A graph with hubs, a dense one and one with locality.
 _SWEEP_GRAPHS = ("github", "tolokers", "road-fla")
 _ATTENTION, _STEPS = ("gat", "gatv2", "dot"), ("gcn", "sage")
-_KINDS = {"real": REAL, "small": SMALL, "unseen": unseen.GRAPHS}
+_KINDS = {"real": (*REAL, training.EPOCH.dataset), "small": SMALL, "unseen": unseen.GRAPHS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +167,18 @@ def _on_cpu(core: tuple[str, ...]) -> Iterator[Comparison]:
     yield Comparison("compile", title, cases, (), measures.own("compile_s"), is_cost=True)
 
 
+def _training(platform: str) -> Iterator[Comparison]:
+    for against, peer in (("PyG", "pyg-loader"), ("PyG with workers", "pyg-workers"), ("jraph", "jraph")):
+        yield _speed("training", (training.EPOCH,), against, (peer,), ", with loading")
+    for title, measure in (
+        ("time over that of the model alone", measures.time_over("jgs-presampled")),
+        ("edges dropped in a million", measures.own("dropped_per_million")),
+    ):
+        yield Comparison(
+            "training", f"sampled_sage: {title}", (training.SAMPLED[platform],), (), measure, is_cost=True
+        )
+
+
 def comparisons(platform: str) -> list[Comparison]:
     """Those of all suites, with one for each kind of graph, and the real graphs first."""
     core = expand_datasets(["core"], platform)
@@ -175,6 +187,7 @@ def comparisons(platform: str) -> list[Comparison]:
         mixed = [*_everywhere(core, ("jax-sorted",)), *_on_cpu(core)]
     else:
         mixed = [*_everywhere(core, ("jax",)), *_on_gpu(core)]
+    mixed += _training(platform)
     return [
         dataclasses.replace(each, cases=cases)
         for kind in ("real", "generated", "small", "unseen", "none")

@@ -18,7 +18,7 @@ _SINGLE_RUN_S = 0.5  # on a GPU, where atomics into a hub can take this long
 Kernels = list[tuple[str, float]]  # names and seconds
 
 
-def _summary(seconds: list[float]) -> dict[str, float]:
+def summary(seconds: list[float]) -> dict[str, float]:
     return {
         "median": statistics.median(seconds),
         "min": min(seconds),
@@ -37,17 +37,17 @@ def measure(call: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) 
         wall.append(time.perf_counter() - start)
         if (len(wall) == 2 and min(wall) > _SLOW_S[platform]) or (on_gpu and min(wall) > _SINGLE_RUN_S):
             break
-    found: dict[str, Any] = {"wall_s": _summary(wall), "device_s": None}
+    found: dict[str, Any] = {"wall_s": summary(wall), "device_s": None}
     if not on_gpu:
         return found
     try:
         runs = split_runs(_record_kernels(call, len(wall)), len(wall))
-        found["device_s"] = _summary([sum(seconds for _, seconds in run) for run in runs])
+        found["device_s"] = summary([sum(seconds for _, seconds in run) for run in runs])
         return found | {"timer": "cupti", "kernels": [(name[:60], seconds) for name, seconds in runs[-1]]}
     except Exception as error:
         _warn_once(f"CUPTI failed ({error}): PyTorch is timed by CUDA events, and JAX has wall times only.")
     if with_torch:
-        found |= {"timer": "events", "device_s": _summary([_between_events(call) for _ in wall])}
+        found |= {"timer": "events", "device_s": summary([_between_events(call) for _ in wall])}
     return found
 
 

@@ -3,11 +3,13 @@
 import importlib.util
 
 from bench.cases import Request
-from bench.contenders import atomics, cusparse, libraries, models, ours, plain
+from bench.contenders import atomics, cusparse, libraries, loops, models, ours, plain
 from bench.contenders.base import Contender, Entry
 
 ALL = tuple(
-    each for module in (ours, plain, libraries, cusparse, models, atomics) for each in module.CONTENDERS
+    each
+    for module in (ours, plain, libraries, cusparse, models, atomics, loops)
+    for each in module.CONTENDERS
 )
 PEER_NAMES = sorted({name for peer in ALL if peer.group != "jgs" for name in (peer.name, peer.group)})
 

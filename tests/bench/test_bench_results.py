@@ -108,7 +108,9 @@ def test_a_suite_on_its_own_gives_its_cases_all_their_contenders(platform):
 def test_every_comparison_asks_for_the_contenders_that_it_reads(document, platform):
     document["machine"]["platform"] = platform
     record = document["cases"][0]
-    result = record["results"][0] | dict.fromkeys(["distinct_results", "temp_bytes", "peak_bytes"], 1)
+    result = record["results"][0] | dict.fromkeys(
+        ["distinct_results", "temp_bytes", "peak_bytes", "dropped_per_million"], 1
+    )
     for comparison in suites.comparisons(platform):
         case = comparison.cases[0]
         found = [

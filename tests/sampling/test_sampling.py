@@ -91,7 +91,10 @@ def test_max_nodes_drops_and_counts(graph):
     assert (sample.nodes[6:] >= 0).all()
 
 
-@pytest.mark.parametrize(("form", "degree", "fanout"), [("plain", 7, 5), ("promised", 6, 2)])
+@pytest.mark.parametrize(
+    ("form", "degree", "fanout"),
+    [("promised", 7, 5), pytest.param("plain", 6, 2, marks=pytest.mark.exhaustive)],
+)
 def test_every_subset_is_equally_likely(form, degree, fanout):
     # Edges into node 1, with padding and two excluded ones among them.
     sources = np.insert(np.arange(degree + 2), [1, 4], -1)
@@ -122,7 +125,16 @@ def test_blocks_aggregate_with_gradients(graph, backend):
     assert_allclose(gradient, matrix[:8, :11].T @ cotangent[:8], 1e-5)
 
 
-@pytest.mark.parametrize("name", ["SAGEConv", "GATConv", "GATv2Conv", "TransformerConv"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "GATConv",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("SAGEConv", "GATv2Conv", "TransformerConv")
+        ),
+    ],
+)
 def test_full_fanouts_give_the_model_on_the_whole_graph(graph, name):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     layer, x = getattr(jgs.nn, name)(4, 4, rngs=nnx.Rngs(0)), jax.random.normal(KEY, (NODES, 4))
@@ -164,6 +176,7 @@ def test_vmap_and_shard_map(graph):
         assert_array_equal(member.edge_ids, sample(key, seeds, exclude).edge_ids)
 
 
+@pytest.mark.exhaustive
 def test_checkify_finds_nothing(graph):
     def draw(graph):
         return jgs.sample_neighbors(KEY, graph, SEEDS, [3], max_nodes=[8], exclude=[1]).nodes

@@ -1,0 +1,71 @@
+"""The suite `training` at a tiny size. No test looks at a time."""
+
+import dataclasses
+import importlib.util
+
+import numpy as np
+import pytest
+
+import jgs
+from bench import command, contenders, report, results, tasks, training
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    random = np.random.default_rng(0)
+    molecules = [
+        jgs.datasets.Dataset(
+            edge_index=random.integers(4, size=(2, 6), dtype=np.int32),
+            num_nodes=4,
+            x=random.random((4, 3), np.float32),
+            y=np.array([i % 2]),
+        )
+        for i in range(9)
+    ]
+    monkeypatch.setenv("JGS_DATA", str(tmp_path))
+    monkeypatch.setattr(jgs.datasets, "load_graphs", lambda path: molecules)
+    monkeypatch.setattr(jgs.datasets, "load", lambda name: jgs.datasets.power_law(300, 1500, 50))
+    for name, value in {"GIN_LAYERS": 1, "SEEDS": 8, "FANOUTS": (3, 2)}.items():
+        monkeypatch.setattr(tasks, name, value)
+    monkeypatch.setattr(training, "_ROUNDS", 1)
+
+    def run(flags):
+        code = command.main(f"--suite training --workers 0 --json {tmp_path}/out.json {flags}".split())
+        document = results.read(tmp_path / "out.json")
+        return code, document, {r["name"]: r["status"] for case in document["cases"] for r in case["results"]}
+
+    return run
+
+
+def test_an_epoch_is_checked_and_a_bad_peer_does_not_stop_it(run, monkeypatch):
+    ours = contenders.loops.CONTENDERS[0]
+    added = [
+        dataclasses.replace(ours, name="fails", group="jraph", function=lambda task: 1 / 0),
+        dataclasses.replace(
+            ours,
+            name="off",
+            group="jraph",
+            function=lambda task: contenders.loops.Loop(lambda rate: task.expected * 1.02),
+        ),
+    ]
+    monkeypatch.setattr(contenders, "ALL", (*contenders.ALL, *added))
+    code, _, statuses = run("--dataset NCI109 --peers jraph")
+    jraph = "ok" if importlib.util.find_spec("jraph") else "missing"
+    assert code == 0 and statuses == {"jgs": "ok", "jraph": jraph, "fails": "failed", "off": "wrong"}
+
+
+def test_an_epoch_in_pyg(run):
+    pytest.importorskip("torch_geometric")
+    assert run("--dataset NCI109 --peers pyg")[2] == dict.fromkeys(["jgs", "pyg-loader", "pyg-workers"], "ok")
+
+
+def test_sampled_steps_run_without_the_molecules(run, monkeypatch, capsys):
+    monkeypatch.delenv("JGS_DATA")
+    code, document, statuses = run("--peers")
+    assert code == 1 and "- NCI109: Put it at tu/NCI109" in capsys.readouterr().out
+    assert statuses == {"jgs": "ok", "jgs-presampled": "ok"}
+    ours, alone = (result["wall_s"]["median"] for result in document["cases"][0]["results"])
+    assert f"model alone | generated | 1/1 | | {ours / alone:.2f}" in " ".join(
+        report.markdown(document).split()
+    )
