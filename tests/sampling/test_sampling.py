@@ -67,7 +67,9 @@ def check(sample, graph, seeds, fanouts, exclude=()):
     assert rows == len(nodes) and sample.dropped == lacking
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", ["plain", pytest.param("promised", marks=pytest.mark.exhaustive), "looped and reversed"]
+)
 def test_samples_are_subgraphs(form):
     graph, exclude = FORMS[form](EDGES, NODES), np.r_[119:0:-3, 5, 5, -1]
     sample = jgs.sample_neighbors(KEY, graph, SEEDS, [3, 2], exclude=exclude)
