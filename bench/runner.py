@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench import arrays, checking, contenders, graphs, machine, ops, programs, workloads
+from bench import arrays, checking, contenders, graphs, machine, ops, programs, training, workloads
 from bench.cases import Case, Request
 from bench.compiling import Compiler, describe, is_out_of_memory
 from bench.contenders.base import Entry
@@ -52,7 +52,8 @@ class Runner:
             for module in (arrays, workloads)
             if module.covers(entry.case)
         }
-        for entry in self._standalone:
+        self._training_entries = [entry for entry in self._repeats if entry.case.op in training.TASKS]
+        for entry in (*self._standalone, *self._training_entries):
             del self._repeats[entry]
         self._graphs: dict[str, graphs.HostGraph] = {}
         self.unreadable: dict[str, str] = {}  # datasets, with the reason
@@ -67,8 +68,7 @@ class Runner:
                 try:
                     self._graphs[name] = future.result()
                 except (OSError, ValueError, ImportError) as error:
-                    self.unreadable[name] = str(error)
-                    self._say(f"{name} is left out: {error}")
+                    self._leave_out(name, error)
             self._entries = [entry for entry in self._repeats if entry.case.dataset in self._graphs]
             cases = dict.fromkeys(entry.case for entry in self._entries)
             references = {
@@ -98,6 +98,9 @@ class Runner:
 
     def records(self) -> Iterator[Record]:
         """Yields each case once all its contenders have run."""
+        for record in training.records(self._training_entries, self._leave_out):
+            yield record
+            self._say(str(Case(**record["case"])))
         for case, module in {entry.case: module for entry, module in self._standalone.items()}.items():
             yield module.record([entry for entry in self._standalone if entry.case == case], self._compiler)
             self._say(str(case))
@@ -117,6 +120,10 @@ class Runner:
                 record = self._record(case, [(results.pop(each), watched.pop(each)) for each in own])
                 yield record
                 self._say(f"{total - len(waiting)}/{total} {case}")
+
+    def _leave_out(self, dataset: str, error: Exception) -> None:
+        self.unreadable[dataset] = str(error)
+        self._say(f"{dataset} is left out: {error}")
 
     def _size(self, entry: Entry) -> graphs.Size:
         return self._graphs[entry.case.dataset].size
