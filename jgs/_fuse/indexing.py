@@ -223,7 +223,8 @@ def is_index_arithmetic(step: Step) -> bool:
     """Whether the step makes integers or booleans from others, and does nothing else."""
     kinds = (getattr(getattr(each.aval, "dtype", None), "kind", "") for each in (*step.inputs, *step.outputs))
     is_array = all(isinstance(each.aval, jax.core.ShapedArray) for each in (*step.inputs, *step.outputs))
-    return all(kind in ("i", "u", "b") for kind in kinds) and is_array and not step.equation.effects
+    is_pure = not step.equation.effects and step.name != "rng_uniform"
+    return all(kind in ("i", "u", "b") for kind in kinds) and is_array and is_pure
 
 
 def merge_equal_indices(program: Program) -> None:
@@ -245,10 +246,6 @@ def merge_equal_indices(program: Program) -> None:
 
     for step in program.steps:
         step.inputs = list(map(representative, step.inputs))
-        if step.name in _INDEX_STEPS and is_index_arithmetic(step):
+        if is_index_arithmetic(step):
             equal = first.setdefault((step.name, *step.params.items(), *step.inputs), step)
             merged.update(zip(step.outputs, equal.outputs, strict=True))
-
-
-_INDEX_STEPS = {"slice", "squeeze", "unstack", "split", "reshape", "transpose", "broadcast_in_dim", "iota"}
-_INDEX_STEPS |= {"concatenate", "stack", "convert_element_type", "lt", "eq", "add", "select_n", "pvary"}

@@ -40,8 +40,8 @@ class _Input(NamedTuple):
 
 class _Sum(NamedTuple):
     place: Place
-    parts: int
-    join: OneEdge
+    parts: tuple[tuple[int, ...], ...]  # The shapes, for one edge, of the outputs that are summed.
+    join: OneEdge  # It makes a row of the result from the sums of the parts.
     axes: Axes
     # A scatter's target, or the axes that a dense neighbour list's `reduce_sum` removes.
     target: Target | tuple[int, ...]
@@ -55,7 +55,7 @@ class Recipe(NamedTuple):
     ends: tuple[End, End]
     inputs: tuple[_Input, ...]
     sums: tuple[_Sum, ...]
-    stored: tuple[Axes, ...]
+    stored: tuple[tuple[tuple[int, ...], Axes], ...]  # The shape for one edge, and the edge axes.
 
 
 def as_message(region: Region, finder: Finder) -> Replacement:
@@ -68,9 +68,8 @@ def as_message(region: Region, finder: Finder) -> Replacement:
         parts, moves = finder.follower.collect([use], functools.partial(_is_move, region))
         target = Target.of(rows) if rows else tuple(step.params["axes"])
         join = finder.follower.function(parts, moves, [use])
-        sums.append(
-            _Sum(place_of(nodes_of(rows)) if rows else "destination", len(parts), join, use[1], target)
-        )
+        shapes = tuple(for_one_edge(value.shape, axes) for value, axes in parts)
+        sums.append(_Sum(place_of(nodes_of(rows)) if rows else "destination", shapes, join, use[1], target))
         outputs += parts
         starts += [rows.table] if rows and not Target.of(rows).starts_empty else []
     outputs += region.stored
@@ -93,7 +92,7 @@ def as_message(region: Region, finder: Finder) -> Replacement:
     scatters = [rows for rows in region.sums.values() if rows and nodes_of(rows) == region.destination]
     ascends = any(is_sorted(rows) and rows.access.wraps == destination.wraps for rows in scatters)
     function = finder.follower.function(uses, steps, outputs)
-    stored = tuple(axes for _, axes in region.stored)
+    stored = tuple((for_one_edge(value.shape, axes), axes) for value, axes in region.stored)
     recipe = Recipe(function, region.edge_shape, (source, destination), tuple(inputs), tuple(sums), stored)
     results = [*(step.outputs[0] for step in region.sums), *(value for value, _ in region.stored)]
     given = [array for array, own in zip(arrays, inputs, strict=True) if own.place == "edge"]
@@ -136,61 +135,59 @@ def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str
     """`operands` are the indices of both ends, the message's inputs, and the arrays that sums start from."""
     ends, given = dict(zip(ENDS, how.ends, strict=True)), dict(zip(ENDS, operands, strict=False))
     ids = {place: wrapped(given[place], end.num_rows, end.wraps) for place, end in ends.items()}
-    rest = iter(operands[2:])
-    arrays = [_operand(own, next(rest), how, ends.get(own.place), ids.get(own.place)) for own in how.inputs]
-    orders = [
-        _longest_last(array.shape[1:], own.place) for array, own in zip(arrays, how.inputs, strict=True)
-    ]
-    arrays = [_transpose_rows(array, order) for array, order in zip(arrays, orders, strict=True)]
+    rest, arrays = iter(operands[2:]), []
+    for own in how.inputs:
+        rows = _operand(own, next(rest), how, ends.get(own.place), ids.get(own.place))
+        is_shared = own.place == "shared"
+        arrays.append(rows if is_shared else _pack(rows.reshape(len(rows), *own.shape), own.place))
+    arrays += [jnp.ravel(given[place]) < 0 for place in ENDS]
+    arrays = mesh.vary_alike([edges.destinations, *arrays])[1:]
 
-    def differs(place: Place, access: Any) -> bool:
-        """`x[i]` wraps a negative index where `segment_sum` drops it. Then the message has to look at it."""
-        return isinstance(access, Access) and ends[place].wraps and not access.wraps
-
-    summed = [(own.place, getattr(own.target, "access", None)) for own in how.sums for _ in range(own.parts)]
-    accesses = [*summed, *((own.place, own.access) for own in how.inputs)]
-    masked = [end for end in ENDS if any(place == end and differs(place, own) for place, own in accesses)]
-    result_orders: list[Any] = []
-
-    def function(*rows: Array) -> list[Array]:
-        is_negative, inputs = dict(zip(masked, rows[len(arrays) :], strict=True)), []
-        for row, order, own in zip(rows, orders, how.inputs, strict=False):
-            row = (row if order is None else row.transpose(np.argsort(order))).reshape(own.shape)
-            if own.access and differs(own.place, own.access):
-                row = jnp.where(is_negative[own.place], np.frombuffer(own.access.fill, row.dtype)[0], row)
-            inputs.append(row)
-        results = list(map(jnp.asarray, how.function(*inputs)))
-        for index, (place, access) in enumerate(summed):
-            part = (
-                jnp.where(is_negative[place], 0, results[index]) if differs(place, access) else results[index]
-            )
-            result_orders.append(order := _longest_last(part.shape, place))
-            results[index] = part if order is None else part.transpose(order)
-        return results
-
-    signs = [jnp.ravel(given[place]) < 0 for place in masked]
-    inputs = mesh.vary_alike([edges.destinations, *arrays, *signs])[1:]
-    places: list[Any] = [*(own.place for own in how.inputs), *["edge"] * len(masked)]
-    result_places: list[Any] = [*(place for place, _ in summed), *["edge"] * len(how.stored)]
-    message = Message.trace(function, row_types(inputs, places), places, result_places)
+    places: list[Place] = [*(own.place for own in how.inputs), "edge", "edge"]
+    result_places: list[Any] = [own.place for own in how.sums for _ in own.parts] + ["edge"] * len(how.stored)
+    function = functools.partial(_on_packed_rows, how)
+    message = Message.trace(function, row_types(arrays, places), places, result_places)
     degrees: dict[Place, Array] = {"source": edges.T.in_degree, "destination": edges.in_degree}
-    found = iter(propagate(edges, *hoist(message, inputs, degrees), backend=backend))
+    found = iter(propagate(edges, *hoist(message, arrays, degrees), backend=backend))
 
-    results, undone = [], (order and list(np.argsort(order)) for order in result_orders)
-    for own in how.sums:
-        [rows] = jax.vmap(own.join)(*(_transpose_rows(next(found), next(undone)) for _ in range(own.parts)))
-        if not isinstance(own.target, Target):
-            node_axis = own.axes[0]
-            assert node_axis is not None
-            results.append(jnp.moveaxis(rows.squeeze(1 + node_axis), 0, node_axis).sum(own.target))
-            continue
-        results.append(
-            own.target.finish(rows, ends[own.place], None if own.target.starts_empty else next(rest))
-        )
-    stored: Any = how.stored
-    return results + [
-        edges_back(next(found).squeeze([1 + axis for axis in axes]), axes, how.edge_shape) for axes in stored
-    ]
+    results = []
+    for total in how.sums:
+        [rows] = jax.vmap(total.join)(*(_unpack(next(found), shape, total.place) for shape in total.parts))
+        if isinstance(total.target, Target):
+            start = None if total.target.starts_empty else next(rest)
+            results.append(total.target.finish(rows, ends[total.place], start))
+        else:
+            node_axis: Any = total.axes[0]
+            results.append(jnp.moveaxis(rows.squeeze(1 + node_axis), 0, node_axis).sum(total.target))
+    for shape, axes in how.stored:
+        rows = _unpack(next(found), shape, "edge").squeeze([1 + axis for axis in axes])
+        results.append(edges_back(rows, axes, how.edge_shape))
+    return results
+
+
+def _on_packed_rows(how: Recipe, *rows: Array) -> list[Array]:
+    """The message. Its last two inputs say whether the edge's indices were negative.
+
+    Those matter where `x[i]` wraps a negative index, and `segment_sum` or `take` with the same `i` does not.
+    """
+    is_negative = dict(zip(ENDS, rows[-2:], strict=True))
+
+    def unless_negative(row: Array, place: Place, access: Access | None, fill: Any) -> Array:
+        differs = access and how.ends[ENDS.index(place)].wraps and not access.wraps
+        return jnp.where(is_negative[place], fill, row) if differs else row
+
+    inputs = []
+    for row, own in zip(rows, how.inputs, strict=False):
+        if own.access and own.access.fill:
+            row = unless_negative(row, own.place, own.access, np.frombuffer(own.access.fill, row.dtype)[0])
+        inputs.append(row if own.place == "shared" else _unpack(row, own.shape, own.place))
+    outputs = map(jnp.asarray, how.function(*inputs))
+    results = []
+    for total in how.sums:
+        access = total.target.access if isinstance(total.target, Target) else None
+        parts = [unless_negative(next(outputs), total.place, access, 0) for _ in total.parts]
+        results += [_pack(part, total.place, leading=0) for part in parts]
+    return results + [_pack(each, "edge", leading=0) for each in outputs]
 
 
 def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) -> Array:
@@ -209,13 +206,22 @@ def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) 
     return edges_first(whole, range(len(lengths)))
 
 
-def _longest_last(row_shape: Sequence[int], place: Place) -> list[int] | None:
-    """The order of axes that makes `[F, 3]` into `[3, F]`, whose vectors a kernel loads without a stride."""
+def _pack(array: Array, place: Place, leading: int = 1) -> Array:
+    """Flattens the rows, which come after the `leading` axes. XLA then has no other layout to copy them to."""
+    order = _longest_last(array.shape[leading:], place)
+    array = array.transpose(*range(leading), *(leading + axis for axis in order))
+    return array.reshape(*array.shape[:leading], math.prod(array.shape[leading:]))
+
+
+def _unpack(array: Array, row_shape: Sequence[int], place: Place) -> Array:
+    order, leading = _longest_last(row_shape, place), array.ndim - 1
+    array = array.reshape(*array.shape[:-1], *(row_shape[axis] for axis in order))
+    return array.transpose(*range(leading), *(leading + np.argsort(order)))
+
+
+def _longest_last(row_shape: Sequence[int], place: Place) -> Sequence[int]:
+    """The order of axes that makes a node's `[F, 3]` into `[3, F]`, which a kernel loads without a stride."""
     lengths = [size for size in row_shape if size != 1]
     if place not in ENDS or not lengths or lengths[-1] >= min(WIDE, max(lengths)):
-        return None
+        return range(len(row_shape))
     return sorted(range(len(row_shape)), key=lambda axis: row_shape[axis] == max(lengths))
-
-
-def _transpose_rows(rows: Array, order: Sequence[int] | None) -> Array:
-    return rows if order is None else rows.transpose(0, *(1 + axis for axis in order))
