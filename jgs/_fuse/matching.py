@@ -151,7 +151,7 @@ def _plan(program: Program, settings: Settings) -> Plan:
         [attempt(dot_product(step), REDUCTIONS, narrow) for step in program.steps], program.outputs
     )
     if chosen != "xla":
-        finder = Finder(items, program.outputs, gathers, takes_products=chosen == "cpu")
+        finder = Finder(items, program.outputs, gathers)
         items = [
             as_message(each, finder) if isinstance(each, Region) else each
             for each in finder.schedule()

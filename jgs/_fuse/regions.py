@@ -56,17 +56,11 @@ def nodes_of(rows: Rows) -> Nodes:
 
 
 class Finder:
-    """`takes_products` says whether a message may hold any product with a shared matrix.
+    """Labels the items of a program when it is made. `known` describes the gathers that `products` has added."""
 
-    Otherwise it holds only those that widen what is given for each edge, which are cheaper to repeat than
-    to store.
-    """
-
-    def __init__(
-        self, items: list[Item], outputs: list[Value], known: dict[Step, Rows], *, takes_products: bool
-    ) -> None:
+    def __init__(self, items: list[Item], outputs: list[Value], known: dict[Step, Rows]) -> None:
         self.follower = Follower()
-        self._items, self._outputs, self._takes_products = items, set(outputs), takes_products
+        self._items, self._outputs = items, set(outputs)
         self._position = {item: place for place, item in enumerate(items)}
         self._users: dict[Value, list[Item]] = collections.defaultdict(list)
         self._layouts: dict[Step, _Layout] = {}  # Of members and views. A sum has that of its operand.
@@ -119,7 +113,7 @@ class Finder:
         for axes in itertools.product(*choices):
             found = self.follower(step, axes)
             if found and found[index] == given.axes:
-                return axes if self._takes_products or not self._is_matrix_product(step, axes) else None
+                return None if self._is_matrix_product(step, axes) else axes
         return None
 
     def _is_matrix_product(self, step: Step, axes: Axes) -> bool:
@@ -247,7 +241,7 @@ class Finder:
         ]
         moved = sum(rows.width * num_edges for rows in gathers.values())
         moved += sum(step.inputs[-1].aval.size for step in sums)
-        if sum(value.aval.size for value, _ in stored) >= moved:
+        if 2 * sum(value.aval.size for value, _ in stored) >= moved:
             return None
         summed = {step: self._uses(step)[0] for step in sums}
         return Region(edge_shape, chosen[0], chosen[-1], steps, gathers, sums, summed, stored)
@@ -295,7 +289,7 @@ class Finder:
                 and all(user in feeders or user in region.steps for user in users)
                 and (found := self.follower(step, axes))
                 and is_float(step.outputs[0].aval.dtype)
-                and (self._takes_products or not self._is_matrix_product(step, axes) or _widens(step))
+                and (not self._is_matrix_product(step, axes) or _widens(step))
             ):
                 feeders[step] = axes
                 want(zip(step.inputs, found, strict=True))

@@ -118,11 +118,7 @@ def weighted_reduction(
     check_width(scatter, _LEAST_WIDTH)
     (rows, factors), dtype = found, messages.aval.dtype
     is_chain = len(factors) > 1 or any(own.divides for own in factors.values())
-    wide = [
-        value
-        for (_, value), own in factors.items()
-        if own.shape[-1] >= WIDE and value.aval.size > scatter.num_edges
-    ]
+    wide = [value for _, value in factors if value.aval.size >= WIDE * scatter.num_edges]
     # JAX's derivative of a max finds the winners by equality, and the kernels do not round a half product.
     if target.reduce != "sum" and factors and (is_chain or is_half(dtype)):
         return None

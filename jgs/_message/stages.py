@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from jgs._message.batch import summed_from
 from jgs._message.message import ENDS, Message, Place, places_of, varies
-from jgs._message.unrolling import MATRIX_PRODUCT, Unrolled
+from jgs._message.unrolling import MATRIX_PRODUCT, MOVES, Unrolled
 from jgs._message.vectors import Abilities, Operations, Slice
 from jgs._program import Step, Value, ancestors
 
@@ -55,17 +55,11 @@ class Stages:
 
 def divide(message: Message, abilities: Abilities) -> Stages:
     """Tries the widths of the message's axes, and takes the one that leaves the least to XLA."""
-    program = message.opened
-    depends = places_of(program, message.inputs.values())
-    lengths = {length for value, own in depends.items() if varies(own) for length in value.shape}
-    widths = {length for length in lengths if _NARROWEST <= length <= _WIDEST}
-    widths |= {
-        math.gcd(one, other) for one in widths for other in widths if math.gcd(one, other) >= _NARROWEST
-    }
-    choices = [_Division(message, width, abilities).stages() for width in sorted(widths, reverse=True)[:6]]
-    # Unrolling into scalars takes the longest by far, and cannot win where vectors do all that a kernel can.
-    if not any(each.passes and {*each.left.values()} <= {MATRIX_PRODUCT} for each in choices):
-        choices.append(_Division(message, 1, abilities).stages())
+    choices = []
+    for width in (*_likely_widths(message)[:6], 1):
+        choices.append(stages := _Division(message, width, abilities).stages())
+        if stages.passes and {*stages.left.values()} <= {MATRIX_PRODUCT}:
+            break  # The kernels do all that they can, and a try takes tenths of a second on a long message.
     return min(
         choices,
         key=lambda stages: (
@@ -73,6 +67,21 @@ def divide(message: Message, abilities: Abilities) -> Stages:
             sum(len(stages.operations.needed_by(each.results)) for each in stages.passes),
         ),
     )
+
+
+def _likely_widths(message: Message) -> list[int]:
+    """The widths that the arithmetic has, beginning with the one that should need the fewest operations."""
+    depends = places_of(message.opened, message.inputs.values())
+    steps = [step for step in message.opened.steps if step.name not in MOVES]
+    values = [each for step in steps for each in (*step.inputs, *step.outputs)] + message.opened.outputs
+    shapes = [value.shape for value in values if varies(depends[value])]
+    widths = {length for shape in shapes for length in shape if _NARROWEST <= length <= _WIDEST}
+    widths |= {math.gcd(one, other) for one in widths for other in widths}
+
+    def operations(width: int) -> int:
+        return sum(math.prod(shape) // (1 if all(n % width for n in shape) else width) for shape in shapes)
+
+    return sorted((width for width in widths if width >= _NARROWEST), key=operations)
 
 
 class _Division:

@@ -84,15 +84,15 @@ class Unrolled:
 
     def _unroll(self, step: Step) -> Sequence[Codes]:
         name, params = step.name, step.params
-        if name not in {*_MOVES, *COMPOSED, *self._abilities.operations, *_REDUCTIONS, "dot_general"}:
+        if name not in {*MOVES, *COMPOSED, *self._abilities.operations, *_REDUCTIONS, "dot_general"}:
             raise _Unfit(f"the kernels have no {name}")
         operands, dtype = [self._codes_of(value) for value in step.inputs], step.outputs[0].aval.dtype
         if dtype.name not in self._abilities.types or not all(
             value.aval.size for value in (*step.inputs, *step.outputs)
         ):
             raise _Unfit(f"the kernels do not compute in {dtype}, or on empty arrays")
-        if name in _MOVES:
-            moved = _MOVES[name](*operands, **params)
+        if name in MOVES:
+            moved = MOVES[name](*operands, **params)
             return [
                 np.asarray(each) for each in (moved if step.equation.primitive.multiple_results else [moved])
             ]
@@ -257,7 +257,7 @@ def _pad(codes: Codes, filler: Codes, *, padding_config: Sequence[tuple[int, int
 
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 # These steps only move elements.
-_MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("copy", "stop_gradient", "pvary", "reshard", "name"), lambda codes, **_: codes),
     "reshape": lambda codes, new_sizes, dimensions, **_: (
         codes.transpose(dimensions) if dimensions else codes
