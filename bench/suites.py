@@ -106,10 +106,14 @@ def _messages(platform: str) -> Iterator[Comparison]:
 def _published(platform: str) -> Iterator[Comparison]:
     saving = measures.against_plain("peak_bytes", lambda ours, theirs: theirs / ours)
     for op in published.MODELS:
-        usual, *others = (Case(op, f"{size} nodes", width) for size, width in published.settings(op, platform))
+        usual, *others = (
+            Case(op, f"{size} nodes", width) for size, width in published.settings(op, platform)
+        )
         for note, cases in (("", (usual,)), (", small or narrow", tuple(others))):
             yield _speed("published", cases, "without fuse", ("jax",), note)
-            yield Comparison("published", f"{op}{note}: peak memory without fuse over with", cases, ("jax",), saving)
+            yield Comparison(
+                "published", f"{op}{note}: peak memory without fuse over with", cases, ("jax",), saving
+            )
 
 
 def _everywhere(core: tuple[str, ...], plain: tuple[str, ...]) -> Iterator[Comparison]:

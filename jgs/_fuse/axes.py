@@ -91,7 +91,7 @@ def _stack(step: Step, axis: int) -> _Found:
     return None if axis == new else [axis - (axis > new)] * len(step.inputs)
 
 
-def _slice(step: Step, axis: int) -> _Found:
+def _if_same_length(step: Step, axis: int) -> _Found:
     return [axis] if step.inputs[0].shape[axis] == step.outputs[0].shape[axis] else None
 
 
@@ -116,10 +116,11 @@ _RULES: dict[str, Callable[[Step, int], _Found]] = {
     "pad": lambda step, axis: None if any(step.params["padding_config"][axis]) else [axis, None],
     "reshape": _reshape,
     "rev": _along("dimensions"),
-    "slice": _slice,
+    "slice": _if_same_length,
     "split": _along("axis"),
     "squeeze": _removing("dimensions"),
     "stack": _stack,
+    "tile": _if_same_length,
     "transpose": lambda step, axis: [step.params["permutation"][axis]],
     "unstack": _removing("axis"),
 }

@@ -158,6 +158,15 @@ def keeps_order(step: Step) -> bool:
     return placed == sorted(placed) and not (step.name == "reshape" and step.params["dimensions"])
 
 
+def behind_broadcasts(value: Value, rank: int) -> tuple[Value, tuple[int, ...]]:
+    """The value before it was broadcast, and the shape in which that lines up with an array of this rank."""
+    axes = list(range(len(value.shape)))
+    while (step := value.made_by("broadcast_in_dim")) and keeps_order(step):
+        value, axes = step.inputs[0], [axes[axis] for axis in step.params["broadcast_dimensions"]]
+    sizes = dict(zip(axes, value.shape, strict=True))
+    return value, tuple(sizes.get(axis, 1) for axis in range(rank))
+
+
 def _integer(value: Value) -> int | None:
     """The number that every element is known to be."""
     while step := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "select_n"):

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import math
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jgs import _backends
 from jgs._fuse import replacements, tuned
-from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, is_index_arithmetic, merge_equal_indices, read_rows
+from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, merge_equal_indices, read_rows
 from jgs._fuse.messages import as_message
 from jgs._fuse.products import move_products
 from jgs._fuse.regions import Finder, Item, Region
 from jgs._fuse.replacements import Replacement
-from jgs._graph.indices import is_concrete
 from jgs._program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
@@ -37,14 +35,11 @@ BODIES = {
     "custom_vjp_call": ("call_jaxpr",),
 }
 
-# On a GPU, sorting takes as long as XLA needs to gather and scatter this many elements for each edge, and its
-# launches as long as it needs for that many in all. Both come from a sum with its gradient on an H100.
-_GPU_SORT_WIDTH, _GPU_SORT_ELEMENTS = 48, 20_000_000
-
 
 class Settings(NamedTuple):
     backend: str
     too_small: frozenset[int] = frozenset()  # The lengths of the edge lists that do not repay a sort.
+    least_moved: int = 0  # A matrix product moves in front of a gather of at least this many elements.
 
     @property
     def chosen(self) -> str:
@@ -76,38 +71,8 @@ def plan_body(jaxpr: AnyJaxpr, settings: Settings) -> Plan:
     """The plan for a jaxpr that is compiled as a whole."""
     plans = _plans.setdefault(jaxpr, {})
     if settings not in plans:
-        plans[settings] = _plan(flatten(jaxpr), settings)
+        plans[settings] = make_plan(flatten(jaxpr), settings)
     return plans[settings]
-
-
-def plan_function(jaxpr: AnyJaxpr, backend: str) -> Plan:
-    """The plan for the user's function, which may run outside `jit`, one step at a time.
-
-    Its `jit` calls therefore stay calls, unless a replacement crosses their boundary or has constant edges.
-    """
-    whole = _plan(flatten(jaxpr), Settings(backend))
-    crossed, constant = set[int](), _constant_indices(whole.program)
-    for own in whole.replacements:
-        origins = {id(step.origin) for step in own.steps}
-        crossed |= origins if len(origins) > 1 or _has_constant_edges(own, constant) else set()
-    crossed |= {id(step.origin) for step in whole.moved if not _is_indexing(step.origin)}
-    is_judged = backend == "auto" and _backends.default_platform() == "cuda"
-    settings = Settings(backend, _too_small(whole) if is_judged else frozenset())
-    if len(jaxpr.eqns) == 1:
-        crossed = set()
-    elif settings == whole.settings and all(
-        id(each) in crossed or not _is_costly_call(each) for each in jaxpr.eqns
-    ):
-        return whole
-    return _plan(flatten(jaxpr, only=crossed), settings)
-
-
-def _is_costly_call(equation: JaxprEqn) -> bool:
-    """A call of a few steps, as `jnp.where` makes, is as fast when it is inlined."""
-    if equation.primitive.name != "jit":
-        return False
-    inner = equation.params["jaxpr"].eqns
-    return len(inner) > 4 or any(_is_indexing(each) or _is_costly_call(each) for each in inner)
 
 
 def bodies(step: Step) -> Iterator[AnyJaxpr]:
@@ -120,53 +85,43 @@ def changes_inside(step: Step, settings: Settings) -> bool:
     return step.name in BODIES and any(plan_body(body, settings).changes for body in bodies(step))
 
 
-def _plan(program: Program, settings: Settings) -> Plan:
-    if not any(_is_indexing(step.equation) for step in program.steps):
+def make_plan(program: Program, settings: Settings) -> Plan:
+    """Each kind of replacement takes what the earlier ones have left."""
+    if not any(is_indexing(step.equation) for step in program.steps):
         return Plan(program, settings, _needed(program.steps, program.outputs), {}, [], changes=False)
     merge_equal_indices(program)
-    gathers, moved = move_products(program)
+    gathers, moved = move_products(program, settings.least_moved)
+    if moved:
+        merge_equal_indices(program)
     chosen, reasons = settings.chosen, dict[Step, str]()
-    options = {"has_orderings": chosen != "xla"}
+    has_kernels = chosen != "xla"
 
-    def attempt(item: Item, names: Container[str], replace: Callable[[Rows], Replacement | None]) -> Item:
-        if isinstance(item, Replacement) or item.name not in names or item in reasons:
-            return item
+    def attempt(item: Item, match: Callable[[Rows], Replacement | None]) -> Item:
+        assert isinstance(item, Step)
         try:
             rows = read_rows(item)
-            found = replace(rows)
+            found = match(rows)
             if found and rows.num_edges in settings.too_small:
-                raise NoMatch("on a GPU, there is too little work on these edges to repay a sort")
+                raise NoMatch("there is too little work on these edges to repay a sort")
         except NoMatch as reason:
             reasons[item] = str(reason)
             return item
         return found or item
 
-    def dot_product(step: Step) -> Item:
-        found = tuned.dot_product(step) if step.name == "reduce_sum" else None
-        return found if found and step.inputs[0].shape[0] not in settings.too_small else step
+    def replace(
+        items: list[Item], names: Container[str], match: Callable[..., Any], **options: Any
+    ) -> list[Item]:
+        steps = {item for item in items if isinstance(item, Step) and item.name in names} - reasons.keys()
+        match = functools.partial(match, **options)
+        return _needed([attempt(item, match) if item in steps else item for item in items], program.outputs)
 
     weighted = functools.partial(tuned.weighted_reduction, learned=_learned(program), chosen=chosen)
-    narrow, wide = (functools.partial(weighted, takes_wide=each) for each in (False, True))
-    items = _needed(
-        [attempt(dot_product(step), REDUCTIONS, narrow) for step in program.steps], program.outputs
-    )
-    if chosen != "xla":
-        finder = Finder(items, program.outputs, gathers)
-        items = [
-            as_message(each, finder) if isinstance(each, Region) else each
-            for each in finder.schedule()
-            if not (isinstance(each, Region) and math.prod(each.edge_shape) in settings.too_small)
-        ]
-        made = {value for item in items if isinstance(item, Replacement) for value in item.outputs}
-        items = _needed(items, program.outputs, made)
-    items = [attempt(item, REDUCTIONS, wide) for item in items]
-    items = [
-        attempt(item, REDUCTIONS, functools.partial(replacements.lone_scatter, **options)) for item in items
-    ]
-    items = [
-        attempt(item, ["gather"], functools.partial(replacements.lone_gather, **options)) for item in items
-    ]
-    items = _needed(items, program.outputs)
+    items = [_as_dot_product(step, settings) for step in program.steps]
+    items = replace(items, REDUCTIONS, weighted, takes_wide=False)
+    items = _with_messages(items, program.outputs, gathers, settings) if has_kernels else items
+    items = replace(items, REDUCTIONS, weighted, takes_wide=True)
+    items = replace(items, REDUCTIONS, replacements.lone_scatter, has_orderings=has_kernels)
+    items = replace(items, ["gather"], replacements.lone_gather, has_orderings=has_kernels)
 
     steps = [item for item in items if isinstance(item, Step)]
     for step in steps:
@@ -176,6 +131,24 @@ def _plan(program: Program, settings: Settings) -> Plan:
             reasons[step] = f"fuse does not look inside {step.name}"
     changes = bool(moved) or len(steps) < len(items) or any(changes_inside(step, settings) for step in steps)
     return Plan(program, settings, items, reasons, moved, changes)
+
+
+def _as_dot_product(step: Step, settings: Settings) -> Item:
+    found = tuned.dot_product(step) if step.name == "reduce_sum" else None
+    return found if found and step.inputs[0].shape[0] not in settings.too_small else step
+
+
+def _with_messages(
+    items: list[Item], outputs: list[Value], gathers: dict[Step, Rows], settings: Settings
+) -> list[Item]:
+    finder = Finder(items, outputs, gathers)
+    items = [
+        as_message(each, finder) if isinstance(each, Region) else each
+        for each in finder.schedule()
+        if not (isinstance(each, Region) and math.prod(each.edge_shape) in settings.too_small)
+    ]
+    made = {value for item in items if isinstance(item, Replacement) for value in item.outputs}
+    return _needed(items, outputs, made)
 
 
 def _needed(items: Sequence[Item], outputs: Iterable[Value], replaced: Container[Value] = ()) -> list[Item]:
@@ -207,44 +180,9 @@ def _learned(program: Program) -> set[Value]:
     return found
 
 
-def _constant_indices(program: Program) -> set[Value]:
-    found = {value for step in program.steps for value in step.inputs if is_host_constant(value)}
-    for step in program.steps:
-        if found.issuperset(step.inputs) and is_index_arithmetic(step):
-            found.update(step.outputs)
-    return found
-
-
-def is_host_constant(value: Value) -> bool:
-    return value.constant is not None and is_concrete(value.constant)
-
-
-def _has_constant_edges(own: Replacement, constant: Container[Value]) -> bool:
-    return all(ids in constant for ids in own.sorting.ids)
-
-
-def _too_small(plan: Plan) -> frozenset[int]:
-    """Layers share their sorts, so all the work on edge lists of one length counts together."""
-    saved = collections.Counter[int]()
-
-    def count(plan: Plan, repeats: int) -> None:
-        constant = _constant_indices(plan.program)
-        for item in plan.items:
-            if isinstance(item, Step):
-                for body in bodies(item):
-                    count(plan_body(body, plan.settings), repeats * item.params.get("length", 1))
-            elif not _has_constant_edges(item, constant):
-                saved[item.sorting.destination_ids.aval.size] += repeats * item.saved
-
-    count(plan, 1)
-    return frozenset(
-        size for size, width in saved.items() if size * (width - _GPU_SORT_WIDTH) < _GPU_SORT_ELEMENTS
-    )
-
-
-def _is_indexing(equation: JaxprEqn) -> bool:
+def is_indexing(equation: JaxprEqn) -> bool:
     return equation.primitive.name.startswith(("gather", "scatter")) or _holds_indexing(equation)
 
 
 def _holds_indexing(equation: JaxprEqn) -> bool:
-    return any(_is_indexing(each) for body in jaxprs_in_params(equation.params) for each in body.eqns)
+    return any(is_indexing(each) for body in jaxprs_in_params(equation.params) for each in body.eqns)

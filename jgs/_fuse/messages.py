@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array
 
 from jgs._fuse.axes import Axes, for_one_edge
-from jgs._fuse.graphs import End, Sorting, wrapped
+from jgs._fuse.graphs import End, Sorting
 from jgs._fuse.indexing import Access
 from jgs._fuse.one_edge import WIDE, OneEdge, Use
 from jgs._fuse.regions import Finder, Nodes, Region, nodes_of
 from jgs._fuse.replacements import Replacement, Target, edges_back, edges_first, is_sorted
-from jgs._fuse.spare_rows import with_spare_rows
+from jgs._fuse.spare_rows import any_outside, with_spare_rows
 from jgs._message.hoisting import hoist
 from jgs._message.message import ENDS, Message, Place
 from jgs._primitives.propagate import propagate, row_types
@@ -134,10 +134,9 @@ def _end(region: Region, nodes: Nodes) -> End:
 def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str) -> list[Array]:
     """`operands` are the indices of both ends, the message's inputs, and the arrays that sums start from."""
     ends, given = dict(zip(ENDS, how.ends, strict=True)), dict(zip(ENDS, operands, strict=False))
-    ids = {place: wrapped(given[place], end.num_rows, end.wraps) for place, end in ends.items()}
     rest, arrays = iter(operands[2:]), []
     for own in how.inputs:
-        rows = _operand(own, next(rest), how, ends.get(own.place), ids.get(own.place))
+        rows = _operand(own, next(rest), how, ends.get(own.place), given.get(own.place))
         is_shared = own.place == "shared"
         arrays.append(rows if is_shared else _pack(rows.reshape(len(rows), *own.shape), own.place))
     arrays += [jnp.ravel(given[place]) < 0 for place in ENDS]
@@ -193,7 +192,7 @@ def _on_packed_rows(how: Recipe, *rows: Array) -> list[Array]:
 def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) -> Array:
     """The array with a row for each node or edge, if it is not shared."""
     if own.access and end and end.outside == "spare":
-        return with_spare_rows(array, ids, own.access)
+        return with_spare_rows(array, own.access, any_outside(ids, end))
     if own.access:
         return own.access.rows_of(array)[slice(1, -1) if own.access.has_spare_rows else slice(None)]
     if own.place == "shared":

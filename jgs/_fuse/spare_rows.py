@@ -9,19 +9,25 @@ from jax import Array, lax
 
 from jgs import _backends
 from jgs._backends.base import Backend
+from jgs._fuse.graphs import End, wrapped
 from jgs._fuse.indexing import Access
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive
 
 
-def with_spare_rows(table: Array, ids: Array, access: Access) -> Array:
-    """`[N + 2, *row_shape]`, for a gather. `ids` come from `graphs.wrapped`."""
+def any_outside(ids: Array, end: End) -> Array:
+    ids = wrapped(ids, end.num_rows, end.wraps)
+    return ((ids < 0) | (ids == end.num_rows)).any()
+
+
+def with_spare_rows(table: Array, access: Access, are_read: Array) -> Array:
+    """`[N + 2, *row_shape]`, for a gather. `are_read` says whether any index is out of range."""
     rows = access.rows_of(table)
     if access.has_spare_rows:
         return rows
     if access.mode == "fill":
         fill: Any = np.frombuffer(access.fill, rows.dtype)[0]
         if not np.isfinite(fill):  # NaN that no edge reads would still trip `debug_nans` and `checkify`.
-            fill = jnp.where(((ids < 0) | (ids == len(rows))).any(), fill, 0)
+            fill = jnp.where(are_read, fill, 0)
         return _pad(rows, 1, 1, fill)
     first, last = (_at_border(row, access, passes=True) for row in (rows[:1], rows[-1:]))
     return lax.concatenate([first, rows, last], 0)

@@ -13,9 +13,9 @@ import numpy as np
 from jgs import _backends
 from jgs._calls import FlatCall, check_callable, is_array
 from jgs._fuse.evaluate import evaluate
-from jgs._fuse.matching import plan_function
 from jgs._fuse.report import FusionReport, make_report
-from jgs._message.modules import creates_parameters
+from jgs._fuse.whole_function import plan_function
+from jgs._message.modules import creates_parameters, refusing_updates
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
     Args:
         fn: a function that `jax.jit` could trace. Arrays among its arguments are traced, and everything else
             is static.
-        backend: "auto", or one of `available_backends()`. On a GPU, "auto" leaves a small graph alone.
+        backend: "auto", or one of `available_backends()`. Only "auto" leaves edges with too little work alone.
 
     >>> def layer(x, senders, receivers):
     ...     return jax.ops.segment_sum(x[senders], receivers, len(x))
@@ -48,7 +48,8 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
         # A parameter that is made while tracing would leak, and `jet` has no rules for the kernels.
         if creates_parameters() or _is_in_jet(call.arrays):
             return fn(*args, **kwargs)
-        plan = plan_function(jax.make_jaxpr(call.function)(*call.arrays), backend)
+        with refusing_updates("fn", "but fuse traces it. Put fuse around the module's apply instead."):
+            plan = plan_function(jax.make_jaxpr(call.function)(*call.arrays), backend)
         return call.finish(list(map(_as_array, evaluate(plan, call.arrays))))
 
     fused._jgs_backend = backend  # type: ignore[attr-defined]

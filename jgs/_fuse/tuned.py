@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._dtypes import is_float, is_half
-from jgs._fuse.graphs import End, Sorting, wrapped
-from jgs._fuse.indexing import Access, NoMatch, Rows, keeps_order, read_rows, unfit
+from jgs._fuse.graphs import End, Sorting
+from jgs._fuse.indexing import Access, NoMatch, Rows, behind_broadcasts, keeps_order, read_rows, unfit
 from jgs._fuse.one_edge import WIDE
 from jgs._fuse.replacements import Replacement, Target, check_width, edges_first, end_of, is_sorted, start_of
-from jgs._fuse.spare_rows import with_spare_rows
+from jgs._fuse.spare_rows import any_outside, with_spare_rows
 from jgs._graph import Graph
 from jgs._ops.message_passing import edge_dot, gather_segment_reduce
 from jgs._ops.propagate import propagate
@@ -41,7 +41,7 @@ class _Table(NamedTuple):
     def read(self, table: Array, ids: Array) -> Array:
         access = self.access
         if self.end.outside == "spare":
-            rows = with_spare_rows(table, wrapped(ids, access.num_rows, access.wraps), access)
+            rows = with_spare_rows(table, access, any_outside(ids, self.end))
         else:
             rows = access.rows_of(table)
         row_shape = (size for axis, size in enumerate(self.shape) if axis not in access.edge_axes)
@@ -51,6 +51,14 @@ class _Table(NamedTuple):
 class _Factor(NamedTuple):
     shape: tuple[int, ...]  # In which it lines up with the messages.
     divides: bool
+
+
+class _Weighted(NamedTuple):
+    table: _Table
+    factors: tuple[_Factor, ...]
+    target: Target
+    destination: End
+    regroups: bool  # Whether a chain of factors becomes one weight, when their sizes at run time allow that.
 
 
 def _behind_reshapes(value: Value, axes: Sequence[int], steps: list[Step], *, widens: bool = False) -> Value:
@@ -104,40 +112,34 @@ def weighted_reduction(
     """For a scatter of `x[s]` and its factors.
 
     `learned` has the values that can have a gradient, and `chosen` is the back end. Without `takes_wide`, a
-    weight with an entry for each feature is left for a region, which need not store it.
+    weight with an entry for each feature is left for a region, which need not compute or expand it in memory.
     """
-    target, steps = Target.of(scatter), [scatter.step]
-    messages = _behind_reshapes(scatter.step.inputs[2], scatter.access.edge_axes, steps)
-    found = (
-        _read_factors(messages, scatter.access.edge_axes, steps, _MOST_FACTORS)
-        if scatter.edge_shape
-        else None
-    )
-    if found is None or (scatter.access.mode == "promise_in_bounds" and target.reduce != "sum"):
+    target, steps, axes = Target.of(scatter), [scatter.step], scatter.access.edge_axes
+    is_sum = target.reduce == "sum"
+    if not axes or (scatter.access.mode == "promise_in_bounds" and not is_sum):
+        return None
+    messages = _behind_reshapes(scatter.step.inputs[2], axes, steps)
+    if (found := _read_factors(messages, axes, steps, _MOST_FACTORS)) is None:
         return None
     check_width(scatter, _LEAST_WIDTH)
-    (rows, factors), dtype = found, messages.aval.dtype
-    is_chain = len(factors) > 1 or any(own.divides for own in factors.values())
-    wide = [value for _, value in factors if value.aval.size >= WIDE * scatter.num_edges]
+    (rows, weights, factors), dtype = found, messages.aval.dtype
+    is_chain = _is_chain(factors)
     # JAX's derivative of a max finds the winners by equality, and the kernels do not round a half product.
-    if target.reduce != "sum" and factors and (is_chain or is_half(dtype)):
+    if not is_sum and factors and (is_chain or is_half(dtype)):
         return None
     if is_chain and (is_half(dtype) or not is_float(dtype)):
         return None
-    if (
-        target.reduce == "sum"
-        and not takes_wide
-        and any(is_chain or value.step or value.aval.size < messages.aval.size for value in wide)
-    ):
+    wide = [value for value in weights if value.aval.size >= WIDE * scatter.num_edges]
+    are_given_whole = all(value.step is None and value.aval.size == messages.aval.size for value in wide)
+    if wide and is_sum and not takes_wide and (is_chain or not are_given_whole):
         return None
 
     # A kernel may find a weight's gradient in the pass that writes, which lacks the clipped edges.
-    weights = [value for _, value in factors]
     by_orderings = chosen != "xla" and not is_chain and not any(value in learned for value in weights)
     table, destination = _table(rows, messages, by_orderings=by_orderings), end_of(scatter, "spare")
-    how = table, tuple(factors.values()), target, destination, chosen == "cpu"
+    how = _Weighted(table, tuple(factors), target, destination, regroups=chosen == "cpu")
     return Replacement(
-        "propagate" if is_chain and chosen != "cpu" else "gather_segment_reduce",
+        "propagate" if is_chain and not how.regroups else "gather_segment_reduce",
         scatter.step,
         steps,
         [scatter.ids, rows.ids, rows.table, *weights, *start_of(scatter, target)],
@@ -149,34 +151,31 @@ def weighted_reduction(
     )
 
 
+def _is_chain(factors: Sequence[_Factor]) -> bool:
+    """Whether the factors are more than the one product that the tuned kernels compute."""
+    return len(factors) > 1 or any(factor.divides for factor in factors)
+
+
 def _read_factors(
     value: Value, axes: tuple[int, ...], steps: list[Step], most: int
-) -> tuple[Rows, dict[tuple[int, Value], _Factor]] | None:
-    """The gather behind a chain of at most `most` products, and the other factors by their order."""
+) -> tuple[Rows, list[Value], list[_Factor]] | None:
+    """The gather behind a chain of at most `most` products, and the weights with their uses, in order."""
     if rows := _gather_behind(value, axes, steps):
-        return rows, {}
+        return rows, [], []
     step = value.made_by("mul", "div")
     if step is None or not most or any(each.aval.dtype != value.aval.dtype for each in step.inputs):
         return None
     for inner, other in [step.inputs] if step.name == "div" else [step.inputs, step.inputs[::-1]]:
         if inner.shape == value.shape and (found := _read_factors(inner, axes, steps, most - 1)):
-            weight, shape = _behind_broadcasts(other, len(value.shape))
+            weight, shape = behind_broadcasts(other, len(value.shape))
             steps.append(step)
-            return found[0], found[1] | {(len(found[1]), weight): _Factor(shape, step.name == "div")}
+            rows, weights, factors = found
+            return rows, [*weights, weight], [*factors, _Factor(shape, step.name == "div")]
     return None
 
 
-def _behind_broadcasts(value: Value, rank: int) -> tuple[Value, tuple[int, ...]]:
-    """The weight at its own size, and the shape in which that lines up with the messages."""
-    axes = list(range(len(value.shape)))
-    while (step := value.made_by("broadcast_in_dim")) and keeps_order(step):
-        value, axes = step.inputs[0], [axes[axis] for axis in step.params["broadcast_dimensions"]]
-    sizes = dict(zip(axes, value.shape, strict=True))
-    return value, tuple(sizes.get(axis, 1) for axis in range(rank))
-
-
 @functools.partial(jax.jit, static_argnames=("how", "backend"))
-def jgs_weighted(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
+def jgs_weighted(edges: Edges, operands: list[Array], *, how: _Weighted, backend: str) -> list[Array]:
     (table, factors, target, destination, regroups), (_, source_ids, array, *rest) = how, operands
     x, axes, weights = table.read(array, source_ids), table.access.edge_axes, []
     for factor in factors:
@@ -191,37 +190,35 @@ def jgs_weighted(edges: Edges, operands: list[Array], *, how: Any, backend: str)
 
     def in_order() -> Array:
         def message(row: Array, _: None, own: list[Array]) -> Array:
-            return _partial_products(row, own, factors)[-1]
+            return _apply(row, own, factors)
 
         return propagate(message, Graph(edges), source=x, edge=weights, backend=backend)
 
-    if len(factors) < 2 and not any(factor.divides for factor in factors):
+    if not _is_chain(factors):
         rows = tuned(*weights)
     elif regroups:
-        is_safe = _can_regroup(edges, weights, factors)
+        is_safe = _can_regroup(edges, x, weights, factors)
         # Under `vmap` both branches run, and the one that is not taken must give no NaN to a gradient.
         safe = [jnp.where(edges.without_padding(jnp.full(each.shape, is_safe)), each, 1) for each in weights]
-        rows = lax.cond(is_safe, lambda: tuned(_partial_products(1, safe, factors)[-1]), in_order)
+        rows = lax.cond(is_safe, lambda: tuned(_apply(1, safe, factors)), in_order)
     else:
         rows = in_order()
     return [target.finish(rows, destination, *rest)]
 
 
-def _partial_products(start: Any, weights: Sequence[Array], factors: Sequence[_Factor]) -> list[Array]:
-    products = [start]
+def _apply(product: Any, weights: Sequence[Array], factors: Sequence[_Factor]) -> Array:
     for weight, factor in zip(weights, factors, strict=True):
-        products.append(products[-1] / weight if factor.divides else products[-1] * weight)
-    return products[1:]
+        product = product / weight if factor.divides else product * weight
+    return product
 
 
-def _can_regroup(edges: Edges, weights: Sequence[Array], factors: Sequence[_Factor]) -> Array:
-    """Whether `x * a / b` may become `x * (a / b)`, because every factor is 0 or of a moderate size."""
-    limit = float(jnp.finfo(weights[0].dtype).max) ** (1 / (len(weights) + 1))
-    is_safe = jnp.bool_(True)
+def _can_regroup(edges: Edges, x: Array, weights: Sequence[Array], factors: Sequence[_Factor]) -> Array:
+    """Whether `x * a / b` may become `x * (a / b)`, because no order of these products can overflow."""
+    limit = float(jnp.finfo(x.dtype).max) ** (1 / (len(weights) + 1))
+    is_safe = abs(x).max() < limit
     for weight, factor in zip(weights, factors, strict=True):
-        is_moderate = ((abs(weight) > 1 / limit) & (abs(weight) < limit)) | (
-            (weight == 0) & (not factor.divides)
-        )
+        is_moderate = (abs(weight) > 1 / limit) & (abs(weight) < limit)
+        is_moderate |= (weight == 0) & (not factor.divides)
         is_safe &= ~edges.without_padding(~is_moderate).any()
     return is_safe
 

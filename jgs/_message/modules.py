@@ -10,6 +10,10 @@ from typing import Any
 
 import jax
 
+_ONE_EDGE = (
+    "but it sees only one edge. Apply that module outside propagate, or make it use its running averages."
+)
+
 
 def _linen_scope() -> Any:
     linen = sys.modules.get("flax.linen.module")
@@ -29,7 +33,7 @@ def creates_parameters() -> bool:
 
 
 @contextlib.contextmanager
-def refusing_updates() -> Iterator[None]:
+def refusing_updates(who: str = "The message", advice: str = _ONE_EDGE) -> Iterator[None]:
     """Raises if a Linen variable is set inside. Linen itself would let one edge's value escape."""
     scope = _linen_scope()
 
@@ -40,7 +44,4 @@ def refusing_updates() -> Iterator[None]:
     yield
     for path, value in variables().items():
         if value is not before.get(path):
-            raise ValueError(
-                f"The message sets the variable {jax.tree_util.keystr(path)}, but it sees only one edge. "
-                "Apply that module outside propagate, or make it use its running averages."
-            )
+            raise ValueError(f"{who} sets the variable {jax.tree_util.keystr(path)}, {advice}")

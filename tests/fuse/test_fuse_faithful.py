@@ -44,6 +44,7 @@ def test_padding_at_both_ends_leaves_the_forces_finite():
     assert_close(jax.jit(jax.grad(jgs.fuse(energy), (0, 1)))(*args), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "program",
     [
@@ -96,6 +97,7 @@ def test_factors_keep_their_order():
         (1, power, 2 * power, 1),
         (1e-30, 1e30, 1e-30, 2e30),
         (1e30, 1e-30, 1e30, 2e-30),
+        (1e30, 1e10, 1e10, np.inf),
         (3, 2, 4, 3),
     ]:
         out = fused(jnp.full((1, 2), x, float), *jnp.float32([[p, p], [z, z]]), jnp.zeros(2, int))
@@ -172,7 +174,7 @@ def test_clean_input_passes_jax_s_checks(message):
 
 
 def test_linen_can_make_parameters_inside():
-    linen = pytest.importorskip("flax.linen")
+    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
 
     class Model(linen.Module):
         @linen.compact
@@ -183,6 +185,19 @@ def test_linen_can_make_parameters_inside():
     assert "jgs_weighted" in str(jax.make_jaxpr(Model().apply)(variables, X))
     dense = variables["params"]["Dense_0"]
     assert_close(jax.jit(Model().apply)(variables, X), layer(jnp.matmul(X, dense["kernel"])))
+
+
+def test_a_linen_variable_that_is_set_inside_is_refused():
+    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return jgs.fuse(linen.BatchNorm(use_running_average=False))(x)
+
+    variables = jax.jit(Model().init)(jax.random.key(0), X)
+    with pytest.raises(ValueError, match="Put fuse around the module's apply"):
+        Model().apply(variables, X, mutable="batch_stats")
 
 
 def test_jet_runs_the_original():

@@ -1,60 +1,67 @@
 """Other people's models, unmodified, have the same loss and gradients under `fuse`.
 
-A model is skipped if its library is missing. `pip install e3nn-jax==0.21.0 jax-md==0.2.29` gets them all.
+These take minutes, and run only with `--exhaustive`. They need e3nn-jax and jax-md beside the `test` extra.
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import programs
 import pytest
-from fuse_support import assert_close
+from fuse_support import EDGES, NODES, RECEIVERS, SENDERS, WIDTH, X, assert_close, kernels, normal
 
 import jgs
-from bench import published
+from bench import command, published, results
 
-SMALL = {"size": 64, "width": 16, "layers": 2}
+pytestmark = pytest.mark.exhaustive
+
+# A kernel that must be among each model's.
+KERNELS = dict.fromkeys(published.MODELS, "propagate") | {
+    **dict.fromkeys(("graph_network", "interaction_network", "jraphx_edge"), "segment_reduce"),
+    **dict.fromkeys(("jraphx_gcn", "jraphx_sage", "jraphx_gin", "jraphx_gat"), "gather_segment_reduce"),
+}
 
 
-def case(library, build, kernel, *marks, **options):
-    name = options.get("name", build.__name__)
-    return pytest.param(library, build, kernel, SMALL | options, id=name, marks=marks)
+def small(name):
+    return published.MODELS[name][0](256 if name.endswith("network") else 32, 32, layers=2)
 
 
-@pytest.mark.parametrize(
-    "library, build, kernel, options",
-    [
-        case("jraph", published.graph_network, "segment_reduce", size=256),
-        case("jraph", published.interaction_network, "segment_reduce", size=256),
-        case("jraphx", published.jraphx_layers, "gather_segment_reduce", name="GCNConv"),
-        case("jraphx", published.jraphx_layers, "gather_segment_reduce", name="SAGEConv"),
-        case("jraphx", published.jraphx_layers, "gather_segment_reduce", name="GINConv"),
-        case("jraphx", published.jraphx_layers, "gather_segment_reduce", name="GATConv"),
-        case("jraphx", published.jraphx_layers, "propagate", name="GATv2Conv"),
-        case("jraphx", published.jraphx_layers, "propagate", name="TransformerConv"),
-        case("jraphx", published.jraphx_layers, "segment_reduce", name="EdgeConv"),
-        case("scipy", published.painn, "propagate"),
-        case("e3nn_jax", published.e3nn_convolution, "propagate"),
-        case("jax_md", published.nequip, "propagate", width=32, layers=3),
-    ],
-)
-def test_a_training_step(library, build, kernel, options):
-    pytest.importorskip("jax_md", reason="These tests are slow, and run only where all the libraries are.")
-    pytest.importorskip(library)
-    found = set()
+@pytest.mark.parametrize("name", published.MODELS)
+def test_a_training_step(name):
+    model = small(name)
+    fused = model._replace(apply=jgs.fuse(model.apply))
+    assert KERNELS[name] in kernels(model.apply, model.parameters, *model.data)
+    expected, found = (jax.jit(each.training_step)(*model.arguments)[:2] for each in (model, fused))
+    assert np.isfinite(expected[1]).all() and expected[1].any()
+    assert_close(found, expected, 2e-4, least=0)
 
-    def fuse(model):
-        def fused(*args):
-            found.update(site.kernel for site in jgs.fusion_report(model, *args).fused)
-            return jgs.fuse(model)(*args)
 
-        return fused
+@programs.needs_pallas
+@pytest.mark.parametrize("name", ["graph_network", "painn_training"])
+def test_a_training_step_lowers_for_cuda(name):
+    model = small(name)
+    step = model._replace(apply=jgs.fuse(model.apply, backend="pallas")).training_step
+    assert programs.count_kernels(programs.lowered_text(step, *model.arguments, platform="cuda"), "pallas")
 
-    def loss_and_gradients(wrap):
-        step, args = build(wrap=wrap, **options)
-        loss, gradients, _ = jax.jit(step)(*args)
-        return loss, np.concatenate([np.ravel(each) for each in jax.tree.leaves(gradients)])
 
-    with jax.default_matmul_precision("highest"):
-        expected = loss_and_gradients(lambda model: model)
-        assert np.isfinite(expected[1]).all() and expected[1].any()
-        assert_close(loss_and_gradients(fuse), expected, 2e-4, least=0)
-    assert kernel in found
+def test_jraph_s_graph_convolutions_share_one_sort_for_each_direction():
+    import jraph
+
+    def loss(matrices, x, senders, receivers):
+        graph = jraph.GraphsTuple(x, None, receivers, senders, None, jnp.array([NODES]), jnp.array([EDGES]))
+        for matrix in matrices:
+            graph = jraph.GraphConvolution(lambda x, matrix=matrix: x @ matrix, add_self_edges=True)(graph)
+        return jnp.sin(graph.nodes).sum()
+
+    args = normal(7, 2, WIDTH, WIDTH) / 4, X, SENDERS, RECEIVERS
+    for fused in (jax.grad(jgs.fuse(loss)), jgs.fuse(jax.grad(loss))):
+        assert_close(jax.jit(fused)(*args), jax.jit(jax.grad(loss))(*args))
+        report = jgs.hlo.inspect(fused, *args)
+        assert len(report.sorts) == 2 and not [each for each in report.scatters if WIDTH in each.shape]
+
+
+def test_the_benchmark_runs_one_case_by_its_name(tmp_path):
+    path = tmp_path / "results.json"
+    assert command.main(["--suite", "published", "--only", "jraphx_gcn, 256", "--json", str(path)]) == 0
+    [record] = results.read(path)["cases"]
+    assert {each["name"] for each in results.timed(record) if each["peak_bytes"]} == {"jgs", "jax"}

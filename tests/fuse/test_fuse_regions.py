@@ -7,7 +7,7 @@ import pytest
 from fuse_support import EDGES, NODES, RECEIVERS, SENDERS, WIDTH, X, assert_close, kernels, layer, normal
 
 import jgs
-from jgs._fuse import matching
+from jgs._fuse import matching, whole_function
 from jgs._program import flatten
 
 EDGE, MATRIX = normal(3, EDGES, WIDTH), normal(4, 3 * WIDTH, WIDTH) / 8
@@ -51,6 +51,48 @@ def test_the_first_layer_multiplies_each_node_once():
     assert f"{3 * WIDTH}xf32" not in text and rows.count(str(EDGES)) == 1 and str(NODES + 2) in rows
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, matrix, s, d: jax.vmap(lambda i, j, e: matrix.T @ jnp.concatenate([e, x[i], x[j]]))(
+            s, d, EDGE
+        ),
+        lambda x, matrix, s, d: jnp.concatenate([(y := jnp.stack([x, -x], 1))[s], y[d]], 2) @ matrix[WIDTH:],
+        lambda x, matrix, s, d: jnp.concatenate([x[NEIGHBORS], x[:, None].repeat(5, 1)], 2) @ matrix[WIDTH:],
+    ],
+    ids=["matrix on the left", "batch axis", "dense list"],
+)
+def test_other_forms_of_a_first_layer_move_too(program):
+    assert len(jgs.fusion_report(program, X, MATRIX, SENDERS, RECEIVERS).moved) == 1
+    check(program, X, MATRIX)
+
+
+def test_a_small_mlp_is_part_of_the_message_and_a_large_one_is_not():
+    def program(x, first, second, senders, receivers):
+        hidden = jax.nn.standardize(jax.nn.silu((x[senders] - x[receivers]) @ first))
+        return jax.ops.segment_sum(hidden @ second, receivers, NODES)
+
+    small, large = ((X, normal(4, WIDTH, size) / 4, normal(5, size, WIDTH)) for size in (8, 64))
+    [site] = jgs.fusion_report(program, *small, SENDERS, RECEIVERS).fused
+    assert (site.kernel, site.stored) == ("propagate", ())
+    assert all(site.stored for site in jgs.fusion_report(program, *large, SENDERS, RECEIVERS).fused)
+    check(program, *small)
+
+
+def test_layers_with_moved_products_share_their_sorts():
+    def count(layers):
+        def program(x, senders, receivers, sizes):
+            for _ in range(layers):
+                graphs = jnp.repeat(jnp.arange(2), sizes, total_repeat_length=EDGES)
+                hidden = jnp.tanh(jnp.concatenate([x[senders], x[receivers], x[:2][graphs]], 1) @ MATRIX)
+                x = jax.ops.segment_sum(hidden @ MATRIX[:WIDTH], receivers, NODES)
+            return x
+
+        return len([*sorts(jax.make_jaxpr(jgs.fuse(program))(X, SENDERS, RECEIVERS, np.int32([9, 31])))])
+
+    assert count(3) == count(1) > 0
+
+
 def test_pytrees_of_features_and_a_sliced_filter_store_nothing_wide():
     def program(features, radial, matrix, senders, receivers):
         rows, weights = jax.tree.map(lambda x: x[senders], features), radial @ matrix
@@ -86,6 +128,7 @@ def test_a_batch_axis_may_come_first():
     check(program, x)
 
 
+@pytest.mark.thorough
 def test_a_dense_neighbour_list(backend):
     def program(x, slots, neighbors):
         messages = jnp.tanh(x[neighbors] - x[:, None]) * slots
@@ -160,20 +203,25 @@ def test_equal_layers_are_traced_once():
     assert len({id(each.params["jaxpr"]) for each in equations[1:]}) == 1
 
 
-def test_on_a_gpu_only_enough_work_repays_a_sort(monkeypatch):
+@pytest.mark.parametrize(
+    "platform, enough, too_little",
+    [("cuda", (10**6, 4, 32), [(10**6, 1, 32), (10**4, 4, 32)]), ("cpu", (10**4, 1, 32), [(10**6, 4, 8)])],
+)
+def test_only_enough_work_repays_a_sort(monkeypatch, platform, enough, too_little):
     monkeypatch.undo()
-    monkeypatch.setattr(matching._backends, "default_platform", lambda: "cuda")
+    monkeypatch.setattr(whole_function._backends, "default_platform", lambda: platform)
     monkeypatch.setattr(matching.Settings, "chosen", "pallas")
 
-    def report(edges, layers):
+    def report(edges, layers, width, backend="auto"):
         def program(x, senders, receivers):
             for _ in range(layers):
                 x = jax.ops.segment_sum(x[senders], receivers, len(x))
             return x
 
-        ids = jax.ShapeDtypeStruct((edges,), "int32")
-        return jgs.fusion_report(program, jax.ShapeDtypeStruct((edges // 10, 32), "float32"), ids, ids)
+        x, ids = jax.ShapeDtypeStruct((edges // 10, width), "f4"), jax.ShapeDtypeStruct((edges,), "i4")
+        return jgs.fusion_report(jgs.fuse(program, backend=backend), x, ids, ids)
 
-    assert len(report(10**6, 4).fused) == 4
-    for small in (report(10**6, 1), report(10**4, 4)):
-        assert not small.fused and "too little work" in small.left[-1].reason
+    assert len(report(*enough).fused) == enough[1]
+    for sizes in too_little:
+        assert not report(*sizes).fused and "too little work" in report(*sizes).left[-1].reason
+        assert report(*sizes, backend="pallas").fused

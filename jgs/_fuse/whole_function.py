@@ -1,0 +1,102 @@
+"""The two decisions that need a view of the whole function: which sorts pay, and which calls are inlined."""
+
+import collections
+from collections.abc import Container
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+from jgs import _backends
+from jgs._fuse.indexing import is_index_arithmetic
+from jgs._fuse.matching import Plan, Settings, bodies, is_indexing, make_plan, plan_body
+from jgs._fuse.replacements import Replacement
+from jgs._graph.indices import is_concrete
+from jgs._program import AnyJaxpr, Program, Step, Value, flatten
+
+
+class _Costs(NamedTuple):
+    """What replacing costs, as the number of elements that XLA gathers and scatters in the same time."""
+
+    of_kernel: int = 0  # For each edge, every time that a kernel runs.
+    of_sort: int = 0  # For each edge, once.
+    of_sort_launches: int = 0
+    of_move_launches: int = 0  # Those that are added when a matrix product moves to the nodes.
+    trial_edges: int = 0  # So few edges take microseconds either way, and are fused as a real graph would be.
+
+
+# The sorts' figures come from a sum with its gradient, on two Xeon cores and on an H100. That of a move is an
+# estimate, from a dozen launches.
+_COSTS = {
+    "cpu": _Costs(of_kernel=8, of_sort=16, trial_edges=512),
+    "cuda": _Costs(of_sort=48, of_sort_launches=20_000_000, of_move_launches=4_000_000),
+}
+
+
+def plan_function(jaxpr: AnyJaxpr, backend: str) -> Plan:
+    """The plan for the user's function, which may run outside `jit`, one step at a time.
+
+    Its `jit` calls therefore stay calls, unless a replacement crosses their boundary or has constant edges.
+    """
+    costs = _COSTS.get(_backends.default_platform(), _Costs()) if backend == "auto" else _Costs()
+    inlined = make_plan(flatten(jaxpr), Settings(backend, least_moved=costs.of_move_launches))
+    settings = inlined.settings._replace(too_small=_too_small(inlined, costs))
+    crossed = _crossed_calls(inlined) if len(jaxpr.eqns) > 1 else set()
+    keeps_call = any(id(each) not in crossed and _is_costly_call(each) for each in jaxpr.eqns)
+    if settings == inlined.settings and not keeps_call and len(jaxpr.eqns) > 1:
+        return inlined
+    return make_plan(flatten(jaxpr, only=crossed), settings)
+
+
+def _too_small(plan: Plan, costs: _Costs) -> frozenset[int]:
+    """Layers share their sorts, so all the work on edge lists of one length counts together."""
+    saved = collections.Counter[int]()
+
+    def count(plan: Plan, repeats: int) -> None:
+        constant = _constant_indices(plan.program)
+        for item in plan.items:
+            if isinstance(item, Step):
+                for body in bodies(item):
+                    count(plan_body(body, plan.settings), repeats * item.params.get("length", 1))
+            elif not _has_constant_edges(item, constant):
+                saved[item.sorting.destination_ids.aval.size] += repeats * max(
+                    item.saved - costs.of_kernel, 0
+                )
+
+    count(plan, 1)
+    return frozenset(
+        edges
+        for edges, width in saved.items()
+        if edges > costs.trial_edges and edges * (width - costs.of_sort) < costs.of_sort_launches
+    )
+
+
+def _crossed_calls(plan: Plan) -> set[int]:
+    """The ids of the outermost equations that must be inlined for this plan."""
+    crossed = {id(step.origin) for step in plan.moved if not is_indexing(step.origin)}
+    constant = _constant_indices(plan.program)
+    for own in plan.replacements:
+        origins = {id(step.origin) for step in own.steps}
+        if len(origins) > 1 or _has_constant_edges(own, constant):
+            crossed |= origins
+    return crossed
+
+
+def _is_costly_call(equation: JaxprEqn) -> bool:
+    """A call of a few steps, as `jnp.where` makes, is as fast when it is inlined."""
+    if equation.primitive.name != "jit":
+        return False
+    inner = equation.params["jaxpr"].eqns
+    return len(inner) > 4 or any(is_indexing(each) or _is_costly_call(each) for each in inner)
+
+
+def _constant_indices(program: Program) -> set[Value]:
+    read = (value for step in program.steps for value in step.inputs)
+    found = {value for value in read if value.constant is not None and is_concrete(value.constant)}
+    for step in program.steps:
+        if found.issuperset(step.inputs) and is_index_arithmetic(step):
+            found.update(step.outputs)
+    return found
+
+
+def _has_constant_edges(own: Replacement, constant: Container[Value]) -> bool:
+    return all(ids in constant for ids in own.sorting.ids)
