@@ -34,7 +34,7 @@ class Model(NamedTuple):
 
         def loss(vector: Array) -> Array:
             parts = jax.lax.split(vector, [leaf.size for leaf in leaves])
-            parameters = tree.unflatten(map(jnp.reshape, parts, map(np.shape, leaves)))
+            parameters = jax.tree.unflatten(tree, map(jnp.reshape, parts, map(np.shape, leaves)))
             return self.loss(self.apply, parameters, *data)
 
         value, gradient = jax.value_and_grad(loss)(vector)
@@ -77,10 +77,10 @@ def jraphx_layers(name: str, size: int, width: int, layers: int = 2) -> Model:
         return getattr(conv, name)(width, width // 4, heads=4, rngs=rngs)
 
     modules = [layer(nnx.Rngs(seed)) for seed in range(layers)]
-    definition, parameters, rest = nnx.split(modules, nnx.Param, ...)
+    definition, parameters, *rest = nnx.split(modules, nnx.Param, ...)
 
     def model(parameters: Any, x: Array, edge_index: Array) -> Array:
-        for each in nnx.merge(definition, parameters, rest):
+        for each in nnx.merge(definition, parameters, *rest):
             x = jnp.tanh(each(x, edge_index))
         return x
 
@@ -234,7 +234,7 @@ def _on_graphs(
     for seed in range(8):
         senders, receivers = _atoms(size // 8, 6, seed)[1]
         rows = {"nodes": size // 8, "edges": len(senders), "globals": 1}
-        counts = {"n_node": np.int32([size // 8]), "n_edge": np.int32([len(senders)])}
+        counts = {"n_node": np.array([size // 8], "i4"), "n_edge": np.array([len(senders)], "i4")}
         features = {name: rng.standard_normal((count, width), np.float32) for name, count in rows.items()}
         graphs.append(jraph.GraphsTuple(senders=senders, receivers=receivers, **features, **counts))
 

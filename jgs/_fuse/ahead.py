@@ -1,4 +1,4 @@
-"""Sorts edges early: while tracing if they are constants, and before a loop or a checkpoint if it gets them."""
+"""Sorts edges early: constant ones while tracing, and those that a loop or a checkpoint gets before it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -18,9 +18,9 @@ Axes = tuple[int | None, ...]
 _Found = list[int | None] | None
 
 _ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite
-    le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor"""
+    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
+    is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor"""
 
 
 def operand_axes(step: Step, axes: Axes) -> list[Axes] | None:

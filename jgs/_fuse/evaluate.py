@@ -24,8 +24,10 @@ def evaluate(plan: Plan, arguments: Sequence[Any], ahead: Sorted | None = None) 
     values = dict(zip(program.inputs, arguments, strict=True))
     ahead = sort_constants(plan, values, ahead or {})
     sortings = {
-        plan.items[place].sorting: edges for place, edges in ahead.items() if not isinstance(edges, dict)
-    }  # type: ignore[union-attr]
+        item.sorting: ahead[place]
+        for place, item in enumerate(plan.items)
+        if place in ahead and not isinstance(item, Step)
+    }
     last_use: dict[Value, Item | None] = {value: item for item in plan.items for value in item.inputs}
     last_use.update(dict.fromkeys(program.outputs))
 

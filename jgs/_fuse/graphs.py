@@ -26,13 +26,13 @@ class End(NamedTuple):
     """How one end of the edges is numbered, and what becomes of an index out of range."""
 
     num_rows: int
-    wraps: bool
+    wraps: bool  # Whether a negative index first counts from the end.
     outside: Literal["clip", "drop", "spare", "clip reads"]
     # Above 0, this end is the row of a dense neighbour list with so many columns, and has no index array.
     neighbors: int = 0
 
     @property
-    def count(self) -> int:
+    def all_rows(self) -> int:
         return self.num_rows + 2 * (self.outside == "spare")
 
 
@@ -75,7 +75,7 @@ def jgs_sort(
     def edges(*, reading: bool) -> Edges:
         sources = None if source is None or source_ids is None else _numbers(source_ids, source, reading)
         ends = sources, _numbers(destination_ids, destination, reading)
-        counts = source.count if source else 0, destination.count
+        counts = source.all_rows if source else 0, destination.all_rows
         return build(RawEdges(ends, *counts, sorted, ordered=backend != "xla", prepared=prepared))
 
     reads = edges(reading=True)

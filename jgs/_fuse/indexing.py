@@ -172,7 +172,7 @@ def _integer(value: Value) -> int | None:
     while step := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "select_n"):
         if step.name == "select_n":  # JAX wraps a constant index too.
             test = step.inputs[0].made_by("lt")
-            sides = [each.constant for each in test.inputs] if test else [None]
+            sides: list[Any] = [each.constant for each in test.inputs] if test else [None]
             if not all(map(_is_number, sides)):
                 return None
             value = step.inputs[1 + bool(sides[0] < sides[1])]
@@ -223,9 +223,8 @@ def unfit(value: Value) -> str | None:
     return None
 
 
-_TYPES = {
-    *map(jnp.dtype, (*KERNEL_FLOATS, bool, *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))))
-}
+_INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+_TYPES = {*(np.dtype(each) for each in KERNEL_FLOATS), *_INTEGERS, np.dtype(bool)}
 
 
 def is_index_arithmetic(step: Step) -> bool:

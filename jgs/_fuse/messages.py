@@ -1,4 +1,8 @@
-"""Hands a region to the primitive behind `jgs.propagate`, as one message."""
+"""Hands a region to the primitive behind `jgs.propagate`, as one message.
+
+`as_message` writes down a `Recipe`, and `jgs_region` follows it. That function prepares a table for each
+gather, runs the message, and puts each result into the shape that the original program has.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +59,7 @@ class Recipe(NamedTuple):
     ends: tuple[End, End]
     inputs: tuple[_Input, ...]
     sums: tuple[_Sum, ...]
-    stored: tuple[tuple[tuple[int, ...], Axes], ...]  # The shape for one edge, and the edge axes.
+    stored: tuple[tuple[tuple[int, ...], Any], ...]  # The shape for one edge, and the edge axes.
 
 
 def as_message(region: Region, finder: Finder) -> Replacement:
@@ -206,7 +210,7 @@ def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) 
 
 
 def _pack(array: Array, place: Place, leading: int = 1) -> Array:
-    """Flattens the rows, which come after the `leading` axes. XLA then has no other layout to copy them to."""
+    """Flattens the rows behind the `leading` axes. XLA would copy a table of other rows for every tile."""
     order = _longest_last(array.shape[leading:], place)
     array = array.transpose(*range(leading), *(leading + axis for axis in order))
     return array.reshape(*array.shape[:leading], math.prod(array.shape[leading:]))

@@ -14,7 +14,7 @@ from jax import lax
 from jgs._dtypes import is_float
 from jgs._fuse.axes import Axes, operand_axes, parameters_for_one_edge
 from jgs._fuse.indexing import unfit
-from jgs._message.capture import _is_table
+from jgs._message.capture import is_table
 from jgs._program import AnyJaxpr, Step, Value, bind, flatten
 
 # A value, and the axes on which it has its edges.
@@ -52,7 +52,7 @@ def is_built_in(value: Value) -> bool:
     constant = value.constant
     if constant is None or isinstance(constant, jax.core.Tracer):
         return False
-    return value.aval.size == 1 or (getattr(constant, "is_fully_addressable", True) and _is_table(constant))
+    return value.aval.size == 1 or (getattr(constant, "is_fully_addressable", True) and is_table(constant))
 
 
 class Follower:
@@ -98,44 +98,38 @@ class Follower:
     def function(
         self, inputs: Sequence[Use], steps: Sequence[tuple[Step, Axes]], outputs: Sequence[Use]
     ) -> OneEdge:
+        """The `steps` as a function from `inputs` to `outputs`. Their other operands are constants."""
         positions, operations = {use: place for place, use in enumerate(inputs)}, []
 
         def position(use: Use) -> int:
             if use not in positions:
-                value, positions[use] = use[0], len(positions)
-                is_number = isinstance(value.constant, (int, float))
-                constant = value.constant if is_number else np.asarray(value.constant)
-                content = value.aval, np.asarray(constant).tobytes()
-                operations.append(_Operation(content, (), lambda _: [constant]))
+                positions[use] = len(positions)
+                operations.append(_constant(use[0]))
             return positions[use]
 
-        cut = self._sliced_products(steps, outputs)
+        sliced = self._sliced_products(steps, outputs)
         for step, axes in steps:
-            if step.name == "slice" and (step.inputs[0], axes) in cut:
-                continue
-            found, results = tuple(self(step, axes) or ()), step.outputs
-            operands = tuple(map(position, zip(step.inputs, found, strict=True)))
-            if call := self._calls.get((step, axes)):
-                operations.append(_Operation((call.body, self._reads_rules and call.rule), operands, call))
-            else:
-                params = parameters_for_one_edge(step, axes)
-                run: Any = functools.partial(bind, _detached(step), **params)
-                if step.name == "dot_general":
-                    run = functools.partial(_product, _detached(step), found, axes)
-                slices = cut.get((step.outputs[0], axes), [])
-                columns = tuple(
-                    (each.params["start_indices"][-1], each.outputs[0].shape[-1]) for each in slices
-                )
-                if slices:
-                    run, results = (
-                        functools.partial(_by_columns, run, columns),
-                        [each.outputs[0] for each in slices],
-                    )
-                operations.append(_Operation((step.name, found, columns, *params.items()), operands, run))
-            for value in results:
+            if step.name == "slice" and (step.inputs[0], axes) in sliced:
+                continue  # Its product has given its result already.
+            operands = tuple(map(position, zip(step.inputs, self(step, axes) or (), strict=True)))
+            slices = sliced.get((step.outputs[0], axes), [])
+            operations.append(self._operation(step, axes, operands, slices))
+            for value in [each.outputs[0] for each in slices] or step.outputs:
                 positions[value, axes] = len(positions)
         last = tuple(map(position, outputs))
         return OneEdge(tuple(operations), last)
+
+    def _operation(self, step: Step, axes: Axes, operands: tuple[int, ...], slices: list[Step]) -> _Operation:
+        if call := self._calls.get((step, axes)):
+            return _Operation((call.body, self._reads_rules and call.rule), operands, call)
+        found, params = tuple(self(step, axes) or ()), parameters_for_one_edge(step, axes)
+        run: Any = functools.partial(bind, _detached(step), **params)
+        if step.name == "dot_general":
+            run = functools.partial(_product, _detached(step), found, axes)
+        columns = tuple((each.params["start_indices"][-1], each.outputs[0].shape[-1]) for each in slices)
+        if columns:
+            run = functools.partial(_by_columns, run, columns)
+        return _Operation((step.name, found, columns, *params.items()), operands, run)
 
     def _sliced_products(
         self, steps: Sequence[tuple[Step, Axes]], outputs: Sequence[Use]
@@ -157,6 +151,11 @@ class Follower:
         return found
 
 
+def _constant(value: Value) -> _Operation:
+    constant = value.constant if isinstance(value.constant, (int, float)) else np.asarray(value.constant)
+    return _Operation((value.aval, np.asarray(constant).tobytes()), (), lambda _: [constant])
+
+
 def _by_columns(
     multiply: Callable[..., Any], columns: Sequence[tuple[int, int]], operands: list[Any]
 ) -> list[Any]:
@@ -166,7 +165,7 @@ def _by_columns(
     product and the short ones another, so that a kernel finds whole vectors in the first and in its gradient.
     """
     rows, matrix = operands
-    results = {}
+    results: dict[int, Any] = {}
     for is_long in (True, False):
         if own := [index for index, (_, length) in enumerate(columns) if (length >= WIDE) == is_long]:
             blocks = [lax.slice_in_dim(matrix, columns[each][0], sum(columns[each]), axis=1) for each in own]
@@ -200,7 +199,7 @@ class _CustomCall:
 
     def __init__(self, step: Step, axes: Axes) -> None:
         self._step, self._axes = step, axes
-        self._types = [atom.aval for atom in step.equation.invars]
+        self._types: list[Any] = [atom.aval for atom in step.equation.invars]
         closed_over = step.params["num_consts"]
         self._moving = [
             index for index, aval in enumerate(self._types) if index >= closed_over and is_float(aval.dtype)
@@ -208,7 +207,7 @@ class _CustomCall:
         self.operand_axes: list[Axes] = []
 
     def fits(self, *, with_rule: bool) -> bool:
-        """A rule usually calls its own function, so the rules inside it are read only once they are needed."""
+        """A rule usually calls its own function, so the rules inside it are read only when needed."""
         results = [Value(variable.aval) for variable in self._step.equation.outvars]
         if any(unfit(each) or not is_float(each.aval.dtype) for each in results):
             return False
@@ -220,7 +219,7 @@ class _CustomCall:
 
     @functools.cached_property
     def rule(self) -> OneEdge | None:
-        """Takes the operands and the tangents of the moving ones, and gives the results and their tangents."""
+        """Takes the operands and the moving ones' tangents, and gives the results and their tangents."""
         count = len(self._types)
 
         def rule(*given: Any) -> Any:

@@ -129,7 +129,7 @@ def _in_parts(product: _Product, types: tuple[Any, ...], result: Any) -> AnyJaxp
     """The terms are added in at least 32 bits, as the whole product's are."""
     precision = product.precision
     precision = precision[::-1] if product.matrix_first and type(precision) is tuple else precision
-    options = {"precision": precision, "dtype": accumulator(result.dtype)}
+    options: dict[str, Any] = {"precision": precision, "dtype": accumulator(result.dtype)}
 
     def in_parts(matrix: Array, *operands: Array) -> Array:
         given, terms = iter(operands), list[Array]()

@@ -6,7 +6,11 @@
 2. A path that leaves the members and comes back, as through the normalisation of a softmax, cannot lie within
    one message. So each step gets a *depth*, the number of such returns between it and the program's end.
    Connected members of equal depth form a region, and running the deepest first is a valid order.
-3. Each region takes in the wide steps that feed it alone, such as a filter network on the edges' lengths.
+3. Each region takes in the wide steps that feed it alone, such as a filter computed from the edges' lengths.
+
+A message is computed again for each derivative. That is slower than storing the result of a large matrix
+product, by a factor of 1.15 to 1.3 for MLPs on a CPU, so such a product ends a region. The exception is a
+product that widens its input, as a filter's last layer does.
 """
 
 from __future__ import annotations
@@ -41,7 +45,7 @@ class _Layout(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Region:
-    edge_shape: tuple[int, ...]
+    edge_shape: tuple[int, ...]  # `[E]`, or `[N, K]` for a dense neighbour list.
     source: Nodes
     destination: Nodes
     steps: dict[Step, Axes]  # With the edge axes of their results.
@@ -56,7 +60,7 @@ def nodes_of(rows: Rows) -> Nodes:
 
 
 class Finder:
-    """Labels the items of a program when it is made. `known` describes the gathers that `products` has added."""
+    """Finds the regions among a program's items. `known` describes the gathers that `products` has added."""
 
     def __init__(self, items: list[Item], outputs: list[Value], known: dict[Step, Rows]) -> None:
         self.follower = Follower()
@@ -75,6 +79,7 @@ class Finder:
                 self._label(item, known)
 
     def _label(self, step: Step, known: dict[Step, Rows]) -> None:
+        """Records the step as a gather, a view, a sum or another member, if it is one."""
         if step.name == "gather":
             rows = known.get(step) or _float_rows(step)
             if rows and rows.width >= WIDE and rows.num_edges >= rows.access.num_rows:
@@ -85,7 +90,7 @@ class Finder:
             self._constants.add(step)
         for index, value in enumerate(step.inputs):
             given = self._layouts.get(value.step) if value.step and value.step not in self._sums else None
-            if given and self._is_sum(step, index, given):
+            if given and self._record_sum(step, index, given):
                 self._layouts[step] = given
                 return
             if given and (axes := self._result_axes(step, index, given)):
@@ -94,7 +99,8 @@ class Finder:
                     self._views[step] = self._views[value.step]
                 return
 
-    def _is_sum(self, step: Step, index: int, given: _Layout) -> bool:
+    def _record_sum(self, step: Step, index: int, given: _Layout) -> bool:
+        """Returns whether the step sums its operand at `index`, which has this layout, into nodes."""
         if step.name == "reduce_sum" and len(given.axes) == 2:
             row, column = (axis in step.params["axes"] for axis in given.axes)
             if column and not row and is_float(step.outputs[0].aval.dtype):
@@ -106,6 +112,7 @@ class Finder:
         return step in self._sums
 
     def _result_axes(self, step: Step, index: int, given: _Layout) -> Axes | None:
+        """Where the results have the edge axes of the operand at `index`, if the step can be a member."""
         if not step.outputs or unfit(step.outputs[0]):
             return None
         shape = step.outputs[0].shape
@@ -137,7 +144,7 @@ class Finder:
         return list(zip(step.inputs, self.follower(step, axes) or (), strict=True))
 
     def _is_joined(self, value: Value, user: Step) -> bool:
-        """Whether the member `user` reads the value edge by edge from a member or a view, and in no other way."""
+        """Whether the value comes from a member or a view, and the member `user` reads it edge by edge."""
         maker = value.step
         if maker not in self._layouts or maker in self._sums:
             return False
@@ -153,9 +160,9 @@ class Finder:
             depth = least
             for value in item.outputs:
                 for user in self._users[value]:
-                    stays = isinstance(user, Replacement) or not self._is_member(user)
-                    stays = stays or (self._is_member(item) and self._is_joined(value, user))  # type: ignore[arg-type]
-                    depth = max(depth, depths[user] + (not stays))
+                    enters = isinstance(user, Step) and self._is_member(user)
+                    is_inside = self._is_member(item) and enters and self._is_joined(value, user)  # type: ignore[arg-type]
+                    depth = max(depth, depths[user] + (enters and not is_inside))
             depths[item] = depth
             if isinstance(item, Step) and (
                 item.equation.effects or any(item.params.get("donated_invars", ()))
@@ -168,6 +175,7 @@ class Finder:
         if not self._gathers:
             return list(self._items)
         depths = self._depths()
+        # Components with the same depth and the same ends become one region.
         merged: dict[tuple, list[Step]] = collections.defaultdict(list)
         for members in self._components(depths):
             if region := self._region(members):
@@ -193,43 +201,19 @@ class Finder:
             yield sorted(found, key=self._position.__getitem__)
 
     def _region(self, members: list[Step]) -> Region | None:
-        """Keeps the two ends with the most data. None if the rest would store as much as it saves."""
+        """None if the members would store so much that XLA runs them as fast."""
         edge_shape = self._layouts[members[0]].edge_shape
-        num_edges = math.prod(edge_shape)
-        gathers = {
-            self._views[value.step]: self._gathers[self._views[value.step]]
+        read = (
+            self._views[value.step]
             for step in members
             for value in step.inputs
             if value.step in self._views and self._is_joined(value, step)
-        }
-        sums = {step: self._sums[step] for step in members if step in self._sums}
-        ends = {
-            step: nodes_of(rows) if rows else (None, edge_shape[0]) for step, rows in (sums | gathers).items()
-        }
-        traffic = collections.Counter[Nodes]()
-        for step, nodes in ends.items():
-            traffic[nodes] += (step.inputs[-1] if step in sums else step.outputs[0]).aval.size
-        # Among equals, prefer the end with more nodes. The other is likely that of a batch's graphs.
-        chosen = sorted(
-            traffic, key=lambda nodes: (nodes[1] * WIDE > max(n for _, n in traffic), traffic[nodes])
         )
-        chosen = chosen[-2:]
-        if len(edge_shape) == 2 and len(chosen) == 1 and chosen[0][0]:
-            chosen.append((None, edge_shape[0]))
-        wrapping = {ends[step] for step, rows in (sums | gathers).items() if rows and rows.access.wraps}
-
-        def fits(step: Step, rows: Rows | None) -> bool:
-            """Where others wrap a negative index, a message can still fill or drop it, but not clip it."""
-            if rows is None or rows.access.wraps or ends[step] not in wrapping:
-                return ends[step] in chosen
-            return ends[step] in chosen and rows.access.mode == "fill" and not rows.access.has_spare_rows
-
-        gathers = {step: rows for step, rows in gathers.items() if fits(step, rows)}
-        sums = {step: rows for step, rows in sums.items() if fits(step, rows)}
-        if not gathers:
-            return None
-        is_summed = {ends[step] for step in sums}
-        chosen.sort(key=lambda nodes: (nodes[0] is None, nodes in is_summed))
+        gathers = {step: self._gathers[step] for step in read}
+        sums = {step: self._sums[step] for step in members if step in self._sums}
+        source, destination, fitting = _choose_ends(sums | gathers, edge_shape)
+        gathers = {step: rows for step, rows in gathers.items() if step in fitting}
+        sums = {step: rows for step, rows in sums.items() if step in fitting}
 
         steps = {step: self._layouts[step].axes for step in members if step not in self._sums}
         inside = {*steps, *sums}
@@ -239,12 +223,11 @@ class Finder:
             for value in step.outputs
             if value in self._outputs or not inside.issuperset(self._users[value])
         ]
-        moved = sum(rows.width * num_edges for rows in gathers.values())
-        moved += sum(step.inputs[-1].aval.size for step in sums)
-        if 2 * sum(value.aval.size for value, _ in stored) >= moved:
+        saved = sum(map(_elements_moved, (*gathers, *sums)))
+        if not gathers or 2 * sum(value.aval.size for value, _ in stored) >= saved:
             return None
         summed = {step: self._uses(step)[0] for step in sums}
-        return Region(edge_shape, chosen[0], chosen[-1], steps, gathers, sums, summed, stored)
+        return Region(edge_shape, source, destination, steps, gathers, sums, summed, stored)
 
     def _add_feeders(self, region: Region) -> None:
         """Adds the wide steps that nothing else reads, and whatever lies between those and the region."""
@@ -306,6 +289,42 @@ class Finder:
             return region.steps.get(step) == axes or step.name == "broadcast_in_dim"
 
         return self.follower.collect(outputs, includes)
+
+
+def _choose_ends(
+    accesses: dict[Step, Rows | None], edge_shape: tuple[int, ...]
+) -> tuple[Nodes, Nodes, set[Step]]:
+    """The source and the destination, and those of the gathers and sums that a message can do there.
+
+    A region may use more than two index arrays. It then keeps the two that move the most data, but first
+    drops one with few rows, which is likely that of a batch's graphs.
+    """
+    dense_rows: Nodes = None, edge_shape[0]
+    ends = {step: nodes_of(rows) if rows else dense_rows for step, rows in accesses.items()}
+    traffic = collections.Counter[Nodes]()
+    for step, nodes in ends.items():
+        traffic[nodes] += _elements_moved(step)
+    most_rows = max((count for _, count in traffic), default=0)
+    chosen = sorted(traffic, key=lambda nodes: (nodes[1] * WIDE > most_rows, traffic[nodes]))[-2:]
+    if not chosen or (len(edge_shape) == 2 and len(chosen) == 1):
+        chosen.append(dense_rows)
+    wrapping = {ends[step] for step, rows in accesses.items() if rows and rows.access.wraps}
+
+    def fits(step: Step, rows: Rows | None) -> bool:
+        """Where others wrap a negative index, a message can still fill or drop it, but not clip it."""
+        if rows is None or rows.access.wraps or ends[step] not in wrapping:
+            return ends[step] in chosen
+        return ends[step] in chosen and rows.access.mode == "fill" and not rows.access.has_spare_rows
+
+    fitting = {step for step, rows in accesses.items() if fits(step, rows)}
+    is_summed = {ends[step] for step in fitting if step.name != "gather"}
+    chosen.sort(key=lambda nodes: (nodes == dense_rows, nodes in is_summed))
+    return chosen[0], chosen[-1], fitting
+
+
+def _elements_moved(step: Step) -> int:
+    """What a gather writes, or a sum reads."""
+    return (step.outputs[0] if step.name == "gather" else step.inputs[-1]).aval.size
 
 
 def _widens(step: Step) -> bool:

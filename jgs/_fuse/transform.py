@@ -32,7 +32,7 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
     Args:
         fn: a function that `jax.jit` could trace. Arrays among its arguments are traced, and everything else
             is static.
-        backend: "auto", or one of `available_backends()`. Only "auto" leaves edges with too little work alone.
+        backend: "auto", or one of `available_backends()`. "auto" leaves edges with too little work alone.
 
     >>> def layer(x, senders, receivers):
     ...     return jax.ops.segment_sum(x[senders], receivers, len(x))

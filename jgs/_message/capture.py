@@ -21,7 +21,7 @@ def trace(
     """The message, the arrays that it closes over, which are its last inputs, and its outputs' shapes."""
     # A new function each time, since JAX would otherwise remember what the old one closed over.
     closed, shapes = jax.make_jaxpr(lambda *given: function(given), return_shape=True)(*rows)
-    shared = {index: constant for index, constant in enumerate(closed.consts) if not _is_table(constant)}
+    shared = {index: constant for index, constant in enumerate(closed.consts) if not is_table(constant)}
 
     def with_shared(*given: Any) -> list[Any]:
         constants = dict(enumerate(closed.consts)) | dict(zip(shared, given[len(rows) :], strict=True))
@@ -36,7 +36,7 @@ def trace(
     )
 
 
-def _is_table(constant: Any) -> bool:
+def is_table(constant: Any) -> bool:
     if isinstance(constant, jax.core.Tracer) or not jax.numpy.issubdtype(constant.dtype, np.number):
         return False
     return constant.size <= _LARGEST_TABLE and 2 * np.count_nonzero(np.asarray(constant)) <= constant.size

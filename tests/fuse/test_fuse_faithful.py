@@ -1,4 +1,4 @@
-"""Inputs on which a rewrite could easily change a value, a gradient or the way in which a function behaves."""
+"""Inputs on which a rewrite could easily change a value, a gradient or a function's behaviour."""
 
 import gc
 import weakref

@@ -109,7 +109,7 @@ def choices(seed):
 
 
 def assert_close_where_finite(actual, expected, tolerance):
-    """Plain JAX multiplies a dropped edge's cotangent of 0 by its NaN, where `fuse` may leave the edge out."""
+    """Plain JAX multiplies a dropped edge's cotangent of 0 by its NaN. `fuse` may leave the edge out."""
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         is_finite = np.isfinite(np.asarray(wanted, float))
         assert_close(

@@ -23,6 +23,8 @@ KERNELS = dict.fromkeys(published.MODELS, "propagate") | {
 
 
 def small(name):
+    for library in published.MODELS[name][1]:
+        pytest.importorskip(library, exc_type=ImportError)
     return published.MODELS[name][0](256 if name.endswith("network") else 32, 32, layers=2)
 
 
