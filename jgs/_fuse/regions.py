@@ -9,7 +9,7 @@
 3. Each region takes in the wide steps that feed it alone, such as a filter computed from the edges' lengths.
 
 A message is computed again for each derivative. That is slower than storing the result of a large matrix
-product, by a factor of 1.15 to 1.3 for MLPs on a CPU, so such a product ends a region. The exception is a
+product, by a factor of 1.1 to 1.3 for MLPs on a CPU, so such a product ends a region. The exception is a
 product that widens its input, as a filter's last layer does.
 """
 

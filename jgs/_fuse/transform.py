@@ -49,12 +49,18 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
         if creates_parameters() or _is_in_jet(call.arrays):
             return fn(*args, **kwargs)
         with refusing_updates("fn", "but fuse traces it. Put fuse around the module's apply instead."):
-            plan = plan_function(jax.make_jaxpr(call.function)(*call.arrays), backend)
+            jaxpr = jax.make_jaxpr(call.function)(*call.arrays)
+        plan = plan_function(jaxpr, backend, is_eager=all(map(_has_value, call.arrays)))
         return call.finish(list(map(_as_array, evaluate(plan, call.arrays))))
 
     fused._jgs_backend = backend  # type: ignore[attr-defined]
     _fused.add(fused)
     return fused
+
+
+def _has_value(array: Any) -> bool:
+    """True outside `jit`, also under `grad`."""
+    return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
 
 
 def _is_in_jet(arrays: list[Any]) -> bool:

@@ -32,16 +32,18 @@ _COSTS = {
 }
 
 
-def plan_function(jaxpr: AnyJaxpr, backend: str) -> Plan:
-    """The plan for the user's function, which may run outside `jit`, one step at a time.
+def plan_function(jaxpr: AnyJaxpr, backend: str, *, is_eager: bool = False) -> Plan:
+    """The plan for the user's function. With `is_eager`, it will run outside `jit`, one step at a time.
 
-    Its `jit` calls therefore stay calls, unless a replacement crosses their boundary or has constant edges.
+    A `jit` call is inlined if a replacement crosses its boundary or has constant edges. Others stay calls if
+    they hold gathers or scatters, so that equal layers are rewritten once, or if they would run eagerly.
     """
     costs = _COSTS.get(_backends.default_platform(), _Costs()) if backend == "auto" else _Costs()
     inlined = make_plan(flatten(jaxpr), Settings(backend, least_moved=costs.of_move_launches))
     settings = inlined.settings._replace(too_small=_too_small(inlined, costs))
     crossed = _crossed_calls(inlined) if len(jaxpr.eqns) > 1 else set()
-    keeps_call = any(id(each) not in crossed and _is_costly_call(each) for each in jaxpr.eqns)
+    calls = (each for each in jaxpr.eqns if each.primitive.name == "jit" and id(each) not in crossed)
+    keeps_call = any(is_indexing(each) or (is_eager and _is_long_call(each)) for each in calls)
     if settings == inlined.settings and not keeps_call and len(jaxpr.eqns) > 1:
         return inlined
     return make_plan(flatten(jaxpr, only=crossed), settings)
@@ -81,12 +83,12 @@ def _crossed_calls(plan: Plan) -> set[int]:
     return crossed
 
 
-def _is_costly_call(equation: JaxprEqn) -> bool:
+def _is_long_call(equation: JaxprEqn) -> bool:
     """A call of a few steps, as `jnp.where` makes, is as fast when it is inlined."""
     if equation.primitive.name != "jit":
         return False
     inner = equation.params["jaxpr"].eqns
-    return len(inner) > 4 or any(is_indexing(each) or _is_costly_call(each) for each in inner)
+    return len(inner) > 4 or any(map(_is_long_call, inner))
 
 
 def _constant_indices(program: Program) -> set[Value]:
