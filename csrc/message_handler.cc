@@ -36,7 +36,8 @@ void CheckInstructions(const Message& message, int64_t num_registers, int64_t fi
       Require(std::all_of(operands, operands + 3, is_register), "a register");
       Require(opcode != Opcode::kSum || operands[0] >= message.num_scalars, "a sum over features");
     } else if (opcode != Opcode::kConstant) {
-      const auto [index, start, stride] = operands;
+      const auto [index, start, stride, factor] = operands;
+      Require(factor < 0 || is_register(factor), "a register");
       const int64_t bounds[] = {0, first_sum, message.first_stored, message.num_tables};
       const int kind = int(opcode) - int(Opcode::kLoad);
       Require(bounds[kind] <= index && index < bounds[kind + 1] && (is_vector || opcode != Opcode::kLoad || !stride), "an access");
@@ -60,10 +61,9 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
   message.source = Data<int32_t>(sources, Type::kS32, message.num_edges, "source");
   message.destination = Data<int32_t>(buffers.Operand(), Type::kS32, message.num_edges, "destination");
   message.edge = OptionalData<int32_t>(buffers.Operand(), Type::kS32, message.num_edges, "edge");
-  message.counted_already = *Data<int32_t>(buffers.Operand(), Type::kS32, 1, "the edges counted already");
   message.end = sums_at_sources ? Place::kSource : Place::kDestination;
   message.num_instructions = Extent(code, 0);
-  message.instructions = Data<Instruction>(code, Type::kS32, message.num_instructions * 5, "the instructions");
+  message.instructions = Data<Instruction>(code, Type::kS32, message.num_instructions * 6, "the instructions");
   message.num_constants = num_constants;
   message.num_scalars = num_scalars;
   message.width = width;
@@ -87,10 +87,13 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
   Require(message.first_stored <= message.num_tables, "the sums");
   CheckInstructions(message, num_scalars + num_vectors, Size(places));
 
-  const int64_t edge_bytes = (num_scalars * kMostLanes + num_vectors * message.padded_width) * sizeof(float);
+  message.floats_per_edge = num_scalars * kMostLanes + num_vectors * message.padded_width;
+  const int64_t edge_bytes = message.floats_per_edge * sizeof(float);
   message.block = std::clamp<int64_t>(kBlockBytes / std::max<int64_t>(edge_bytes, 1), 2, kMostBlockEdges);
   const int64_t parts = CountWorkers(pool, message.num_edges, message.num_instructions * message.padded_width);
-  return RunTasks(pool, parts, parts, message.block * edge_bytes, [message, tables, parts](int64_t part, void* scratch) {
+  const int64_t scratch_bytes = message.block * edge_bytes + message.num_tables * kMostBlockEdges * sizeof(int64_t) +
+                                (num_scalars + num_vectors) * kViewBytes;
+  return RunTasks(pool, parts, parts, scratch_bytes, [message, tables, parts](int64_t part, void* scratch) {
     ChosenKernels().message(message, part, parts, scratch);
   });
 }

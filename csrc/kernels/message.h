@@ -2,7 +2,8 @@
 //
 // An instruction runs on a block of edges before the next one starts, which spreads the cost of decoding it.
 // Its registers lie in the worker's scratch area and stay in its cache. A scalar is held as one
-// vector of equal lanes, so one loop serves every mix of scalars and vectors.
+// vector of equal lanes, so one loop serves every mix of scalars and vectors. Where an array holds whole vectors
+// of float32, a register is only a view of it: a load copies nothing, and a result goes straight to its array.
 #pragma once
 
 #include "../problems.h"
@@ -15,10 +16,20 @@ namespace {
 class Interpreter {
   using V = Vector<float, kVectorBytes / sizeof(float)>;
   static constexpr int64_t kStep = kLanes<V>;
+  using Offsets = int64_t[kMostBlockEdges];
 
  public:
+  // The scratch area has the registers, then the offsets of a block's rows in each table, then the views.
   Interpreter(const Message& message, void* scratch)
-      : message_(message), registers_(static_cast<float*>(scratch)) {}
+      : message_(message),
+        registers_(static_cast<float*>(scratch)),
+        offsets_(reinterpret_cast<Offsets*>(registers_ + message.block * message.floats_per_edge)),
+        views_(reinterpret_cast<View*>(offsets_ + message.num_tables)) {
+    for (int64_t edge = 0; edge < kMostBlockEdges; ++edge) {
+      scalar_offsets_[edge] = edge * kMostLanes;
+      vector_offsets_[edge] = edge * message.padded_width;
+    }
+  }
 
   // Takes the edges whose node at the summed end belongs to `part`, in their order. So no two parts add to the
   // same row, and a row's sum has the same bits however many parts there are.
@@ -26,19 +37,14 @@ class Interpreter {
     count_ = message_.block;
     for (int64_t at = 0; at < message_.num_constants; ++at) {
       const Instruction& constant = message_.instructions[at];
-      Map(Register(constant.result), [&]() JGS_LAMBDA { return Splat<V>(BitCast<float>(constant.operands[0])); });
+      Map(views_[constant.result] = Register(constant.result),
+           [&]() JGS_LAMBDA { return Splat<V>(BitCast<float>(constant.operands[0])); });
     }
-    Link blocks[2][kMostBlockEdges];
-    int64_t next = 0, filled = Fill(blocks[0], next, part, parts);
-    for (int turn = 0; filled > 0; turn = 1 - turn) {
-      links_ = blocks[turn];
-      count_ = filled;
-      filled = Fill(blocks[1 - turn], next, part, parts);
-      // The next block's rows are fetched a few cache lines at a time. A burst would stall the arithmetic.
-      const int64_t lines = QueueRows(blocks[1 - turn], filled), steps = message_.num_instructions - message_.num_constants;
+    // The next block's rows are not prefetched. That was no faster in any of the benchmark's messages.
+    for (int64_t next = 0; (count_ = Fill(links_, next, part, parts)) > 0;) {
+      FindRows();
       for (int64_t at = message_.num_constants; at < message_.num_instructions; ++at) {
-        Fetch(lines / steps + 1);
-        Execute(message_.instructions[at]);
+        Execute(message_.instructions[at], Destination(at));
       }
     }
   }
@@ -60,33 +66,6 @@ class Interpreter {
     return count;
   }
 
-  // Lists the rows that a block needs and the edge before it did not, and returns their cache lines' number.
-  int64_t QueueRows(const Link* block, int64_t count) {
-    int64_t bytes = 0;
-    queued_ = fetched_ = 0;
-    for (int64_t index = 0; index < message_.num_tables; ++index) {
-      const Table& table = message_.tables[index];
-      const char* previous = Row(table, links_[count_ - 1]);
-      for (int64_t edge = 0; edge < count && queued_ < kMostQueued; ++edge) {
-        const char* row = Row(table, block[edge]);
-        if (row == previous) continue;
-        queue_[queued_++] = {uintptr_t(row) & -uintptr_t(kLineBytes), uintptr_t(row) + table.row_bytes};
-        bytes += table.row_bytes + kLineBytes - 1;
-        previous = row;
-      }
-    }
-    return bytes / kLineBytes;
-  }
-
-  JGS_INLINE void Fetch(int64_t lines) {
-    for (; lines > 0 && fetched_ < queued_; --lines) {
-      Range& range = queue_[fetched_];
-      Prefetch(range.next);
-      range.next += kLineBytes;
-      fetched_ += range.next >= range.end;
-    }
-  }
-
   // Neighbouring rows can share a cache line, so they go together. The hash evens out the parts' work.
   static int64_t PartOf(int64_t row, int64_t parts) {
     return int64_t(uint64_t(uint32_t(row >> 2) * 0x9E3779B9u) * parts >> 32);
@@ -102,61 +81,99 @@ class Interpreter {
     return table.data + (table.is_shared ? 0 : link.At(table.place) * table.row_bytes);
   }
 
-  // Where a register's vectors are: `row` floats from one edge to the next, and `step` within an edge.
+  void FindRows() {
+    for (int64_t index = 0; index < message_.num_tables; ++index) {
+      const Table& table = message_.tables[index];
+      const int64_t size = table.is_shared ? 0 : table.row_size;
+      for (int64_t edge = 0; edge < count_; ++edge) offsets_[index][edge] = links_[edge].At(table.place) * size;
+    }
+  }
+
+  // An edge's vectors begin at `data + offsets[edge]`, and lie `step` floats apart.
   struct View {
     float* data;
-    int64_t row, step;
+    const int64_t* offsets;
+    int64_t step;
+
+    JGS_INLINE View At(int64_t edge) const { return {data + offsets[edge], nullptr, step}; }
   };
+  static_assert(sizeof(View) <= kViewBytes);
 
   JGS_INLINE View Register(int32_t number) const {
     const int64_t block = message_.block;
-    if (number < message_.num_scalars) return {registers_ + number * block * kMostLanes, kMostLanes, 0};
+    if (number < message_.num_scalars) return {registers_ + number * block * kMostLanes, scalar_offsets_, 0};
     const int64_t vectors = (number - message_.num_scalars) * message_.padded_width;
-    return {registers_ + (message_.num_scalars * kMostLanes + vectors) * block, message_.padded_width, kStep};
+    return {registers_ + (message_.num_scalars * kMostLanes + vectors) * block, vector_offsets_, kStep};
+  }
+
+  // Whether the register of a load or a store can be a view of the array.
+  JGS_INLINE bool IsWholeVectors(const Instruction& access) const {
+    return access.operands[2] == 1 && message_.tables[access.operands[0]].type == Type::kF32 &&
+           message_.width == message_.padded_width && access.result >= message_.num_scalars;
+  }
+
+  JGS_INLINE View InArray(const Instruction& access) const {
+    const int32_t index = access.operands[0];
+    return {reinterpret_cast<float*>(message_.tables[index].data) + access.operands[1], offsets_[index], kStep};
+  }
+
+  // Where the register of an instruction is from now on.
+  JGS_INLINE View Destination(int64_t at) const {
+    const Instruction &own = message_.instructions[at], &next = (&own)[at + 1 < message_.num_instructions];
+    View& view = views_[own.result];
+    if (own.opcode == Opcode::kAccumulate || own.opcode == Opcode::kStore) return view;
+    if (own.opcode == Opcode::kLoad) return view = IsWholeVectors(own) ? InArray(own) : Register(own.result);
+    const bool is_stored = next.opcode == Opcode::kStore && next.result == own.result && IsWholeVectors(next);
+    return view = is_stored ? InArray(next) : Register(own.result);
   }
 
   template <class Function, class... Views>
   JGS_INLINE void Map(View out, Function function, Views... in) const {
     const int64_t length = out.step ? message_.padded_width : kStep, count = count_;
-    if (((in.step != 0) && ... && out.step)) {  // Registers of vectors have no gaps between their edges.
-      for (int64_t at = 0; at < count * length; at += kStep) Store(out.data + at, function(Load<V>(in.data + at)...));
-      return;
-    }
-    for (int64_t edge = 0; edge < count; ++edge) {
-      MapEdge(out.data + edge * out.row, length, function, View{in.data + edge * in.row, 0, in.step}...);
-    }
+    for (int64_t edge = 0; edge < count; ++edge) MapEdge(out.At(edge).data, length, function, in.At(edge)...);
   }
 
   template <class Function, class... Views>
   static JGS_INLINE void MapEdge(float* out, int64_t length, Function function, Views... in) {
-    for (float* end = out + length; out < end; out += kStep, (void(), ..., (in.data += in.step))) Store(out, function(Load<V>(in.data)...));
+    float* const end = out + length;
+    // Four vectors are loaded before any is stored, so their latencies overlap and the loop costs little.
+    for (; end - out >= 4 * kStep; out += 4 * kStep, (void(), ..., (in.data += 4 * in.step))) {
+      V results[4];
+      JGS_UNROLL for (int at = 0; at < 4; ++at) results[at] = function(Load<V>(in.data + at * in.step)...);
+      JGS_UNROLL for (int at = 0; at < 4; ++at) Store(out + at * kStep, results[at]);
+    }
+    for (; out < end; out += kStep, (void(), ..., (in.data += in.step))) Store(out, function(Load<V>(in.data)...));
   }
 
   static JGS_INLINE V Truth(Integers<V> mask) { return mask ? Splat<V>(1) : V{}; }
 
-  JGS_INLINE void Execute(const Instruction& instruction) const {
-    const View out = Register(instruction.result);
+  JGS_INLINE void Execute(const Instruction& instruction, View out) const {
     const int32_t* operands = instruction.operands;
 #define JGS_CASE_1(name, value) \
-  case Opcode::name: return Map(out, [](V a) JGS_LAMBDA { return value; }, Register(operands[0]))
+  case Opcode::name: return Map(out, [](V a) JGS_LAMBDA { return value; }, views_[operands[0]])
 #define JGS_CASE_2(name, value) \
   case Opcode::name:            \
-    return Map(out, [](V a, V b) JGS_LAMBDA { return value; }, Register(operands[0]), Register(operands[1]))
+    return Map(out, [](V a, V b) JGS_LAMBDA { return value; }, views_[operands[0]], views_[operands[1]])
 #define JGS_CASE_3(name, value)                                                            \
   case Opcode::name:                                                                       \
-    return Map(out, [](V a, V b, V c) JGS_LAMBDA { return value; }, Register(operands[0]), \
-               Register(operands[1]), Register(operands[2]))
+    return Map(out, [](V a, V b, V c) JGS_LAMBDA { return value; }, views_[operands[0]], \
+               views_[operands[1]], views_[operands[2]])
     switch (instruction.opcode) {
       case Opcode::kConstant: return;
       case Opcode::kLoad:
+        if (IsWholeVectors(instruction)) return;
         switch (const Table& table = message_.tables[operands[0]]; table.type) {
           case Type::kF16: return Read<Float16>(out, table, operands[1], operands[2]);
           case Type::kBF16: return Read<BFloat16>(out, table, operands[1], operands[2]);
           default: return Read<float>(out, table, operands[1], operands[2]);
         }
-      case Opcode::kStore: return Write<false>(out, message_.tables[operands[0]], operands[1], operands[2]);
-      case Opcode::kAccumulate: return Write<true>(out, message_.tables[operands[0]], operands[1], operands[2]);
-      case Opcode::kSum: return SumFeatures(out, Register(operands[0]));
+      case Opcode::kStore:
+        if (out.offsets == offsets_[operands[0]] && out.data == InArray(instruction).data) return;
+        return Write(instruction, [](auto, auto value) JGS_LAMBDA { return value; }, out);
+      case Opcode::kAccumulate:
+        if (operands[3] < 0) return Write(instruction, [](auto sum, auto a) JGS_LAMBDA { return sum + a; }, out);
+        return Write(instruction, [](auto sum, auto a, auto b) JGS_LAMBDA { return sum + a * b; }, out, views_[operands[3]]);
+      case Opcode::kSum: return SumFeatures(out, views_[operands[0]]);
       JGS_CASE_1(kNeg, -a);
       JGS_CASE_1(kAbs, Abs(a));
       JGS_CASE_1(kExp, ExpOfAny(a));
@@ -164,6 +181,7 @@ class Interpreter {
       JGS_CASE_1(kLog, Log(a));
       JGS_CASE_1(kLog1p, Log1p(a));
       JGS_CASE_1(kTanh, Tanh(a));
+      JGS_CASE_1(kLogistic, Logistic(a));
       JGS_CASE_1(kSqrt, Sqrt(a));
       JGS_CASE_2(kAdd, a + b);
       JGS_CASE_2(kSub, a - b);
@@ -188,7 +206,7 @@ class Interpreter {
     const int64_t width = message_.width;
     for (int64_t edge = 0; edge < count_; ++edge) {
       const Stored* from = reinterpret_cast<const Stored*>(Row(table, links_[edge])) + start;
-      float* to = out.data + edge * out.row;
+      float* to = out.At(edge).data;
       if (stride == 0) {
         Store(to, Splat<V>(Widen(from)));
       } else if (stride == 1) {
@@ -206,20 +224,17 @@ class Interpreter {
     return Load<Vector<float, 4>>(lanes)[0];
   }
 
-  template <bool kAdds>
-  void Write(View in, const Table& table, int64_t start, int64_t stride) const {
-    const int64_t length = stride ? message_.width : 1, whole = stride == 1 ? length / kStep * kStep : 0;
-    for (int64_t edge = 0; edge < count_; ++edge) {
-      if (kAdds && links_[edge].edge < message_.counted_already) continue;
-      float* to = reinterpret_cast<float*>(Row(table, links_[edge])) + start;
-      const float* from = in.data + edge * in.row;
-      for (int64_t done = 0; done < whole; done += kStep) {
-        const V value = Load<V>(from + (in.step ? done : 0));
-        Store(to + done, kAdds ? Load<V>(to + done) + value : value);
-      }
+  // Replaces a part of each edge's row with a function of that part and of the registers.
+  template <class Function, class... Views>
+  JGS_INLINE void Write(const Instruction& access, Function function, Views... in) const {
+    const int64_t stride = access.operands[2], length = stride ? message_.width : 1;
+    const int64_t whole = stride == 1 ? length / kStep * kStep : 0, count = count_;
+    const View array = InArray(access);
+    for (int64_t edge = 0; edge < count; ++edge) {
+      float* to = array.At(edge).data;
+      MapEdge(to, whole, function, array.At(edge), in.At(edge)...);
       for (int64_t feature = whole; feature < length; ++feature) {
-        const float value = from[in.step ? feature : 0];
-        to[feature * stride] = kAdds ? to[feature * stride] + value : value;
+        to[feature * stride] = function(to[feature * stride], in.At(edge).data[in.step ? feature : 0]...);
       }
     }
   }
@@ -227,26 +242,22 @@ class Interpreter {
   void SumFeatures(View out, View in) const {
     const int64_t width = message_.width, whole = width / kStep * kStep;
     for (int64_t edge = 0; edge < count_; ++edge) {
-      const float* from = in.data + edge * in.row;
+      const float* from = in.At(edge).data;
       V sums{};
       for (int64_t done = 0; done < whole; done += kStep) sums += Load<V>(from + done);
       float total = SumLanes(sums);
       for (int64_t feature = whole; feature < width; ++feature) total += from[feature];
-      Store(out.data + edge * out.row, Splat<V>(total));
+      Store(out.At(edge).data, Splat<V>(total));
     }
   }
 
-  struct Range {
-    uintptr_t next, end;
-  };
-  static constexpr int64_t kMostQueued = 128;
-
   const Message& message_;
   float* registers_;
-  const Link* links_ = nullptr;  // The edges of the current block.
+  Offsets* offsets_;
+  View* views_;
+  Offsets scalar_offsets_, vector_offsets_;
+  Link links_[kMostBlockEdges];  // The edges of the current block.
   int64_t count_ = 0;
-  Range queue_[kMostQueued];
-  int64_t queued_ = 0, fetched_ = 0;
 };
 
 void RunMessage(const Message& message, int64_t part, int64_t parts, void* scratch) {

@@ -43,6 +43,12 @@ JGS_INLINE V Tanh(V x) {
   return (x < 0 ? below : -below) / (2 + below);
 }
 
+template <class V>
+JGS_INLINE V Logistic(V x) {
+  const V small = Exp(-Abs(x));
+  return (x < 0 ? small : Splat<V>(1)) / (1 + small);
+}
+
 // With x = 2^n * m and m near 1, log(m) is twice the series of atanh((m - 1) / (m + 1)).
 template <class V>
 JGS_INLINE V Log(V x) {

@@ -65,31 +65,29 @@ class Batch:
         array = jnp.asarray(self[value])
         return array if varies(self._depends[value]) else lax.broadcast(array, (self._size,))
 
-    def per_edge(self, value: Value, wanted: Array | None = None) -> Array:
-        """`[edges, ...]`, with zeros for padding, or for all but the `wanted` edges."""
+    def per_edge(self, value: Value) -> Array:
+        """`[edges, ...]`, with zeros for padding."""
         array = self.unmasked(value)
-        if wanted is None and value in self._masked:
+        if value in self._masked:
             return array
-        mask = lax.expand_dims(self._exists if wanted is None else wanted, range(1, array.ndim))
+        mask = lax.expand_dims(self._exists, range(1, array.ndim))
         return jnp.where(mask, array, jnp.zeros((), array.dtype))
 
-    def total(self, value: Value, add_rows: AddRows, wanted: Array | None = None) -> Array:
+    def total(self, value: Value, add_rows: AddRows) -> Array:
         """The sum over the edges, in at least 32 bits.
 
         The gradient of a shared matrix is an outer product for each edge, and that of an embedding table is a
         whole table with one row set. Neither is ever formed.
         """
         wide, step = accumulator(value.aval.dtype), value.step
-        terms = [self.per_edge(each, wanted) for each in summed_from(value)] if not _is_linear(value) else []
+        terms = [self.per_edge(each) for each in summed_from(value)] if not _is_linear(value) else []
         if step is None or summed_from(value) == [value]:
             return terms[0].sum(0, dtype=wide)
         if _is_linear(value):
-            totals = [self.total(each, add_rows, wanted) for each in step.inputs]
+            totals = [self.total(each, add_rows) for each in step.inputs]
             return (totals[0] if step.name == "convert_element_type" else bind(step, totals)[0]).astype(wide)
         if step.name == "dot_general":
-            longer = {
-                each: self._stored[each][1] for each in step.inputs if each in self._masked and wanted is None
-            }
+            longer = {each: self._stored[each][1] for each in step.inputs if each in self._masked}
             if longer:
                 rows = max(map(len, longer.values()))
                 terms = [longer.get(each, term) for each, term in zip(step.inputs, terms, strict=True)]

@@ -37,7 +37,11 @@ class Unrolled:
     """`left` gives the reason for each step that differs from edge to edge and is left to XLA."""
 
     def __init__(self, message: Message, width: int, abilities: Abilities) -> None:
-        self.operations, self.width, self._abilities = Operations(width), width, abilities
+        self.operations, self.width, self._abilities = (
+            Operations(width, abilities.operations),
+            width,
+            abilities,
+        )
         self.left: dict[Step, str] = {}
         self._depends = places_of(message.opened, message.inputs.values())
         self._codes: dict[Value, Codes] = {}

@@ -51,8 +51,8 @@ class Operation:
 class Operations:
     """Operations are known by their position in the list. Equal ones are made once."""
 
-    def __init__(self, width: int) -> None:
-        self.width = width
+    def __init__(self, width: int, native: frozenset[str]) -> None:
+        self.width, self._composed = width, COMPOSED.keys() - native
         self._list: list[Operation] = []
         self._numbers: dict[Operation, int] = {}
 
@@ -85,7 +85,7 @@ class Operations:
         return np.frombuffer(operation.detail, operation.dtype)[0] if operation.name == "constant" else None
 
     def apply(self, name: str, operands: tuple[int, ...], dtype: np.dtype, detail: Any = ()) -> int:
-        if name in COMPOSED:
+        if name in self._composed:
             return COMPOSED[name](_Writer(self, self[operands[0]].dtype), *operands, *detail)
         constants = [self.value_of(each) for each in operands]
         if name == "convert_element_type" and dtype.kind == "b" and self[operands[0]].dtype != dtype:
@@ -148,7 +148,7 @@ def _power(do: _Writer, x: int, exponent: int) -> int:
     return do("mul", do("mul", half, half), x) if exponent % 2 else do("mul", half, half)
 
 
-# These primitives are written with others, so that no back end needs them.
+# These primitives are written with others, unless a back end has them.
 COMPOSED: dict[str, Callable[..., int]] = {
     "add_any": lambda do, x, y: do("add", x, y),
     "square": lambda do, x: do("mul", x, x),

@@ -1,14 +1,14 @@
 """Turns one pass of a message into instructions for the C++ interpreter, and calls that.
 
-An instruction is five integers: its opcode, the register of its result, and three operands. Those of a load,
-a store and an accumulation are an array, a start and a stride. A boolean is the float 0 or 1.
+An instruction is six integers: its opcode, the register of its result, and four operands. Those of a load,
+a store and an accumulation are an array, a start and a stride. An accumulation can add the product of its
+register with a second one, which is its last operand. A boolean is the float 0 or 1.
 """
 
 import collections
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -32,6 +32,7 @@ _OPCODES = [
     "log",
     "log1p",
     "tanh",
+    "logistic",
     "sqrt",
     "add",
     "sub",
@@ -63,12 +64,11 @@ def run_pass(
     batch: Batch,
     ends: tuple[Any, Array, Array | None],
     counts: tuple[int, int],
-    counted_already: Array,
     totals: Sequence[Array],
 ) -> tuple[list[Array], list[Array]]:
     """Adds to the float32 `totals`, and returns them and what is stored for each edge.
 
-    `ends` are as from `Edges.walk`. The first `counted_already` edges are left out of the sums.
+    `ends` are as from `Edges.walk`.
     """
     inputs = [batch.in_memory(value) for value in own.inputs(operations)]
     code, sizes = _assemble(operations, own)
@@ -82,7 +82,6 @@ def run_pass(
             code,
             np.array([_PLACES.index(place) for place, _ in inputs], np.int32),
             *ends,
-            jnp.reshape(counted_already, 1),
             *arrays,
         ],
         dict(enumerate(flat)),
@@ -111,35 +110,41 @@ def _assemble(operations: Operations, own: Pass) -> tuple[np.ndarray, dict[str, 
                 ("accumulate" if index < len(own.sums) else "store", len(inputs) + index, *part)
             )
 
+    readers = collections.Counter(each for _, operands in steps.values() for each in operands)
     last_reader = {operand: number for number, (_, operands) in steps.items() for operand in operands}
     constants = [number for number, (name, _) in steps.items() if name == "constant"]
     # A register is known by whether it holds vectors, and its number among those that do or do not.
     registers = {number: (False, place) for place, number in enumerate(constants)}
     made, free = {False: len(constants), True: 0}, {False: list[int](), True: list[int]()}
     lines: list[tuple] = [
-        ("constant", registers[number], int(np.float32(operations.value_of(number)).view(np.int32)), 0, 0)
+        ("constant", registers[number], int(np.float32(operations.value_of(number)).view(np.int32)), 0, 0, -1)
         for number in constants
     ]
     for number, (name, operands) in steps.items():
         kind = operations[number].is_vector
-        if name != "constant":
+        if name == "mul" and not readers[number] and [how for how, *_ in writes[number]] == ["accumulate"]:
+            how, *where = writes[number][0]
+            lines.append((how, registers[operands[0]], *where, registers[operands[1]]))
+        elif name != "constant":
             if not free[kind]:
                 free[kind].append(made[kind])
                 made[kind] += 1
             registers[number] = kind, free[kind].pop()
             if name == "load":
                 value, part = operations[number].detail
-                lines.append((name, registers[number], inputs.index(value), *part))
+                lines.append((name, registers[number], inputs.index(value), *part, -1))
             else:
                 lines.append(
                     (
                         _ON_BOOLEANS.get(name, name),
                         registers[number],
-                        *(registers[each] for each in (operands * 3)[:3]),
+                        *(registers[each] for each in (operands * 4)[:4]),
                     )
                 )
-        lines += [(how, registers[number], *where) for how, *where in writes[number]]
-        for done in {*operands, number} - {*constants}:
+        if number in registers:
+            # The interpreter computes a result in its array if the store comes right after it.
+            lines += [(how, registers[number], *where, -1) for how, *where in reversed(writes[number])]
+        for done in ({*operands, number} & registers.keys()) - {*constants}:
             if last_reader.get(done, number) == number:
                 free[registers[done][0]].append(registers[done][1])
 

@@ -40,18 +40,29 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
         fitting = 1 << (_TILE_BYTES // (4 * stages.traffic)).bit_length() >> 1
         size = min(max(fitting, _FEWEST_EDGES), _MOST_EDGES, num_edges)
 
+    tiles, shapes = -(-num_edges // size), dict(zip(outputs, message.result_shapes(edges), strict=True))
+    # The loop sees flat rows. XLA may lay out an array of more axes differently, and copy it for each tile.
+    flat = [_flatten(array) for array in arrays]
+
     def step(number: Array, held: list[Array]) -> list[Array]:
-        # The last tile ends with the last edge, so it may begin with edges that have been counted already.
-        start = jnp.minimum(number * size, num_edges - size)
-        counted_already = number * size - start
-        sources, destinations = ends = [lax.dynamic_slice_in_dim(each, start, size) for each in all_ends]  # type: ignore[arg-type]
-        pairs = zip(message.inputs.values(), arrays, strict=True)
+        # The tiles run from the last to the first. The last one ends with the last edge, so it may overlap
+        # the one before it. It takes those edges for padding, and its zeros for them are then overwritten.
+        own_start = (tiles - 1 - number) * size
+        start = jnp.minimum(own_start, num_edges - size)
+        is_own = lax.iota(jnp.int32, size) >= own_start - start
+        sources, destinations = ends = [
+            jnp.where(is_own, lax.dynamic_slice_in_dim(each, start, size), -1)  # type: ignore[arg-type]
+            for each in all_ends
+        ]
         own_arrays = [
-            lax.dynamic_slice_in_dim(array, start, size) if place == "edge" else array
-            for place, array in pairs
+            lax.dynamic_slice_in_dim(rows, start, size).reshape(size, *array.shape[1:])
+            if place == "edge"
+            else rows.reshape(array.shape)
+            for place, array, rows in zip(message.inputs.values(), arrays, flat, strict=True)
         ]
         batch = Batch(message, own_arrays, sources, destinations, widens=True)
-        totals, summed = dict(zip(dict.fromkeys(outputs), held, strict=True)), dict[Any, Array]()
+        totals = {key: total.reshape(shapes[key][0]) for key, total in zip(shapes, held, strict=True)}
+        summed = dict[Any, Array]()
         for own in stages.passes:
             keys = [(value, own.end) for value in own.sums]
             order = (
@@ -60,42 +71,41 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
                 else (sources, destinations, None)
             )
             before = [totals[key] for key in keys]
-            sums, stored = instructions.run_pass(
-                stages.operations, own, batch, order, counts, counted_already, before
-            )
+            sums, stored = instructions.run_pass(stages.operations, own, batch, order, counts, before)
             summed |= dict(zip(keys, sums, strict=True))
             for value, array in zip(own.stores, stored, strict=True):
                 batch.provide(value, array)
 
-        is_new = lax.iota(jnp.int32, size) >= counted_already
         for (value, place), total in totals.items():
             if place == "edge":
                 total = lax.dynamic_update_slice_in_dim(
                     total, batch.per_edge(value).astype(total.dtype), start, 0
                 )
             elif place == "shared":
-                total += batch.total(value, jax.ops.segment_sum, is_new & (destinations >= 0))
+                total += batch.total(value, jax.ops.segment_sum)
             elif (value, place) not in summed:
-                rows = total.at[jnp.where(is_new, ends[ENDS.index(place)], -1)]
+                rows = total.at[ends[ENDS.index(place)]]
                 total = rows.add(
                     batch.unmasked(value).astype(total.dtype), mode="drop", wrap_negative_indices=False
                 )
             totals[value, place] = summed.get((value, place), total)
-        return list(totals.values())
+        return [_flatten(total) for total in totals.values()]
 
-    shapes = dict(zip(outputs, message.result_shapes(edges), strict=True))
     held = [
-        lax.empty(shape, dtype) if place == "edge" else jnp.zeros(shape, accumulator(dtype))
+        _flatten(lax.empty(shape, dtype) if place == "edge" else jnp.zeros(shape, accumulator(dtype)))
         for (_, place), (shape, dtype) in shapes.items()
     ]
-    tiles = -(-num_edges // size)
     held = (
         step(jnp.asarray(0, np.int32), held)
         if tiles == 1
         else lax.fori_loop(np.int32(0), np.int32(tiles), step, held)
     )
     results = dict(zip(shapes, held, strict=True))
-    return [results[key].astype(key[0].aval.dtype) for key in outputs]
+    return [results[key].reshape(shapes[key][0]).astype(key[0].aval.dtype) for key in outputs]
+
+
+def _flatten(array: Array) -> Array:
+    return lax.collapse(array, 1) if array.ndim > 2 else array
 
 
 def _cheapest_order(edges: Edges, own: Pass, stages: Stages, batch: Batch) -> tuple[Any, Any, Array | None]:
