@@ -23,7 +23,7 @@ from bench.machine import cores
 from bench.programs import Program
 
 # XLA compiles on several threads, so a timed compilation takes the place of this many workers.
-_WORKERS_PER_TIMED = 5
+_WORKERS_PER_TIMED = 2
 
 
 class CompileError(Exception):
