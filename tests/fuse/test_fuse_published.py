@@ -19,13 +19,15 @@ pytestmark = pytest.mark.exhaustive
 KERNELS = dict.fromkeys(published.MODELS, "propagate") | {
     **dict.fromkeys(("graph_network", "interaction_network", "jraphx_edge"), "segment_reduce"),
     **dict.fromkeys(("jraphx_gcn", "jraphx_sage", "jraphx_gin", "jraphx_gat"), "gather_segment_reduce"),
+    "jraphx_transformer": "edge_dot",
 }
 
 
 def small(name):
     for library in published.MODELS[name][1]:
         pytest.importorskip(library, exc_type=ImportError)
-    return published.MODELS[name][0](256 if name.endswith("network") else 32, 32, layers=2)
+    size, width = (256, 64) if name.endswith("network") else (32, 32)
+    return published.MODELS[name][0](size, width, layers=3 if name == "nequip" else 2)
 
 
 @pytest.mark.parametrize("name", published.MODELS)
