@@ -16,6 +16,7 @@ from jgs import _backends
 from jgs._fuse import replacements, tuned
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, merge_equal_indices, read_rows
 from jgs._fuse.messages import as_message
+from jgs._fuse.one_edge import Follower
 from jgs._fuse.products import move_products
 from jgs._fuse.regions import Finder, Item, Region
 from jgs._fuse.replacements import Replacement
@@ -94,7 +95,6 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     if moved:
         merge_equal_indices(program)
     chosen, reasons = settings.chosen, dict[Step, str]()
-    has_kernels = chosen != "xla"
 
     def attempt(item: Item, match: Callable[[Rows], Replacement | None]) -> Item:
         assert isinstance(item, Step)
@@ -118,10 +118,11 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     weighted = functools.partial(tuned.weighted_reduction, learned=_learned(program), chosen=chosen)
     items = [_as_dot_product(step, settings) for step in program.steps]
     items = replace(items, REDUCTIONS, weighted, takes_wide=False)
-    items = _with_messages(items, program.outputs, gathers, settings) if has_kernels else items
+    if chosen != "xla":
+        items = _with_messages(items, program.outputs, gathers, settings)
     items = replace(items, REDUCTIONS, weighted, takes_wide=True)
-    items = replace(items, REDUCTIONS, replacements.lone_scatter, has_orderings=has_kernels)
-    items = replace(items, ["gather"], replacements.lone_gather, has_orderings=has_kernels)
+    items = replace(items, REDUCTIONS, replacements.lone_scatter, chosen=chosen)
+    items = replace(items, ["gather"], replacements.lone_gather, chosen=chosen)
 
     steps = [item for item in items if isinstance(item, Step)]
     for step in steps:
@@ -141,14 +142,18 @@ def _as_dot_product(step: Step, settings: Settings) -> Item:
 def _with_messages(
     items: list[Item], outputs: list[Value], gathers: dict[Step, Rows], settings: Settings
 ) -> list[Item]:
-    finder = Finder(items, outputs, gathers)
-    items = [
-        as_message(each, finder) if isinstance(each, Region) else each
-        for each in finder.schedule()
-        if not (isinstance(each, Region) and math.prod(each.edge_shape) in settings.too_small)
-    ]
-    made = {value for item in items if isinstance(item, Replacement) for value in item.outputs}
-    return _needed(items, outputs, made)
+    """A CPU runs matrix products on tiles of edges, so there a first search lets regions hold whole MLPs."""
+    follower = Follower()
+    for takes_mlps in (True, False) if settings.chosen == "cpu" else (False,):
+        finder = Finder(items, outputs, gathers, follower, takes_mlps=takes_mlps)
+        items = [
+            as_message(each, finder) if isinstance(each, Region) else each
+            for each in finder.schedule()
+            if not (isinstance(each, Region) and math.prod(each.edge_shape) in settings.too_small)
+        ]
+        made = {value for item in items if isinstance(item, Replacement) for value in item.outputs}
+        items = _needed(items, outputs, made)
+    return items
 
 
 def _needed(items: Sequence[Item], outputs: Iterable[Value], replaced: Container[Value] = ()) -> list[Item]:

@@ -210,7 +210,7 @@ def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) 
 
 
 def _pack(array: Array, place: Place, leading: int = 1) -> Array:
-    """Flattens the rows behind the `leading` axes. XLA would copy a table of other rows for every tile."""
+    """Lays out the rows, which come after the `leading` axes, as a kernel reads them."""
     order = _longest_last(array.shape[leading:], place)
     array = array.transpose(*range(leading), *(leading + axis for axis in order))
     return array.reshape(*array.shape[:leading], math.prod(array.shape[leading:]))

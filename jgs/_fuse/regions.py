@@ -8,9 +8,10 @@
    Connected members of equal depth form a region, and running the deepest first is a valid order.
 3. Each region takes in the wide steps that feed it alone, such as a filter computed from the edges' lengths.
 
-A message is computed again for each derivative. That is slower than storing the result of a large matrix
-product, by a factor of 1.1 to 1.3 for MLPs on a CPU, so such a product ends a region. The exception is a
-product that widens its input, as a filter's last layer does.
+A message is computed again for each derivative, which for a large matrix product costs more than storing the
+result. So such a product ends a region, with two exceptions. One is a product that widens its input, as a
+filter's last layer does. The other is a whole MLP on a CPU, if it neither reads nor leaves a wide row for
+each edge. That runs about as fast in a tenth of the memory, but with such rows it is 1.2 to 1.3 times slower.
 """
 
 from __future__ import annotations
@@ -60,10 +61,21 @@ def nodes_of(rows: Rows) -> Nodes:
 
 
 class Finder:
-    """Finds the regions among a program's items. `known` describes the gathers that `products` has added."""
+    """Finds the regions among a program's items. With `takes_mlps`, it finds only those with a whole MLP.
 
-    def __init__(self, items: list[Item], outputs: list[Value], known: dict[Step, Rows]) -> None:
-        self.follower = Follower()
+    `known` describes the gathers that `products` has added.
+    """
+
+    def __init__(
+        self,
+        items: list[Item],
+        outputs: list[Value],
+        known: dict[Step, Rows],
+        follower: Follower,
+        *,
+        takes_mlps: bool,
+    ) -> None:
+        self.follower, self._takes_mlps = follower, takes_mlps
         self._items, self._outputs = items, set(outputs)
         self._position = {item: place for place, item in enumerate(items)}
         self._users: dict[Value, list[Item]] = collections.defaultdict(list)
@@ -120,7 +132,7 @@ class Finder:
         for axes in itertools.product(*choices):
             found = self.follower(step, axes)
             if found and found[index] == given.axes:
-                return None if self._is_matrix_product(step, axes) else axes
+                return axes if self._takes_mlps or not self._is_matrix_product(step, axes) else None
         return None
 
     def _is_matrix_product(self, step: Step, axes: Axes) -> bool:
@@ -183,10 +195,19 @@ class Finder:
         placed: list[tuple[int, Item | Region]] = []
         for (depth, *_), members in merged.items():
             if region := self._region(sorted(members, key=self._position.__getitem__)):
+                has_mlp = any(self._is_matrix_product(*pair) for pair in region.steps.items())
                 self._add_feeders(region)
-                placed.append((depth, region))
+                if not self._takes_mlps or (has_mlp and self._is_self_contained(region)):
+                    placed.append((depth, region))
         placed += [(depths[item], item) for item in self._items]
         return [each for _, each in sorted(placed, key=lambda pair: -pair[0])]
+
+    def _is_self_contained(self, region: Region) -> bool:
+        """Whether all that the region reads and leaves for each edge is less than its widest gather."""
+        inputs, _ = self.collect(region, [*region.summed.values(), *region.stored])
+        given = [value for value, axes in inputs if None not in axes and value.step not in region.gathers]
+        stored = sum(value.aval.size for value in (*given, *(value for value, _ in region.stored)))
+        return stored < max(map(_elements_moved, region.gathers))
 
     def _components(self, depths: dict[Item, int]) -> Iterator[list[Step]]:
         unseen = dict.fromkeys(filter(self._is_member, self._layouts))

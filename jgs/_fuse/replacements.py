@@ -80,12 +80,13 @@ def edges_back(rows: Array, axes: Sequence[int], edge_shape: Sequence[int]) -> A
     return jnp.moveaxis(rows.reshape(*edge_shape, *rows.shape[1:]), range(len(axes)), axes)
 
 
-def lone_scatter(scatter: Rows, *, has_orderings: bool) -> Replacement:
+def lone_scatter(scatter: Rows, chosen: str) -> Replacement:
     _check_lone(scatter)
     target, updates = Target.of(scatter), scatter.step.inputs[2]
     if scatter.access.mode == "promise_in_bounds" and target.reduce != "sum":
         raise NoMatch("with promise_in_bounds, the gradient of a max or a min would differ out of range")
-    end = end_of(scatter, "clip reads" if has_orderings else "spare")
+    end = end_of(scatter, "spare" if chosen == "xla" else "clip reads")
+    is_float_sum = target.reduce == "sum" and is_float(updates.aval.dtype)
     return Replacement(
         "segment_reduce",
         scatter.step,
@@ -93,7 +94,7 @@ def lone_scatter(scatter: Rows, *, has_orderings: bool) -> Replacement:
         [scatter.ids, updates, *start_of(scatter, target)],
         scatter.step.outputs,
         Sorting(None, scatter.ids, None, end, is_sorted(scatter)),
-        functools.partial(jgs_scatter, how=(target, end)),
+        functools.partial(jgs_scatter, how=(target, end, chosen == "cpu" and is_float_sum)),
         stored=[updates],
         saved=scatter.width // 4,
     )
@@ -101,18 +102,24 @@ def lone_scatter(scatter: Rows, *, has_orderings: bool) -> Replacement:
 
 @functools.partial(jax.jit, static_argnames=("how", "backend"))
 def jgs_scatter(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
-    (target, end), (_, updates, *start) = how, operands
+    """The gradient of a sum is a gather, which XLA can fuse with what follows if it is `derived_by_xla`."""
+    (target, end, derived_by_xla), (_, updates, *start) = how, operands
     data, empty = edges_first(updates, target.access.edge_axes), identity(target.reduce, updates.dtype).item()
-    rows = segment_reduce(data, Graph(edges), reduce=target.reduce, empty_value=empty, backend=backend)
-    return [target.finish(rows, end, *start)]
+
+    def reduce(data: Array, edges: Edges, backend: str = backend) -> Array:
+        return segment_reduce(data, Graph(edges), reduce=target.reduce, empty_value=empty, backend=backend)
+
+    summed = jax.custom_jvp(lambda data, edges: reduce(data, edges))
+    summed.defjvp(lambda given, tangents: (summed(*given), reduce(tangents[0], given[1], "xla")))
+    return [target.finish((summed if derived_by_xla else reduce)(data, edges), end, *start)]
 
 
-def lone_gather(rows: Rows, *, has_orderings: bool) -> Replacement:
+def lone_gather(rows: Rows, chosen: str) -> Replacement:
     """XLA still reads the rows, and can fuse that. The derivative is that of `jgs.gather`."""
     _check_lone(rows)
     if not is_float(rows.table.aval.dtype):
         raise NoMatch("a gather on its own gains only in its gradient, and integers have none")
-    if not has_orderings:
+    if chosen == "xla":
         raise NoMatch("a gather on its own gains only in its gradient, and the back end is xla")
     step = rows.step
     return Replacement(

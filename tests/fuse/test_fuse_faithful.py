@@ -202,8 +202,9 @@ def test_a_linen_variable_that_is_set_inside_is_refused():
 
 def test_jet_runs_the_original():
     def program(x):
-        return jnp.sin(jnp.zeros_like(x).at[RECEIVERS].add(x[SENDERS]))
+        return (jnp.sin(x[SENDERS]) * x[RECEIVERS]).sum(1)
 
+    assert kernels(program, X)
     args = (jnp.asarray(X),), ((jnp.asarray(X),) * 2,)
     assert_close(jet.jet(jgs.fuse(program), *args), jet.jet(program, *args))
 

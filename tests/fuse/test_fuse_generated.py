@@ -1,5 +1,6 @@
 """Seeded random programs give the same values and gradients with and without `fuse`."""
 
+import functools
 import os
 import random
 
@@ -117,8 +118,9 @@ def assert_close_where_finite(actual, expected, tolerance):
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(PROGRAMS), ids=lambda seed: "-".join(choices(seed)))
-def test_generated_program(seed):
+def test_generated_program(seed, backend):
     gather, message, scatter, wrapper, use, numbers = choices(seed)
     dtype, magnitude, tolerance = NUMBERS[numbers]
     magnitude = 1 if message in SENSITIVE else magnitude
@@ -157,7 +159,8 @@ def test_generated_program(seed):
         assert "propagate" in found
     original = jax.jit(with_gradients(program))
     # Every other program is differentiated first and fused afterwards.
-    fused = jax.jit(jgs.fuse(with_gradients(program)) if seed % 2 else with_gradients(jgs.fuse(program)))
+    fuse = functools.partial(jgs.fuse, backend=backend)
+    fused = jax.jit(fuse(with_gradients(program)) if seed % 2 else with_gradients(fuse(program)))
     for arguments in ((x, weight, *valid), (x, weight, *wild), (x, spoilt, *wild)):
         (out, gradients), (expected, expected_gradients) = fused(*arguments), original(*arguments)
         assert_close(out, expected, tolerance, least=0)

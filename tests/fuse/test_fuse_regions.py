@@ -67,16 +67,22 @@ def test_other_forms_of_a_first_layer_move_too(program):
     check(program, X, MATRIX)
 
 
-def test_a_small_mlp_is_part_of_the_message_and_a_large_one_is_not():
-    def program(x, first, second, senders, receivers):
-        hidden = jax.nn.standardize(jax.nn.silu((x[senders] - x[receivers]) @ first))
-        return jax.ops.segment_sum(hidden @ second, receivers, NODES)
+def test_an_mlp_is_part_of_the_message_on_a_cpu_unless_its_results_live_on():
+    def program(x, matrix, senders, receivers, keeps=False):
+        hidden = jax.nn.silu(jnp.concatenate([x[senders], x[receivers]], 1) @ matrix[WIDTH:])
+        new = jax.nn.standardize(hidden @ matrix[:WIDTH])
+        return jax.ops.segment_sum(new, receivers, NODES), new if keeps else ()
 
-    small, large = ((X, normal(4, WIDTH, size) / 4, normal(5, size, WIDTH)) for size in (8, 64))
-    [site] = jgs.fusion_report(program, *small, SENDERS, RECEIVERS).fused
-    assert (site.kernel, site.stored) == ("propagate", ())
-    assert all(site.stored for site in jgs.fusion_report(program, *large, SENDERS, RECEIVERS).fused)
-    check(program, *small)
+    def stored(backend, **options):
+        report = jgs.fusion_report(
+            jgs.fuse(program, backend=backend), X, MATRIX, SENDERS, RECEIVERS, **options
+        )
+        return [(site.kernel, len(site.stored)) for site in report.fused]
+
+    assert stored("cpu") == [("propagate", 0)]
+    apart = [("gather", 1), ("gather", 1), ("segment_reduce", 1)]
+    assert stored("cpu", keeps=True) == stored("pallas") == apart
+    check(program, X, MATRIX)
 
 
 def test_layers_with_moved_products_share_their_sorts():
