@@ -94,7 +94,7 @@ class Finder:
         """Records the step as a gather, a view, a sum or another member, if it is one."""
         if step.name == "gather":
             rows = known.get(step) or _float_rows(step)
-            if rows and rows.width >= WIDE and rows.num_edges >= rows.access.num_rows:
+            if rows and _is_wide(rows):
                 self._gathers[step], self._views[step] = rows, step
                 self._layouts[step] = _Layout(rows.edge_shape, rows.access.edge_axes)
             return
@@ -110,6 +110,9 @@ class Finder:
                 if step.name in _VIEWS and value.step in self._views:
                     self._views[step] = self._views[value.step]
                 return
+        # A sum that no gather leads to can still be a region with the steps that feed it.
+        if REDUCTIONS.get(step.name) == "sum" and (rows := _float_rows(step)) and _is_wide(rows):
+            self._sums[step], self._layouts[step] = rows, _Layout(rows.edge_shape, rows.access.edge_axes)
 
     def _record_sum(self, step: Step, index: int, given: _Layout) -> bool:
         """Returns whether the step sums its operand at `index`, which has this layout, into nodes."""
@@ -184,7 +187,7 @@ class Finder:
 
     def schedule(self) -> list[Item | Region]:
         """The regions and all items, in an order in which they can run."""
-        if not self._gathers:
+        if not self._layouts:
             return list(self._items)
         depths = self._depths()
         # Components with the same depth and the same ends become one region.
@@ -197,17 +200,23 @@ class Finder:
             if region := self._region(sorted(members, key=self._position.__getitem__)):
                 has_mlp = any(self._is_matrix_product(*pair) for pair in region.steps.items())
                 self._add_feeders(region)
-                if not self._takes_mlps or (has_mlp and self._is_self_contained(region)):
+                if self._pays(region, has_mlp):
                     placed.append((depth, region))
         placed += [(depths[item], item) for item in self._items]
         return [each for _, each in sorted(placed, key=lambda pair: -pair[0])]
 
-    def _is_self_contained(self, region: Region) -> bool:
-        """Whether all that the region reads and leaves for each edge is less than its widest gather."""
+    def _pays(self, region: Region, has_mlp: bool) -> bool:
+        """An MLP, and a region without gathers, must read and leave little for each edge."""
+        if has_mlp != self._takes_mlps:
+            return False
+        if region.gathers and not has_mlp:
+            return True
         inputs, _ = self.collect(region, [*region.summed.values(), *region.stored])
         given = [value for value, axes in inputs if None not in axes and value.step not in region.gathers]
         stored = sum(value.aval.size for value in (*given, *(value for value, _ in region.stored)))
-        return stored < max(map(_elements_moved, region.gathers))
+        if region.gathers:
+            return stored < max(map(_elements_moved, region.gathers))
+        return bool(given) and 2 * stored <= sum(map(_elements_moved, region.sums))
 
     def _components(self, depths: dict[Item, int]) -> Iterator[list[Step]]:
         unseen = dict.fromkeys(filter(self._is_member, self._layouts))
@@ -245,7 +254,7 @@ class Finder:
             if value in self._outputs or not inside.issuperset(self._users[value])
         ]
         saved = sum(map(_elements_moved, (*gathers, *sums)))
-        if not gathers or 2 * sum(value.aval.size for value, _ in stored) >= saved:
+        if source[0] is None or 2 * sum(value.aval.size for value, _ in stored) >= saved:
             return None
         summed = {step: self._uses(step)[0] for step in sums}
         return Region(edge_shape, source, destination, steps, gathers, sums, summed, stored)
@@ -253,7 +262,7 @@ class Finder:
     def _add_feeders(self, region: Region) -> None:
         """Adds the wide steps that nothing else reads, and whatever lies between those and the region."""
         feeders = self._exclusive_feeders(region)
-        num_edges, kept = math.prod(region.edge_shape), set(region.steps)
+        num_edges, kept = math.prod(region.edge_shape), {*region.steps, *region.sums}
         for step in feeders:
             is_read = any(user in kept for value in step.outputs for user in self._users[value])
             has_table = step.name == "dot_general" and any(map(self._is_constant, step.inputs))
@@ -279,7 +288,8 @@ class Finder:
                         heapq.heappush(pending, -self._position[value.step])
                     wanted.setdefault(value.step, set()).add(axes)
 
-        for member in region.steps:
+        members = {*region.steps, *region.sums}
+        for member in members:
             want(self._uses(member))
         while pending:
             step = self._items[-heapq.heappop(pending)]
@@ -290,7 +300,7 @@ class Finder:
                 not others
                 and None not in axes
                 and self._outputs.isdisjoint(step.outputs)
-                and all(user in feeders or user in region.steps for user in users)
+                and all(user in feeders or user in members for user in users)
                 and (found := self.follower(step, axes))
                 and is_float(step.outputs[0].aval.dtype)
                 and (not self._is_matrix_product(step, axes) or _widens(step))
@@ -346,6 +356,10 @@ def _choose_ends(
 def _elements_moved(step: Step) -> int:
     """What a gather writes, or a sum reads."""
     return (step.outputs[0] if step.name == "gather" else step.inputs[-1]).aval.size
+
+
+def _is_wide(rows: Rows) -> bool:
+    return rows.width >= WIDE and rows.num_edges >= rows.access.num_rows
 
 
 def _widens(step: Step) -> bool:

@@ -202,7 +202,7 @@ def test_a_linen_variable_that_is_set_inside_is_refused():
 
 def test_jet_runs_the_original():
     def program(x):
-        return (jnp.sin(x[SENDERS]) * x[RECEIVERS]).sum(1)
+        return (jnp.exp(x[SENDERS]) * x[RECEIVERS]).sum(1)
 
     assert kernels(program, X)
     args = (jnp.asarray(X),), ((jnp.asarray(X),) * 2,)

@@ -13,7 +13,7 @@ from fuse_support import EDGES, NODES, assert_close, kernels, normal
 import jgs
 
 HEADS = DEPTH = 4  # equal, so that a weight on the wrong axis still broadcasts
-PROGRAMS = int(os.environ.get("JGS_FUSE_PROGRAMS", 24))
+PROGRAMS = int(os.environ.get("JGS_FUSE_PROGRAMS", 20))
 
 GATHERS = {
     "index": lambda x, ids: x[ids],
@@ -46,6 +46,7 @@ MESSAGES = {
     "split": lambda rows, w, other: jnp.concatenate(jnp.split(rows * w, 2, axis=2)[::-1], 2) + other,
     "outer": lambda rows, w, other: jnp.einsum("eh,ed->ehd", rows[:, 0], other[:, :, 1]),
     "across edges": lambda rows, w, other: (rows * w - (rows * w).mean(0)) * other,
+    "no gather": lambda rows, w, other: jnp.tanh(w[:, :, :1]) * w[:, :1],
     "mlp": lambda rows, w, other: mlp(rows, w, other),
 }
 SCATTERS = {

@@ -125,6 +125,16 @@ def test_attention_is_a_message_for_the_scores_and_a_weighted_sum():
     check(program, X)
 
 
+def test_a_sum_of_outer_products_needs_no_gather():
+    def program(radial, direction, _, receivers):
+        return jax.ops.segment_sum(radial[:, None] * direction[:, :, None], receivers, NODES)
+
+    args = EDGE, normal(6, EDGES, 3)
+    [site] = jgs.fusion_report(program, *args, SENDERS, RECEIVERS).fused
+    assert (site.kernel, site.stored) == ("propagate", (EDGE.shape,))
+    check(program, *args)
+
+
 def test_a_batch_axis_may_come_first():
     def program(x, senders, receivers):
         return jnp.zeros_like(x).at[:, receivers].add(jnp.tanh(x[:, senders] - x[:, receivers]))
@@ -143,6 +153,15 @@ def test_a_dense_neighbour_list(backend):
     slots = normal(10, 5, WIDTH)
     assert kernels(program, X, slots, NEIGHBORS) == ["propagate"]
     check(program, X, slots, ids=[NEIGHBORS], backend=backend)
+
+
+def test_attention_over_a_dense_neighbour_list():
+    def program(x, neighbors):
+        messages = jnp.tanh(x[neighbors] - x[:, None])
+        weights = jax.nn.softmax(messages[..., :3], axis=1)
+        return (weights[..., None] * messages[:, :, None]).sum(1)
+
+    check(program, X, ids=[NEIGHBORS])
 
 
 def test_a_custom_rule_inside_a_message_is_kept():
