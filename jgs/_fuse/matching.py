@@ -115,7 +115,10 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         match = functools.partial(match, **options)
         return _needed([attempt(item, match) if item in steps else item for item in items], program.outputs)
 
-    weighted = functools.partial(tuned.weighted_reduction, learned=_learned(program), chosen=chosen)
+    compared = {value for step in program.steps if step.name == "eq" for value in step.inputs}
+    weighted = functools.partial(
+        tuned.weighted_reduction, learned=_learned(program), compared=compared, chosen=chosen
+    )
     items = [_as_dot_product(step, settings) for step in program.steps]
     items = replace(items, REDUCTIONS, weighted, takes_wide=False)
     if chosen != "xla":

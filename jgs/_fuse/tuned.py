@@ -107,12 +107,13 @@ def _table(rows: Rows, like: Value, *, by_orderings: bool = False) -> _Table:
 
 
 def weighted_reduction(
-    scatter: Rows, learned: Container[Value], chosen: str, *, takes_wide: bool
+    scatter: Rows, learned: Container[Value], compared: Container[Value], chosen: str, *, takes_wide: bool
 ) -> Replacement | None:
     """For a scatter of `x[s]` and its factors.
 
-    `learned` has the values that can have a gradient, and `chosen` is the back end. Without `takes_wide`, a
-    weight with an entry for each feature is left for a region, which need not compute or expand it in memory.
+    `learned` has the values that can have a gradient, `compared` those that are tested for equality, and
+    `chosen` is the back end. Without `takes_wide`, a weight with an entry for each feature is left for a
+    region, which need not compute or expand it in memory.
     """
     target, steps, axes = Target.of(scatter), [scatter.step], scatter.access.edge_axes
     is_sum = target.reduce == "sum"
@@ -124,8 +125,9 @@ def weighted_reduction(
     check_width(scatter, _LEAST_WIDTH)
     (rows, weights, factors), dtype = found, messages.aval.dtype
     is_chain = _is_chain(factors)
-    # JAX's derivative of a max finds the winners by equality, and the kernels do not round a half product.
-    if not is_sum and factors and (is_chain or is_half(dtype)):
+    # JAX's derivative of a max finds the winners by equality, so their product must be computed only once.
+    # The kernels do not round a half product.
+    if not is_sum and factors and (is_chain or is_half(dtype) or scatter.step.inputs[2] in compared):
         return None
     if is_chain and (is_half(dtype) or not is_float(dtype)):
         return None

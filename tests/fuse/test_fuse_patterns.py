@@ -81,11 +81,19 @@ def test_tied_maxima_share_the_gradient():
     assert gradient.tolist() == [[0.5, 0], [0.5, 0], [0, 1]]
 
 
-def test_a_max_that_is_already_differentiated_keeps_its_winners():
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda rows: rows * WEIGHT[:, None] / WEIGHT[::-1, None],
+        lambda rows: rows * (WEIGHT**2 - 0.3)[:, None],
+    ],
+)
+def test_a_max_that_is_already_differentiated_keeps_its_winners(factor):
     def total(x):
-        messages = x[SENDERS] * WEIGHT[:, None] / WEIGHT[::-1, None]
-        return jax.ops.segment_max(messages, RECEIVERS, NODES - 2).sum()
+        return jax.ops.segment_max(factor(x[SENDERS]), RECEIVERS, NODES - 2).sum()
 
+    sites = jgs.fusion_report(jax.grad(total), X).fused
+    assert [site.kernel for site in sites if site.operation == "scatter-max"] == ["segment_reduce"]
     assert_close(jax.jit(jgs.fuse(jax.grad(total)))(X), jax.jit(jax.grad(total))(X))
 
 
