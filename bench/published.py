@@ -165,9 +165,9 @@ def nequip(size: int, width: int, layers: int = 5) -> Model:
 
     positions, edge_index, box, cutoff = _atoms(size, 40)
     config = default_config()
-    config.graph_net_steps, config.n_elements, config.n_neighbors, config.r_max = layers, 4, 40.0, cutoff
+    config.graph_net_steps, config.n_elements, config.r_max = layers, 4, cutoff
     config.hidden_irreps = f"{width}x0e + {width // 2}x1e + 4x2e"
-    config.shift, config.scale = 0.0, 1.0
+    config.shift, config.scale = 0.0, 1e3  # An untrained model's gradient would else be too small to check.
     atoms = np.eye(4, dtype=np.float32)[np.random.default_rng(0).integers(0, 4, size)]
     _, init, apply = energy.nequip_neighbor_list(space.periodic(box)[0], box, config, atoms)
 

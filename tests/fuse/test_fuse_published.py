@@ -36,8 +36,12 @@ def test_a_training_step(name):
     fused = model._replace(apply=jgs.fuse(model.apply))
     assert KERNELS[name] in kernels(model.apply, model.parameters, *model.data)
     expected, found = (jax.jit(each.training_step)(*model.arguments)[:2] for each in (model, fused))
-    assert np.isfinite(expected[1]).all() and expected[1].any()
-    assert_close(found, expected, 2e-4, least=0)
+    assert np.isfinite(expected[1]).all() and expected[1].std() > 1e-5
+    assert_close(found[0], expected[0], 2e-4, least=0)
+    # Each parameter is compared by itself, so that a large gradient cannot hide a wrong one.
+    starts = np.cumsum([leaf.size for leaf in jax.tree.leaves(model.parameters)])[:-1]
+    gradients = (np.split(np.asarray(each[1]), starts) for each in (found, expected))
+    assert_close(*gradients, 1e-3, least=1e-3 * float(abs(expected[1]).max()))
 
 
 @programs.needs_pallas
