@@ -48,13 +48,17 @@ def is_out_of_memory(message: str) -> bool:
     return any(sign in message.lower() for sign in signs)
 
 
-def compile_program(program: Program, constant: Any = None, *, cold: bool = False) -> Executable:
-    """Closes over a `constant` in place of the first argument. If `cold`, JAX's caches are emptied first."""
+def compile_program(
+    program: Program, edges: Any = None, *, closes_over: bool = False, cold: bool = False
+) -> Executable:
+    """`edges` replace the first argument, or are closed over. If `cold`, JAX's caches are emptied first."""
     try:
         function, shapes = program.recipe(*program.arguments)
-        if constant is not None:
-            function, shapes = functools.partial(function, constant), shapes[1:]
-        if cold:
+        if closes_over:
+            function, shapes = functools.partial(function, edges), shapes[1:]
+        elif edges is not None:
+            shapes = edges, *shapes[1:]
+        if cold or closes_over:
             jax.clear_caches()
         options: Any = None if program.is_timed else {"xla_gpu_autotune_level": 0}
         start = time.perf_counter()

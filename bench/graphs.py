@@ -12,6 +12,8 @@ from jgs import datasets
 # Where an array's rows live. A shared operand has one row, which every edge reads.
 Place = Literal["source", "destination", "edge", "shared"]
 
+# A graph of the size of products-like, with four edges in five inside communities of 500 nodes.
+CLUSTERED = "clustered"
 # Rows read back from each result. It is fixed so that one compiled gather serves every case of a shape.
 WATCHED_ROWS = 256
 # Destinations of the largest source among them, so that its long sum in the gradient has terms all along.
@@ -59,6 +61,8 @@ class HostGraph:
 def load(name: str) -> HostGraph:
     if point := sweeps.GRAPHS.get(name):
         dataset = datasets.power_law(sweeps.EDGES // point.degree, sweeps.EDGES, point.hub)
+    elif name == CLUSTERED:
+        dataset = datasets.communities(2_449_029, num_classes=4_898, num_features=1, mean_degree=25)
     elif name in unseen.GRAPHS and not os.path.isfile(name):
         dataset = unseen.generate(name)
     else:

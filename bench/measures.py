@@ -52,6 +52,13 @@ def gain_over_float32(document: Document, record: Record) -> float | None:
     return None
 
 
+def optimized_over_peers(document: Document, record: Record) -> float | None:
+    """The gain of `optimize`, times the lead that the same sum has without it."""
+    plain = results.find(document, dataclasses.replace(results.case_of(record), op="reduce"))
+    gain, lead = results.ratio(record, ("jgs-prepared",)), plain and results.ratio(plain, None)
+    return gain * lead if gain and lead else None
+
+
 def share_of_bandwidth(field: str) -> Measure:
     def measure(document: Document, record: Record) -> float | None:
         ours, bandwidth = results.named(record), document["runs"][record["run"]]["copy_bandwidth"]

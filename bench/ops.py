@@ -59,6 +59,7 @@ _WEIGHTED = Op(
 
 OPS = {
     "reduce": Op(_aggregation, reference.reduce, REDUCTIONS),
+    "optimized": Op(_aggregation, reference.reduce, REDUCTIONS),
     "raw": Op(_aggregation, reference.reduce, REDUCTIONS),
     "gather_scatter": Op(_aggregation, reference.reduce, REDUCTIONS),
     "sorted": Op(_aggregation, reference.reduce, REDUCTIONS),

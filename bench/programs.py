@@ -19,6 +19,9 @@ from bench.graphs import WATCHED_ROWS, Size
 Shape = tuple[int, ...]
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and the shapes of its arguments
 
+# A program on these forms depends on the values of the edges, so it cannot be compiled ahead.
+BOUND_TO_EDGES = ("constant", "optimized")
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -93,7 +96,7 @@ def read(shape: Shape, dtype: str) -> Program:
 
 
 def arrange(form: Form, size: Size) -> Program:
-    return Program(_arrange, ("graph" if form == "graph" else "shuffled", size))
+    return Program(_arrange, ("graph" if form in ("graph", "optimized") else "shuffled", size))
 
 
 def contend(entry: Entry, size: Size) -> Program:
@@ -112,6 +115,6 @@ def needed_by(entry: Entry, size: Size) -> list[Program]:
         found += [read(result.shape(size), case.dtype) for result in ops.results(case)]
         if contender.form not in ("sorted", "matrix", "pairs"):
             found.append(arrange(contender.form, size))
-        if contender.form != "constant":
+        if contender.form not in BOUND_TO_EDGES:
             found.append(contend(entry, size))
     return found

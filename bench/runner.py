@@ -158,7 +158,7 @@ class Runner:
         needed = contender.copies * ops.message_bytes(case, size)
         if not contender.eager:
             needed = max(needed, ops.traffic(case, size)["floor_bytes"] or 0)
-            if compiled and contender.form != "constant" and needed <= self._memory.room():
+            if compiled and contender.form not in programs.BOUND_TO_EDGES and needed <= self._memory.room():
                 needed = self._compiler[programs.contend(entry, size)].peak_bytes or needed
         if needed > (room := self._memory.room(on_torch)):
             return "does not fit", f"needs about {_gigabytes(needed)}, with room for {_gigabytes(room)}"

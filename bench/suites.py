@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bench import arrays, contenders, measures, messages, results, sweeps, training, unseen
+from bench import arrays, contenders, graphs, measures, messages, results, sweeps, training, unseen
 from bench.cases import CORE_WIDTHS, REAL, SMALL, Case, Request, expand_datasets
 from bench.measures import Measure
 from bench.ops import REDUCTIONS, make_case
@@ -13,7 +13,7 @@ from bench.results import Document
 
 SUITES = (
     *("sum", "ops", "attention", "routes", "messages", "matmul", "models", "fuse", "sweep", "unseen"),
-    *("bandwidth", "memory", "compile", "scatter", "atomics", "arrays", "training"),
+    *("bandwidth", "memory", "compile", "scatter", "atomics", "arrays", "training", "raw", "optimize"),
 )
 
 _SWEEP_WIDTHS = (1, 3, 16, 64, 100, 256, 602)
@@ -114,7 +114,22 @@ def _everywhere(core: tuple[str, ...], plain: tuple[str, ...]) -> Iterator[Compa
     generated = [name for name in core if name not in REAL]
     yield _speed("ops", _cases("segment_softmax", generated, backward=True), "plain JAX", ("jax-sorted",))
     yield _speed("ops", _cases("segment_sum", core), "plain JAX", plain)
-    yield _speed("ops", _cases("raw", core), "plain JAX", ("jax",))
+    yield _speed("raw", _cases("raw", core), "plain JAX", ("jax",))
+    yield _speed("raw", _cases("raw", REAL, backward=True), "plain JAX", ("jax",))
+    yield _speed(
+        "raw", tuple(Case("raw_layers", name, 64, backward=True) for name in REAL), "plain JAX", ("jax",)
+    )
+    narrow = tuple(Case("unsorted_sum", name, width) for name in REAL for width in (1, 2, 3, 4))
+    yield _speed("raw", narrow, "jax.ops", ("jax",), ", F = 1 to 4")
+    optimized = _cases("optimized", (*REAL, graphs.CLUSTERED))
+    yield Comparison(
+        "optimize", "optimized / without optimize", optimized, (), measures.speedup(("jgs-prepared",))
+    )
+    title = "optimized / fastest peer"
+    yield Comparison("optimize", title, _cases("optimized", REAL), (), measures.optimized_over_peers)
+    yield Comparison(
+        "optimize", "seconds to optimize", optimized, (), measures.own("optimize_s"), is_cost=True
+    )
     for op in _ATTENTION:
         yield _speed("attention", _cases(op, core, backward=True), "plain JAX", plain)
     saving = measures.against_plain("peak_bytes", lambda ours, theirs: theirs / ours)

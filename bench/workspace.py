@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+import jgs
 from bench import checking, contenders, ops, programs, timing
 from bench.cases import Case
 from bench.compiling import Compiler, compile_program
@@ -33,6 +34,10 @@ class Workspace:
             if form == "matrix":
                 ones = jax.device_put(np.ones(self._size.edges, np.float32))
                 self._edges[form] = Matrix(ones, sources, row_start)
+            elif form == "optimized":
+                graph, start = jax.block_until_ready(self.edges("graph")), time.perf_counter()
+                self._edges[form] = jax.block_until_ready(jgs.optimize(graph))
+                self._optimize_s = time.perf_counter() - start
             elif form == "pairs":
                 self._edges[form] = jax.device_put(np.stack([self._graph.sources, self._graph.destinations]))
             else:
@@ -86,8 +91,11 @@ class Workspace:
         """The call, a maker of its argument for the check or for timing, and facts of the compilation."""
         case, form = entry.case, contenders.find(entry).form
         program, edges = programs.contend(entry, self._size), self.edges(form)
+        is_bound = form in programs.BOUND_TO_EDGES
         executable = (
-            compile_program(program, edges, cold=True) if form == "constant" else self._compiler[program]
+            compile_program(program, edges, closes_over=form == "constant")
+            if is_bound
+            else self._compiler[program]
         )
         arguments = (operands,) if form == "constant" else (edges, operands)
 
@@ -97,6 +105,7 @@ class Workspace:
             return self._cotangent(case, for_check)
 
         facts = {name: getattr(executable, name) for name in ("compile_s", "temp_bytes", "peak_bytes")}
+        facts |= {"optimize_s": self._optimize_s} if form == "optimized" else {}
         return lambda last: jax.block_until_ready(executable.call(*arguments, last)), extra, facts
 
     def _bind_eager(self, entry: Entry, operands: tuple[Array, ...]) -> tuple[Any, Any, dict[str, Any]]:

@@ -130,19 +130,23 @@ inline Array OptionalArray(const Buffer& buffer, Type type, int64_t size, const 
 
 inline void RequireCount(int64_t count, const char* name) { Require(0 <= count && count <= INT32_MAX, name); }
 
-// Takes the operands start, stop, source and edge.
+// Takes a layout, and then the operands start, stop, source, edge and place. Each of those may be part of a longer
+// array. The layout has the number of rows, and then where each part begins.
 inline Rows ReadRows(Buffers& buffers, int64_t num_sources, int64_t num_edges) {
-  const Buffer start = buffers.Operand();
-  RequireCount(Size(start), "the number of rows");
+  const int32_t* layout = Data<int32_t>(buffers.Operand(), Type::kS32, 6, "the layout of the rows");
+  const int64_t num_rows = *layout++;
+  RequireCount(num_rows, "the number of rows");
   RequireCount(num_sources, "the number of sources");
   RequireCount(num_edges, "the number of edges");
-  return {Data<int32_t>(start, Type::kS32, Size(start), "start"),
-          Data<int32_t>(buffers.Operand(), Type::kS32, Size(start), "stop"),
-          OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "source"),
-          OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "edge"),
-          Size(start),
-          num_sources,
-          num_edges};
+  const auto part = [&](int64_t size, bool is_optional, const char* name) -> const int32_t* {
+    const Buffer whole = buffers.Operand();
+    const int64_t offset = *layout++;
+    if (is_optional && Size(whole) == 0) return nullptr;
+    Require(0 <= offset && offset + size <= Size(whole), name);
+    return Data<int32_t>(whole, Type::kS32, Size(whole), name) + offset;
+  };
+  return {part(num_rows, false, "start"), part(num_rows, false, "stop"), part(num_edges, true, "source"),
+          part(num_edges, true, "edge"),  part(num_rows, true, "place"), num_rows, num_sources, num_edges};
 }
 
 }  // namespace jgs

@@ -83,6 +83,7 @@ ffi::Future HandleAggregate(ffi::ThreadPool pool, ffi::RemainingArgs operands, f
   Require(!problem.winners.best.data || problem.reduce == Reduce::kSum, "winners");
   Require(!problem.ties || (is_float && is_extreme), "ties");
   Require(!problem.panels || IsFloat(problem.out_type), "kernel");
+  Require(!problem.rows.place || !(problem.panels || problem.winners.best.data || problem.ties), "place");
   Require(is_float || problem.reduce != Reduce::kMean, "reduce");
 
   int64_t bytes = row_size * ElementBytes(out);

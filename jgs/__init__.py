@@ -6,7 +6,7 @@ from typing import Any as _Any
 from jgs._backends import available_backends
 from jgs._export import export_safety_checks
 from jgs._fuse import FusionReport, FusionSite, fuse, fusion_report
-from jgs._graph import Graph, check_edges, prepare
+from jgs._graph import Graph, check_edges, optimize, prepare
 from jgs._ops.arrays import scatter, scatter_add, take_along_axis
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
 from jgs._ops.matmul import gather_segment_matmul
@@ -44,6 +44,7 @@ __all__ = [
     "gather_segment_matmul",
     "gather_segment_reduce",
     "gatv2_attention",
+    "optimize",
     "prepare",
     "propagate",
     "sample_neighbors",

@@ -12,6 +12,7 @@ import json
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax import Array
 
 # Nodes and edges are numbered in int32.
@@ -65,8 +66,40 @@ def static(**options: Any) -> Any:
 @serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Window:
+    """A part of a longer int32 array, which kernels read in place. In a GPU kernel it acts as a `Ref`."""
+
+    buffer: Any
+    offset: int = static()
+    length: int = static()
+
+    dtype: ClassVar[np.dtype] = np.dtype(np.int32)
+
+    def __len__(self) -> int:
+        return self.length
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.length,)
+
+    def load(self, indices: tuple[Array], mask: Array, other: Array) -> Array:
+        return self.buffer.load((indices[0] + self.offset,), mask, other)
+
+
+def as_array(part: Any) -> Any:
+    """A `Window` as a slice of its buffer, and anything else as it is."""
+    if not isinstance(part, Window):
+        return part
+    if isinstance(part.buffer, np.ndarray):
+        return part.buffer[..., part.offset : part.offset + part.length]
+    return jax.lax.slice_in_dim(part.buffer, part.offset, part.offset + part.length, axis=-1)
+
+
+@serializable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The rows of an ordering, cut into *runs* of bounded length for the GPU. All arrays are int32.
+    """The rows of an ordering, cut into *runs* of bounded length for the GPU, as int32 arrays or windows.
 
     Take rows of 2, 0, 9 and 1 edges, and runs of at most 4. Row 2 covers the positions 2 to 10, and is cut
     into three *pieces*. Each piece gets a *slot*, in which a kernel leaves its partial result. There is a
@@ -92,6 +125,40 @@ class Schedule:
     pieces: Array | None  # How many pieces each cut row has, or 0 for an entry that stands for no row.
 
 
+@serializable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    """An ordering once more, with its rows in an order in which neighbouring rows read the same sources."""
+
+    start: Array  # This and the next three are as in `Ordering`, for the rows in their new order.
+    stop: Array
+    source: Array
+    edge: Array
+    place: Array  # Each row's own number.
+
+
+@serializable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SharedSources:
+    """The sources that several rows of a group have in common, which a GPU adds up on its tensor cores.
+
+    A group has `GROUP` rows, and a *column* for each source that they share. Its columns are cut into runs.
+    A run leaves a partial sum for each of its rows in a slot of `schedule`, which covers the other edges.
+    """
+
+    GROUP: ClassVar[int] = 32
+
+    column: Array  # Each column's source.
+    members: Array  # For each column, a bit for each row of the group that has this source.
+    first: Array  # Each run's first column.
+    count: Array  # How many columns it has.
+    slot: Array  # `[runs * GROUP]`: the slot for each row of each run, or -1.
+    source: Array  # The sources of the other edges, by row.
+    schedule: Schedule
+
+
 class Ordering(NamedTuple):
     """The edges grouped by destination in a stable order, as in CSR. All arrays are int32.
 
@@ -108,11 +175,23 @@ class Ordering(NamedTuple):
     source: Array | None
     edge: Array | None  # `[E]`: each position's place in the caller's order. None if that is the same.
     schedule: Schedule | None = None  # Only `prepare` makes one ahead of the call.
+    bounds: Any = None  # `start` and `stop` once more, as windows, if they are part of a packed graph.
+    given: Array | None = (
+        None  # Raw int32 segment ids. Reading these saves the pass that marks their padding.
+    )
+    visit: Visit | None = None  # `optimize` may make this or the next.
+    shared: SharedSources | None = None
+
+    def with_sources(self, source: Array | None) -> Ordering:
+        """Replaces the sources, and drops what was made from the old ones."""
+        return self._replace(source=source, visit=None, shared=None)
 
     def marked(self, broken: Array) -> Ordering:
         """Marks every row as the result of a false `sorted=True`, if `broken` is."""
         return self._replace(
-            start=jax.numpy.where(broken, 0, self.start), stop=jax.numpy.where(broken, -1, self.stop)
+            start=jax.numpy.where(broken, 0, self.start),
+            stop=jax.numpy.where(broken, -1, self.stop),
+            bounds=None,
         )
 
 

@@ -64,11 +64,15 @@ def reduce_rows(
     inputs: Any,
     outputs: Any,
     *,
+    before_merge: Callable[[Sequence[Array]], Sequence[Array]] = tuple,
     shape: tuple[int, int],
     tiling: RowTiling,
     route: Route,
 ) -> Any:
-    """Runs `kernel` over `shape`, `(H, D)`. `inputs` is a pytree of arrays and `outputs` one of shapes."""
+    """Runs `kernel` over `shape`, `(H, D)`. `inputs` is a pytree of arrays and `outputs` one of shapes.
+
+    `before_merge` can fill in carries that no run has written.
+    """
     outputs, carries = walk_rows(
         kernel.name,
         csr,
@@ -86,7 +90,15 @@ def reduce_rows(
     )
     how = kernel.reduction, kernel.finish
     return merge_rows(
-        kernel.name, csr, inputs, outputs, carries, *how, shape=shape, tiling=tiling.merge, route=route
+        kernel.name,
+        csr,
+        inputs,
+        outputs,
+        before_merge(carries),
+        *how,
+        shape=shape,
+        tiling=tiling.merge,
+        route=route,
     )
 
 

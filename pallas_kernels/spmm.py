@@ -4,7 +4,7 @@ The work split is that of `pallas_kernels.rows`. The dense product runs on the f
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels import shared_sources
 from pallas_kernels.csr import Csr
 from pallas_kernels.messages import has_won, product
 from pallas_kernels.reductions import Extremum, State, Sum
 from pallas_kernels.routes.base import Route
 from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
 from pallas_kernels.tile import Index, Tile, full, per_lane
-from pallas_kernels.tiling import RowTiling, divide_up, next_power_of_two
+from pallas_kernels.tiling import RowTiling, divide_up, for_shared, next_power_of_two
 
 # Columns of the dense matrix that are multiplied at a time: at least Triton's smallest dot, and few enough
 # that a block fits in shared memory.
@@ -50,10 +51,21 @@ def spmm(
     spec: Spec,
     dtype: np.dtype,
     *,
+    shared: Any = None,
     tiling: RowTiling,
     route: Route,
 ) -> list[Array]:
-    """The result `[rows, H, D]` of `dtype`, followed by the number of ties if that is asked for."""
+    """The result `[rows, H, D]` of `dtype`, followed by the number of ties if that is asked for.
+
+    With `shared`, for `pallas_kernels.shared_sources`, `csr` has only the edges that are not shared.
+    """
+
+    def add_shared(carries: Sequence[Array]) -> list[Array]:
+        columns, tiles = (
+            dataclasses.replace(shared, source=None, schedule=None),
+            for_shared(shared.GROUP, shape[1]),
+        )
+        return [shared_sources.add_shared(columns, operands.x, *carries, tiling=tiles, route=route)]
 
     def store(tile: Tile, inputs: Operands, outputs: Any, row: Index, state: State) -> None:
         for ref, value in zip(outputs, state, strict=True):
@@ -63,7 +75,16 @@ def spmm(
     types = [dtype, spec.identity.dtype][: 1 + spec.count_ties]
     outputs = [jax.ShapeDtypeStruct((csr.num_rows, *shape), dtype) for dtype in types]
     kernel = _kernel(f"jgs_spmm_{spec.reduce}", spec, shape, store)
-    return reduce_rows(kernel, csr, operands, outputs, shape=shape, tiling=tiling, route=route)
+    return reduce_rows(
+        kernel,
+        csr,
+        operands,
+        outputs,
+        before_merge=add_shared if shared else tuple,
+        shape=shape,
+        tiling=tiling,
+        route=route,
+    )
 
 
 def spmm_matmul(

@@ -149,6 +149,12 @@ def _interpret(kernel, grid, arrays, constants):
             return interpreter.TensorHandle(source.data.astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
         return original(source, wanted)
 
+    def dot(left, right, *rest, original=builder.create_dot):
+        """The interpreter would multiply the bits of bfloat16 as integers."""
+        return original(
+            *(cast(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (left, right)), *rest
+        )
+
     def in_numpy(name):
         """The interpreter has none of the functions of CUDA's library."""
         return lambda x: tl.tensor(builder.unary_op(x.handle, getattr(np, name)), x.type)
@@ -158,6 +164,7 @@ def _interpret(kernel, grid, arrays, constants):
         mock.patch.object(builder, "create_masked_load", checked(builder.create_masked_load, 0)),
         mock.patch.object(builder, "create_masked_store", checked(builder.create_masked_store, 1)),
         mock.patch.object(builder, "cast_impl", cast),
+        mock.patch.object(builder, "create_dot", dot),
         mock.patch.multiple(libdevice, **{name: in_numpy(name) for name in ("expm1", "log1p", "tanh")}),
     ):
         patches = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))

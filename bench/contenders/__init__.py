@@ -3,12 +3,12 @@
 import importlib.util
 
 from bench.cases import Request
-from bench.contenders import atomics, cusparse, libraries, loops, messages, models, ours, plain
+from bench.contenders import atomics, cusparse, libraries, loops, messages, models, ours, plain, raw
 from bench.contenders.base import Contender, Entry
 
 ALL = tuple(
     each
-    for module in (ours, plain, libraries, cusparse, models, messages, atomics, loops)
+    for module in (ours, plain, libraries, cusparse, models, messages, raw, atomics, loops)
     for each in module.CONTENDERS
 )
 PEER_NAMES = sorted({name for peer in ALL if peer.group != "jgs" for name in (peer.name, peer.group)})

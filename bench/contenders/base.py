@@ -11,8 +11,9 @@ from bench.cases import Case
 # How a contender receives the edges. The first four are sorted by destination, at no cost to it.
 #   sorted: `Sorted`    matrix: `Matrix`    graph: a `jgs.Graph`    pairs: a `[2, E]` array
 #   shuffled: a `[2, E]` array in random order    constant: the same, closed over
+#   optimized: a `jgs.Graph` after `jgs.optimize`
 #   own: not at all, since its function returns a `Workload`
-Form = Literal["sorted", "matrix", "graph", "pairs", "shuffled", "constant", "own"]
+Form = Literal["sorted", "matrix", "graph", "pairs", "shuffled", "constant", "optimized", "own"]
 
 
 class Sorted(NamedTuple):

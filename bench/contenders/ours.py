@@ -38,6 +38,8 @@ def _ours(op: str, function: Any, form: Form = "graph", name: str = "jgs") -> Co
 
 CONTENDERS = (
     _ours("reduce", _reduce),
+    _ours("optimized", _reduce, "optimized"),
+    _ours("optimized", _reduce, name="jgs-prepared"),
     _ours("weighted", _reduce),
     _ours("propagate", _weighted_message),
     _ours("propagate", _reduce, name="jgs-weighted"),

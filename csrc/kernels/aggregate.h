@@ -13,11 +13,21 @@
 namespace jgs {
 namespace {
 
+JGS_INLINE int64_t PlaceOf(const Rows& rows, int64_t row) {
+  return rows.place ? Min(ReadIndex(rows.place, row), rows.num_rows - 1) : row;
+}
+
 // Where a task's first row goes. `count` is set for a piece, which is left unfinished.
 template <class T>
 struct Target {
   T *values, *ties;
   int64_t* count;
+  bool follows_places = false;  // If not, the rows lie one after the other.
+
+  // How many rows from the first row's result that of `row` is.
+  JGS_INLINE int64_t Distance(const Rows& rows, int64_t first_row, int64_t row) const {
+    return follows_places ? PlaceOf(rows, Min(row, rows.num_rows - 1)) - PlaceOf(rows, first_row) : row - first_row;
+  }
 };
 
 // A piece's carry holds its count of edges, then its values, then its ties.
@@ -72,10 +82,10 @@ void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typena
   const typename Term::template For<Tile> term(problem, strip);
   const int64_t row_size = problem.heads * problem.width, last_position = problem.rows.num_edges - 1;
   for (int64_t row = task.first_row; row < task.last_row; ++row) {
-    const int64_t offset = (row - task.first_row) * row_size + strip.offset;
+    const int64_t offset = target.Distance(problem.rows, task.first_row, row) * row_size + strip.offset;
     if constexpr (!Tile::kIsNarrow) {
-      PrefetchLines<Tile::kWidth * sizeof *target.values>(
-          Address(target.values, offset + Tile::kRowsAhead * row_size));
+      const int64_t ahead = target.Distance(problem.rows, task.first_row, row + Tile::kRowsAhead);
+      PrefetchLines<Tile::kWidth * sizeof *target.values>(Address(target.values, ahead * row_size + strip.offset));
     }
     const Span span(problem.rows, task, row);
     int64_t count = span.end - span.begin;
@@ -172,7 +182,7 @@ void WalkTerms(const Aggregate& problem, const RowTask& task, const Target<T>& t
         return WalkWidths<T, WinnerTerm, Sum>(problem, task, target);
       }
     } else if (is_plain && problem.heads * problem.width == 1 && problem.reduce == Reduce::kSum &&
-               !task.carry) {
+               !task.carry && !target.follows_places) {
       return SumScalars(problem, task, target.values);
     } else if (!term.factor.data || problem.width > 1 || problem.heads == 1) {
       if (term.values.type == Type::kBF16) return WalkFloatSum<BFloat16>(problem, task, target);
@@ -205,9 +215,10 @@ struct Aggregator {
   }
 
   static Target<T> RowTarget(const Aggregate& problem, int64_t row, void* scratch) {
-    const int64_t offset = row * problem.heads * problem.width;
+    const int64_t offset = PlaceOf(problem.rows, row) * problem.heads * problem.width;
     return {HasEpilogue(problem) ? static_cast<T*>(scratch) : static_cast<T*>(problem.out) + offset,
-            problem.ties ? static_cast<T*>(problem.ties) + offset : nullptr, nullptr};
+            problem.ties ? static_cast<T*>(problem.ties) + offset : nullptr, nullptr,
+            problem.rows.place && !HasEpilogue(problem)};
   }
 
   static void Epilogue(const Aggregate& problem, int64_t row, int64_t rows, const T* tile) {
@@ -220,8 +231,11 @@ struct Aggregator {
     }
     if constexpr (std::is_same_v<T, float>) {
       if (problem.out_type == Type::kF32) return;
-      RoundToHalf(tile, rows * row_size, problem.out_type,
-                  static_cast<uint16_t*>(problem.out) + row * row_size);
+      const int64_t step = problem.rows.place ? 1 : rows;
+      for (int64_t done = 0; done < rows; done += step) {
+        RoundToHalf(tile + done * row_size, step * row_size, problem.out_type,
+                    static_cast<uint16_t*>(problem.out) + PlaceOf(problem.rows, row + done) * row_size);
+      }
     }
   }
 

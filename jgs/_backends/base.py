@@ -238,6 +238,10 @@ class Backend(abc.ABC):
             *jax.tree.map(lambda array: edges.without_padding(array.astype(wide)), per_edge),
         )
 
+    def optimize(self, edges: Edges) -> Edges:
+        """Prepared edges in NumPy, with whatever makes this back end's kernels faster on them."""
+        return edges
+
     # Sorting. The leading axes of `[..., E]` hold a batch of edge lists.
 
     def order(self, rows: Array, sources: Array | None, num_rows: int) -> Ordering:

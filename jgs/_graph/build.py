@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jgs._backends.gpu import schedule
 from jgs._primitives.order import count_rows, order, row_bounds
+from jgs._sharding.explicit import SPLIT_AFTER_SORTING
 from jgs._structure import MAX_COUNT, Edges, Ordering, RawEdges, exceeds, is_symbolic
 
 
@@ -19,10 +20,7 @@ def build(edges: RawEdges | Edges) -> Edges:
     if isinstance(edges, RawEdges):
         return dataclasses.replace(_sort(edges), split_over=edges.split_over)
     if edges.in_degree.shape[0] != edges.num_destinations:
-        raise ValueError(
-            "The Graph is not split between devices as it was when it was sorted, so its orderings are void. "
-            "Split edge_index instead and call jgs.prepare on that, with axis_name inside shard_map."
-        )
+        raise ValueError(SPLIT_AFTER_SORTING)
     return edges
 
 
@@ -53,6 +51,8 @@ def _sort(raw: RawEdges) -> Edges:
         reverse_ordering = reverse_ordering and reverse_ordering.marked(broken)
     else:
         ordering = order(destinations, sources, raw.num_destinations)
+        if sources is None and given_destinations.dtype == np.int32:
+            ordering = ordering._replace(given=given_destinations)
     if raw.prepared and reverse_ordering:
         ordering, reverse_ordering = _scheduled(ordering), _scheduled(reverse_ordering)
     return Edges(
@@ -149,7 +149,8 @@ def with_self_loops(edges: Edges) -> Edges:
 
 def _insert_loops(ordering: Ordering) -> Ordering:
     """Puts each node's loop at the end of its row. An old edge moves up by the loops of earlier rows."""
-    start, stop, row, source, edge, _ = ordering = lax.optimization_barrier(ordering)
+    start, stop, row, source, edge = lax.optimization_barrier(ordering[:5])
+    ordering = Ordering(start, stop, row, source, edge, lax.optimization_barrier(ordering.schedule))
     nodes, positions = lax.iota(jnp.int32, start.shape[0]), lax.iota(jnp.int32, row.shape[0])
     appended = row.shape[0] + nodes
     broken = jnp.any(stop < start)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 from jax import Array
 
 from jgs._graph import build
+from jgs._graph.packing import PackedEdges, RunningCounts, pack
 from jgs._sharding import combine, explicit
 from jgs._structure import Edges, serializable
 
@@ -41,34 +43,64 @@ class Graph:
     Graphs can be stacked, or chosen by `lax.cond`, if `prepare` made them with the same sizes and `sorted`.
     """
 
-    _edges: Edges
-    # `build.running_count` of each ordering that may have padding inside its rows, as `sorted=True` and
-    # `with_self_loops` leave it. Counting degrees yields it anyway, and it lets a sampler skip that padding.
-    _running_counts: tuple[Array | None, Array | None] = (None, None)
+    _stored: Edges | PackedEdges
+    _stored_counts: RunningCounts = (None, None)
+
+    def _unpacked(self) -> tuple[Edges, RunningCounts]:
+        if isinstance(self._stored, Edges):
+            return self._stored, self._stored_counts
+        unpacked = vars(self).get("_cache") or self._stored.unpack()
+        if not isinstance(unpacked[0].destinations, jax.core.Tracer):
+            vars(self)["_cache"] = unpacked  # Outside `jit`, each call would copy the slices again.
+        return unpacked
+
+    def _packed(self) -> Graph:
+        """The same graph with few leaves, if it can have that."""
+        packed = pack(*self._unpacked())
+        return self if packed is None else Graph(packed)
+
+    @property
+    def _edges(self) -> Edges:
+        return self._unpacked()[0]
+
+    @property
+    def _running_counts(self) -> RunningCounts:
+        """`build.running_count` of each ordering that may have padding inside its rows.
+
+        `sorted=True` and `with_self_loops` leave such padding. The counts let a sampler skip it.
+        """
+        return self._unpacked()[1]
 
     @property
     def senders(self) -> Array:
         """`[E]` sources in the caller's order, with -1 for padding."""
-        assert self._edges.sources is not None
-        return self._edges.sources
+        return self._stored.sources if isinstance(self._stored, Edges) else self.T.receivers  # type: ignore[return-value]
 
     @property
     def receivers(self) -> Array:
         """`[E]` destinations in the caller's order, with -1 for padding."""
-        return self._edges.destinations
+        stored = self._stored
+        return stored.destinations if isinstance(stored, Edges) else stored.forward.array("end")
 
     @property
     def num_sources(self) -> int:
-        return self._edges.num_sources
+        return self._stored.num_sources
 
     @property
     def num_destinations(self) -> int:
-        return self._edges.num_destinations
+        return self._stored.num_destinations
 
     @property
     def num_edges(self) -> int:
         """E, padding included."""
-        return self._edges.num_edges
+        return self._edge_shape[-1]
+
+    @property
+    def _edge_shape(self) -> tuple[int, ...]:
+        stored = self._stored
+        return getattr(
+            stored.destinations if isinstance(stored, Edges) else stored.forward.source, "shape", ()
+        )
 
     @property
     def in_degree(self) -> Array:
@@ -83,28 +115,27 @@ class Graph:
     @property
     def T(self) -> Graph:
         """The same edges, reversed. Costs nothing."""
-        return Graph(self._edges.T, self._running_counts[::-1])
+        return Graph(self._stored.T, self._stored_counts[::-1])
 
     def with_self_loops(self) -> Graph:
         """Turns existing loops into padding and appends the N edges `(i, i)`, with no new sort."""
         if self.num_sources != self.num_destinations:
             raise ValueError(f"Self-loops need as many sources as destinations, but this is {self}.")
-        return _with_self_loops(self._single("The Graph"))
+        return _with_self_loops(self._single("The Graph"), packs=isinstance(self._stored, PackedEdges))
 
     def _single(self, name: str) -> Edges:
         """The edges, unless this is a batch of graphs outside `vmap`."""
-        if self.receivers.ndim != 1:
+        if len(self._edge_shape) != 1:
             raise ValueError(f"{name} is a batch of graphs, {self}. Map over it with jax.vmap.")
         return self._edges
 
     def __repr__(self) -> str:
-        shape = getattr(self._edges.destinations, "shape", ())
-        edges = " x ".join(map(str, shape)) or "?"
+        edges = " x ".join(map(str, self._edge_shape)) or "?"
         return f"Graph({self.num_sources} sources, {self.num_destinations} destinations, {edges} edges)"
 
 
-@jax.jit
-def _with_self_loops(edges: Edges) -> Graph:
+@functools.partial(jax.jit, static_argnames="packs")
+def _with_self_loops(edges: Edges, *, packs: bool) -> Graph:
     """Each device appends N edges to its own. They are the loops on the first, and padding on the others."""
 
     def append(own: Edges) -> Edges:
@@ -114,4 +145,7 @@ def _with_self_loops(edges: Edges) -> Graph:
     looped = explicit.on_each_device(append, edges)
     if looped.split_over or looped.ordering is None or looped.reverse_ordering is None:
         return Graph(looped)
-    return Graph(looped, (build.running_count(looped.ordering), build.running_count(looped.reverse_ordering)))
+    graph = Graph(
+        looped, (build.running_count(looped.ordering), build.running_count(looped.reverse_ordering))
+    )
+    return graph._packed() if packs else graph

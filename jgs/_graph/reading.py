@@ -1,6 +1,7 @@
 """Checks what users pass as edges or as segment ids, and makes a `Graph` of it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -20,17 +21,19 @@ from jgs._graph.indices import (
     narrow,
     warn_if_one_based,
 )
+from jgs._graph.packing import PackedEdges
 from jgs._sharding import explicit, mesh
 from jgs._structure import Edges, RawEdges, is_symbolic
 
 
-@jax.jit
-def _build(raw: RawEdges) -> Graph:
+@functools.partial(jax.jit, static_argnames="packs")
+def _build(raw: RawEdges, *, packs: bool = False) -> Graph:
     """Edges that are split between devices are sorted where they lie."""
     edges = explicit.on_each_device(build, raw)
+    graph = Graph(edges)
     if edges.promised and edges.ordering is not None and not edges.split_over:
-        return Graph(edges, (running_count(edges.ordering), None))
-    return Graph(edges)
+        graph = Graph(edges, (running_count(edges.ordering), None))
+    return graph._packed() if packs else graph
 
 
 def prepare(
@@ -66,11 +69,13 @@ def prepare(
     edges = read_edges(edge_index, *as_node_counts(num_nodes), sorted=sorted)
     graph = edge_index
     if isinstance(edges, RawEdges):
-        graph = _build(dataclasses.replace(edges, prepared=True))
-        _warn_of_device_ids(edges, is_eager=is_concrete(graph.receivers))
+        graph = _build(dataclasses.replace(edges, prepared=True), packs=axis_name is None)
+        _warn_of_device_ids(edges, is_eager=is_concrete(jax.tree.leaves(graph)[0]))
+    if isinstance(graph._stored, PackedEdges) and axis_name is None:
+        return graph
     split_over = tuple(dict.fromkeys(mesh.mapped_axes(axis_name) + graph._edges.split_over))
     edges = dataclasses.replace(graph._edges, prepared=True, split_over=split_over)
-    return Graph(edges) if split_over else Graph(edges, graph._running_counts)
+    return Graph(edges) if split_over else Graph(edges, graph._running_counts)._packed()
 
 
 def _warn_of_device_ids(raw: RawEdges, *, is_eager: bool) -> None:

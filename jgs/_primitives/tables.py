@@ -58,7 +58,7 @@ def with_own_sources(edges: Edges) -> Edges:
         if ordering.source is not None:
             exists &= (ordering.source >= 0) & (ordering.source < edges.num_sources)
         places = own if ordering.edge is None else ordering.edge
-        ordering = ordering._replace(source=jnp.where(exists, places, -1))
+        ordering = ordering.with_sources(jnp.where(exists, places, -1))
         reverse_ordering = Ordering(own, own + 1, own, edges.destinations, None)
     return dataclasses.replace(
         edges,

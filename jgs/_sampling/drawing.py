@@ -55,7 +55,7 @@ class IncomingEdges:
 
     def _ranks_of(self, ids: Array) -> Array:
         """The distinct ranks of these edges among all real ones, ascending and padded with `MAX_COUNT`."""
-        start, stop, _, _, edge, _ = self._ordering
+        start, stop, _, _, edge, *_ = self._ordering
         row = jnp.where(ids >= 0, take(self._edges.destinations, ids), -1)
         positions = ids
         if edge is not None:  # The ordering is stable, so the ids ascend within a row.

@@ -113,9 +113,7 @@ def keep_loops_once(edges: Edges) -> Edges:
         if ordering is None:
             return None
         assert ordering.edge is not None and ordering.source is not None
-        return ordering._replace(
-            source=jnp.where(is_copy & (ordering.edge >= first_loop), -1, ordering.source)
-        )
+        return ordering.with_sources(jnp.where(is_copy & (ordering.edge >= first_loop), -1, ordering.source))
 
     def recount(degree: Array) -> Array:
         return jnp.where(is_copy & (degree > 0), degree - 1, degree)

@@ -20,6 +20,11 @@ from jgs._structure import Edges, RawEdges
 
 AnyEdges = RawEdges | Edges
 
+SPLIT_AFTER_SORTING = (
+    "The Graph was split between devices after it was sorted, so it is not split as it was then. "
+    "Split edge_index instead and call jgs.prepare on that, with axis_name inside shard_map."
+)
+
 
 def is_split(edges: AnyEdges, arrays: Sequence[Any]) -> bool:
     return bool(edge_axes(edges)) or mesh.is_split(arrays)
@@ -112,10 +117,7 @@ def edge_axes(edges: AnyEdges) -> Axes:
         ends = jax.tree.leaves(edges)
         return _unify([(end, (None, EDGES)[-end.ndim :]) for end in ends], {}).get(EDGES, ())
     if not edges.split_over and mesh.is_split(edges):
-        raise ValueError(
-            "The Graph was split between devices after it was sorted. Split edge_index instead, and call "
-            "jgs.prepare on that."
-        )
+        raise ValueError(SPLIT_AFTER_SORTING)
     return tuple(axis for axis in edges.split_over if not mesh.is_mapped(axis))
 
 

@@ -57,7 +57,7 @@ def _to_dense(x: Array, segments: Edges | RawEdges, max_nodes: int) -> tuple[Arr
         return jnp.zeros((*shape, *x.shape[1:]), x.dtype), jnp.zeros(shape, bool)
     ordering = build(segments).ordering
     assert ordering is not None
-    start, stop, _, _, nodes, _ = ordering
+    start, stop, _, _, nodes, *_ = ordering
     places = start[:, None] + jnp.arange(max_nodes, dtype=jnp.int32)[None]
     mask = places < stop[:, None]
     # No node is taken twice, so the gradient's scatter has nothing to add up and is deterministic.

@@ -109,7 +109,7 @@ def test_every_comparison_asks_for_the_contenders_that_it_reads(document, platfo
     document["machine"]["platform"] = platform
     record = document["cases"][0]
     result = record["results"][0] | dict.fromkeys(
-        ["distinct_results", "temp_bytes", "peak_bytes", "dropped_per_million"], 1
+        ["distinct_results", "temp_bytes", "peak_bytes", "dropped_per_million", "optimize_s"], 1
     )
     for comparison in suites.comparisons(platform):
         case = comparison.cases[0]
@@ -121,6 +121,8 @@ def test_every_comparison_asks_for_the_contenders_that_it_reads(document, platfo
             record | {"case": vars(each), "results": found}
             for each in (case, dataclasses.replace(case, dtype="float32"))
         ]
+        if case.op == "optimized":  # Its peers are those of the plain sum.
+            document["cases"].append(record | {"case": vars(dataclasses.replace(case, op="reduce"))})
         values, lacking = suites.evaluate(document, comparison)
         assert case in values and not lacking, comparison.title
 

@@ -210,3 +210,11 @@ def test_graphs_prepared_alike_can_be_chosen_stacked_and_scanned():
     assert_array_equal(
         jax.lax.map(lambda graph: jgs.gather_segment_reduce(x, graph), stacked), [[3, 4, 0], [2, 0, 4]]
     )
+
+
+def test_a_graph_has_few_leaves():
+    edges = np.sort(np.random.default_rng(0).integers(50, size=(2, 900)))
+    graphs = [jgs.prepare(edges, 50), jax.jit(lambda edges: jgs.prepare(edges, 50, sorted=True))(edges)]
+    graphs += [graphs[0].T, graphs[1].with_self_loops()]
+    graphs.append(jgs.loader.collate([{"edge_index": edges, "num_nodes": 50}]).graph)
+    assert max(len(jax.tree.leaves(graph)) for graph in graphs) <= 8

@@ -67,8 +67,8 @@ def test_every_function_with_a_backend_is_covered():
     members = {name: getattr(module, name) for module in modules for name in module.__all__}
     functions = {name for name, member in members.items() if inspect.isfunction(member)}
     with_backend = {name for name in functions if "backend" in inspect.signature(members[name]).parameters}
-    # These two only make calls of the others.
-    assert with_backend - {"fuse", "fusion_report"} == set(FUNCTIONS)
+    # The first two only make calls of the others, and the last takes no table.
+    assert with_backend - {"fuse", "fusion_report", "optimize"} == set(FUNCTIONS)
 
 
 def draw_call(name, seed, backend):

@@ -9,7 +9,7 @@ from operations import assert_close
 
 import jgs
 from jgs import _backends
-from jgs._structure import Schedule
+from jgs._structure import Schedule, as_array
 from pallas_kernels import tiling
 
 HUB_PIECES = Schedule.HUB_PIECES
@@ -29,12 +29,16 @@ FORMS = {
 }
 
 
+def schedule_of(edges):
+    return Schedule(*map(as_array, vars(csr_of(edges).schedule).values()))
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_runs_cover_each_row_once_and_in_order(form):
     @jax.jit
     def split(edge_index):
         edges = FORMS[form](edge_index)._edges
-        return edges.ordering, csr_of(edges).schedule
+        return edges.ordering, schedule_of(edges)
 
     for graph in GRAPHS:
         ordering, runs = jax.device_get(split(graph.index))
@@ -62,7 +66,7 @@ def test_runs_cover_each_row_once_and_in_order(form):
 
 
 def test_prepared_runs_come_longest_first():
-    runs = jax.jit(lambda edges: csr_of(jgs.prepare(edges, 257)._edges).schedule)(GRAPHS[0].index)
+    runs = jax.jit(lambda edges: schedule_of(jgs.prepare(edges, 257)._edges))(GRAPHS[0].index)
     steps = -(-np.asarray(runs.count) // 4)
     assert steps[0] == LIMIT // 4 and (np.diff(steps) <= 0).all()
 

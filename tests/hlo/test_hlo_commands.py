@@ -12,7 +12,7 @@ import jgs.__main__
 from jgs._backends.cpu import library as cpu_library
 from jgs.hlo import __main__ as command
 
-SMALL = ["--nodes", "50", "--edges", "400", "--features", "8", "--platform", "cpu"]
+SMALL = ["--nodes", "50", "--edges", "400", "--features", "16", "--platform", "cpu"]
 
 
 def cells(text, title):

@@ -116,7 +116,7 @@ def test_automatic_sharding_is_right_and_all_gathers_unless_its_axes_are_made_ex
             out, compiled = run(form, put(x, mesh, None, "features"))
             report = jgs.hlo.inspect(form, put(x, mesh, None, "features"))
         flagged = [(np.prod(each.shape), each.kernel) for each in report.all_gathers]
-        assert flagged == [(x.size, "jgs_cpu_aggregate")] * len(kinds)
+        assert flagged == [(x.size, "jgs_cpu_sum_unsorted")] * len(kinds)
         assert ("explicit_axes" in str(report)) == bool(kinds)
         assert_close(out, expected)
         assert {one.kind for one in collectives(compiled)} == kinds

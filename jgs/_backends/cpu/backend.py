@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends.base import Backend
-from jgs._backends.cpu import attention, instructions, library, order, propagate
+from jgs._backends.cpu import attention, instructions, library, order, propagate, unsorted, visit
 from jgs._backends.cpu.calls import call, cast, edge_dot, pad_last, row_operands
 from jgs._backends.cpu.tables import Tables, touched_rows, touched_sources
 from jgs._dtypes import accumulator
@@ -50,6 +50,13 @@ class Cpu(Backend):
         heads, width = _heads_and_width(x, weight)
         shape = (edges.num_destinations, heads, width)
         wide = accumulator(dtype)
+        if (
+            reduce == "sum"
+            and empty_value == 0
+            and winners is None
+            and unsorted.pays(edges, x, weight, dtype)
+        ):
+            return [unsorted.add_up(edges, x, weight).astype(dtype)]
         out, ties = _aggregate(
             edges,
             x,
@@ -127,6 +134,7 @@ class Cpu(Backend):
         return attention.softmax(edges, weights, tangent)
 
     propagate = staticmethod(propagate.propagate)
+    optimize = staticmethod(visit.optimize)
     attend = staticmethod(attention.attend)
     attend_backward = staticmethod(attention.attend_backward)
     row_bounds = staticmethod(order.row_bounds)
@@ -156,7 +164,9 @@ def _aggregate(
         "aggregate",
         results,
         [
-            *row_operands(edges.ordering, reads_edges),
+            *row_operands(
+                edges.ordering, reads_edges, visits=winners is None and panels is None and not results[1]
+            ),
             x,
             weight,
             *cast(wide, *contest),

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jgs._backends.cpu import library
 from jgs._dtypes import is_float
-from jgs._structure import Ordering
+from jgs._structure import Ordering, Window
 
 _ABSENT = np.zeros(0, np.int32)
 
@@ -40,9 +40,16 @@ def call(
     return [None if result is None else output for result, output in zip(results, outputs, strict=True)]
 
 
-def row_operands(ordering: Ordering | None, reads_edges: bool) -> list[Array | None]:
+def row_operands(ordering: Ordering | None, reads_edges: bool, *, visits: bool = False) -> list[Any]:
+    """What `ReadRows` takes. With `visits`, the rows come in the order that `optimize` has found, if any."""
     assert ordering is not None
-    return [ordering.start, ordering.stop, ordering.source, ordering.edge if reads_edges else None]
+    parts = [*(ordering.bounds or ordering[:2]), ordering.source, ordering.edge, None]
+    if visits and ordering.visit is not None:
+        parts = list(vars(ordering.visit).values())
+    parts[3] = parts[3] if reads_edges else None
+    offsets = [part.offset if isinstance(part, Window) else 0 for part in parts]
+    layout = np.array([len(ordering.start), *offsets], np.int32)
+    return [layout, *(part.buffer if isinstance(part, Window) else part for part in parts)]
 
 
 def edge_dot(

@@ -12,7 +12,7 @@ import jaxlib.version
 from jgs._backends.requirements import release
 
 FILE_NAME = "libjgs_cpu.so"
-ABI_VERSION = 3  # jgs_abi_version in csrc/library.cc
+ABI_VERSION = 4  # jgs_abi_version in csrc/library.cc
 TARGETS = (
     "jgs_cpu_aggregate",
     "jgs_cpu_edge_dot",
@@ -21,6 +21,7 @@ TARGETS = (
     "jgs_cpu_attend_to_sources",
     "jgs_cpu_softmax",
     "jgs_cpu_propagate",
+    "jgs_cpu_sum_unsorted",
     "jgs_cpu_bucket_count",
     "jgs_cpu_bucket_fill",
     "jgs_cpu_order",

@@ -36,5 +36,5 @@ def touched_sources(edges: Edges, tables: Tables) -> tuple[Edges, Tables]:
     """`touched_rows` for a kernel that reads only the ordering of `edges`."""
     assert edges.ordering is not None
     source, count, tables = touched_rows(edges.ordering.source, edges.num_sources, tables)
-    ordering = edges.ordering._replace(source=source)
+    ordering = edges.ordering.with_sources(source)
     return dataclasses.replace(edges, ordering=ordering, num_sources=count), tables

@@ -34,6 +34,8 @@ _FUSED_NODES = 1 << 19
 _WIDEST_HEAD_BYTES = 512
 # It stores the weights' gradients out of order. Beyond an H100's L2 cache, that costs more than it saves.
 _MOST_WEIGHT_BYTES = 32 << 20
+# Tensor cores multiply at least this many features at a time.
+_NARROWEST_SHARED = 16
 
 
 class Gpu(Backend):
@@ -63,6 +65,14 @@ class Gpu(Backend):
         if edges.ordering is None:
             return atomic.aggregate(self.route, edges, x, weight, winners, **options)
         view, csr, spec = View(x, weight, winners), self.csr(edges), _spec(**options)
+        shared = edges.ordering.shared
+        is_plain = weight is None and winners is None and spec.reduce in ("sum", "mean")
+        if shared and is_plain and spec.identity.dtype == np.float32 and view.shape[1] >= _NARROWEST_SHARED:
+            csr = Csr(
+                shared.schedule, shared.source, None, csr.num_rows, csr.num_sources, len(shared.source), False
+            )
+        else:
+            shared = None
         heavy = spec.count_ties or winners is not None
         tiles = tiling.for_spmm(csr, *view.shape, view.itemsize, gathers=x is not None, heavy=heavy)
         weight, winners = view.edges(weight), view.winners(winners)
@@ -70,7 +80,9 @@ class Gpu(Backend):
             # Each slab would gather the same scattered weights again, a whole memory sector for each.
             csr, weight, winners = with_sorted_weights(csr, weight, winners)
         operands = spmm.Operands(view.nodes(x), weight, edges.in_degree, winners)
-        results = spmm.spmm(csr, operands, spec, options["dtype"], tiling=tiles, route=self.route)
+        results = spmm.spmm(
+            csr, operands, spec, options["dtype"], shared=shared, tiling=tiles, route=self.route
+        )
         return [view.restore(result) for result in results]
 
     def edge_dot(
@@ -167,6 +179,11 @@ class Gpu(Backend):
         for name in gradients.keys() & {"features", "bias", "scale"}:
             gradients[name] = _fill_unvisited(edges, gradients[name])
         return inputs._replace(**gradients)
+
+    def optimize(self, edges: Edges) -> Edges:
+        from jgs._backends.gpu.optimize import optimize  # It imports SciPy's graph algorithms, which is slow.
+
+        return optimize(edges)
 
     def row_bounds(self, sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
         """XLA would make a launch of nearly every step of a binary search."""

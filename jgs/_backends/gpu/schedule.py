@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jgs._structure import MAX_COUNT, Ordering, Schedule
+from jgs._structure import MAX_COUNT, Ordering, Schedule, as_array
 
 # This is `Backend.order`, or the primitive that calls it.
 Sort = Callable[[Array, None, int], Ordering]
@@ -30,6 +30,8 @@ _NEVER_CUT = 32
 _ALWAYS_SORTED = 1 << 22
 # Lengths are sorted in steps of this many edges. Finer steps gain nothing, and scatter neighbouring rows.
 _LENGTH_STEP = 4
+# On 2.4 million nodes with communities, runs gained most if sorted by length within this many rows.
+_ROWS_SORTED_TOGETHER = 4096
 # Room for a program's lanes beyond the last run.
 _MOST_RUNS = MAX_COUNT - (1 << 12)
 
@@ -107,17 +109,71 @@ def _descending(order: Sort, keys: Array, largest: int) -> Array:
     return ranked
 
 
+def order_on_host(rows: Any, sources: Any, num_rows: int) -> Ordering:
+    """`Backend.order` in NumPy, whose stable sort is a radix sort for keys of up to 16 bits."""
+    keys: Any = np.where(rows < 0, num_rows, rows)
+    edge: Any = keys.astype(np.min_scalar_type(num_rows)).argsort(kind="stable")
+    bounds: Any = np.zeros(num_rows + 1, np.int32)
+    np.bincount(keys, minlength=num_rows)[:num_rows].cumsum(out=bounds[1:])
+    source = None if sources is None else sources.take(edge)
+    return Ordering(bounds[:-1], bounds[1:], keys.take(edge), source, edge.astype(np.int32))
+
+
 def with_loops(ordering: Ordering) -> Schedule | None:
     """The schedule once every row has one more edge at its end. The runs keep their order."""
     if ordering.schedule is None:
         return None
-    schedule = ordering.schedule
+    schedule = Schedule(*map(as_array, vars(ordering.schedule).values()))
     first, count, target, slot_row = schedule.first, schedule.count, schedule.target, schedule.slot_row
     row = target
     if slot_row is not None:
         row = jnp.where(target < -1, _take(slot_row, -2 - target), target)
     is_last = (target != -1) & (count >= 0) & (first + count == _take(ordering.stop, row))
     return dataclasses.replace(schedule, first=first + row, count=count + is_last.astype(jnp.int32))
+
+
+def reordered(schedule: Any, order: np.ndarray) -> Schedule:
+    """In NumPy, puts the runs into an `order` of their rows. They are sorted by length only locally."""
+    row = schedule.target
+    if schedule.slot_row is not None:
+        row = np.where(row < -1, _take(schedule.slot_row, -2 - row), row)
+    rank = np.argsort(order)[row]
+    steps = _divide_up(schedule.count, _LENGTH_STEP)
+    runs = np.lexsort((rank, -steps, rank // _ROWS_SORTED_TOGETHER, schedule.target == -1))
+    return dataclasses.replace(
+        schedule, **{name: getattr(schedule, name)[runs] for name in ("first", "count", "target")}
+    )
+
+
+def cut_evenly(lengths: np.ndarray, limit: int, fewest: Any = 0) -> tuple[np.ndarray, ...]:
+    """Cuts consecutive rows into runs, and gives each run's row, number in that row, start and length."""
+    pieces = np.maximum(_divide_up(lengths, limit), fewest)
+    row = np.repeat(np.arange(len(lengths)), pieces)
+    piece = np.arange(len(row)) - (np.cumsum(pieces) - pieces)[row]
+    share, spare = np.divmod(lengths[row], pieces[row])
+    count = share + (piece < spare)
+    return row, piece, np.cumsum(count) - count, count
+
+
+def with_spare_slots(lengths: np.ndarray, spare: np.ndarray) -> tuple[Schedule, np.ndarray]:
+    """In NumPy, a schedule of consecutive rows in which each has `spare` more slots, and those slots.
+
+    Another kernel fills them, and the merge then adds them to their row.
+    """
+    row, piece, first, count = cut_evenly(lengths, limit_for(int(lengths.sum())), fewest=spare == 0)
+    own = np.bincount(row, minlength=len(lengths))
+    slots = np.where((own > 1) | (spare > 0), own + spare, 0)
+    first_slot, slot_row = np.cumsum(slots) - slots, np.repeat(np.arange(len(lengths)), slots)
+    target = np.where(slots[row] > 0, -2 - (first_slot[row] + piece), row)
+    within = np.arange(len(slot_row)) - first_slot[slot_row]
+    pieces: Any = np.where(within == 0, slots[slot_row], 0)
+    cuts = max(np.count_nonzero(slots), Schedule.HUB_PIECES * np.count_nonzero(slots > Schedule.HUB_PIECES))
+    cut_slot = _compact_cuts(order_on_host, pieces, int(cuts), np)
+    runs = np.argsort(-_divide_up(count, _LENGTH_STEP), kind="stable")
+    # The last entry stands for no run, since a kernel cannot take an empty array.
+    walked = [np.append(array[runs], none) for array, none in ((first, 0), (count, 0), (target, -1))]
+    parts: list[Any] = [*walked, slot_row, cut_slot, pieces[cut_slot]]
+    return Schedule(*(part.astype(np.int32) for part in parts)), np.flatnonzero(within >= own[slot_row])
 
 
 def _take(array: Any, indices: Any) -> Array:

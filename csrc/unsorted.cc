@@ -1,0 +1,146 @@
+// Sums narrow rows by unsorted ids in one pass, which takes far less time than sorting the ids.
+//
+// One running sum loses accuracy on a very long row, which the row kernels therefore cut into pieces. Counting each
+// row's terms here would double the time. So a second task finds the long rows in a sample of the ids, and adds those
+// up again in the same pieces. The result then has the bits of the row kernels' result.
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "handler.h"
+#include "row_schedule.h"
+
+namespace jgs {
+namespace {
+
+constexpr int64_t kWidest = 8;  // WIDEST in cpu/unsorted.py
+
+struct Unsorted {
+  const int32_t *source, *destination;  // Without sources, `values` has a row for each edge.
+  const void* values;
+  void* out;
+  int64_t num_sources, num_destinations, num_edges;
+};
+
+template <class T, int kWidth, bool kGathers>
+class Adder {
+ public:
+  static ffi::Future Run(ffi::ThreadPool& pool, const Unsorted& problem) {
+    const bool can_round = std::is_floating_point_v<T> && problem.num_edges > RowSchedule::kPieceEdges;
+    const int64_t tasks = 1 + can_round;
+    auto adder = std::make_shared<Adder>(problem, tasks);
+    return RunTasks(pool, CountWorkers(pool, problem.num_edges, 0), tasks, 0, [adder](int64_t task, void*) {
+      task == 0 ? adder->AddAll() : adder->AddLongRows();
+      if (--adder->unfinished_ == 0) adder->StoreLongRows();
+    });
+  }
+
+  // A task must not throw, so everything is allocated here.
+  Adder(const Unsorted& problem, int64_t tasks) : problem_(problem), unfinished_(tasks) {
+    if (tasks == 1) return;
+    marks_.reset(static_cast<int32_t*>(std::calloc(problem.num_destinations, sizeof(int32_t))));
+    if (!marks_) throw std::bad_alloc();
+    long_rows_.reserve(problem.num_edges / (kStride * kSamplesOfLongRow) + 1);
+  }
+
+ private:
+  using Row = std::array<T, kWidth>;
+  struct LongRow {
+    int64_t row, terms;
+    Row piece, total;
+  };
+
+  // One id in this many is sampled. A row that is longer than a piece has fewer than half of its expected samples
+  // with a chance of 1e-17, and is then merely rounded differently.
+  static constexpr int64_t kStride = 16, kSamplesOfLongRow = RowSchedule::kPieceEdges / kStride / 2;
+
+  static void Add(Row& sum, const Row term) {
+    _Pragma("GCC unroll 8") for (int at = 0; at < kWidth; ++at) sum[at] += term[at];
+  }
+
+  template <class Visit>
+  void ForEachEdge(Visit visit) const {
+    const Unsorted problem = problem_;
+    const Row* values = static_cast<const Row*>(problem.values);
+    _Pragma("GCC unroll 4") for (int64_t edge = 0; edge < problem.num_edges; ++edge) {
+      const int64_t row = uint32_t(problem.destination[edge]), from = kGathers ? uint32_t(problem.source[edge]) : edge;
+      if (row < problem.num_destinations && (!kGathers || from < problem.num_sources)) visit(row, values[from]);
+    }
+  }
+
+  void AddAll() const {
+    Row* out = static_cast<Row*>(problem_.out);
+    std::memset(out, 0, problem_.num_destinations * sizeof(Row));
+    ForEachEdge([out](int64_t row, const Row& term) { Add(out[row], term); });
+  }
+
+  // A row's mark counts its samples, and becomes the complement of its place in `long_rows_` once it has enough.
+  void AddLongRows() {
+    int32_t* marks = marks_.get();
+    for (int64_t first = 0; first + kStride <= problem_.num_edges; first += kStride) {
+      const uint64_t mixed = uint64_t(first) * 0x9E3779B97F4A7C15;  // A fixed place would miss periodic ids.
+      const int64_t row = uint32_t(problem_.destination[first + ((mixed ^ mixed >> 29) * mixed >> 32) % kStride]);
+      if (row >= problem_.num_destinations || marks[row] < 0 || ++marks[row] < kSamplesOfLongRow) continue;
+      marks[row] = ~int32_t(long_rows_.size());
+      long_rows_.push_back({row, 0, {}, {}});
+    }
+    if (long_rows_.empty()) return;
+    ForEachEdge([marks, rows = long_rows_.data()](int64_t row, const Row& term) {
+      if (__builtin_expect(marks[row] >= 0, 1)) return;
+      LongRow& own = rows[~marks[row]];
+      Add(own.piece, term);
+      if (++own.terms % RowSchedule::kPieceEdges == 0) Add(own.total, std::exchange(own.piece, {}));
+    });
+  }
+
+  void StoreLongRows() {
+    for (LongRow& own : long_rows_) {
+      Add(own.total, own.piece);
+      static_cast<Row*>(problem_.out)[own.row] = own.total;
+    }
+  }
+
+  const Unsorted problem_;
+  std::atomic<int64_t> unfinished_;
+  std::unique_ptr<int32_t, void (*)(void*)> marks_{nullptr, std::free};
+  std::vector<LongRow> long_rows_;
+};
+
+template <class T, int kWidth = kWidest>
+auto Choose(int64_t width, bool gathers) -> ffi::Future (*)(ffi::ThreadPool&, const Unsorted&) {
+  if constexpr (kWidth > 1) {
+    if (width < kWidth) return Choose<T, kWidth - 1>(width, gathers);
+  }
+  return gathers ? Adder<T, kWidth, true>::Run : Adder<T, kWidth, false>::Run;
+}
+
+ffi::Future HandleUnsorted(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                           int64_t num_sources, int64_t width) {
+  Buffers buffers(operands, results);
+  const Buffer out = buffers.Result(), destinations = buffers.Operand();
+  const int64_t num_rows = Extent(out, 0), num_edges = Size(destinations);
+  const Type type = TypeOf(out);
+  RequireCount(num_sources, "the number of sources");
+  Require(0 < width && width <= kWidest && AccumulatorOf(type) == type && num_rows > 0, "the result");
+  const int32_t* source = OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "source");
+  const Unsorted problem{source,
+                         Data<int32_t>(destinations, Type::kS32, num_edges, "destination"),
+                         Data(buffers.Operand(), type, (source ? num_sources : num_edges) * width, "the terms"),
+                         Data(out, type, num_rows * width, "the result"),
+                         num_sources,
+                         num_rows,
+                         num_edges};
+  // Signed and unsigned integers wrap around alike.
+  const auto add = type == Type::kF32       ? Choose<float>(width, source)
+                   : type == Type::kF64     ? Choose<double>(width, source)
+                   : ElementBytes(out) == 4 ? Choose<uint32_t>(width, source)
+                                            : Choose<uint64_t>(width, source);
+  return add(pool, problem);
+}
+
+}  // namespace
+}  // namespace jgs
+
+JGS_HANDLER(jgs_cpu_sum_unsorted, jgs::HandleUnsorted,
+            .RemainingArgs().RemainingRets().Attr<int64_t>("num_sources").Attr<int64_t>("width"));

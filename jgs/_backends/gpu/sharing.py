@@ -1,0 +1,95 @@
+"""Groups the rows that have many sources in common, and plans their `SharedSources`. It runs on the host."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jgs._backends.gpu import schedule
+from jgs._structure import SharedSources
+
+_GROUP = SharedSources.GROUP
+# A column costs about as much as this many edges of the usual kernel, so it needs more rows than that.
+_COLUMN_COST = 3
+# The work must shrink to this share. The rest pays for one more launch, and for merging nearly every row.
+_WORTHWHILE = 0.7
+# Below this mean degree, the partial sums of each row cost more than sharing can save.
+_SPARSEST = 32
+# A group is chosen among this many consecutive rows, which keeps the search linear in the rows.
+CANDIDATES = 1 << 14
+# The columns are cut into about this many runs, which fills an H100, of a length within these bounds.
+_RUNS, _SHORTEST_RUN, _LONGEST_RUN = 1024, 64, 512
+
+
+def plan(matrix: Any, order: np.ndarray | None) -> SharedSources | None:
+    """None unless it pays. `matrix` is a `locality.adjacency`, and `order` puts like rows near each other."""
+    num_rows = matrix.shape[0]
+    if matrix.nnz < _SPARSEST * num_rows:
+        return None
+    rows = np.arange(num_rows) if order is None else order
+    stretches = np.array_split(rows, -(-num_rows // CANDIDATES))
+    if len(stretches) > 2:  # One stretch of a large graph shows whether the others are worth the search.
+        sample = matrix[stretches[len(stretches) // 2]]
+        if not _pays(_Columns(sample, _group(sample))):
+            return None
+    columns = _Columns(matrix, np.concatenate([own[_group(matrix[own])] for own in stretches]))
+    return _lay_out(columns) if _pays(columns) else None
+
+
+def _group(matrix: Any) -> np.ndarray:
+    """The rows, group after group. The longest free row takes the free rows that are most like it."""
+    degree, by_source = np.diff(matrix.indptr), scipy.sparse.csr_array(matrix.T)
+    is_free, groups = np.ones(len(degree), bool), []
+    for row in np.argsort(-degree, kind="stable"):
+        if is_free[row]:
+            sources = matrix.indices[matrix.indptr[row] : matrix.indptr[row + 1]]
+            in_common = np.bincount(by_source[sources].indices, minlength=len(degree))
+            free = np.flatnonzero(is_free)
+            likeness = np.where(free == row, np.inf, in_common[free] / (degree[free] + degree[row] / 3 + 1))
+            # Partitioning alone would break ties in a way that depends on the processor.
+            near = np.flatnonzero(likeness >= np.partition(likeness, -min(_GROUP, len(free)))[-_GROUP:][0])
+            groups.append(free[near[np.argsort(-likeness[near], kind="stable")[:_GROUP]]])
+            is_free[groups[-1]] = False
+    return np.concatenate(groups)
+
+
+class _Columns:
+    """Divides the edges between the columns of the groups in `rows`, and the rest."""
+
+    def __init__(self, matrix: Any, rows: np.ndarray) -> None:
+        self.rows, place = rows, np.argsort(rows)
+        row = np.repeat(np.arange(len(rows)), np.diff(matrix.indptr))
+        group, member = np.divmod(place[row], _GROUP)
+        keys, edges = np.unique(
+            (group * matrix.shape[1] + matrix.indices) * _GROUP + member, return_index=True
+        )
+        # An edge that stands twice has one bit, so its copies stay with the rest.
+        pairs, firsts, sizes = np.unique(keys // _GROUP, return_index=True, return_counts=True)
+        is_shared = sizes > _COLUMN_COST
+        self.group, self.source = np.divmod(pairs[is_shared], matrix.shape[1])
+        self.members = np.add.reduceat(1 << keys % _GROUP, firsts)[is_shared].astype(np.uint32).view(np.int32)
+        is_left = np.ones(matrix.nnz, bool)
+        is_left[edges[np.repeat(is_shared, sizes)]] = False
+        self.num_edges, self.left_rows, self.left_sources = matrix.nnz, row[is_left], matrix.indices[is_left]
+
+
+def _pays(columns: _Columns) -> bool:
+    return _COLUMN_COST * len(columns.source) + len(columns.left_rows) < _WORTHWHILE * columns.num_edges
+
+
+def _lay_out(columns: _Columns) -> SharedSources:
+    """Each row's slots are those of its other edges, and then one for each run that has it as a member."""
+    num_rows = len(columns.rows)
+    limit = int(np.clip(len(columns.source) // _RUNS // _GROUP * _GROUP, _SHORTEST_RUN, _LONGEST_RUN))
+    group, _, first, count = schedule.cut_evenly(np.bincount(columns.group), limit)
+    members = np.bitwise_or.reduceat(columns.members, first)
+    run, member = np.nonzero(members[:, None] >> np.arange(_GROUP, dtype=np.int32) & 1)
+    row = columns.rows[group[run] * _GROUP + member]
+    lengths = np.bincount(columns.left_rows, minlength=num_rows)
+    runs, spare = schedule.with_spare_slots(lengths, np.bincount(row, minlength=num_rows))
+    slot, by_row = np.full((len(first), _GROUP), -1), np.argsort(row, kind="stable")
+    slot[run[by_row], member[by_row]] = spare
+    # A kernel cannot take an empty array.
+    arrays = columns.source, columns.members, first, count, slot.ravel(), np.append(columns.left_sources, -1)
+    parts: list[Any] = [array.astype(np.int32) for array in arrays]
+    return SharedSources(*parts, schedule=runs)  # type: ignore[misc]
