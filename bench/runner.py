@@ -140,6 +140,10 @@ class Runner:
         for module in dict.fromkeys(name for entry in self._entries for name in contenders.find(entry).needs):
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
+        for entry, runs_it in self._standalone.items():
+            if runs_it is workloads and entry.backend:
+                with contextlib.suppress(Exception):
+                    workloads.warm_up(entry)
         slow = [entry for entry in self._entries if contenders.find(entry).slow_start]
         for entry in {e.case.feature: e for e in sorted(slow, key=self._turn, reverse=True)}.values():
             with contextlib.suppress(Exception):

@@ -40,6 +40,11 @@ def program(entry: Entry) -> Program:
     return Program(_recipe, (entry,), is_timed=True)
 
 
+def warm_up(entry: Entry) -> None:
+    """Makes the arguments once, which compiles many small programs."""
+    _build(entry).arguments()
+
+
 @jax.jit
 def _error(found: Any, wanted: Any) -> Array:
     """The largest relative distance between two leaves. One that is all zeros gets an average leaf's norm."""
