@@ -140,6 +140,10 @@ class Runner:
         for module in dict.fromkeys(name for entry in self._entries for name in contenders.find(entry).needs):
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
+        for entry, runs_it in self._standalone.items():
+            if runs_it is workloads and entry.backend:
+                with contextlib.suppress(Exception):
+                    workloads.warm_up(entry)
         slow = [entry for entry in self._entries if contenders.find(entry).slow_start]
         for entry in {e.case.feature: e for e in sorted(slow, key=self._turn, reverse=True)}.values():
             with contextlib.suppress(Exception):
@@ -158,7 +162,7 @@ class Runner:
         needed = contender.copies * ops.message_bytes(case, size)
         if not contender.eager:
             needed = max(needed, ops.traffic(case, size)["floor_bytes"] or 0)
-            if compiled and contender.form != "constant" and needed <= self._memory.room():
+            if compiled and contender.form not in programs.BOUND_TO_EDGES and needed <= self._memory.room():
                 needed = self._compiler[programs.contend(entry, size)].peak_bytes or needed
         if needed > (room := self._memory.room(on_torch)):
             return "does not fit", f"needs about {_gigabytes(needed)}, with room for {_gigabytes(room)}"
