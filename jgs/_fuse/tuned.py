@@ -136,8 +136,10 @@ def weighted_reduction(
     if wide and is_sum and not takes_wide and (is_chain or not are_given_whole):
         return None
 
-    # A kernel may find a weight's gradient in the pass that writes, which lacks the clipped edges.
-    by_orderings = chosen != "xla" and not is_chain and not any(value in learned for value in weights)
+    # A kernel may find a weight's gradient in the pass that writes, which lacks the clipped edges. And a CPU
+    # sums narrow rows without any ordering.
+    has_gradient = any(value in learned for value in weights)
+    by_orderings = chosen != "xla" and scatter.width >= WIDE and not is_chain and not has_gradient
     table, destination = _table(rows, messages, by_orderings=by_orderings), end_of(scatter, "spare")
     how = _Weighted(table, tuple(factors), target, destination, regroups=chosen == "cpu")
     return Replacement(

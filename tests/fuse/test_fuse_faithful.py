@@ -49,13 +49,14 @@ def test_padding_at_both_ends_leaves_the_forces_finite():
     "program",
     [
         lambda x, w, s, d: layer(x, s, d),
+        lambda x, w, s, d: layer(x[:, :4], s, d),
         lambda x, w, s, d: jax.ops.segment_sum(x[s] * w[:, None], d, NODES),
         lambda x, w, s, d: jnp.zeros_like(x).at[s].add(jnp.sin(x[d]) * x[s], mode="promise_in_bounds"),
         lambda x, w, s, d: jnp.zeros_like(x).at[s].add(w[:, None] ** 2 * x[0], mode="promise_in_bounds"),
         lambda x, w, s, d: jnp.sin(x[s]),
         lambda x, w, s, d: jnp.cumsum(x[s] @ x[:, :, None].repeat(2, 2)[0].repeat(8, 1), 0),
     ],
-    ids=["sum", "weighted", "region", "scatter", "gather", "product"],
+    ids=["sum", "narrow sum", "weighted", "region", "scatter", "gather", "product"],
 )
 def test_every_derivative_is_the_originals_out_of_range(program, backend):
     def derivatives(fn):
