@@ -152,7 +152,9 @@ def e3nn_convolution(size: int, width: int, layers: int = 2) -> Model:
             return x.array
 
     data = _normal(np.random.default_rng(0), size, irreps.dim), positions, *edge_index
-    return Model(Network().apply, _mean_square, _draw_parameters(Network().init, data), data, edge_index[1])
+    return Model(
+        Network().apply, _mean_square, _draw_parameters(Network().init, data, _normal), data, edge_index[1]
+    )
 
 
 def nequip(size: int, width: int, layers: int = 5) -> Model:
@@ -178,7 +180,7 @@ def nequip(size: int, width: int, layers: int = 5) -> Model:
         idx=ids, reference_position=positions, max_occupancy=ids.shape[1], format=partition.Sparse, **unused
     )
     data = positions, neighbors
-    return Model(apply, _on_forces, _draw_parameters(init, data), data, edge_index[0])
+    return Model(apply, _on_forces, _draw_parameters(init, data, _matrix), data, edge_index[0])
 
 
 # Each model's builder, and the modules that it imports.
@@ -215,12 +217,14 @@ def _on_forces(energy: Callable[..., Array], parameters: Any, positions: Array, 
     return (value / len(positions)) ** 2 + ((slope + jnp.sin(100 * positions)) ** 2).mean()
 
 
-def _draw_parameters(init: Callable[..., Any], data: tuple[Any, ...]) -> Any:
+def _draw_parameters(
+    init: Callable[..., Any], data: tuple[Any, ...], draw_kernel: Callable[..., np.ndarray]
+) -> Any:
     """Normal numbers in the shapes that `init` gives, which spares compiling it. e3nn scales its own."""
     rng = np.random.default_rng(0)
     shapes = jax.eval_shape(lambda *data: init(jax.random.key(0), *data), *data)
     return jax.tree.map_with_path(
-        lambda path, leaf: (_matrix if path[-1].key == "kernel" else _normal)(rng, *leaf.shape), shapes
+        lambda path, leaf: (draw_kernel if path[-1].key == "kernel" else _normal)(rng, *leaf.shape), shapes
     )
 
 

@@ -59,16 +59,23 @@ def test_padding_at_both_ends_leaves_the_forces_finite():
     ids=["sum", "narrow sum", "weighted", "region", "scatter", "gather", "product"],
 )
 def test_every_derivative_is_the_originals_out_of_range(program, backend):
-    def derivatives(fn):
+    def derivatives(fn, *ends):
         def loss(x, w):
             return jnp.sin(fn(x, w, *ends) / 8).sum()
 
         second = jax.grad(lambda *args: (jax.grad(loss)(*args) ** 2).sum(), (0, 1))
         return jax.jvp(loss, (X, WEIGHT), (X, WEIGHT)), jax.grad(loss, (0, 1))(X, WEIGHT), second(X, WEIGHT)
 
-    ends = jnp.asarray(WILD), jnp.asarray(RECEIVERS)
     fused = jgs.fuse(program, backend=backend)
-    assert_close(jax.jit(lambda: derivatives(fused))(), jax.jit(lambda: derivatives(program))())
+    jitted = jax.jit(derivatives, static_argnums=0)
+    assert_close(jitted(fused, WILD, RECEIVERS), jitted(program, WILD, RECEIVERS))
+
+
+def test_constant_indices_out_of_range_keep_their_gradient():
+    def total(x):
+        return jnp.sin(layer(x, WILD)).sum()
+
+    assert_close(jax.jit(jax.grad(jgs.fuse(total)))(X), jax.jit(jax.grad(total))(X))
 
 
 def test_a_row_that_no_edge_reads_reaches_no_gradient():
