@@ -66,9 +66,10 @@ class Interpreter {
     return count;
   }
 
-  // Neighbouring rows can share a cache line, so they go together. The hash evens out the parts' work.
-  static int64_t PartOf(int64_t row, int64_t parts) {
-    return int64_t(uint64_t(uint32_t(row >> 2) * 0x9E3779B9u) * parts >> 32);
+  // Narrow rows can share a cache line, so four of them go together. The hash evens out the parts' work.
+  int64_t PartOf(int64_t row, int64_t parts) const {
+    const uint32_t group = row >> (message_.width < kMostLanes ? 2 : 0);
+    return int64_t(uint64_t(group * 0x9E3779B9u) * parts >> 32);
   }
 
   void ClearPadding(int64_t edge) const {

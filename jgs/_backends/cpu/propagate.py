@@ -6,6 +6,7 @@ sorted, but a `Graph`'s orderings are used where there are no tiles.
 """
 
 import collections
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,10 +22,10 @@ from jgs._message.message import ENDS, Message
 from jgs._message.stages import Pass, Stages, divide
 from jgs._structure import Edges
 
-# What a tile's edges pass between XLA and the interpreter takes about this many bytes. The size does not
-# depend on the machine, so neither does the order of the sums.
-_TILE_BYTES = 4 << 20
-_FEWEST_EDGES, _MOST_EDGES = 64, 16384
+# What a tile's edges pass between XLA and the interpreter takes about this many bytes for each core. Smaller
+# tiles leave the threads of a large machine waiting to be woken.
+_TILE_BYTES_PER_CORE = 2 << 20
+_FEWEST_EDGES, _MOST_EDGES_PER_CORE = 64, 8192
 
 
 def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
@@ -37,19 +38,19 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
     outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
     size = num_edges
     if stages.traffic:
-        fitting = 1 << (_TILE_BYTES // (4 * stages.traffic)).bit_length() >> 1
-        size = min(max(fitting, _FEWEST_EDGES), _MOST_EDGES, num_edges)
+        fitting = 1 << (_TILE_BYTES_PER_CORE * _cores() // (4 * stages.traffic)).bit_length() >> 1
+        size = min(max(fitting, _FEWEST_EDGES), _MOST_EDGES_PER_CORE * _cores(), num_edges)
 
     tiles, shapes = -(-num_edges // size), dict(zip(outputs, message.result_shapes(edges), strict=True))
     # The loop sees flat rows. XLA may lay out an array of more axes differently, and copy it for each tile.
     flat = [_flatten(array) for array in arrays]
 
     def step(number: Array, held: list[Array]) -> list[Array]:
-        # The tiles run from the last to the first. The last one ends with the last edge, so it may overlap
-        # the one before it. It takes those edges for padding, and its zeros for them are then overwritten.
-        own_start = (tiles - 1 - number) * size
-        start = jnp.minimum(own_start, num_edges - size)
-        is_own = lax.iota(jnp.int32, size) >= own_start - start
+        # The last tile ends with the last edge, so the first may overlap the second. It takes those edges for
+        # padding, and its zeros for them are then overwritten.
+        stop = num_edges - (tiles - 1 - number) * size
+        start = jnp.maximum(stop - size, 0)
+        is_own = lax.iota(jnp.int32, size) < stop - start
         sources, destinations = ends = [
             jnp.where(is_own, lax.dynamic_slice_in_dim(each, start, size), -1)  # type: ignore[arg-type]
             for each in all_ends
@@ -102,6 +103,11 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
     )
     results = dict(zip(shapes, held, strict=True))
     return [results[key].reshape(shapes[key][0]).astype(key[0].aval.dtype) for key in outputs]
+
+
+def _cores() -> int:
+    """Those that this process may use, for which XLA has a thread each."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _flatten(array: Array) -> Array:
