@@ -2,6 +2,10 @@
 
 The cotangent of the checking call is zero outside the sample. So gradients, like values, depend only on the
 edges into the sampled rows, and the cost of a check does not grow with the graph.
+
+The sample has up to 256 rows, the largest hub among them, and fewer features or heads where those rows have
+very many edges. The error is relative to the largest value of the row. In gradients and narrow sums it is
+relative to that of an average row, if that is larger.
 """
 
 import math

@@ -4,6 +4,10 @@ Tracing and lowering hold the GIL, so threads alone cannot use many cores. Worke
 whole programs and send back the executables. Whatever they do not deliver is compiled here.
 
 Where the compile time is a result, the program gets a new process, whose caches are as empty as a user's.
+
+That holds for `closed_over`, for `--model`, and for the steps on github in the suite `models`. With workers,
+those training steps compile after everything else, half as many at a time. All other programs compile side by
+side and share caches, so their first call's time is only a rough figure.
 """
 
 import concurrent.futures

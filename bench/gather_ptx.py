@@ -1,6 +1,25 @@
 """Prints what `tl.gather` becomes on sm_90 in each tile of the suite `arrays`. It needs Triton, but no GPU.
 
 Run it as `python -m bench.gather_ptx`.
+
+The `triton` back end gathers within a tile if the axis has 9 to 128 elements, at least a quarter as many are
+taken, and the axes after it hold one element or more than 16. With Triton 3.6.0, on stacks of square float32
+arrays, one thread has these instructions in the whole kernel:
+
+=========  ====  =================  ========  =======================
+array      axis  tile of a program  shuffles  shared loads and stores
+=========  ====  =================  ========  =======================
+32 x 32    0     32 x 32            8         25
+32 x 32    1     32 x 32            8         22
+64 x 64    0     64 x 32            32        46
+64 x 64    1     32 x 64            32        34
+128 x 128  0     128 x 32           128       92
+128 x 128  1     32 x 128           128       0
+=========  ====  =================  ========  =======================
+
+The gather itself is always warp shuffles: 1, 2 and 4 for each element as the axis grows. Shared memory serves
+to move a tile between the layout of wide loads and the one in which a warp holds the whole axis. Triton 3.9.0
+gives the same shuffles, and up to 6 fewer shared accesses.
 """
 
 import collections

@@ -1,4 +1,18 @@
-"""The messages of published models, each written for one edge, and the graphs that they are timed on."""
+"""The messages of published models, each written for one edge, and the graphs that they are timed on.
+
+Each is timed on a prepared `Graph`, with the gradients of all its operands and parameters, at F = 128 with 32
+radial functions. Unless it says otherwise here, the graph has 16,384 atoms with about 40 neighbours each. A
+CPU gets a sixteenth of a generated graph.
+
+- `gated` is `sigmoid(k[d] + q[s]) * v[s]`, on the real graphs.
+- `painn` is PaiNN's message. `painn_forces` is three such layers from positions, and the parameters' gradient
+  of a loss on the forces.
+- `tensor_product` multiplies 64 channels of each degree up to 2 by spherical harmonics, on all 15 paths, as
+  `einsum`s.
+- `mesh` is a normalised MLP on `[e, x[s], x[d]]`, both summed and kept, on 98,304 points with about 6
+  neighbours each.
+- `schnet`, `cgcnn` and `egnn` are those models' messages, which no rule was tuned on.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,26 @@
-"""The operations: the shapes of their operands and their references. Contenders are listed elsewhere."""
+"""The operations: the shapes of their operands and their references. Contenders are listed elsewhere.
+
+This is what jgs runs for each name of `--op`:
+
+- `reduce` is `gather_segment_reduce` on a prepared `Graph`, and `weighted` the same with `[E]` weights, for a
+  sum or a mean.
+- `propagate` is that weighted sum as a message of `jgs.propagate`. Its contender `jgs-weighted` is the op
+  above.
+- `raw` is `reduce` from a shuffled `edge_index`, sort included, and `gather_scatter` that function on the
+  same input.
+- `sorted` and `shuffled` are `reduce` and `raw`, with the peers of the groups `atomic` and `kernels`.
+- `closed_over` is `raw` with `edge_index` as a constant of the program, for its compile time.
+- `segment_sum` and `segment_softmax` run on `[E, F]` and `[E, 8]`, with sorted ids.
+- `edge_dot` runs on two arrays of `[N, F]`.
+- `gat`, `gatv2` and `dot` are fused attention with 8 heads of 16.
+- `matmul` is `gather_segment_matmul` with each strategy. `jgs-aggregate_first` is the two separate steps.
+
+`--model gcn` and `sage` are a training step: three `jgs.nn` layers of 128 on a `Graph`, cross-entropy and
+optax's Adam. `--model fuse` is the same step for a GCN in plain JAX under `jgs.fuse`, where neither side is
+told of any order.
+
+A new op is one entry in `OPS`, with its operands' shapes and a function of `bench.reference`.
+"""
 
 import dataclasses
 import math

@@ -1,4 +1,27 @@
-"""The result file, and the ratios that follow from it. docs/benchmark.md describes the format."""
+"""The result file, and the ratios that follow from it.
+
+The file is JSON, with times in seconds. A reader refuses a newer `format`, and fields may be added without a
+new one. Format 1 has:
+
+- `machine`: `platform`, `device` and `cores`.
+- `runs`: for each, `command`, `date`, `versions`, and `copy_bandwidth` in bytes read and written per second.
+- `cases`: for each, these fields.
+
+  - `case`: `op`, `dataset`, `feature`, `reduce`, `dtype`, `backward` and `out_feature`. Equal cases replace
+    each other.
+  - `graph`: `nodes`, `edges`, `largest_in_degree` and `synthetic`.
+  - `run`, an index into `runs`; `floor_bytes`; `gathered_bytes`; and `results`, one for each contender.
+
+Every result has a `name` (`jgs` is `auto`, and other back ends are `jgs:BACKEND`), a `group` and a `status`.
+That is "ok", or with a `reason` "wrong", "failed", "missing" or "does not fit". Some results have more:
+
+- One that ran has `wall_s` and `device_s` (or null), each with `median`, `min`, `max` and `runs`, and
+  `first_call_s`. If it was compared it has `error`, which is null if that is not finite.
+- One in JAX has `compile_s`, `temp_bytes` and `peak_bytes`. With `--repeat` it has `repeats`,
+  `distinct_results` and `run_to_run`, the largest relative difference on the checked rows.
+- One on a GPU has `timer`, which is "cupti" or "events". For jgs it has `kernels`, the names and times of one
+  run.
+"""
 
 import json
 import os

@@ -1,4 +1,37 @@
-"""The suites. Each is a list of comparisons, and each comparison is one row of the summary."""
+"""The suites. Each is a list of comparisons, and each `Comparison` is one row of the summary.
+
+A suite uses the core cases and `backend="auto"` unless it says otherwise here.
+
+- `sum`: the sum against the fastest peer and plain JAX, and the bits of 10 runs. On a GPU also the sum with
+  its gradient, wall times, and `triton` against `auto`.
+- `ops`: the max, the weighted sum and the softmax with gradients, `segment_sum` and `raw`, against plain JAX.
+  On a CPU also the max against PyTorch.
+- `attention`: GAT, GATv2 and dot-product attention with gradients against plain JAX, and on a GPU against
+  PyG; GATv2's peak memory.
+- `routes`, on a GPU: `triton` against `pallas` for the sum, the max and the three attentions with gradients,
+  on the real graphs.
+- `messages`: those of `bench.messages` through `propagate` against plain JAX, in time and temporary memory;
+  the op `propagate`.
+- `matmul`: `auto` against the two separate steps, from F to F and from 128 to 32.
+- `models`: on a GPU, training steps against XLA's scatter and PyG. On github, the time of the first step, on
+  a GPU also for `triton`.
+- `fuse`: the GCN step under `jgs.fuse`, on the real graphs.
+- `sweep`: the sum at F = 1 to 602 on three real graphs, and the small graphs.
+- `unseen`: the sum on the graphs of `bench.unseen`, which no rule was tuned on.
+- `bandwidth`, on a GPU: bfloat16 against float32, and the share of copy bandwidth.
+- `memory`, on a CPU: the temporary memory of every reduction with its gradient, against E x F.
+- `compile`, on a CPU: the compile time with a million closed-over edges.
+- `scatter`, on a GPU: `gather_scatter` on `pallas` and `triton` against XLA's scatter.
+- `atomics`: `sorted` and `shuffled`, with and without the gradient, on the graphs of `bench.sweeps`.
+- `arrays`, on a GPU: `scatter_add`, a bincount, `scatter` and `take_along_axis` on both, against `xla`. Whole
+  results are checked.
+- `training`: an epoch of GIN on NCI109 with its loading, against PyG and jraph, and a GraphSAGE step with its
+  sampling, against the model alone.
+
+"Plain JAX" is the faster of its two forms in each case, with two exceptions that save time. On a CPU, XLA
+makes no use of sortedness, so most suites run only `jax-sorted`. So does the softmax on generated graphs
+everywhere, since on an H100 `jax-scatter` is at least 12 times slower there.
+"""
 
 import dataclasses
 import itertools

@@ -1,4 +1,8 @@
-"""The study of atomics against segments: one base case, and three sweeps that each vary one thing."""
+"""The study of atomics against segments: one base case, and three sweeps that each vary one thing.
+
+The graphs are generated, and named `degree-D` or `degree-D-hub-H`. `--dataset` takes these names, and those
+of `bench.unseen`.
+"""
 
 from typing import NamedTuple
 

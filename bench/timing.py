@@ -1,4 +1,8 @@
-"""Times a call that is already warm and that returns only when its work is done."""
+"""Times a call that is already warm and that returns only when its work is done.
+
+On a GPU, the device time is the sum of the call's kernels by CUPTI, without copies and memsets. If CUPTI
+fails, PyTorch is timed by CUDA events.
+"""
 
 import functools
 import statistics

@@ -12,6 +12,13 @@ def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
     JAX makes no promise that a custom call stays compatible. Load an exported program with the same
     versions of jgs and JAX, and call `jgs.available_backends("cpu")` first, which registers the kernels.
 
+    `serialize()` needs the `flatbuffers` package. A `Graph` can be an argument of a saved program. So can a
+    `Batch` or a `PartitionedGraph`, if you import `jgs.loader` or `jgs.distributed` before loading it.
+
+    Symbolic shapes for N, E or a batch run on `xla`, which "auto" takes for them. The other back ends refuse
+    them, since a kernel is built for known sizes. The sizes of a `Graph` argument are fixed, so to leave N or
+    E open, pass `edge_index`.
+
     >>> function = jax.jit(lambda x: jgs.segment_sum(x, jnp.array([0, 0]), 1))
     >>> exported = jax.export.export(function, disabled_checks=jgs.export_safety_checks())(jnp.ones(2))
     >>> exported.call(jnp.ones(2)).tolist()

@@ -61,7 +61,12 @@ class _AttentionModule(ModuleWithDropout):
 
 
 class GCNConv(convolutions.GCN, Module):
-    """Kipf and Welling's convolution. See `jgs.nn.GCNConv`."""
+    """Kipf and Welling's convolution. See `jgs.nn.GCNConv`.
+
+    >>> module, x, edge_index = jgs.linen.GCNConv(2), jnp.ones((3, 4)), jnp.array([[0, 1], [1, 2]])
+    >>> module.apply(module.init(jax.random.key(0), x, edge_index), x, edge_index).shape
+    (3, 2)
+    """
 
     out_features: int
 

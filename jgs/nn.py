@@ -1,14 +1,49 @@
 """Graph layers for Flax NNX, called as `layer(x, edge_index)`. `jgs.linen` has the same for Linen.
 
-Every layer takes these keywords:
+They need the `flax` extra. Graph options have the names of PyTorch Geometric (PyG), and the rest Flax's. A
+layer never caches a graph. For one that stays the same, call `jgs.prepare` once and pass the `Graph` as
+`edge_index`.
 
-    method: "segment" (deterministic segment reduction) or "scatter" (atomic scatter).
-    backend: "auto", or one of `jgs.available_backends()`.
-    dtype: the type of the result; by default that of `x` and the parameters together. A half type is
-        computed in float32 and rounded once.
+**Keywords.** Every layer takes these three:
 
-Those with kernels also take Flax's `use_bias`, `kernel_init`, `bias_init`, `param_dtype` and `rngs`. Where
-`in_features` may be a pair (sources, destinations), so may `x`.
+- `method` is "segment", for the deterministic kernels on sorted edges, or "scatter", which runs the same
+  formulas by atomic scatter and sorts nothing. The parameters are the same, so
+  `model.set_attributes(method="scatter")` switches a whole model. `backend="cpu"` cannot scatter.
+- `backend` is "auto", or one of `jgs.available_backends()`.
+- `dtype` is the type of the result. By default it is that of `x` and the parameters together; edge data do
+  not change it.
+
+Layers with weight matrices also take Flax's `use_bias`, `kernel_init` (Glorot uniform), `bias_init` (zeros)
+and `param_dtype`, and need `rngs`.
+
+**Inputs.** `x` is `[N, F]`. An extra batch axis is refused: use `jax.vmap`. Padding edges change nothing,
+even with NaN weights or features.
+
+On a bipartite graph, `x` is a pair `(sources, destinations)`, and `in_features` may be a pair too. Every
+convolution but `GCNConv` and `APPNP` takes one. `SAGEConv`, `GATConv`, `GINConv` and `GINEConv` also take
+`(sources, None)`, with a `Graph`, which knows the number of destinations.
+
+`x` may be a sparse `BCOO` matrix. `GCNConv`, `ResGatedGraphConv`, the attention layers, and `SAGEConv` with a
+sum, a mean or `project` multiply it as it is. The others make it dense first.
+
+**Half types.** In float16 and bfloat16, a layer converts its operands to float32, computes there, and rounds
+its result and each gradient once. So a half type gives float32's result whenever that fits. bfloat16 is
+treated like float16 because, although it has the range, its 8 bits would lose attention scores and sums that
+cancel. Half types therefore halve the parameters and the arrays between layers, but do not make a layer
+faster. The pools and `jgs.gather_segment_reduce` read half types as they are.
+
+**Dropout** follows `model.train()`, `model.eval()` and `nnx.view`, and a call takes `deterministic` and
+`rngs` as `nnx.Dropout` does. A layer with `dropout` above 0 keeps its random stream in `edge_dropout/rngs`.
+
+**Parameter trees** are the same in NNX and Linen, and are stable: a checkpoint restores in later versions.
+Each layer lists its own, with PyG's names in brackets. A `kernel` is `[in, out]`, the transpose of PyG's
+`weight`. Attention vectors are `[heads, out_features]`, and a kernel's columns go head by head.
+`use_bias=False` removes every `bias`, unless a layer says otherwise. A parameter of the wrong shape is
+refused by name when the layer is called.
+
+**Outside jit**, a layer compiles once for each size of graph. That covers a wrapped module made of Flax's
+dense layers, norms and `jax.nn`'s activations. A module or function of your own runs step by step, as it
+would without the layer.
 """
 
 import dataclasses
@@ -69,6 +104,11 @@ class _AttentionModule(ModuleWithKernels):
 
         With `return_attention_weights`, the result is `out, (edge_index, weights)`: the `[2, E]` edges that
         the layer used, its loops included, and their `[E, heads]` weights. Padding has the weight 0.
+
+        The edges keep their order, and the new loops follow them. Loops that were replaced have become
+        padding. The fused kernels never store the weights, so asking for them computes the scores a second
+        time. As in PyG, the weights of `GATConv` and `GATv2Conv` are those after dropout, and
+        `TransformerConv`'s are those before it.
         """
         dropout = self._active_dropout(deterministic, rngs)
         return self._call(x, edge_index, edge_attr, dropout=dropout, with_weights=return_attention_weights)
@@ -77,6 +117,20 @@ class _AttentionModule(ModuleWithKernels):
 @dataclasses.dataclass(eq=False, repr=False)
 class GCNConv(Sized, convolutions.GCN, ModuleWithKernels):
     """Kipf and Welling's convolution: `D^-1/2 (A + I) D^-1/2 x @ kernel + bias`, with D the in-degrees.
+
+    With `add_self_loops`, each node gets exactly one loop. A node that has loops keeps its last one, with
+    that weight. The loop is added as a term on the node, so no edge is appended. Without `edge_weight`,
+    repeated loops are summed and then subtracted, which loses precision for a node whose edges are mostly
+    such repeats.
+
+    `edge_weight` is `[E]` and may be negative, but the layer takes the square root of each degree. A negative
+    degree is an error that names the node. If the weights or the edges are traced, or span several processes,
+    jgs cannot check, and that node and those that it sends to get NaN.
+
+    The layer aggregates before or after the dense product, whichever is less work by the rule of
+    `jgs.gather_segment_matmul`. So it aggregates the narrower of its input and its output.
+
+    Its parameters are `kernel` (`lin`) and `bias`.
 
     Args:
         improved: new loops weigh 2.
@@ -96,6 +150,15 @@ class GCNConv(Sized, convolutions.GCN, ModuleWithKernels):
 class SAGEConv(Sized, convolutions.SAGE, ModuleWithKernels):
     """GraphSAGE: `aggr(x[sources]) @ neighbors.kernel + x @ root.kernel + bias`.
 
+    With a sum or a mean, it orders its two steps as `GCNConv` does. On a sampled neighbourhood, which has far
+    fewer destinations than sources, it usually aggregates first.
+
+    Its parameters are:
+
+    - `neighbors/kernel` and `bias` (`lin_l`);
+    - `root/kernel` (`lin_r`), with `root_weight`;
+    - `projection/{kernel,bias}` (`lin`), with `project`. `use_bias=False` leaves this bias in place.
+
     Args:
         aggr: "mean", "sum" (or "add"), "max" or "min".
         normalize: scales each output row to length 1. A row of zeros stays 0, and has gradient 0.
@@ -111,6 +174,18 @@ class SAGEConv(Sized, convolutions.SAGE, ModuleWithKernels):
 class GATConv(Sized, attention.GAT, _AttentionModule):
     """Graph attention: `jgs.gat_attention` over `x @ source.kernel`, with `out_features` for each head.
 
+    Existing loops are replaced by new ones, with no new sort. On a bipartite graph the new loops join source
+    `i` to destination `i`, as in PyG. That suits sampled neighbourhoods, where the destinations are the first
+    sources; for two kinds of node, pass `add_self_loops=False`. If the two counts differ, adding those loops
+    sorts even a prepared `Graph` again.
+
+    Its parameters are:
+
+    - `source/kernel` (`lin` or `lin_src`), `att_src`, `att_dst` and `bias`;
+    - `destination/kernel` (`lin_dst`), if `in_features` is a pair;
+    - `edge/kernel` (`lin_edge`) and `att_edge`, with `edge_dim`;
+    - `skip/kernel` (`res`), with `residual`.
+
     Args:
         heads: the number of heads.
         concat: joins the heads; if False, averages them.
@@ -120,12 +195,25 @@ class GATConv(Sized, attention.GAT, _AttentionModule):
         edge_dim: the width of `edge_attr`, if there is one.
         fill_value: the new loops' features: a number, or the "mean", "sum", "max" or "min" of incoming edges.
         residual: adds `x @ skip.kernel`.
+
+    >>> layer = jgs.nn.GATConv(4, 8, heads=2, rngs=nnx.Rngs(0))
+    >>> x, edge_index = jnp.ones((3, 4)), jnp.array([[0, 1], [1, 2]])
+    >>> out, (edges, weights) = layer(x, edge_index, return_attention_weights=True)
+    >>> out.shape, edges.shape, weights.shape
+    ((3, 16), (2, 5), (5, 2))
     """
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class GATv2Conv(Sized, attention.GATv2, _AttentionModule):
-    """GATv2: `jgs.gatv2_attention` over two dense layers of `x`. It has `GATConv`'s options, and:
+    """GATv2: `jgs.gatv2_attention` over two dense layers of `x`. It has `GATConv`'s options and loops.
+
+    Its parameters are:
+
+    - `source/{kernel,bias}` (`lin_l`), `att` and `bias`;
+    - `destination/{kernel,bias}` (`lin_r`), unless `share_weights`;
+    - `edge/kernel` (`lin_edge`), with `edge_dim`;
+    - `skip/kernel` (`res`), with `residual`.
 
     Args:
         share_weights: uses one dense layer for sources and destinations.
@@ -138,6 +226,13 @@ class TransformerConv(Sized, attention.Transformer, _AttentionModule):
 
     `heads`, `concat`, `dropout` and `edge_dim` are as for `GATConv`. No loops are added.
 
+    Its parameters are:
+
+    - `{query,key,value}/{kernel,bias}` (`lin_query`, `lin_key`, `lin_value`);
+    - `edge/kernel` (`lin_edge`), with `edge_dim`;
+    - `root/{kernel,bias}` (`lin_skip`), with `root_weight`;
+    - `gate/kernel` (`lin_beta`), with `root_weight` and `beta`.
+
     Args:
         root_weight: whether there is a `root` term.
         beta: mixes the two terms by a learned gate instead of adding them.
@@ -147,6 +242,17 @@ class TransformerConv(Sized, attention.Transformer, _AttentionModule):
 @dataclasses.dataclass(eq=False, repr=False)
 class GINConv(wrappers.GIN, Module):
     """The graph isomorphism layer: `nn((1 + eps) * x + aggr(x[sources]))`.
+
+    On a padded batch, call it with `mask`. The mask reaches every Flax `BatchNorm` in `nn`, at any depth, and
+    every module of yours whose `__call__` has an argument `mask`. If `nn` is a plain function, give it that
+    argument, since in NNX the layer cannot see the modules that a function closes over. If no row counts, the
+    running statistics stay as they were.
+
+    With a half type, `nn` gets the sum in float32, and a float32 result is rounded to the layer's type. If
+    `nn` is a Flax module, that type counts its parameters too. A module with its own half `dtype` rounds the
+    sum itself, which can overflow in float16.
+
+    Its parameters are those under `nn`, and with `train_eps` the scalar `epsilon` (`eps`).
 
     Args:
         nn: a module or a function, usually an MLP.
@@ -166,6 +272,9 @@ class GINConv(wrappers.GIN, Module):
 @dataclasses.dataclass(eq=False, repr=False)
 class GINEConv(wrappers.GINE, Module):
     """`GINConv` with edge features: `nn((1 + eps) * x + aggr(relu(x[sources] + edge_attr)))`.
+
+    For a sum or a mean it stores no messages. It has `GINConv`'s options, types and parameters, and with
+    `edge_dim` also `edge/{kernel,bias}` (`lin`).
 
     Args:
         edge_dim: the width of `edge_attr`, which a dense layer `edge` then brings to that of `x`. It needs
@@ -203,6 +312,8 @@ class GINEConv(wrappers.GINE, Module):
 class EdgeConv(wrappers.EdgeConv, Module):
     """The layer of dynamic graph CNNs: `aggr(nn(concatenate([x[d], x[s] - x[d]])))` over the edges `(s, d)`.
 
+    `nn` runs on the edges, so the layer keeps a row for each edge. Its parameters are those under `nn`.
+
     Args:
         nn: a module or a function, from twice the width of `x`.
         aggr: "max", "min", "sum" (or "add") or "mean".
@@ -220,6 +331,13 @@ class EdgeConv(wrappers.EdgeConv, Module):
 class ResGatedGraphConv(gated.ResGated, Sized, ModuleWithKernels):
     """Bresson and Laurent's layer: `aggr(act(key(x[d]) + query(x[s])) * value(x[s])) + root(x) + bias`.
 
+    For a sum or a mean it stores no messages. Its parameters are:
+
+    - `{key,query,value}/{kernel,bias}` (`lin_key`, `lin_query`, `lin_value`). `use_bias=False` leaves these
+      three biases in place;
+    - `root/kernel` (`lin_skip`), with `root_weight`;
+    - `bias`.
+
     Args:
         act: a function, a module, or a name such as "sigmoid".
         edge_dim: the width of `edge_attr`, which is appended to the inputs of `key`, `query` and `value`.
@@ -234,6 +352,14 @@ class ResGatedGraphConv(gated.ResGated, Sized, ModuleWithKernels):
 @dataclasses.dataclass(eq=False, repr=False)
 class PNAConv(pna.PNA, Sized, ModuleWithKernels):
     """Principal neighbourhood aggregation: `output(post([x, scalers(aggregators(pre([x[d], x[s], e])))]))`.
+
+    It keeps a row for each edge. If `x` is a pair, both arrays must have one width. Its parameters are:
+
+    - `pre_0/{kernel,bias}`, `post_0/{kernel,bias}` and so on (`pre_nns`, `post_nns`), with a first axis for
+      the towers;
+    - `output/{kernel,bias}` (`lin`);
+    - `edge/{kernel,bias}` (`edge_encoder`), with `edge_dim`;
+    - `avg_deg_lin` and `avg_deg_log` (the same, in `aggr_module`), with `train_norm`.
 
     Args:
         aggregators: some of "sum" (or "add"), "mean", "max", "min", "var" and "std".
@@ -256,6 +382,13 @@ class PNAConv(pna.PNA, Sized, ModuleWithKernels):
 @dataclasses.dataclass(eq=False, repr=False)
 class RGCNConv(relational.RGCN, Sized, ModuleWithKernels):
     """The relational convolution: the sum over r of `aggr(x[sources of type r]) @ kernel[r]`, plus `root(x)`.
+
+    It keeps a row for each node and relation. With `num_bases` and a sum or a mean, that is one for each node
+    and basis. Its parameters are:
+
+    - `kernel` (`weight`), in PyG's own layout, and `bias`;
+    - `coefficients` (`comp`), with `num_bases`;
+    - `root/kernel` (`root`), with `root_weight`.
 
     Args:
         num_relations: the number of edge types.
@@ -281,6 +414,8 @@ class GraphNorm(graph_norm.GraphNorm, _Wide, Module):
     """Normalises each graph's nodes: `scale * c / sqrt(mean(c ** 2) + eps) + bias`.
 
     Here `c = x - mean_scale * mean(x)`, and the means are over a graph's nodes, for each feature.
+
+    Its parameters are `scale` (`weight`), `bias` and `mean_scale`.
     """
 
     _: dataclasses.KW_ONLY
@@ -296,6 +431,8 @@ class GraphNorm(graph_norm.GraphNorm, _Wide, Module):
 @dataclasses.dataclass(eq=False, repr=False)
 class APPNP(convolutions.APPNP, Module):
     """Personalised PageRank: `K` steps of `h = (1 - alpha) * A h + alpha * x`, with `GCNConv`'s matrix as A.
+
+    It has no parameters. Loops and negative weights are treated as in `GCNConv`.
 
     Args:
         dropout: the share of edges that is dropped in training, anew at each step.

@@ -1,4 +1,33 @@
-"""Everything that is timed. A new contender is one entry in a module's `CONTENDERS`."""
+"""Everything that is timed. A new contender is one entry in a module's `CONTENDERS`.
+
+The entry gives its name, its ops, its function and the form of edges that it takes. A whole program with its
+own data has the form "own" and a function that returns a `Workload`.
+
+These are the peers, by the groups that `--peers` takes:
+
+- `jax`: `jax-sorted` is `jax.ops.segment_*`, with gathers and scatters told that destinations are sorted.
+  `jax-scatter` is `.at[].add`, `.max` and `.min`. `jax-unrolled-sorted` and `jax-unrolled-scatter` write the
+  tensor product as a sum of its non-zero terms, with one scatter for each path. `xla-scatter` is the same
+  model as jgs's with `method="scatter", backend="xla"`, and `jax-unfused` the plain GCN without `jgs.fuse`.
+- `atomic`: `atomic-xla`, `atomic-pallas` and `atomic-triton` are `gather_scatter` on that back end.
+- `kernels` are written in Triton. For the forward sum, `csr-row` gives each program one row, `csr-rows`
+  several with no balancing, and `edge-chunks` 32 sorted edges, with atomics only at their ends. `serial` is a
+  `scatter_add` in which one thread walks all updates, and `triton-loads` is jgs's `take_along_axis` without
+  `tl.gather`.
+- `bcsr` is JAX's `BCSR`, which is cuSPARSE on a GPU, for the forward sum.
+- `cusparse`: `cusparse-alg1` to `cusparse-alg3` call each CSR algorithm directly, for the sum.
+- `scipy` is SciPy's CSR product, for the sum on a CPU.
+- `torch`: `torch-csr` is a CSR product by MKL or cuSPARSE, and `torch-reduce` is `torch.sparse.mm` with a
+  reduction, on a CPU.
+- `torch-compile` is a compiled gather and `index_add`, for the forward sum. It is slow to start.
+- `pyg`: `pyg` is the softmax and attention steps of PyG's layers. `pyg-edges` and `pyg-csr` are its model on
+  an `edge_index` and on a CSR adjacency. `pyg-loader` and `pyg-workers` are an epoch with its loader, without
+  and with worker processes.
+- `jraph` is that epoch with jraph's batching.
+
+Plain JAX accumulates in float32. Its attention sums first and divides the rows afterwards, which is faster
+than dividing each edge. The other peers run in float32 only.
+"""
 
 import importlib.util
 

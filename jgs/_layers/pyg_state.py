@@ -42,9 +42,17 @@ def load_pyg_state(layer: nnx.Module, state_dict: Mapping[str, Any]) -> None:
     matched by name, or, where both sides only number them as a `Sequential` does, in order within each kind.
     A missing key, an unused key or a wrong shape is refused, and the layer is then left as it was.
 
+    Options are not copied: PyTorch's `BatchNorm1d`, for example, needs Flax's `momentum=0.9`. For Linen, load
+    the NNX layer and take `nnx.to_pure_dict(nnx.state(layer, nnx.Param))` as its `params`.
+
     Args:
         layer: it is changed in place, and keeps the types and shardings of its parameters.
         state_dict: PyTorch tensors or arrays, by PyG's names.
+
+    >>> layer = jgs.nn.GCNConv(2, 1, rngs=nnx.Rngs(0))
+    >>> jgs.nn.load_pyg_state(layer, {"lin.weight": jnp.array([[1.0, 2.0]]), "bias": jnp.zeros(1)})
+    >>> layer.kernel[...].tolist()
+    [[1.0], [2.0]]
     """
     if not isinstance(layer, Module):
         raise TypeError(

@@ -27,7 +27,15 @@ def scatter_add(
 ) -> Array:
     """`operand[..., indices[i], ...] += updates[..., i, ...]`, by atomics: GPU rounding differs between runs.
 
-    This is not torch_scatter's `scatter_add(src, index, dim)`, which is `segment_sum` here.
+    This is not torch_scatter's `scatter_add(src, index, dim)`, which is `segment_sum` here. That
+    function is also the deterministic way to add rows.
+
+    The axes other than `axis` must match or have size 1, so nothing is silently sliced. Data may be floats or
+    integers. Half types are added in float32 and rounded once, and integer sums wrap. Under explicit
+    sharding, any axis but `axis` may be split.
+
+    `backend="auto"` takes `xla`, whose scatter measures faster than jgs's kernels. Those kernels refuse more
+    than 2^31 - 1 indexed places.
 
     Args:
         operand: what is added to. It is not changed.
@@ -61,6 +69,9 @@ def scatter(
     Of several updates to one place the last wins, on every run, and only it gets a gradient. This is not the
     `scatter(src, index, dim)` of torch_scatter and PyG, which is `segment_reduce` here.
 
+    `backend="auto"` takes `xla`, which finds each place's last update by an integer maximum of positions. The
+    GPU kernels find it by a stable sort, and are slower.
+
     >>> jgs.scatter(jnp.zeros(3, int), jnp.array([0, -1, 0]), jnp.array([4, 5, 6])).tolist()
     [6, 0, 5]
     """
@@ -69,6 +80,13 @@ def scatter(
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None, *, backend: str = "auto") -> Array:
     """`numpy.take_along_axis`, with 0 for indices out of range. Its gradient is a `scatter_add`.
+
+    Negative indices count from the end. On a GPU the gradient's rounding differs between runs; `gather` is
+    the deterministic way to read rows. Types, sharding and limits are as for `scatter_add`.
+
+    `backend="auto"` takes XLA's gather, except where the `triton` back end is installed and measures faster.
+    That is on a GPU, if `indices` has the shape of `x`, the axis has 64 to 128 elements, and the axes after
+    it hold at least 64.
 
     Args:
         x: what is read.

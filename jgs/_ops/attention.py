@@ -29,12 +29,20 @@ def gat_attention(
     sorted: bool = False,
     backend: str = "auto",
 ) -> Array:
-    """GAT's attention, fused: nothing is stored for each edge, forward or backward.
+    """GAT's attention, with the scores, the softmax and the weighted sum fused into one kernel.
 
     For each head, with the softmax over a destination's edges::
 
         score = leaky_relu(score_src[s] + score_dst[d] + edge_features[e]) + edge_bias[e]
         out[d] = sum(softmax(score) * edge_scale[e] * values[s])
+
+    On the back ends `cpu`, `pallas` and `triton`, the value and the first reverse-mode gradient are fused.
+    They store nothing for each edge unless you pass a per-edge array. `jvp` and higher derivatives are
+    composed from the other kernels, and do store per-edge arrays.
+
+    A masked edge has the weight 0, but is not padding: a NaN or an infinite value on it makes its destination
+    NaN, even if all of that node's edges are masked. Unlike a plain mean, attention does not overflow where
+    its result fits the type.
 
     Args:
         score_src: `[sources, H]`.
@@ -89,6 +97,9 @@ def gatv2_attention(
 
     `x_src` is `[sources, H, D]`, `x_dst` `[destinations, H, D]`, `att` `[H, D]` and `edge_features`
     `[E, H, D]`. The rest is as for `gat_attention`.
+
+    Under `vmap` with a batched `att`, jgs loops over the batch if the graphs are batched too, if `x_src` is
+    shared, or if `x_src` has more than two rows for each edge.
 
     >>> x = jnp.array([[[1.0]], [[3.0]]])
     >>> jgs.gatv2_attention(x, x, jnp.zeros((1, 1)), jnp.array([[0, 1], [0, 0]])).tolist()

@@ -37,16 +37,25 @@ def gather_segment_matmul(
     backend: str = "auto",
     strategy: str = "auto",
 ) -> Array:
-    """`gather_segment_reduce(x, edge_index, ...) @ kernel`, by the fastest of three routes.
+    """`gather_segment_reduce(x, edge_index, ...) @ kernel`, by the fastest of three strategies.
 
     `x` is `[N, ..., F]`, `kernel` is `[F, K]` and the result `[num_segments, ..., K]`. The product follows
-    JAX's default matmul precision. The other arguments are those of `gather_segment_reduce`, and:
+    JAX's default matmul precision. The other arguments are those of `gather_segment_reduce`, and `strategy`
+    is "auto" or one of these:
 
-    Args:
-        strategy: "aggregate_first" is the two steps. "transform_first" aggregates `x @ kernel`, which needs
-            a sum or a mean with one weight for all F. "fused" multiplies each tile of rows before it is
-            stored; it needs floats, 2-D `x` and one weight for each edge, and is the two steps under
-            derivatives, under `vmap` and on back ends without that kernel. "auto" chooses by the shapes.
+    - "transform_first" aggregates `x @ kernel`, which needs a sum or a mean with one weight for all F. "auto"
+      takes it if it is less work, counting the rows that are multiplied and the features that are sent along
+      edges. Like a dense layer it multiplies every row of `x`, unless `x` has more than two rows for each
+      edge. So a NaN in a row that no edge reads reaches the gradient of `kernel`.
+    - "fused" multiplies each tile of aggregated rows before it is stored. It needs floats, a 2-D `x` and one
+      weight for each edge. "auto" takes it where the aggregate is too large for the cache, but not for half
+      types. It runs as the two steps under `vmap`, and under a derivative, since the gradient of `kernel`
+      needs the aggregate. So it does on `xla`, and on a GPU for float64 or more than 256 features.
+    - "aggregate_first" is the two steps as they are written. "auto" takes it otherwise.
+
+    With half types, every strategy keeps float32 between the two steps and rounds once. "aggregate_first"
+    gathers `x` in its half type. The other two convert it first, or only the rows that are read if it has
+    more than two rows for each edge.
 
     >>> x, kernel = jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.ones((2, 1))
     >>> jgs.gather_segment_matmul(x, kernel, jnp.array([[0, 1], [1, 1]])).tolist()

@@ -74,6 +74,10 @@ def gather_scatter(
 ) -> Array:
     """`gather_segment_reduce` by atomic scatter: no sort, but on a GPU the rounding differs from run to run.
 
+    Use it on a GPU for shuffled edges that serve only one call, with narrow features. docs/atomics.md
+    compares the two. `backend="auto"` takes XLA's scatter, and `backend="cpu"` is refused, since it has no
+    such kernel.
+
     >>> x = jnp.array([1.0, 2.0, 4.0])
     >>> jgs.gather_scatter(x, jnp.array([[0, 1, 2], [1, 0, 0]]), "max").tolist()
     [4.0, 1.0, 0.0]

@@ -36,7 +36,14 @@ def propagate(
 
     The result is that of gathering, applying `jax.vmap(message)` and reducing. Arrays that `message` closes
     over are differentiable, like the operands. Padding reaches no result and no gradient, even where its
-    inputs or its message are NaN. `fusion_report` lists the steps that stay outside the GPU kernels.
+    inputs or its message are NaN. `fusion_report` lists the steps that stay outside the kernels.
+
+    Derivatives work to any order and in both modes. Each computes the message again instead of saving it.
+    Half types are computed in float32 and rounded once, but a cast that you write still rounds.
+
+    Under `vmap`, a batch is one launch, with one exception. If the graphs are batched, or an operand has more
+    than two rows for each edge, jgs loops over the batch in these cases: arrays that `message` closes over
+    are batched or get a gradient for each member, or only some of the arrays at one end are batched.
 
     Args:
         message: `message(source, destination, edge)`, written for one edge. It gets a row of each operand, or
@@ -48,7 +55,8 @@ def propagate(
         destination: a pytree of `[destinations, ...]` arrays.
         edge: a pytree of `[E, ...]` arrays.
         num_segments: the number of destinations; by default the `Graph`'s, else the length of `destination`,
-            else that of `source`.
+            else that of `source`. The number of sources is the `Graph`'s, else the length of `source`, else
+            the number of destinations.
         sorted: promises that destinations never decrease, which saves the sort.
         empty_value: the max or min of a node without edges. Its sum and mean are 0.
         backend: "auto", or one of `available_backends()`.

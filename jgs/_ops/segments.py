@@ -95,7 +95,11 @@ def _drop_in(reduce: Reduce, summary: str) -> Any:
     function.__doc__ = f"""{summary}
 
     This is `segment_reduce` with the arguments of `jax.ops.segment_sum`. `unique_indices` and `bucket_size`
-    have no effect. Ids out of range are dropped in every `mode` but "clip".
+    have no effect. Ids out of range are dropped in every `mode` but "clip". Unlike in `jax.ops`, half
+    types accumulate in float32, and boolean and complex data are refused.
+
+    The kernels sum a long segment in pieces. `backend="xla"` adds one term at a time, as `jax.ops` does by
+    default, so 20 million float32 ones sum to 2^24 there.
     """
     return function
 

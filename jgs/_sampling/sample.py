@@ -72,9 +72,18 @@ def sample_neighbors(
         for layer, block in zip(layers, sample.blocks):
             h = layer((h, h[: block.num_destinations]), block)
 
+    With fanouts of at least the largest in-degree, that gives the model's result on the whole graph, read at
+    the seeds. A node draws anew in each hop, as in DGL. In PyG's `NeighborLoader`, it draws only in the hop
+    after it was found. For outgoing edges, pass `graph.T`.
+
+    Shapes depend only on the number of seeds, `fanouts`, the graph's sizes and `max_nodes`. If a hop finds
+    more new nodes than `max_nodes` has room for, the last ones found are left out, and their edges become
+    padding. Blocks are made in the order of their destinations, so a forward pass sorts none. The gradient of
+    a block's sources sorts that block.
+
     Args:
         key: a JAX random key.
-        graph: from `jgs.prepare`, with as many sources as destinations.
+        graph: from `jgs.prepare`, with as many sources as destinations, and whole on each device.
         seeds: `[B]` node ids, which may repeat. One out of range is padding.
         fanouts: how many edges a node draws in each hop, starting next to the seeds.
         max_nodes: the most rows after each hop, seeds and padding included, in the order of `fanouts`.

@@ -23,6 +23,28 @@ def load_graphs(
 
     The graphs are those that PyG gives for the same files, so each `y` has a leading axis of length 1.
 
+    The result is a list with a `Dataset` for each graph. Nothing is downloaded.
+
+    **A TUDataset** needs `NAME_A.txt` and `NAME_graph_indicator.txt`.
+
+    - `x` is `NAME_node_labels.txt`, one-hot in float32, and `edge_attr` likewise `NAME_edge_labels.txt`.
+      Where there are attributes but no labels, the features have width 0 unless the option asks for them.
+    - `y` is `NAME_graph_labels.txt` as classes from 0, or without that file `NAME_graph_attributes.txt`. This
+      is the one difference from PyG, which takes the attributes if a folder has both.
+    - Edges are sorted by source, without self-loops. Repeated edges merge and add up their features.
+    - A `NAME_A.txt` that is cut off at the end of a line cannot be recognised unless the edges have labels.
+
+    **The Open Graph Benchmark (OGB)** needs `edge.csv`, `num-node-list.csv` and `num-edge-list.csv`.
+
+    - `x` is `node-feat.csv`, in int64 if it is written as integers and otherwise in float32. `edge_attr` is
+      likewise `edge-feat.csv`.
+    - `y` is likewise `graph-label.csv`, as `[1, T]`, with NaN for an empty field. A comma at the end of a row
+      is followed by such a field, and there is a warning if every row has one. Labels that are words, as in
+      ogbg-code2, are refused.
+    - Edges keep the file's order. A reverse edge has the same features as the edge before it.
+    - Splits, node labels and further node files are not read. `numpy.loadtxt("split/scaffold/train.csv.gz",
+      int)` gives the positions of a split's graphs.
+
     Args:
       path: the folder with the files, or the one that has it as `raw`. Each file may be compressed.
       use_node_attr: for TUDataset, puts the continuous attributes in `x`, before the one-hot labels.

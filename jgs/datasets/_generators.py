@@ -27,6 +27,7 @@ def power_law(num_nodes: int, num_edges: int, max_degree: int | None, seed: int 
 
     Both ends of `num_edges / 2` edges are drawn from a power law over shuffled node ids, and both
     directions are stored. Duplicates and self-loops stay; an odd `num_edges` is met with a self-loop.
+    The graph has no communities.
 
     Args:
       num_nodes: the number of nodes.

@@ -33,6 +33,21 @@ class PartitionedGraph(Partitioned):
     It goes where a `Graph` does in `gather_segment_reduce`, `propagate`, `GCNConv`, `SAGEConv` and `APPNP`.
     These take arrays in *shard order*: each shard's rows in turn, padded to one length. They also take the
     caller's order, but then every device holds the whole array.
+
+    An aggregation sends each shard the rows that it lacks, its *halo*, once each, and then runs the usual
+    kernel on the shard. The exchange is one `ppermute` for each distance between shards that share an edge,
+    padded to the longest message at that distance. Each device sends and receives at most `halo_rows` rows,
+    and as many again for the gradient. A half type's gradient travels in float32, so that it is rounded only
+    once, and so do the rows of a layer. `GCNConv`, and `SAGEConv` with a sum or a mean, exchange the narrower
+    of their input and output.
+
+    On a device, the graph takes about 37 bytes for each edge, 64 for each row and 24 for each halo row.
+
+    Attributes:
+        node_ids: the caller's index of each row in shard order, with -1 for padding.
+        edge_ids: the same for each edge.
+        num_nodes: N.
+        num_shards: the number of shards.
     """
 
     node_ids: Array  # the caller's node for each row in shard order; -1 for padding
@@ -66,7 +81,10 @@ class PartitionedGraph(Partitioned):
         return self._local.in_degree
 
     def shard_nodes(self, x: ArrayLike) -> Array:
-        """`[N, ...]` in shard order, with zeros for padding. A process reads only its own rows."""
+        """Returns `x`, of `[N, ...]`, in shard order, with zeros for padding.
+
+        Of a NumPy array, memory-mapped or not, a process reads only its own rows.
+        """
         return self._shard(x, self.node_ids, self.num_nodes, "node")
 
     def shard_edges(self, data: ArrayLike) -> Array:

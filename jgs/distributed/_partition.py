@@ -32,13 +32,19 @@ def partition(
 
     With several processes, each calls this with the same arguments, and keeps only its own devices' shards.
 
+    By default the shards are ranges of consecutive nodes with equal numbers of edges, which suits graphs
+    whose numbering has locality. If round robin, with node `i` on shard `i % shards`, leaves each device
+    fewer rows (its own and those that it receives), that is taken instead.
+
+    Every host reads the whole edge list, and needs about 25 further bytes for each edge while it plans.
+
     Args:
         edge_index: as for `jgs.gather_segment_reduce`. It is read on the host, so NumPy arrays are best.
         num_nodes: N.
         mesh: a `jax.sharding.Mesh`.
-        assignment: `[N]`, each node's shard, from METIS for instance. By default the shards are ranges of
-            consecutive nodes with equal numbers of edges, or round robin if that gives a device fewer rows.
-        axis_name: the mesh axis, or axes, to split over, in any order; by default all.
+        assignment: `[N]`, each node's shard, from METIS for instance.
+        axis_name: the mesh axis, or axes, to split over, in any order; by default all. The others stay
+            free, for splitting features.
 
     >>> mesh = jax.make_mesh((1,), ("nodes",))
     >>> graph = jgs.distributed.partition(jnp.array([[0, 1, 2], [1, 0, 0]]), 3, mesh)

@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--prepared", action="store_true", help="pass a Graph instead of raw indices")
     add("--backends", type=lambda text: text.split(","), help="comma-separated; default: the platform's")
     add("--platform", choices=_backends.PLATFORMS, help="default: that of JAX's default device")
-    add("--dump", type=Path, metavar="DIR", help="write each jaxpr, StableHLO and HLO there")
+    add("--dump", type=Path, metavar="DIR", help="write or overwrite each jaxpr, StableHLO and HLO there")
     return parser
 
 

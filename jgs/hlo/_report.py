@@ -69,6 +69,11 @@ class AllGather:
 class Report:
     """A summary of one program, which prints as a table. What stands in a loop is listed once.
 
+    Shapes and types are XLA's: it may add axes of length 1 or widen a half type, and a sharded program shows
+    one device's part. XLA reuses memory, so the intermediates may add up to more than `temp_bytes`. Each
+    `source` is the "file:line" of the innermost call outside installed packages, or empty where XLA has lost
+    it.
+
     Attributes:
         platform: "cpu", "cuda", ...
         compiled: True for optimised HLO. False for the lowered program, in which nothing is fused or merged.

@@ -33,6 +33,9 @@ class Batch:
     It has the graphs' fields, such as `x` and `y`, as attributes, which may be assigned to. Padding is -1
     in indices and 0 in data.
 
+    Padding comes last, and there is no dummy graph. `graph` and `num_graphs` cannot be assigned to, and
+    assigning to `edge_index` does not change `graph`.
+
     Attributes:
         graph: the prepared `Graph`, for use wherever `edge_index` goes.
         edge_index: int32 `[2, E]`.

@@ -67,22 +67,32 @@ def collate(
 ) -> Batch:
     """Joins graphs into one `Batch` of NumPy arrays. It runs no JAX computation, so workers may call it.
 
+    A graph is a mapping or an object with `edge_index`, and `x` or `num_nodes`: a dict, a `Dataset` or PyG's
+    `Data`. A jraph `GraphsTuple` of one graph gives its `nodes`, `edges` and `globals` as `x`, `edge_attr`
+    and `y`. A field is an array or a dictionary of arrays, and one that is None is absent.
+
     `x` and `pos` are on nodes, `edge_attr` and `edge_weight` on edges, and `y` on graphs. Other fields are
-    left out unless they are named.
+    left out unless they are named. Data keep their types, on which empty arrays have no effect. A graph
+    without edges or nodes keeps its place. So does an edge with an end of -1, which becomes padding.
 
     Args:
-        graphs: mappings or objects with `edge_index`, and `x` or `num_nodes`; or jraph's `GraphsTuple`s.
-        num_nodes: the number of node rows to pad to. By default there is no padding.
+        graphs: the graphs, in the order that the batch will have.
+        num_nodes: the number of node rows to pad to. By default there is no padding, so nearly every batch
+            has a new shape and compiles anew.
         num_edges: likewise for edges.
         num_graphs: likewise for graphs.
-        node_fields: more fields that have a row for each node. Naming a default field moves it.
+        node_fields: more fields that have a row for each node. Naming a default field moves it, so `("y",)`
+            is for node labels.
         edge_fields: likewise for edges.
         graph_fields: fields that are stacked, after a leading axis of length 1 is dropped.
-        index_fields: fields that hold node numbers, which are shifted. One that is not on nodes, edges or
-            graphs is joined along its last axis, and a mapping gives the length to pad that to.
+        index_fields: fields that hold node numbers, which are shifted by the nodes of earlier graphs; -1
+            stays. One that is not on nodes, edges or graphs, such as a mesh's `face`, is joined along its
+            last axis. A mapping such as `{"face": 600}` gives the length to pad that to.
 
     Raises:
-        ValueError: the graphs do not fit the sizes, or one is faulty. The message gives its position.
+        ValueError: the graphs do not fit the sizes, and the message names the size needed. Or a graph has a
+            missing field, another feature width or an index out of range, and the message gives its position
+            in `graphs`.
 
     >>> pair = {"edge_index": [[0], [1]], "num_nodes": 2}
     >>> collate([pair, pair], num_edges=3).edge_index.tolist()

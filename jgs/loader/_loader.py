@@ -26,8 +26,17 @@ _AHEAD = 2
 class DataLoader:
     """Yields every graph once in each pass, as padded `Batch`es of NumPy arrays.
 
-    The graphs are read, checked and copied once, here. A thread makes the next batches while the caller
-    works. Every batch has `batch_size` rows for graphs, and `graph_mask` marks those that the last one fills.
+    The graphs are read, checked and copied once, here, into one array for each field. They must fit in
+    memory, and a random transform that runs when a graph is read runs only once. For such data, use `collate`
+    in another loader.
+
+    The shapes are fitted to trial shuffles, for the least padding. A rare, huge graph gets a shape of its
+    own, unless `max_shapes` is 1. A shuffle with a batch that no shape holds is drawn again, which excludes
+    the few percent of orders with the most extreme batches. Every batch has `batch_size` rows for graphs, and
+    `graph_mask` marks those that the last one fills.
+
+    A thread works two batches ahead. It ends when the pass is finished or its iterator is dropped, and its
+    errors are raised in the caller's loop.
 
     Args:
         graphs: a sequence of graphs, as for `collate`.
@@ -36,7 +45,8 @@ class DataLoader:
         seed: fixes the orders of all passes. The shapes do not depend on it.
         drop_last: leaves out a last batch of fewer than `batch_size` graphs.
         max_shapes: the most shapes over all passes, and so the most compilations of a jitted step.
-        node_fields: as for `collate`, like the next three.
+        node_fields: as for `collate`, like the next three. The loader finds the lengths of index fields
+            itself.
 
     >>> paths = [{"edge_index": [range(n), range(1, n + 1)], "num_nodes": n + 1} for n in (1, 2, 3)]
     >>> [batch.batch.tolist() for batch in DataLoader(paths, 2, max_shapes=1)]

@@ -2,6 +2,10 @@
 
 A program takes a few tiles of consecutive edges, so the load is balanced by construction, and issues all
 their loads before its first atomic.
+
+A float32 sum whose width is a multiple of 4 adds four floats with each atomic on Hopper and later GPUs. A max
+or a min compares floats as integers of the same order, in which NaN wins. It skips the atomic where the row
+already holds a better value, and its gradient counts ties in a second pass.
 """
 
 from typing import Any
