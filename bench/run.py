@@ -1,4 +1,4 @@
-"""Times jgs against its peers on this machine. docs/benchmark.md describes the method and the flags."""
+"""Times jgs against its peers on this machine. docs/benchmark.md describes the method."""
 
 import argparse
 import os

@@ -1,13 +1,13 @@
 """The Python examples in the README and the manual, run page by page, and the links between the pages."""
 
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
 
 import jgs
+from jgs import _backends
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -21,14 +21,11 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run(page, tmp_path):
-    # In a process of their own, since an example may configure JAX.
-    script = tmp_path / "examples.py"
-    script.write_text(EXAMPLES[page])
-    result = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stderr
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_backends, "_REGISTRY", dict(_backends._REGISTRY))  # One page adds a back end.
+    Path("examples.py").write_text(EXAMPLES[page])
+    runpy.run_path("examples.py", run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -38,6 +35,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
-def test_the_reference_names_everything_public():
-    reference = PAGES["docs/api.md"].read_text()
-    assert [name for name in jgs.__all__ if not re.search(rf"`{name}\b", reference)] == []
+def test_the_pages_that_code_names_exist():
+    sources = [
+        path
+        for folder in ("jgs", "pallas_kernels", "bench", "examples")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert "docs/datasets.md" in named and named <= PAGES.keys()
+
+
+def test_the_overview_of_the_reference_names_every_function_and_layer():
+    overview = PAGES["docs/reference.md"].read_text()
+    assert [name for name in (*jgs.__all__, *jgs.linen.__all__) if f"`{name}`" not in overview] == []

@@ -37,6 +37,7 @@ class _InterpretedRef(Ref):
         self.memory[...] = self._masked(indices, mask).set(value, mode="drop", wrap_negative_indices=False)
 
     def update(self, indices: Indices, value: Array, mask: Array, combine: Combine) -> None:
+        # This is JAX's scatter, because the interpreter's atomics lose updates to a repeated row.
         scatter = getattr(self._masked(indices, mask), combine)
         self.memory[...] = scatter(value, mode="drop", wrap_negative_indices=False)
 

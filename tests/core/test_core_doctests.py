@@ -1,6 +1,7 @@
-"""The examples in the docstrings of the public functions."""
+"""The docstrings of everything public, and the examples in them."""
 
 import doctest
+import importlib
 
 import jax
 import jax.numpy as jnp
@@ -8,21 +9,22 @@ import pytest
 
 import jgs
 
-NAMESPACE = {"jgs": jgs, "jax": jax, "jnp": jnp}
-EXAMPLES = {
-    test.name: test
-    for name in jgs.__all__
-    for test in doctest.DocTestFinder().find(getattr(jgs, name), name, globs=NAMESPACE)
-    if test.examples
-}
+
+@pytest.fixture(params=["jgs", *(f"jgs.{name}" for name in jgs._MODULES)])
+def module(request):
+    if request.param in ("jgs.nn", "jgs.linen"):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module(request.param)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_docstring(name):
-    failed, attempted = doctest.DocTestRunner().run(EXAMPLES[name], clear_globs=False)
-    assert attempted and not failed
+def test_the_examples_run(module):
+    namespace = {"jgs": jgs, "jax": jax, "jnp": jnp, **vars(module)}
+    finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
+    for name in module.__all__:
+        for test in finder.find(getattr(module, name), name, globs=namespace):
+            runner.run(test)
+    assert runner.tries and not runner.failures
 
 
-def test_everything_public_has_a_docstring_and_the_main_function_an_example():
-    assert [name for name in jgs.__all__ if not getattr(jgs, name).__doc__] == []
-    assert "gather_segment_reduce" in EXAMPLES
+def test_everything_public_has_a_docstring(module):
+    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

@@ -1,11 +1,9 @@
 import dataclasses
-import doctest
 
 import numpy as np
 import pytest
 
 from jgs import datasets
-from jgs.datasets import _generators, _load
 
 
 def assert_sorted_and_in_range(graph):
@@ -98,9 +96,3 @@ def test_a_dataset_is_frozen_and_prints_briefly():
     assert repr(graph) == "Dataset(edge_index=int32[2, 6], num_nodes=4, name='star', synthetic=True)"
     with pytest.raises(dataclasses.FrozenInstanceError):
         graph.num_nodes = 5
-
-
-@pytest.mark.parametrize("module", [_generators, _load])
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed

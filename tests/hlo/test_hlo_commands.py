@@ -1,9 +1,11 @@
-"""`python -m jgs.hlo` and `python -m jgs`."""
+"""`python -m jgs.hlo`, `python -m jgs`, and the example that inspects a step."""
 
 import os
 import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -70,3 +72,12 @@ def test_a_missing_library_is_explained(tmp_path):
     environment = os.environ | {"JGS_CPU_LIBRARY": str(tmp_path / "gone.so"), "JAX_PLATFORMS": "cpu"}
     out = subprocess.check_output([sys.executable, "-m", "jgs"], env=environment, text=True)
     assert re.search(r"^  cpu +unavailable: JGS_CPU_LIBRARY .* is not a file", out, re.MULTILINE)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the names in the reports are a CPU's")
+def test_the_example_removes_the_scatters_and_then_the_sorts(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "slow_step.py"))["main"]()
+    reports = capsys.readouterr().out.split("== ")[1:]
+    assert [cells(report, "scatters") == ["none"] for report in reports] == [False, True, True]
+    assert [cells(report, "sorts") == ["none"] for report in reports] == [True, False, True]
+    assert ["f32[200000," in report for report in reports] == [True, False, False]

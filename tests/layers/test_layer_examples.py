@@ -70,3 +70,10 @@ def test_orbax_checkpoints(tmp_path, capsys):
         outputs.append(capsys.readouterr().out.splitlines())
     whole, first, second = outputs
     assert len(whole) == 2 and [*first, *second] == [whole[0], "restored step 2", whole[1]]
+
+
+def test_from_pyg(capsys):
+    pytest.importorskip("torch_geometric")
+    main_of("from_pyg")()
+    output, difference = map(float, re.findall(r"[\d.]+", capsys.readouterr().out))
+    assert difference < 1e-5 * output

@@ -1,6 +1,5 @@
 """`collate`, `Batch` and `to_dense`."""
 
-import doctest
 import types
 
 import jax
@@ -266,15 +265,6 @@ def test_a_saved_export_takes_a_batch():
     one, two = (collate([PAIR] * count, num_nodes=4, num_edges=40, num_graphs=2) for count in (1, 2))
     saved = jax.export.export(step, disabled_checks=jgs.export_safety_checks())(one).serialize()
     assert jax.export.deserialize(saved).call(two).tolist() == [0, 1, 0, 1]
-
-
-@pytest.mark.parametrize("name", ["collate", "DataLoader", "to_dense"])
-def test_docstring(name):
-    [test] = doctest.DocTestFinder(recurse=False).find(
-        getattr(jgs.loader, name), globs=vars(jgs.loader) | {"jnp": jnp}
-    )
-    failed, attempted = doctest.DocTestRunner().run(test)
-    assert attempted and not failed
 
 
 def test_against_pyg():

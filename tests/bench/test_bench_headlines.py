@@ -1,0 +1,72 @@
+"""The README's figures are those of the committed result files."""
+
+import statistics
+from pathlib import Path
+
+from bench import results, suites
+
+ROOT = Path(__file__).parents[2]
+# The README's columns, and their files in bench/results.
+MACHINES = {"H100": "h100", "2 CPU cores": "cpu-2", "16 CPU cores": "cpu-16"}
+# The README's rows, and the titles that each has in a summary. With several titles, every case counts against
+# its fastest peer. A row that no machine has measured is left out.
+ROWS = {
+    "sum, against cuSPARSE, MKL, SciPy, `torch.compile` and JAX": ["reduce sum / fastest peer"],
+    "the same as a lone call, by wall time": ["reduce sum, a lone call's wall time / fastest peer"],
+    "sum from shuffled edges, with the sort, against JAX": ["raw / plain JAX"],
+    "max with gradient, against JAX and, on a CPU, PyTorch": [
+        "reduce max with gradient / plain JAX",
+        "reduce max with gradient / PyTorch",
+    ],
+    "GAT with gradient, against JAX and, on a GPU, PyG": [
+        "gat with gradient / plain JAX",
+        "gat with gradient / PyG",
+    ],
+    "a gated message with gradient, against JAX": ["gated with gradient / plain JAX"],
+    "a GCN's training step, against JAX and PyG": ["gcn step / scatter on xla", "gcn step / PyG"],
+    "an unedited GCN's step under `jgs.fuse`, with its sorts": ["fuse / plain JAX"],
+    "an epoch of GIN with loading, by wall time, against PyG and jraph": [
+        "gin_epoch, with loading / PyG",
+        "gin_epoch, with loading / PyG with workers",
+        "gin_epoch, with loading / jraph",
+    ],
+}
+NOTE = "A blank is not measured. A † marks a figure that lacks some of the graphs, widths or peers."
+
+
+def on_real_graphs(platform):
+    return [each for each in suites.comparisons(platform) if suites.kind_of_graph(each.cases[0]) == "real"]
+
+
+def cell(document, titles):
+    ratios, is_partial = {}, False
+    for comparison in on_real_graphs(document["machine"]["platform"]):
+        if comparison.title in titles:
+            values, lacking = suites.evaluate(document, comparison)
+            is_partial |= bool(lacking) or len(values) < len(comparison.cases)
+            ratios |= {case: min(value, ratios.get(case, value)) for case, value in values.items()}
+    if not ratios:
+        return ""
+    mean, worst = statistics.geometric_mean(ratios.values()), min(ratios.values())
+    return f"{mean:.2f} ({worst:.2f}){'†' if is_partial else ''}"
+
+
+def headlines():
+    documents = [results.read(ROOT / f"bench/results/{name}.json") for name in MACHINES.values()]
+    rows = [[label, *(cell(document, titles) for document in documents)] for label, titles in ROWS.items()]
+    lines = [f"| {' | '.join(row)} |" for row in [["operation", *MACHINES], *rows] if any(row[1:])]
+    lines.insert(1, "|---" * (1 + len(MACHINES)) + "|")
+    return "\n".join([*lines, "", NOTE])
+
+
+def test_every_row_names_comparisons_on_real_graphs():
+    known = {each.title for platform in ("cpu", "gpu") for each in on_real_graphs(platform)}
+    assert [title for titles in ROWS.values() for title in titles if title not in known] == []
+
+
+def test_the_readme_has_the_figures_of_the_result_files():
+    table = headlines()
+    is_current = f"\n\n{table}\n" in (ROOT / "README.md").read_text(encoding="utf-8")
+    if not is_current:
+        print(table)  # Unlike a failure's message, the output has no prefix on each line.
+    assert is_current, "Replace the table under Speed in README.md with the one in the captured output."
