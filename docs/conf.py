@@ -1,7 +1,10 @@
 """Sphinx's settings. The reference is read from the installed jgs, with its `docs` extra."""
 
+import inspect
 import re
 from typing import Any
+
+from sphinx.util.inspect import stringify_signature
 
 project = "jgs"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
@@ -19,7 +22,11 @@ default_role = "literal"  # Docstrings mark code with single backticks.
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
-autodoc_default_options = {"undoc-members": True, "special-members": "__call__"}
+autodoc_default_options = {
+    "undoc-members": True,
+    "special-members": "__call__",
+    "inherited-members": "Module",  # A layer shows what it inherits from jgs, but not from Flax.
+}
 napoleon_use_ivar = True
 
 
@@ -28,5 +35,24 @@ def _allow_plurals(app: Any, what: str, name: str, obj: Any, options: Any, lines
     lines[:] = [re.sub(r"(`[\w.]+`)(?=\w)", r"\1\\ ", line) for line in lines]
 
 
+def _constructor(app: Any, what: str, name: str, obj: Any, *_: Any) -> tuple[str, None] | None:
+    """Reads `__init__`, which NNX's metaclass hides. A class with private fields is not made by users."""
+    if what != "class":
+        return None
+    arguments = list(inspect.signature(obj.__init__).parameters.values())[1:]
+    if any(argument.name.startswith("_") for argument in arguments):
+        return "", None
+    return stringify_signature(inspect.Signature(arguments), show_annotation=False), None
+
+
+def _skip(app: Any, what: str, name: str, obj: Any, *_: Any) -> bool | None:
+    """A class's docstring describes its fields, and its methods for pytrees are for JAX alone."""
+    is_method = inspect.isfunction(obj) or isinstance(obj, property)
+    is_field = not is_method or name.endswith("_init")
+    return True if what == "class" and (is_field or name.startswith("tree_")) else None
+
+
 def setup(app: Any) -> None:
     app.connect("autodoc-process-docstring", _allow_plurals)
+    app.connect("autodoc-process-signature", _constructor)
+    app.connect("autodoc-skip-member", _skip)

@@ -130,7 +130,7 @@ class GCNConv(Sized, convolutions.GCN, ModuleWithKernels):
     The layer aggregates before or after the dense product, whichever is less work by the rule of
     `jgs.gather_segment_matmul`. So it aggregates the narrower of its input and its output.
 
-    Its parameters are `kernel` (`lin`) and `bias`.
+    Its parameter tree has `kernel` (`lin`) and `bias`.
 
     Args:
         improved: new loops weigh 2.
@@ -153,7 +153,7 @@ class SAGEConv(Sized, convolutions.SAGE, ModuleWithKernels):
     With a sum or a mean, it orders its two steps as `GCNConv` does. On a sampled neighbourhood, which has far
     fewer destinations than sources, it usually aggregates first.
 
-    Its parameters are:
+    Its parameter tree has:
 
     - `neighbors/kernel` and `bias` (`lin_l`);
     - `root/kernel` (`lin_r`), with `root_weight`;
@@ -179,7 +179,7 @@ class GATConv(Sized, attention.GAT, _AttentionModule):
     sources; for two kinds of node, pass `add_self_loops=False`. If the two counts differ, adding those loops
     sorts even a prepared `Graph` again.
 
-    Its parameters are:
+    Its parameter tree has:
 
     - `source/kernel` (`lin` or `lin_src`), `att_src`, `att_dst` and `bias`;
     - `destination/kernel` (`lin_dst`), if `in_features` is a pair;
@@ -208,7 +208,7 @@ class GATConv(Sized, attention.GAT, _AttentionModule):
 class GATv2Conv(Sized, attention.GATv2, _AttentionModule):
     """GATv2: `jgs.gatv2_attention` over two dense layers of `x`. It has `GATConv`'s options and loops.
 
-    Its parameters are:
+    Its parameter tree has:
 
     - `source/{kernel,bias}` (`lin_l`), `att` and `bias`;
     - `destination/{kernel,bias}` (`lin_r`), unless `share_weights`;
@@ -226,7 +226,7 @@ class TransformerConv(Sized, attention.Transformer, _AttentionModule):
 
     `heads`, `concat`, `dropout` and `edge_dim` are as for `GATConv`. No loops are added.
 
-    Its parameters are:
+    Its parameter tree has:
 
     - `{query,key,value}/{kernel,bias}` (`lin_query`, `lin_key`, `lin_value`);
     - `edge/kernel` (`lin_edge`), with `edge_dim`;
@@ -252,7 +252,7 @@ class GINConv(wrappers.GIN, Module):
     `nn` is a Flax module, that type counts its parameters too. A module with its own half `dtype` rounds the
     sum itself, which can overflow in float16.
 
-    Its parameters are those under `nn`, and with `train_eps` the scalar `epsilon` (`eps`).
+    It has the parameters under `nn`, and with `train_eps` the scalar `epsilon` (`eps`).
 
     Args:
         nn: a module or a function, usually an MLP.
@@ -273,7 +273,7 @@ class GINConv(wrappers.GIN, Module):
 class GINEConv(wrappers.GINE, Module):
     """`GINConv` with edge features: `nn((1 + eps) * x + aggr(relu(x[sources] + edge_attr)))`.
 
-    For a sum or a mean it stores no messages. It has `GINConv`'s options, types and parameters, and with
+    For a sum or a mean it stores no messages. It has `GINConv`'s options and parameter tree, and with
     `edge_dim` also `edge/{kernel,bias}` (`lin`).
 
     Args:
@@ -312,7 +312,7 @@ class GINEConv(wrappers.GINE, Module):
 class EdgeConv(wrappers.EdgeConv, Module):
     """The layer of dynamic graph CNNs: `aggr(nn(concatenate([x[d], x[s] - x[d]])))` over the edges `(s, d)`.
 
-    `nn` runs on the edges, so the layer keeps a row for each edge. Its parameters are those under `nn`.
+    `nn` runs on the edges, so the layer keeps a row for each edge. It has the parameters under `nn`.
 
     Args:
         nn: a module or a function, from twice the width of `x`.
@@ -331,7 +331,7 @@ class EdgeConv(wrappers.EdgeConv, Module):
 class ResGatedGraphConv(gated.ResGated, Sized, ModuleWithKernels):
     """Bresson and Laurent's layer: `aggr(act(key(x[d]) + query(x[s])) * value(x[s])) + root(x) + bias`.
 
-    For a sum or a mean it stores no messages. Its parameters are:
+    For a sum or a mean it stores no messages. Its parameter tree has:
 
     - `{key,query,value}/{kernel,bias}` (`lin_key`, `lin_query`, `lin_value`). `use_bias=False` leaves these
       three biases in place;
@@ -353,7 +353,7 @@ class ResGatedGraphConv(gated.ResGated, Sized, ModuleWithKernels):
 class PNAConv(pna.PNA, Sized, ModuleWithKernels):
     """Principal neighbourhood aggregation: `output(post([x, scalers(aggregators(pre([x[d], x[s], e])))]))`.
 
-    It keeps a row for each edge. If `x` is a pair, both arrays must have one width. Its parameters are:
+    It keeps a row for each edge. If `x` is a pair, both arrays must have one width. Its parameter tree has:
 
     - `pre_0/{kernel,bias}`, `post_0/{kernel,bias}` and so on (`pre_nns`, `post_nns`), with a first axis for
       the towers;
@@ -384,7 +384,7 @@ class RGCNConv(relational.RGCN, Sized, ModuleWithKernels):
     """The relational convolution: the sum over r of `aggr(x[sources of type r]) @ kernel[r]`, plus `root(x)`.
 
     It keeps a row for each node and relation. With `num_bases` and a sum or a mean, that is one for each node
-    and basis. Its parameters are:
+    and basis. Its parameter tree has:
 
     - `kernel` (`weight`), in PyG's own layout, and `bias`;
     - `coefficients` (`comp`), with `num_bases`;
@@ -415,7 +415,7 @@ class GraphNorm(graph_norm.GraphNorm, _Wide, Module):
 
     Here `c = x - mean_scale * mean(x)`, and the means are over a graph's nodes, for each feature.
 
-    Its parameters are `scale` (`weight`), `bias` and `mean_scale`.
+    Its parameter tree has `scale` (`weight`), `bias` and `mean_scale`.
     """
 
     _: dataclasses.KW_ONLY
