@@ -116,7 +116,7 @@ def test_automatic_sharding_is_right_and_all_gathers_unless_its_axes_are_made_ex
             out, compiled = run(form, put(x, mesh, None, "features"))
             report = jgs.hlo.inspect(form, put(x, mesh, None, "features"))
         flagged = [(np.prod(each.shape), each.kernel) for each in report.all_gathers]
-        assert flagged == [(x.size, "jgs_cpu_aggregate")] * len(kinds)
+        assert flagged == [(x.size, "jgs_cpu_sum_unsorted")] * len(kinds)
         assert ("explicit_axes" in str(report)) == bool(kinds)
         assert_close(out, expected)
         assert {one.kind for one in collectives(compiled)} == kinds
@@ -159,8 +159,8 @@ def test_refusals(mesh):
         ),
         (lambda: jgs.gather_segment_reduce(x, put(GRAPH.index, cpu_mesh(ends=2), "ends")), "must be whole"),
         (lambda: jgs.gather_segment_reduce(x, put(whole, mesh, "edges")), "after it was sorted"),
-        (lambda: inside(whole, jax.P("edges")), "not split between devices as it was"),
-        (lambda: inside(split, jax.P()), "not split between devices as it was"),
+        (lambda: inside(whole, jax.P("edges")), "not split as it was"),
+        (lambda: inside(split, jax.P()), "not split as it was"),
         (lambda: jgs.gather_segment_reduce(x, put(split, cpu_mesh(edges=2), "edges")), "as it was"),
         (lambda: jgs.gather_segment_reduce(x, jax.device_get(split)), "under the mesh that it was made on"),
         (lambda: jgs.prepare(GRAPH.index, 8, axis_name="edges"), "not an axis of an enclosing shard_map"),
