@@ -5,7 +5,8 @@ This is what jgs runs for each name of `--op`:
 - `reduce` is `gather_segment_reduce` on a prepared `Graph`, and `weighted` the same with `[E]` weights, for a
   sum or a mean.
 - `propagate` is that weighted sum as a message of `jgs.propagate`. Its contender `jgs-weighted` is the op
-  above.
+  `weighted`.
+- `optimized` is `reduce` after `jgs.optimize`. Its contender `jgs-prepared` is the same without it.
 - `raw` is `reduce` from a shuffled `edge_index`, sort included, and `gather_scatter` that function on the
   same input.
 - `sorted` and `shuffled` are `reduce` and `raw`, with the peers of the groups `atomic` and `kernels`.

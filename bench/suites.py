@@ -4,8 +4,8 @@ A suite uses the core cases and `backend="auto"` unless it says otherwise here.
 
 - `sum`: the sum against the fastest peer and plain JAX, and the bits of 10 runs. On a GPU also the sum with
   its gradient, wall times, and `triton` against `auto`.
-- `ops`: the max, the weighted sum and the softmax with gradients, `segment_sum` and `raw`, against plain JAX.
-  On a CPU also the max against PyTorch.
+- `ops`: the max, the weighted sum and the softmax with gradients, and `segment_sum`, against plain JAX. On a
+  CPU also the max against PyTorch.
 - `attention`: GAT, GATv2 and dot-product attention with gradients against plain JAX, and on a GPU against
   PyG; GATv2's peak memory.
 - `routes`, on a GPU: `triton` against `pallas` for the sum, the max and the three attentions with gradients,
@@ -27,6 +27,10 @@ A suite uses the core cases and `backend="auto"` unless it says otherwise here.
   results are checked.
 - `training`: an epoch of GIN on NCI109 with its loading, against PyG and jraph, and a GraphSAGE step with its
   sampling, against the model alone.
+- `raw`: the op `raw` with and without its gradient, and the programs of `bench.contenders.raw`, against plain
+  JAX.
+- `optimize`: the sum after `jgs.optimize`, against the same without it and against the fastest peer, and the
+  time that optimising takes.
 
 "Plain JAX" is the faster of its two forms in each case, with two exceptions that save time. On a CPU, XLA
 makes no use of sortedness, so most suites run only `jax-sorted`. So does the softmax on generated graphs

@@ -12,8 +12,12 @@ MACHINES = {"H100": "h100", "2 CPU cores": "cpu-2", "16 CPU cores": "cpu-16"}
 # its fastest peer. A row that no machine has measured is left out.
 ROWS = {
     "sum, against cuSPARSE, MKL, SciPy, `torch.compile` and JAX": ["reduce sum / fastest peer"],
-    "the same as a lone call, by wall time": ["reduce sum, a lone call's wall time / fastest peer"],
+    "the same after `jgs.optimize`": ["optimized / fastest peer"],
+    "sum as a lone call, by wall time, against those peers": [
+        "reduce sum, a lone call's wall time / fastest peer"
+    ],
     "sum from shuffled edges, with the sort, against JAX": ["raw / plain JAX"],
+    "the same with gradient": ["raw with gradient / plain JAX"],
     "max with gradient, against JAX and, on a CPU, PyTorch": [
         "reduce max with gradient / plain JAX",
         "reduce max with gradient / PyTorch",

@@ -74,6 +74,6 @@ def test_orbax_checkpoints(tmp_path, capsys):
 
 def test_from_pyg(capsys):
     pytest.importorskip("torch_geometric")
-    main_of("from_pyg")()
+    runpy.run_path(str(EXAMPLES / "from_pyg.py"), run_name="__main__")  # PyG looks up a layer's module.
     output, difference = map(float, re.findall(r"[\d.]+", capsys.readouterr().out))
     assert difference < 1e-5 * output
