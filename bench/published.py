@@ -148,7 +148,7 @@ def e3nn_convolution(size: int, width: int, layers: int = 2) -> Model:
                     (64, messages.irreps.num_irreps), jax.nn.silu, output_activation=False
                 )
                 total = e3nn.scatter_sum(messages * mlp(radial), dst=receivers, output_size=size)
-                x = e3nn.flax.Linear(irreps)(total / 20)
+                x = e3nn.flax.Linear(irreps)(total / 20**0.5)
             return x.array
 
     data = _normal(np.random.default_rng(0), size, irreps.dim), positions, *edge_index
