@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from jgs._message.batch import summed_from
 from jgs._message.message import ENDS, Message, Place, places_of, varies
-from jgs._message.unrolling import MATRIX_PRODUCT, MOVES, Unrolled
+from jgs._message.unrolling import MATRIX_PRODUCT, MOVES, Unrolled, behind_tie, only_picks
 from jgs._message.vectors import Abilities, Operations, Slice
 from jgs._program import Step, Value, ancestors
 
@@ -136,17 +136,19 @@ class _Division:
 
     def _stores(self, wanted: list[Value], before: set[Value]) -> Iterator[tuple[Value, Parts]]:
         """Goes back from what XLA has to deliver, to the latest values that a kernel can compute for it."""
-        open_values = set(wanted)
+        open_values, compared = set(wanted), set[Value]()
         for step in reversed(self._program.steps):
             for value in step.outputs:
                 if value not in open_values or value in before or self._depends[value].isdisjoint(ENDS):
                     continue
-                parts = None if step in self._unrolled.left else self._parts(value)
+                in_xla = step in self._unrolled.left or (value in compared and only_picks(step))
+                parts = None if in_xla else self._parts(value)
                 computes = parts and any(self._operations[number].operands for _, number in parts)
                 if parts and computes and all(self._is_ready(each, before) for each in self._loads(parts)):
                     yield value, parts
                 else:
                     open_values.update(step.inputs)
+                    compared |= behind_tie(step)
 
     def _is_ready(self, value: Value, before: set[Value]) -> bool:
         """Whether a kernel can load the value without making XLA gather anything for it."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jgs._dtypes import is_half
+from jgs._dtypes import is_float, is_half
 from jgs._message.message import Message, places_of, varies
 from jgs._message.vectors import COMPOSED, Abilities, Operations, Slice, widened
 from jgs._program import Step, Value
@@ -27,7 +27,7 @@ Codes = np.ndarray
 _MOST_SCALARS, _MOST_OPERATIONS = 256, 1024
 # A product with a shared matrix of more vectors than this is faster on XLA's tensor cores.
 _LARGEST_SHARED_MATRIX = 12
-MATRIX_PRODUCT = "a matrix product is faster on XLA's tensor cores"
+MATRIX_PRODUCT = "a matrix product is faster in XLA"
 
 
 class _Unfit(Exception):
@@ -95,6 +95,8 @@ class Unrolled:
             value.aval.size for value in (*step.inputs, *step.outputs)
         ):
             raise _Unfit(f"the kernels do not compute in {dtype}, or on empty arrays")
+        if any(each.step in self.left and not each.made_by("dot_general") for each in behind_tie(step)):
+            raise _Unfit("it compares with a value that XLA has picked, so it must round as XLA does")
         if name in MOVES:
             moved = MOVES[name](*operands, **params)
             return [
@@ -246,6 +248,29 @@ def _broadcast(codes: Codes, *, shape: Sequence[int], broadcast_dimensions: Sequ
 
 def _slice(codes: Codes, *, start_indices: Any, limit_indices: Any, strides: Any) -> Codes:
     return codes[tuple(map(slice, start_indices, limit_indices, strides or [1] * codes.ndim))]
+
+
+def behind_tie(step: Step) -> set[Value]:
+    """If the step tests two floats for equality, those and all values that they are merely picked from.
+
+    The derivative of a maximum finds the winner in this way. It would find none if XLA computed one side and
+    a kernel the other, since the two round differently.
+    """
+    if step.name not in ("eq", "ne") or not all(
+        each.step and is_float(each.aval.dtype) for each in step.inputs
+    ):
+        return set()
+    found, waiting = set(), list(step.inputs)
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            waiting += value.step.inputs if value.step and only_picks(value.step) else []
+    return found
+
+
+def only_picks(step: Step) -> bool:
+    """Whether each element of the result is an element of an operand."""
+    return step.name in (*MOVES, "max", "min", "reduce_max", "reduce_min", "select_n")
 
 
 def _pad(codes: Codes, filler: Codes, *, padding_config: Sequence[tuple[int, int, int]]) -> Codes:

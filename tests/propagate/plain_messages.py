@@ -102,7 +102,7 @@ def random_message(seed):
             (vectors, lambda: pick(triples) @ pick(matrices)),
             (vectors, lambda: jnp.sqrt(1 + (pick(matrices) ** 2).sum(0))),
             (vectors, lambda: jnp.roll(pick(vectors), 3)),
-            (scalars, lambda: jnp.tanh(pick(vectors) @ pick(vectors))),
+            (scalars, lambda: jax.nn.soft_sign(pick(vectors) @ pick(vectors))),
             (scalars, lambda: jnp.linalg.norm(pick(triples) + edge["u"] ** 2)),
             (triples, lambda: jnp.cross(pick(triples), edge["u"] / jnp.linalg.norm(edge["u"]))),
             (triples, lambda: pick(matrices) @ pick(vectors) / 4),

@@ -189,7 +189,7 @@ def test_a_linen_module_may_read_its_state_but_not_set_it():
 
 
 def test_nnx_modules():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(16, 9, rngs=rngs), nnx.LayerNorm(9, rngs=rngs), nnx.gelu)
 

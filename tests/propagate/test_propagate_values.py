@@ -324,3 +324,29 @@ def test_the_size_of_a_tile_changes_no_bit_of_a_sum(monkeypatch):
             assert f"tensor<{64 * cores}x8xf32>" in jax.jit(function).lower(angle).as_text()
             found.add(np.asarray(jax.jit(function)(angle)).tobytes())
     assert len(found) == 1
+
+
+def _mixed(s, d, e):
+    return jnp.tanh((s["x"] * e["x"] + d["x"]) / 8)
+
+
+# XLA and the kernels each round `_mixed` in their own way, and both need it.
+WITH_MAXIMA = {
+    "over features": lambda p, s, d, e: _mixed(s, d, e).max() * s["x"],
+    "before a product": lambda p, s, d, e: (
+        lambda x: (
+            (x @ p["x"]) * s["x"] / 17,
+            jnp.sin(jnp.minimum(x, e["x"]) @ p["x"] / 17).cumsum(),
+        )
+    )(_mixed(s, d, e)),
+    "after a sort": lambda p, s, d, e: (lambda x: s["x"] * (x == jnp.sort(x)[9]))(_mixed(s, d, e)),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", WITH_MAXIMA)
+def test_a_comparison_with_a_maximum_finds_it(name, backend):
+    shapes = {place: {"x": (307,)} for place in ("source", "destination", "edge")} | {
+        "shared": {"x": (307, 307)}
+    }
+    check(shapes, WITH_MAXIMA[name], "sum", backend, slack=30)
