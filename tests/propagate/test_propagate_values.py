@@ -129,8 +129,7 @@ def test_hubs_on_a_prepared_graph(name, graph, backend):
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["painn", "mesh"])
 def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, monkeypatch):
-    monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES_PER_CORE", 64)
-    monkeypatch.setattr("jgs._backends.cpu.propagate._cores", lambda: 1)
+    monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES", 64)
     monkeypatch.setattr("jgs._backends.gpu.propagate._ROW_MULTIPLE", 64)
     check(*MESSAGES[name], backend, sample_graphs.small(size=(17, 16, 203)), slack=10)
 
@@ -305,25 +304,6 @@ def test_empty_graphs(nodes, num_edges):
 
     value, gradient = jax.value_and_grad(total, 1)(jnp.ones((nodes, 2)), jnp.ones((2, 2)))
     assert value == 14 * nodes and not gradient.any()
-
-
-def test_the_size_of_a_tile_changes_no_bit_of_a_sum(monkeypatch):
-    """That size follows the number of cores."""
-    rng, found = np.random.default_rng(0), set()
-    edges, angle = rng.integers(5, size=(2, 1_000)), rng.normal(size=(1_000, 8)).astype(np.float32)
-    monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES_PER_CORE", 64)
-    for cores in (1, 3):
-        monkeypatch.setattr("jgs._backends.cpu.propagate._cores", lambda cores=cores: cores)
-        jax.clear_caches()
-
-        def function(angle):  # The interpreter cannot sort, so XLA does that on tiles.
-            options = {"source": angle[:5], "edge": angle, "backend": "cpu"}
-            return jgs.propagate(lambda x, _, angle: x * jnp.sort(angle) + 1, edges, **options)
-
-        with jax.default_device(jax.devices("cpu")[0]):
-            assert f"tensor<{64 * cores}x8xf32>" in jax.jit(function).lower(angle).as_text()
-            found.add(np.asarray(jax.jit(function)(angle)).tobytes())
-    assert len(found) == 1
 
 
 def _mixed(s, d, e):

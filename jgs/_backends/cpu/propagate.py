@@ -6,7 +6,6 @@ sorted, but a `Graph`'s orderings are used where there are no tiles.
 """
 
 import collections
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +21,11 @@ from jgs._message.message import ENDS, Message
 from jgs._message.stages import Pass, Stages, divide
 from jgs._structure import Edges
 
-# What a tile's edges pass between XLA and the interpreter takes about this many bytes for each core. Smaller
-# tiles leave the threads of a large machine waiting to be woken.
-_TILE_BYTES_PER_CORE = 2 << 20
-_FEWEST_EDGES, _MOST_EDGES_PER_CORE = 64, 8192
+# What a tile's edges pass between XLA and the interpreter takes at most this many bytes. With a fifth of it,
+# two cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size does not depend
+# on the machine, so neither does the order of the sums.
+_TILE_BYTES = 20 << 20
+_FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 
 
 def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
@@ -36,12 +36,11 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
     )
     stages = divide(message, instructions.ABILITIES)
     outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
-    size = num_edges
+    most = num_edges
     if stages.traffic:
-        fitting = 1 << (_TILE_BYTES_PER_CORE * _cores() // (4 * stages.traffic)).bit_length() >> 1
-        size = min(max(fitting, _FEWEST_EDGES), _MOST_EDGES_PER_CORE * _cores(), num_edges)
-
-    tiles, shapes = -(-num_edges // size), dict(zip(outputs, message.result_shapes(edges), strict=True))
+        most = min(max(_TILE_BYTES // (4 * stages.traffic), _FEWEST_EDGES), _MOST_EDGES)
+    tiles, shapes = -(-num_edges // most), dict(zip(outputs, message.result_shapes(edges), strict=True))
+    size = -(-num_edges // tiles)
     # The loop sees flat rows. XLA may lay out an array of more axes differently, and copy it for each tile.
     flat = [_flatten(array) for array in arrays]
 
@@ -103,11 +102,6 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
     )
     results = dict(zip(shapes, held, strict=True))
     return [results[key].reshape(shapes[key][0]).astype(key[0].aval.dtype) for key in outputs]
-
-
-def _cores() -> int:
-    """Those that this process may use, for which XLA has a thread each."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _flatten(array: Array) -> Array:
