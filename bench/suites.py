@@ -16,6 +16,7 @@ A suite uses the core cases and `backend="auto"` unless it says otherwise here.
 - `models`: on a GPU, training steps against XLA's scatter and PyG. On github, the time of the first step, on
   a GPU also for `triton`.
 - `fuse`: the GCN step under `jgs.fuse`, on the real graphs.
+- `published`: training steps of the models in `bench.published`, with and without `jgs.fuse`.
 - `sweep`: the sum at F = 1 to 602 on three real graphs, and the small graphs.
 - `unseen`: the sum on the graphs of `bench.unseen`, which no rule was tuned on.
 - `bandwidth`, on a GPU: bfloat16 against float32, and the share of copy bandwidth.

@@ -6,7 +6,8 @@ there. `spare_rows` fills them for a gather, and empties them for a scatter.
 
 That copies the table, which would be felt in a plain GCN. There, `x[i]` is served by the two orderings of the
 edges instead. The one that reads has the index clipped, and the one that writes the gradient has it dropped.
-This "clip reads" is only for kernels that take their indices from those orderings.
+This "clip reads" is only for kernels that take their indices from those orderings, which the CPU's
+kernel for narrow sums does not.
 """
 
 import dataclasses

@@ -19,6 +19,8 @@ Parts = list[tuple[Slice, int]]
 
 # Shorter axes are unrolled into scalars. A longer one does not fit the registers of a thread block.
 _NARROWEST, _WIDEST = 8, 2048
+# A width that fits nothing turns every vector into scalars. Beyond this many, that takes too long to compile.
+_MOST_SCALARS = 500
 
 
 @dataclasses.dataclass
@@ -55,9 +57,17 @@ class Stages:
 
 def divide(message: Message, abilities: Abilities) -> Stages:
     """Tries the widths of the message's axes, and takes the one that leaves the least to XLA."""
-    choices = []
+    choices: list[Stages] = []
     for width in (*_likely_widths(message)[:6], 1):
-        choices.append(stages := _Division(message, width, abilities).stages())
+        stages = _Division(message, width, abilities).stages()
+        needed = stages.operations.needed_by(number for own in stages.passes for number in own.results)
+        if (
+            choices
+            and len(needed) > _MOST_SCALARS
+            and not any(stages.operations[each].is_vector for each in needed)
+        ):
+            continue
+        choices.append(stages)
         if stages.passes and {*stages.left.values()} <= {MATRIX_PRODUCT}:
             break  # The kernels do all that they can, and a try takes tenths of a second on a long message.
     return min(

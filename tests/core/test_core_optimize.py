@@ -123,20 +123,20 @@ def test_a_mesh_is_put_in_order_and_a_random_graph_is_left():
         assert jax.tree.structure(jgs.optimize(random, backend=backend)) == jax.tree.structure(random)
 
 
-@pytest.mark.parametrize("target", ["cpu", "pallas_interpret"])
-def test_the_result_goes_wherever_a_graph_does(target):
-    edges = clustered().index if target == "cpu" else dense().index
+@pytest.mark.parametrize("backend", ["cpu", "pallas_interpret"], indirect=True)
+def test_the_result_goes_wherever_a_graph_does(backend):
+    edges = clustered().index if backend == "cpu" else dense().index
     edges = edges[:, (edges.max(0) < 7_000) & (edges.min(0) >= 0)]
     count = int(edges.max()) + 1
     graph = jgs.prepare(edges[:, np.argsort(edges[1])], count, sorted=True)
-    optimized = jgs.optimize(jgs.optimize(graph, backend=target), backend=target)
+    optimized = jgs.optimize(jgs.optimize(graph, backend=backend), backend=backend)
     assert optimized._edges.ordering.visit or optimized._edges.ordering.shared
     assert len(jax.tree.leaves(optimized)) <= 8
     x = np.random.default_rng(0).integers(-9, 9, (2, count, 8)).astype(np.float32)
 
     @jax.jit
     def use(graph):
-        reduce = functools.partial(jgs.gather_segment_reduce, backend=target)
+        reduce = functools.partial(jgs.gather_segment_reduce, backend=backend)
         return (
             (graph.senders, graph.receivers, graph.in_degree, graph.out_degree),
             jax.vmap(reduce, (0, None))(x, graph.T),

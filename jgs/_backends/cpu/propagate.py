@@ -22,8 +22,8 @@ from jgs._message.stages import Pass, Stages, divide
 from jgs._structure import Edges
 
 # What a tile's edges pass between XLA and the interpreter takes at most this many bytes. With a fifth of it,
-# two cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size does not depend
-# on the machine, so neither does the order of the sums.
+# two cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size is the same
+# on every machine, and so is the order of the sums.
 _TILE_BYTES = 20 << 20
 _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 
