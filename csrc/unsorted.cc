@@ -51,9 +51,10 @@ class Adder {
     Row piece, total;
   };
 
-  // One id in this many is sampled. A row that is longer than a piece has fewer than half of its expected samples
-  // with a chance of 1e-17, and is then merely rounded differently.
-  static constexpr int64_t kStride = 16, kSamplesOfLongRow = RowSchedule::kPieceEdges / kStride / 2;
+  // One id in this many is sampled, which is 256 for a row that just fills a piece. Such a row stays below the
+  // threshold with a chance under 1e-7, and is then merely rounded differently.
+  static constexpr int64_t kStride = 16, kSamplesOfLongRow = 172;
+  static_assert(RowSchedule::kPieceEdges == 256 * kStride);
 
   static void Add(Row& sum, const Row term) {
     _Pragma("GCC unroll 8") for (int at = 0; at < kWidth; ++at) sum[at] += term[at];

@@ -25,6 +25,9 @@ from jgs._structure import Edges
 # two cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size is the same
 # on every machine, and so is the order of the sums.
 _TILE_BYTES = 20 << 20
+# Unless that is this many times the edges' own operands and results, tiles save little memory. Copying those
+# in and out made a mesh model's message a fifth slower.
+_TRAFFIC_PER_HELD = 4
 _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 
 
@@ -37,7 +40,10 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
     stages = divide(message, instructions.ABILITIES)
     outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
     most = num_edges
-    if stages.traffic:
+    places = [*zip(message.opened.inputs, message.inputs.values(), strict=True), *outputs]
+    if stages.traffic > _TRAFFIC_PER_HELD * sum(
+        value.aval.size for value, place in places if place == "edge"
+    ):
         most = min(max(_TILE_BYTES // (4 * stages.traffic), _FEWEST_EDGES), _MOST_EDGES)
     tiles, shapes = -(-num_edges // most), dict(zip(outputs, message.result_shapes(edges), strict=True))
     size = -(-num_edges // tiles)
