@@ -55,7 +55,15 @@ class _Direction:
         return next((Window(self.buffer, *span) for own, *span in self.spans if own == name), None)
 
     def array(self, name: str) -> Any:
-        return as_array(self.window(name))
+        """It is concrete if the buffer is, even in a traced function that closes over the graph."""
+        window = self.window(name)
+        if isinstance(self.buffer, jax.core.Tracer):
+            return as_array(window)
+        with (
+            jax.ensure_compile_time_eval(),
+            jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        ):
+            return as_array(window)
 
     def record(self, path: str) -> Any:
         if not any(name.startswith(f"{path}.") for name, _, _ in self.spans):

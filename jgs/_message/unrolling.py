@@ -58,9 +58,12 @@ class Unrolled:
         try:
             codes = self._codes_of(value)
             offsets = self.operations.array(value) * _FEATURES + np.arange(codes.size).reshape(codes.shape)
+            groups = self._groups([codes, offsets])
+            if not all(self._lines_up(offsets.flat[group][None]) for group in groups):
+                return None  # The features of a vector are permuted, as by `roll`.
             return [
                 (_slice_of(offsets.flat[group] % _FEATURES), self._read(codes.flat[group]))
-                for group in self._groups([codes, offsets])
+                for group in groups
             ]
         except _Unfit:
             return None

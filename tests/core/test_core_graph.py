@@ -218,3 +218,18 @@ def test_a_graph_has_few_leaves():
     graphs += [graphs[0].T, graphs[1].with_self_loops()]
     graphs.append(jgs.loader.collate([{"edge_index": edges, "num_nodes": 50}]).graph)
     assert max(len(jax.tree.leaves(graph)) for graph in graphs) <= 8
+
+
+def test_a_graph_that_is_closed_over_stays_concrete():
+    def function(x):
+        graph = graphs.pop()
+        assert np.asarray(graph.senders).tolist() == [0, 1] and np.asarray(graph.receivers).tolist() == [1, 1]
+        return jgs.gather_segment_reduce(x, graph)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        graphs = [jgs.prepare(np.array([[0, 1], [1, 1]]), 2) for _ in range(2)]
+        mesh = jax.make_mesh((2,), ("features",), devices=jax.devices("cpu")[:2])
+        spec, x = jax.P(None, "features"), np.ones((2, 2), np.float32)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
+        for form, given in ((function, x), (mapped, jax.device_put(x, jax.NamedSharding(mesh, spec)))):
+            assert jax.jit(form)(given).tolist() == [[0, 0], [2, 2]]

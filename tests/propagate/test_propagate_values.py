@@ -218,6 +218,10 @@ ODD_MESSAGES = {
         jax.debug.callback(lambda: None),
         s["x"] / jnp.linalg.norm(e["x"] * p["x"]),
     )[1],
+    "permuted features": lambda p, s, d, e: (
+        jnp.concatenate([jnp.roll(s["x"] * e["x"], 3), d["x"]]),
+        (s["x"] * d["x"])[::-1],
+    ),
     "too many sums": lambda p, s, d, e: jnp.outer(jnp.tile(e["x"], 14), jnp.tanh(s["x"])),
 }
 ODD_SHAPES = {place: {"x": (8,)} for place in ("source", "destination", "edge")} | {
