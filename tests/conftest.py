@@ -25,6 +25,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 def pytest_addoption(parser):
     parser.addoption("--backends", help="comma-separated back ends for the tests that run on each one")
     parser.addoption("--thorough", action="store_true", help="run tests marked thorough on every back end")
+    parser.addoption("--slow", action="store_true", help="run the tests that take several seconds each")
     parser.addoption("--exhaustive", action="store_true", help="run every transform on every operation")
 
 
@@ -32,6 +33,7 @@ def pytest_configure(config):
     for marker in (
         "thorough: runs on the compiled kernels, and in the interpreters and on xla only with --thorough",
         "thorough_on_xla: always runs on xla, which has code of its own for what is tested",
+        "slow: runs only with --slow, as in CI",
         "exhaustive: runs only with --exhaustive",
     ):
         config.addinivalue_line("markers", marker)
@@ -39,7 +41,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
-        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+        if any(
+            item.get_closest_marker(name) and not config.getoption(name) for name in ("slow", "exhaustive")
+        ):
             return True
         if config.getoption("thorough") or not item.get_closest_marker("thorough"):
             return False

@@ -19,6 +19,7 @@ def rig():
     return importlib.import_module("triton_rig")
 
 
+@pytest.mark.slow
 def test_the_study_runs_and_is_reported_and_drawn(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sweeps, "EDGES", 2048)
     path = tmp_path / "results.json"

@@ -90,6 +90,7 @@ def test_every_matmul_strategy_runs(run):
     assert code == 0 and list(statuses(document["cases"][0]).values()) == ["ok"] * 4
 
 
+@pytest.mark.slow
 def test_a_training_step_is_compiled_apart_and_checked_against_its_peer(run, capsys):
     pytest.importorskip("flax")
     code, document = run("--model sage --peers jax --workers 1")
@@ -170,6 +171,7 @@ def test_bad_flags_are_refused(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_script_compiles_in_a_worker_and_lists_a_missing_graph(graph, tmp_path):
     flags = f"--platform cpu --workers 1 --backend auto --peers scipy --dataset {graph} absent.npz"
     done = subprocess.run([sys.executable, RUN, *flags.split()], cwd=tmp_path, capture_output=True, text=True)

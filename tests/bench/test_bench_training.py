@@ -60,6 +60,7 @@ def test_an_epoch_in_pyg(run):
     assert run("--dataset NCI109 --peers pyg")[2] == dict.fromkeys(["jgs", "pyg-loader", "pyg-workers"], "ok")
 
 
+@pytest.mark.slow
 def test_sampled_steps_run_without_the_molecules(run, monkeypatch, capsys):
     monkeypatch.delenv("JGS_DATA")
     code, document, statuses = run("--peers")

@@ -124,6 +124,7 @@ def test_a_mesh_is_put_in_order_and_a_random_graph_is_left():
 
 
 @pytest.mark.parametrize("backend", ["cpu", "pallas_interpret"], indirect=True)
+@pytest.mark.slow
 def test_the_result_goes_wherever_a_graph_does(backend):
     edges = clustered().index if backend == "cpu" else dense().index
     edges = edges[:, (edges.max(0) < 7_000) & (edges.min(0) >= 0)]

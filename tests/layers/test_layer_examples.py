@@ -28,6 +28,7 @@ def run(capsys, caplog):
 
 
 @pytest.mark.parametrize("model", ["gcn", "sage", "gat", "appnp"])
+@pytest.mark.slow
 def test_node_classification(run, model):
     arguments = f"--model {model} --seeds 2 --epochs 30"
     first, second, mean = run("node_classification", "run_epoch", arguments, "test accuracy")
@@ -46,6 +47,7 @@ def test_molecule_forces(run):
     assert last < first / 2
 
 
+@pytest.mark.slow
 def test_mesh_simulator(run):
     first, *_, last = run("mesh_simulator", "train_step", "--steps 300", "rollout error")
     assert last < min(first / 4, 0.5)

@@ -189,6 +189,7 @@ def test_collate_in_worker_processes(library, tmp_path):
 
 
 @pytest.mark.parametrize("peer", [[], ["--pyg"]], ids=["alone", "pyg"])
+@pytest.mark.slow
 def test_the_example_learns(peer, tmp_path, capsys, caplog):
     for module in ("flax.nnx", "tqdm", *(["torch_geometric"] if peer else [])):
         pytest.importorskip(module, exc_type=ImportError)

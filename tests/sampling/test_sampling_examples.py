@@ -25,6 +25,7 @@ def script(name):
 @pytest.mark.parametrize(
     ("name", "epochs", "floor"), [("neighbor_sampling", 5, 60), ("link_prediction", 30, 60)]
 )
+@pytest.mark.slow
 def test_an_example_learns(name, epochs, floor, peer, capsys, caplog):
     if peer:
         pytest.importorskip("torch_geometric")

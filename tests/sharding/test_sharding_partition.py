@@ -221,6 +221,7 @@ def bytes_on_a_device(function, x, graph):
 
 
 @pytest.mark.skipif("JGS_DATA" not in os.environ, reason="needs road-fla: set JGS_DATA")
+@pytest.mark.slow
 def test_road_fla_needs_under_a_quarter_of_the_memory_on_each_of_eight_devices():
     """Run with -s to see the figures in docs/sharding.md."""
     data = jgs.datasets.load("road-fla")

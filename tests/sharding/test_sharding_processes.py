@@ -44,6 +44,7 @@ def run_workers(folder):
     return outputs
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_device(tmp_path):
     outputs = run_workers(tmp_path)
     assert all("values and gradients match" in output for output in outputs)
