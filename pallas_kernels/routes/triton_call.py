@@ -104,7 +104,9 @@ def _compile(kernel: Any, launch: Launch, constants: dict[str, Any], capability:
             if ptx_version:  # This release has no way to pass the option on.
                 chooser = "triton.backends.nvidia.compiler.ptx_get_version"
                 stack.enter_context(mock.patch(chooser, return_value=ptx_version))
-        traced = jax.jit(lambda *arrays: jax_triton.triton_call(*arrays, **options)).trace(*operands)
+        # `keep_unused` skips the removal of dead code, where jax-triton 0.4.1's rule fails on JAX 0.12.
+        function = jax.jit(lambda *arrays: jax_triton.triton_call(*arrays, **options), keep_unused=True)
+        traced = function.trace(*operands)
         module: Any = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
     [main] = module.body.operations
     [attributes] = [op.attributes for op in main.entry_block if op.operation.name == "stablehlo.custom_call"]
