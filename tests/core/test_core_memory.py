@@ -63,6 +63,7 @@ def public(name):
 
 
 def test_every_function_with_a_backend_is_covered():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     modules = jgs, jgs.nn, jgs.linen, jgs.distributed, jgs.hlo, jgs.datasets
     members = {name: getattr(module, name) for module in modules for name in module.__all__}
     functions = {name for name, member in members.items() if inspect.isfunction(member)}

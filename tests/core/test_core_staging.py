@@ -60,6 +60,8 @@ def test_checkpoint(op, backend):
 
 @each_operation("segment-sum", thorough="max-E gatv2", exhaustive=True)
 def test_export(op, backend):
+    if backend == "triton" and jax.default_backend() == "cpu":
+        pytest.skip("Triton's interpreter runs in a callback, which cannot be exported")
     arrays, cotangent = op.draw(GRAPH)
     platform = "cpu" if backend in ("cpu", "pallas_interpret") else None
     exported = jax.export.export(
