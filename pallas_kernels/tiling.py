@@ -129,7 +129,7 @@ def for_matmul(width: int) -> RowTiling:
 
 
 def for_shared(group: int, width: int) -> Tiling:
-    """The tile of `pallas_kernels.shared_sources`, with a warp for every 32 features."""
+    """The tile of `pallas_kernels.shared_sources`, with a warp for every 32 features. It is not tuned."""
     width = min(next_power_of_two(width), 128)
     return Tiling(lanes=group, heads=1, width=width, warps=max(width // WARP, 1), unroll=1)
 

@@ -74,13 +74,13 @@ class Graph:
     @property
     def senders(self) -> Array:
         """`[E]` sources in the caller's order, with -1 for padding."""
-        return self._stored.sources if isinstance(self._stored, Edges) else self.T.receivers  # type: ignore[return-value]
+        assert self._edges.sources is not None
+        return self._edges.sources
 
     @property
     def receivers(self) -> Array:
         """`[E]` destinations in the caller's order, with -1 for padding."""
-        stored = self._stored
-        return stored.destinations if isinstance(stored, Edges) else stored.forward.array("end")
+        return self._edges.destinations
 
     @property
     def num_sources(self) -> int:

@@ -1,7 +1,6 @@
 """`optimize`: a search, on the host, for the fastest way to go through one graph's edges."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
@@ -51,12 +50,9 @@ def optimize(graph: Graph, *, backend: str = "auto") -> Graph:
     # A false `sorted=True` leaves every degree at -1.
     if edges.ordering is None or edges.reverse_ordering is None or edges.in_degree.sum() <= 0:
         return graph
-    plain: Any = {"visit": None, "shared": None, "bounds": None}
-    edges = dataclasses.replace(
-        edges,
-        ordering=edges.ordering._replace(**plain),
-        reverse_ordering=edges.reverse_ordering._replace(**plain),
-    )
+    # This drops what an earlier call has added.
+    forward, reverse = (own.with_sources(own.source) for own in (edges.ordering, edges.reverse_ordering))
+    edges = dataclasses.replace(edges, ordering=forward, reverse_ordering=reverse)
     chosen = _backends.preferred(platform) if backend == "auto" else _backends.load(backend)
     optimized = Graph(chosen.optimize(edges), counts)._packed()
     return jax.device_put(optimized, sharding if getattr(leaves[0], "committed", False) else None)

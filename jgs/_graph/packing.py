@@ -50,8 +50,6 @@ class _Direction:
     spans: tuple[tuple[str, int, int], ...] = static()  # The name, offset and length of each array in it.
 
     def window(self, name: str) -> Window | None:
-        if sum(self.spans[-1][1:]) != self.buffer.shape[-1] or mesh.split_axes(self.buffer)[-1]:
-            raise ValueError(SPLIT_AFTER_SORTING)
         return next((Window(self.buffer, *span) for own, *span in self.spans if own == name), None)
 
     def array(self, name: str) -> Any:
@@ -71,6 +69,10 @@ class _Direction:
         kind = _RECORDS[path.rpartition(".")[2]]
         names = [field.name for field in dataclasses.fields(kind)]
         return kind(*((self.record if name in _RECORDS else self.window)(f"{path}.{name}") for name in names))
+
+    def check_whole(self) -> None:
+        if sum(self.spans[-1][1:]) != self.buffer.shape[-1] or mesh.split_axes(self.buffer)[-1]:
+            raise ValueError(SPLIT_AFTER_SORTING)
 
     def ordering(self) -> Ordering:
         start, stop, row = map(self.array, ("start", "stop", "row"))
@@ -95,6 +97,8 @@ class PackedEdges:
 
     def unpack(self) -> tuple[Edges, RunningCounts]:
         forward, reverse = self.forward, self.reverse
+        forward.check_whole()
+        reverse.check_whole()
         edges = Edges(
             sources=reverse.array("end"),
             destinations=forward.array("end"),

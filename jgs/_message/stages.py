@@ -20,7 +20,7 @@ Parts = list[tuple[Slice, int]]
 # Shorter axes are unrolled into scalars. A longer one does not fit the registers of a thread block.
 _NARROWEST, _WIDEST = 8, 2048
 # A width that fits nothing turns every vector into scalars. Beyond this many, that takes too long to compile.
-_MOST_SCALARS = 500
+_MOST_WITHOUT_VECTORS = 500
 
 
 @dataclasses.dataclass
@@ -63,7 +63,7 @@ def divide(message: Message, abilities: Abilities) -> Stages:
         needed = stages.operations.needed_by(number for own in stages.passes for number in own.results)
         if (
             choices
-            and len(needed) > _MOST_SCALARS
+            and len(needed) > _MOST_WITHOUT_VECTORS
             and not any(stages.operations[each].is_vector for each in needed)
         ):
             continue

@@ -43,10 +43,12 @@ def call(
 def row_operands(ordering: Ordering | None, reads_edges: bool, *, visits: bool = False) -> list[Any]:
     """What `ReadRows` takes. With `visits`, the rows come in the order that `optimize` has found, if any."""
     assert ordering is not None
-    parts = [*(ordering.bounds or ordering[:2]), ordering.source, ordering.edge, None]
-    if visits and ordering.visit is not None:
-        parts = list(vars(ordering.visit).values())
-    parts[3] = parts[3] if reads_edges else None
+    parts: list[Any]
+    if visits and (visit := ordering.visit):
+        parts = [visit.start, visit.stop, visit.source, visit.edge if reads_edges else None, visit.place]
+    else:
+        start, stop = ordering.bounds or (ordering.start, ordering.stop)
+        parts = [start, stop, ordering.source, ordering.edge if reads_edges else None, None]
     offsets = [part.offset if isinstance(part, Window) else 0 for part in parts]
     layout = np.array([len(ordering.start), *offsets], np.int32)
     return [layout, *(part.buffer if isinstance(part, Window) else part for part in parts)]

@@ -1,7 +1,7 @@
 """`Backend.propagate` on a CPU, where the C++ interpreter takes the place of the GPU's row kernels.
 
-If XLA has steps to run for each edge, such as matrix products, the edges go through both in tiles. A tile's
-intermediate values then stay in the cache, where those of all edges would go through main memory. Nothing is
+If XLA has steps to run for each edge, such as matrix products, the edges go through both in tiles. A tile is
+a stretch of consecutive edges, so only one tile's intermediate values are in memory at a time. Nothing is
 sorted, but a `Graph`'s orderings are used where there are no tiles.
 """
 

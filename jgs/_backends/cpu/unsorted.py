@@ -9,7 +9,8 @@ from jgs._backends.cpu.calls import call
 from jgs._dtypes import accumulator
 from jgs._structure import Edges
 
-# This mirrors csrc/unsorted.cc.
+# This mirrors csrc/unsorted.cc. It must stay below the widths at which `jgs.fuse` uses "clip reads", which
+# is right only for kernels that read the orderings (`jgs._fuse.graphs`).
 WIDEST = 8
 
 

@@ -30,7 +30,7 @@ _NEVER_CUT = 32
 _ALWAYS_SORTED = 1 << 22
 # Lengths are sorted in steps of this many edges. Finer steps gain nothing, and scatter neighbouring rows.
 _LENGTH_STEP = 4
-# On 2.4 million nodes with communities, runs gained most if sorted by length within this many rows.
+# After `optimize`, runs are sorted by length only within this many rows, so that like rows stay together.
 _ROWS_SORTED_TOGETHER = 4096
 # Room for a program's lanes beyond the last run.
 _MOST_RUNS = MAX_COUNT - (1 << 12)

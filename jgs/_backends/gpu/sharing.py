@@ -9,6 +9,7 @@ from jgs._backends.gpu import schedule
 from jgs._structure import SharedSources
 
 _GROUP = SharedSources.GROUP
+# The constants below are estimates, which have not been tuned on a GPU.
 # A column costs about as much as this many edges of the usual kernel, so it needs more rows than that.
 _COLUMN_COST = 3
 # The work must shrink to this share. The rest pays for one more launch, and for merging nearly every row.
