@@ -121,7 +121,7 @@ class Schedule:
     count: Array  # How many positions it has. It is negative after a false `sorted=True`.
     target: Array  # Its row if it is the whole row, `-2 - slot` if it is a piece, and -1 if it is no run.
     slot_row: Array | None  # The row at each slot. This and the next two are None if no row can be cut.
-    cut_slot: Array | None  # The first slot of each cut row. None stands for 0, 1, 2 and so on.
+    cut_slot: Array | None  # The first slot of each cut row.
     pieces: Array | None  # How many pieces each cut row has, or 0 for an entry that stands for no row.
 
 
@@ -175,10 +175,10 @@ class Ordering(NamedTuple):
     source: Array | None
     edge: Array | None  # `[E]`: each position's place in the caller's order. None if that is the same.
     schedule: Schedule | None = None  # Only `prepare` makes one ahead of the call.
-    bounds: Any = None  # `start` and `stop` once more, as windows, if they are part of a packed graph.
-    given: Array | None = (
-        None  # Raw int32 segment ids. Reading these saves the pass that marks their padding.
-    )
+    # In a packed graph, `start`, `stop` and the edges' destinations once more, for kernels to read in place.
+    windows: tuple[Window, Window, Window] | None = None
+    # Raw int32 segment ids. Reading these saves the pass that marks their padding.
+    given: Array | None = None
     visit: Visit | None = None  # `optimize` may make this or the next.
     shared: SharedSources | None = None
 
@@ -191,7 +191,7 @@ class Ordering(NamedTuple):
         return self._replace(
             start=jax.numpy.where(broken, 0, self.start),
             stop=jax.numpy.where(broken, -1, self.stop),
-            bounds=None,
+            windows=None,
         )
 
 
@@ -209,6 +209,7 @@ class RawEdges:
     sorted: bool = static()  # Whether the caller has promised that destinations never decrease.
     ordered: bool = static()  # Whether to sort at all.
     prepared: bool = static(default=False)  # Whether the result is meant for many calls.
+    needs_places: bool = static(default=True)  # Whether any operand or result has a row for each edge.
     split_over: tuple[Any, ...] = static(default=())  # As in `Edges`.
 
     @property
@@ -330,6 +331,10 @@ class AttentionInputs(NamedTuple):
     def messages(self) -> Array:
         """The source operand that is summed, which has the result's H and D."""
         return self.key if self.value is None else self.value
+
+    @property
+    def has_edge_operands(self) -> bool:
+        return any(operand is not None for operand in (self.features, self.bias, self.scale))
 
 
 class LogSumExp(NamedTuple):

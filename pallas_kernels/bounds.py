@@ -1,4 +1,4 @@
-"""Row bounds from sorted rows, in one launch: each thread makes the two binary searches of one row."""
+"""Row bounds from sorted rows, in one launch: each thread searches for one boundary between two rows."""
 
 from typing import Any
 
@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.routes.base import Route
-from pallas_kernels.tile import Index, Tile, launch, per_lane
+from pallas_kernels.tile import Index, Tile, launch
 from pallas_kernels.tiling import WARP, Tiling, divide_up
 
 _TILING = Tiling(lanes=4 * WARP, heads=1, width=1, warps=4, unroll=1)
+# A step of the search settles this many bits, with loads that are in flight together.
+_BITS = 2
 
 
 def row_bounds(sorted_rows: Array, num_rows: int, *, route: Route) -> tuple[Array, Array]:
@@ -18,31 +20,28 @@ def row_bounds(sorted_rows: Array, num_rows: int, *, route: Route) -> tuple[Arra
     size = len(sorted_rows)
 
     def body(tile: Tile, rows: Any, outputs: Any) -> None:
-        row = tile.own(num_rows)
+        row, steps = tile.own(num_rows + 1), divide_up(size.bit_length(), _BITS)
 
-        def advance(passed: Array, stride: Array, bound: Array) -> Array:
-            probe = Index(passed + (stride - 1), stride <= size - passed)
-            return jnp.where(
-                probe.live & (probe.read(rows).astype(jnp.int32) < bound), passed + stride, passed
-            )
+        def advance(number: Array, passed: Array) -> Array:
+            stride, reached = jnp.int32(1 << (steps - 1) * _BITS) >> number * _BITS, passed
+            for multiple in range(1, 1 << _BITS):
+                fits = stride <= lax.div(size - passed, jnp.int32(multiple))
+                probe = Index(passed + (multiple * stride - 1), fits)
+                reached += jnp.where(fits & (probe.read(rows).astype(jnp.int32) < row.at), stride, 0)
+            return reached
 
-        def step(number: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-            stride = jnp.int32(1 << (size.bit_length() - 1)) >> number
-            return advance(found[0], stride, row.at), advance(found[1], stride, row.at + 1)
-
-        zeros = jnp.zeros_like(row.at)
-        found = lax.fori_loop(jnp.int32(0), jnp.int32(size.bit_length()), step, (zeros, zeros))
-        for output, bound in zip(outputs, found, strict=True):
-            tile.store(output, row, per_lane(bound))
+        below = lax.fori_loop(jnp.int32(0), jnp.int32(steps), advance, jnp.zeros_like(row.at))
+        for output, own in zip(outputs, (row.at, row.at - 1), strict=True):
+            Index(own, row.live).within(num_rows).write(output, below)
 
     start, stop = launch(
         "jgs_row_bounds",
         body,
         sorted_rows,
-        [jax.ShapeDtypeStruct((num_rows, 1, 1), jnp.int32)] * 2,
-        programs=divide_up(num_rows, _TILING.lanes),
+        [jax.ShapeDtypeStruct((num_rows,), jnp.int32)] * 2,
+        programs=divide_up(num_rows + 1, _TILING.lanes),
         shape=(1, 1),
         tiling=_TILING,
         route=route,
     )
-    return start.reshape(num_rows), stop.reshape(num_rows)
+    return start, stop

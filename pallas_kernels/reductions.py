@@ -23,14 +23,6 @@ class Fold(NamedTuple):
     extreme: Callable[[Sequence[Array], Extreme], Array]  # NaN wins, which Triton's own max does not promise
 
 
-def _extreme_of_lanes(parts: Sequence[Array], which: Extreme) -> Array:
-    [values] = parts
-    best = getattr(values, which)(0, keepdims=True)
-    if values.dtype.kind != "f":
-        return best
-    return jnp.where((values != values).astype(jnp.int32).max(0, keepdims=True) > 0, jnp.nan, best)
-
-
 def elementwise(route: Route) -> Fold:
     def extreme(parts: Sequence[Array], which: Extreme) -> Array:
         return functools.reduce(functools.partial(route.extreme, which=which), parts)
@@ -38,8 +30,17 @@ def elementwise(route: Route) -> Fold:
     return Fold(functools.partial(functools.reduce, lax.add), extreme)
 
 
-def across_lanes() -> Fold:
-    return Fold(lambda parts: parts[0].sum(0, keepdims=True, dtype=parts[0].dtype), _extreme_of_lanes)
+def across(axis: int) -> Fold:
+    """Folds one axis of a single state."""
+
+    def extreme(parts: Sequence[Array], which: Extreme) -> Array:
+        [values] = parts
+        best = getattr(values, which)(axis, keepdims=True)
+        if values.dtype.kind != "f":
+            return best
+        return jnp.where((values != values).astype(jnp.int32).max(axis, keepdims=True) > 0, jnp.nan, best)
+
+    return Fold(lambda parts: parts[0].sum(axis, keepdims=True, dtype=parts[0].dtype), extreme)
 
 
 class Reduction(Protocol):

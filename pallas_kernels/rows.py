@@ -27,7 +27,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.csr import Csr
-from pallas_kernels.reductions import Reduction, State, across_lanes, elementwise
+from pallas_kernels.reductions import Reduction, State, across, elementwise
 from pallas_kernels.routes.base import Ref, Route
 from pallas_kernels.tile import Index, Tile, full, launch, per_lane, when
 from pallas_kernels.tiling import RowTiling, Tiling, divide_up
@@ -169,6 +169,32 @@ def merge_rows(
     )
 
 
+class Runs(NamedTuple):
+    """The run of each lane."""
+
+    first: Array
+    length: Array
+    row: Index
+    whole: Index  # The row again, but live only where the run is all of it.
+    slot: Index | None  # It is live where the run is a piece, and None if no row can be cut.
+    is_void: Array  # Whether a false `sorted=True` has made the row NaN.
+
+
+def read_runs(tile: Tile, csr: Csr) -> Runs:
+    run = tile.own(csr.schedule.first.shape[0])
+    target, given_count = run.read(csr.schedule.target), run.read(csr.schedule.count)
+    # These are clamped, so that no run can lead outside the edge list.
+    first = jnp.clip(run.read(csr.schedule.first), 0, csr.num_edges)
+    count = jnp.minimum(given_count, csr.num_edges - first)
+    whole = Index(target, run.live).within(csr.num_rows)
+    row, slot = whole, None
+    if csr.schedule.slot_row is not None:
+        slot = Index(-2 - target, run.live).within(csr.schedule.slot_row.shape[0])
+        at = jnp.where(slot.live, slot.read(csr.schedule.slot_row), target)
+        row = Index(at, whole.live | slot.live).within(csr.num_rows)
+    return Runs(first, count, row, whole, slot, given_count < 0)
+
+
 def _walk(
     tiling: RowTiling,
     tile: Tile,
@@ -183,24 +209,14 @@ def _walk(
     keep: Callable[[Tile, Sequence[Ref], Index, State], None],  # Stores a piece's state in its slot.
     finish: Finish,
 ) -> None:
-    run = tile.own(csr.schedule.first.shape[0])
-    target, given_count = run.read(csr.schedule.target), run.read(csr.schedule.count)
-    # Clamped, so that no run can lead outside the edge list.
-    first = jnp.clip(run.read(csr.schedule.first), 0, csr.num_edges)
-    count = jnp.minimum(given_count, csr.num_edges - first)
-    whole = Index(target, run.live).within(csr.num_rows)
-    row, slot = whole, None
-    if csr.schedule.slot_row is not None:
-        slot = Index(-2 - target, run.live).within(csr.schedule.slot_row.shape[0])
-        at = jnp.where(slot.live, slot.read(csr.schedule.slot_row), target)
-        row = Index(at, whole.live | slot.live).within(csr.num_rows)
+    first, count, row, whole, slot, is_void = read_runs(tile, csr)
     term = begin(tile, inputs, outputs, row)
 
     unroll = tile.unroll
 
     def locate(number: Array) -> _Ends:
         offsets = [number * unroll + offset for offset in range(unroll)]
-        return [_ends(csr, Index(first + offset, offset < count)) for offset in offsets]
+        return [ends_at(csr, Index(first + offset, offset < count)) for offset in offsets]
 
     def step(number: Array, held: tuple[State, _Ends]) -> tuple[State, _Ends]:
         state, ends = held[0], held[1] if tiling.looks_ahead else locate(number)
@@ -210,10 +226,11 @@ def _walk(
         return reduction.merge([state, *parts], elementwise(tile.route)), following
 
     initial = start(tile, carries), locate(jnp.int32(0)) if tiling.looks_ahead else []
-    state, _ = lax.fori_loop(jnp.int32(0), _count_steps(count.max(), unroll), step, initial)
+    state, _ = lax.fori_loop(jnp.int32(0), count_steps(count.max(), unroll), step, initial)
     if csr.promised:
-        is_void = per_lane(given_count < 0)
-        state = tuple(jnp.where(is_void, jnp.nan, part) if part.dtype.kind == "f" else part for part in state)
+        state = tuple(
+            jnp.where(per_lane(is_void), jnp.nan, part) if part.dtype.kind == "f" else part for part in state
+        )
     if slot is not None:
         keep(tile, carries, slot, state)
     finish(tile, inputs, outputs, whole, state)
@@ -231,7 +248,7 @@ def _merge(
 ) -> None:
     lanes, num_slots = tile.tiling.lanes, csr.schedule.slot_row.shape[0]
     cut = tile.own(csr.schedule.pieces.shape[0])
-    slot = cut if csr.schedule.cut_slot is None else cut.follow(csr.schedule.cut_slot, num_slots)
+    slot = cut.follow(csr.schedule.cut_slot, num_slots)
     count = jnp.where(slot.live, jnp.minimum(cut.read(csr.schedule.pieces), num_slots - slot.at), 0)
     row = slot.where(count > 0).follow(csr.schedule.slot_row, csr.num_rows)
     is_hub, most = count > csr.schedule.HUB_PIECES, count.max()
@@ -250,12 +267,12 @@ def _merge(
                 *(tuple(tile.load(carry, slot, other=none) for carry, none in pairs) for slot in slots),
             ]
 
-        return lax.fori_loop(jnp.int32(0), _count_steps(longest, unroll) + 1, step, [empty] * (1 + unroll))[0]
+        return lax.fori_loop(jnp.int32(0), count_steps(longest, unroll) + 1, step, [empty] * (1 + unroll))[0]
 
     def with_hub(state: State) -> State:
         first = jnp.where(is_hub, slot.at, 0).max() + tile.lanes
-        partial = join(first, lanes, _count_steps(most - tile.lanes, lanes), _count_steps(most, lanes))
-        total = reduction.merge([partial], across_lanes())
+        partial = join(first, lanes, count_steps(most - tile.lanes, lanes), count_steps(most, lanes))
+        total = reduction.merge([partial], across(0))
         return tuple(jnp.where(per_lane(is_hub), hub, part) for hub, part in zip(total, state, strict=True))
 
     def finish_rows() -> None:
@@ -268,7 +285,7 @@ def _merge(
     when(most > 0, finish_rows)
 
 
-def _ends(csr: Csr, position: Index) -> tuple[Index, Index]:
+def ends_at(csr: Csr, position: Index) -> tuple[Index, Index]:
     """The source and the edge at a position, neither of them live for padding."""
     source = edge = position
     if csr.source is not None:
@@ -288,5 +305,5 @@ def _store_carries(tile: Tile, carries: Sequence[Ref], slot: Index, state: State
         tile.store(carry, slot, part, reread=True)
 
 
-def _count_steps(count: Array, divisor: int) -> Array:
+def count_steps(count: Array, divisor: int) -> Array:
     return lax.div(count + (divisor - 1), jnp.int32(divisor))

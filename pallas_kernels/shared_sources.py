@@ -25,14 +25,15 @@ def add_shared(shared: Any, x: Array, carries: Array, *, tiling: Tiling, route: 
         run = Index(jnp.broadcast_to(tile.program, (size,)), tile.lanes >= 0)
         first, count = run.read(shared.first), run.read(shared.count)
 
-        def read(offset: Array) -> tuple[Array, Array]:
-            """The members and the features of a column for each lane."""
+        def locate(offset: Array) -> tuple[Array, Index]:
+            """The members and the source of a column for each lane."""
             column = Index(first + offset, offset < count).within(shared.column.shape[0])
-            features = tile.load(x, column.follow(shared.column, x.shape[0]))
-            return column.read(shared.members), features.astype(jnp.float32)
+            return column.read(shared.members), column.follow(shared.column, x.shape[0])
 
-        def multiply(step: Array, total: Array) -> Array:
-            members, features = read(step * size + tile.lanes)
+        def multiply(step: Array, held: Any) -> Any:
+            total, members, source = held
+            features = tile.load(x, source).astype(jnp.float32)
+            following = locate((step + 1) * size + tile.lanes)
             has = ((members[None, :] >> tile.lanes[:, None]) & 1).astype(jnp.float32).astype(jnp.bfloat16)
             rest = features.reshape(shape)
             for _ in range(1 if x.dtype == jnp.bfloat16 else 3):
@@ -41,17 +42,20 @@ def add_shared(shared: Any, x: Array, carries: Array, *, tiling: Tiling, route: 
                     has, part, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32
                 )
                 rest -= part.astype(jnp.float32)
-            return total
+            return total, *following
 
         def add_one_by_one(_: Array) -> Array:
             def add(offset: Array, total: Array) -> Array:
-                members, features = read(jnp.broadcast_to(offset, (size,)))
+                members, source = locate(jnp.broadcast_to(offset, (size,)))
+                features = tile.load(x, source).astype(jnp.float32)
                 return total + jnp.where(per_lane((members >> tile.lanes) & 1 != 0), features, 0)
 
             return lax.fori_loop(jnp.int32(0), count.max(), add, full(tile.shape_of(x), 0, out.dtype))
 
         steps = lax.div(count.max() + (size - 1), jnp.int32(size))
-        total = lax.fori_loop(jnp.int32(0), steps, multiply, full(shape, 0, out.dtype))
+        total, *_ = lax.fori_loop(
+            jnp.int32(0), steps, multiply, (full(shape, 0, out.dtype), *locate(tile.lanes))
+        )
         # Zero times infinity is NaN, so a product spreads such a value to rows that do not have it.
         is_finite = (jnp.abs(total) < jnp.inf).astype(jnp.int32).min(1).min() > 0
         total = lax.cond(is_finite, lambda total: total, add_one_by_one, total.reshape(tile.shape_of(x)))

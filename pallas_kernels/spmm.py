@@ -119,7 +119,9 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
     wide = spec.identity.dtype
 
     def begin(tile: Tile, inputs: Operands, outputs: Any, row: Index) -> EdgeTerm:
-        winners = inputs.winners
+        # A lone factor is loaded as the identity where there is no edge, which saves a select for each term.
+        is_product = inputs.x is not None and inputs.weight is not None
+        winners, other = inputs.winners, 0 if is_product else spec.identity.item()
         if winners is not None:
             on_rows, on_sources = (winners.x, winners.best) if winners.flipped else (winners.best, winners.x)
             held = tile.load(on_rows, row)
@@ -130,7 +132,11 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
                 gathered = tile.load(on_sources, source)
                 x, best = (held, gathered) if winners.flipped else (gathered, held)
                 contest = x, tile.load(winners.weight, edge), best
-            return tile.load(inputs.x, source), tile.load(inputs.weight, edge), contest
+            return (
+                tile.load(inputs.x, source, other=other),
+                tile.load(inputs.weight, edge, other=other),
+                contest,
+            )
 
         def compute(fetched: Any, edge: Index) -> State:
             x, weight, contest = fetched
@@ -140,7 +146,8 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
             if adds:  # What is not live was loaded as 0.
                 return (term,)
             live = jnp.broadcast_to(per_lane(edge.live), term.shape)
-            term = jnp.where(live, term, full(term.shape, spec.identity.item(), wide))
+            if is_product:
+                term = jnp.where(live, term, full(term.shape, spec.identity.item(), wide))
             return (term, live.astype(wide)) if spec.count_ties else (term,)
 
         return EdgeTerm(fetch, compute)

@@ -36,6 +36,10 @@ class Index(NamedTuple):
         """From a 1-D array."""
         return ref.load((self.at,), self.live, full(self.at.shape, 0, ref.dtype))
 
+    def write(self, ref: Ref, values: Array) -> None:
+        """To a 1-D array that the next launch reads."""
+        ref.store((self.at,), values.astype(ref.dtype), self.live, reread=True)
+
     def follow(self, ref: Ref, count: int) -> "Index":
         """The indices that a 1-D array holds here, live where they are at least 0 and below `count`."""
         at = ref.load((self.at,), self.live, full(self.at.shape, -1, ref.dtype))
@@ -55,8 +59,8 @@ def when(condition: Array, action: Callable[[], None]) -> None:
 
 
 def per_lane(values: Array) -> Array:
-    """Lines up `[lanes]` with a tile."""
-    return values[:, None, None]
+    """Lines up `[lanes]` or `[lanes, heads]` with a tile."""
+    return lax.expand_dims(values, range(values.ndim, 3))
 
 
 class Tile:

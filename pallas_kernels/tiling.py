@@ -16,7 +16,7 @@ from pallas_kernels.csr import Csr
 
 WARP = 32
 WIDEST_LOAD = 16  # bytes that one thread can load at once
-CACHE_LINE = 128
+SECTOR, CACHE_LINE = 32, 128  # Memory moves in sectors, and a cache line has four.
 
 # The constants and the tiles below were measured on an H100.
 _WIDE_SLAB = WARP * WIDEST_LOAD
@@ -26,6 +26,8 @@ _MANY_ROWS, _SHORT_ROW = 1 << 16, 4
 _FEW_BYTES = 1 << 25
 # Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 15%.
 _MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
+# From this mean degree on, most runs have the greatest length, and a softmax loads more edges at once.
+_LONG_ROW = 256
 # A message's tiles may fill this many of a thread's 255 registers. Addresses and masks need the rest.
 _REGISTERS = 200
 # A step of a message's loop has at most this many operations, unless one edge has more.
@@ -176,6 +178,20 @@ def for_merge(csr: Csr, heads: int, width: int, itemsize: int, *, unroll: int) -
     tile = tiling(heads, width, max(itemsize, 4), slab_bytes=CACHE_LINE, warps=8, unroll=unroll)
     lanes = min(tile.lanes, csr.schedule.HUB_PIECES)  # A tile then holds at most one hub.
     return dataclasses.replace(tile, lanes=lanes, warps=max(tile.warps * lanes // tile.lanes, 1))
+
+
+def for_softmax(csr: Csr, width: int, itemsize: int) -> RowTiling:
+    """The walk's `heads` are the consecutive edges of a run that a lane loads at once."""
+    tile = functools.partial(tiling, 1, width, itemsize, slab_bytes=CACHE_LINE, warps=1)
+    if csr.num_edges < _SHORT_ROW * csr.num_rows:
+        walk, together = tile(unroll=4, repeat=2), 1
+    elif csr.num_edges < _LONG_ROW * csr.num_rows:
+        walk, together = tile(unroll=8), 2
+    else:
+        walk, together = tile(unroll=4), 8
+    together = min(together, walk.lanes)
+    walk = dataclasses.replace(walk, lanes=walk.lanes // together, heads=together)
+    return RowTiling(walk, for_merge(csr, 1, width, itemsize, unroll=8))
 
 
 def for_edges(heads: int, width: int, itemsize: int) -> Tiling:

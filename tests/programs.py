@@ -17,8 +17,9 @@ _KERNELS = {
     # An interpreted kernel is a loop over the programs, under a scope with the kernel's name.
     "pallas_interpret": r"jgs_(?!triton)(\w+)/(?:pallas_call/)?while",
 }
-# The sort takes these from the platform's preferred back end, whichever one the call names.
-_SORT_KERNELS = ("row_bounds", "order", "bucket_count", "bucket_fill")
+# These prepare the edges. The sort takes its own from the platform's preferred back end, whatever the call
+# names.
+_SORT_KERNELS = ("row_bounds", "schedule", "order", "bucket_count", "bucket_fill")
 _SORT = r' sort\(|custom_call_target="(?:jgs_cpu_order|[^"]*(?:RadixSort|cub_sort)[^"]*)"'
 
 

@@ -156,17 +156,11 @@ class Backend(abc.ABC):
 
     def softmax(self, edges: Edges, scores: Array) -> Array:
         """Padding gets 0. So does a row of only -inf, and one with NaN or +inf gets NaN."""
-        top, total = self.softmax_totals(edges, scores)
-        return self._powers(edges, scores, top) * self.gather(edges, 1 / jnp.where(total == 0, 1, total))
-
-    def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
-        """Each destination's top score and its sum of `exp(score - top)`, which is 0 if the top is -inf."""
         top = self.reduce_edges(edges, scores, "max")
-        return [top, self.reduce_edges(edges, self._powers(edges, scores, top))]
-
-    def _powers(self, edges: Edges, scores: Array, top: Array) -> Array:
         shift = self.gather(edges, jnp.where(top == -jnp.inf, 0, top))
-        return jnp.where(edges.exists[:, None], jnp.exp(scores - shift), 0)
+        powers = jnp.where(edges.exists[:, None], jnp.exp(scores - shift), 0)
+        total = self.reduce_edges(edges, powers)
+        return powers * self.gather(edges, 1 / jnp.where(total == 0, 1, total))
 
     def softmax_derivative(self, edges: Edges, weights: Array, tangent: Array) -> Array:
         """How the result of a softmax, `weights`, moves when its scores move by `tangent`."""
@@ -244,15 +238,20 @@ class Backend(abc.ABC):
 
     # Sorting. The leading axes of `[..., E]` hold a batch of edge lists.
 
-    def order(self, rows: Array, sources: Array | None, num_rows: int) -> Ordering:
-        """Stably sorts int32 edges by their row. Padding is -1 in both arrays, and goes last."""
+    def order(self, rows: Array, sources: Array | None, num_rows: int, needs_places: bool = True) -> Ordering:
+        """Stably sorts int32 edges by their row. Padding is -1 in both arrays, and goes last.
+
+        Without `needs_places`, the result is the same, but is cheaper if its `edge` is never read.
+        """
         # A radix sort makes a pass for each byte of the keys.
         narrow = () if is_symbolic(num_rows) else (np.uint8, np.uint16)
         key_type = next((kind for kind in narrow if num_rows <= np.iinfo(kind).max), np.int32)
-        keys = jnp.where(rows < 0, num_rows, rows).astype(key_type)
+        unsorted = jnp.where(rows < 0, num_rows, rows).astype(key_type)
         places = lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
-        keys, edge = lax.sort((keys, places), num_keys=1, is_stable=True)
-        if sources is not None and sources.size:
+        keys, edge = lax.sort((unsorted, places), num_keys=1, is_stable=True)
+        if sources is not None and not needs_places:
+            keys, sources = lax.sort((unsorted, sources), num_keys=1, is_stable=True)
+        elif sources is not None and sources.size:
             sources = jnp.take_along_axis(sources, edge.astype(jnp.uint32), -1, mode="promise_in_bounds")
         return Ordering(*self.row_bounds(keys, num_rows), keys.astype(jnp.int32), sources, edge)
 

@@ -45,12 +45,14 @@ def _sort(raw: RawEdges) -> Edges:
             edges, ordering=ordering, in_degree=in_degree, out_degree=out_degree, promised=True
         )
 
-    reverse_ordering = None if sources is None else order(sources, destinations, raw.num_sources)
+    reverse_ordering = (
+        None if sources is None else order(sources, destinations, raw.num_sources, raw.needs_places)
+    )
     if is_sorted:
         ordering, broken = _promised(unmasked, sources, raw.num_destinations)
         reverse_ordering = reverse_ordering and reverse_ordering.marked(broken)
     else:
-        ordering = order(destinations, sources, raw.num_destinations)
+        ordering = order(destinations, sources, raw.num_destinations, raw.needs_places)
         if sources is None and given_destinations.dtype == np.int32:
             ordering = ordering._replace(given=given_destinations)
     if raw.prepared and reverse_ordering:
@@ -73,7 +75,7 @@ def _scheduled(ordering: Ordering) -> Ordering:
     sizes = (*ordering.start.shape, *ordering.row.shape)
     if is_symbolic(*sizes) or 0 in sizes or not schedule.fits(ordering):
         return ordering
-    return ordering._replace(schedule=schedule.make(ordering, order, prepared=True))
+    return ordering._replace(schedule=schedule.make(ordering, order))
 
 
 def in_range(indices: Array, count: int) -> Array:

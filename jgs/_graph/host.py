@@ -16,13 +16,11 @@ def prepare_on_host(edge_index: np.ndarray, num_nodes: int) -> Graph:
         order_on_host(sources, destinations, num_nodes),
     )
     if num_nodes and len(sources) and schedule.fits(forward):
-        forward = forward._replace(schedule=schedule.make(forward, order_on_host, prepared=True, xp=np))
+        forward = forward._replace(schedule=schedule.make(forward, order_on_host, np))
         # A schedule depends only on the rows' lengths, which an undirected graph has the same both ways.
         is_same = np.array_equal(forward.stop, reverse.stop)
         reverse = reverse._replace(
-            schedule=forward.schedule
-            if is_same
-            else schedule.make(reverse, order_on_host, prepared=True, xp=np)
+            schedule=forward.schedule if is_same else schedule.make(reverse, order_on_host, np)
         )
     edges = Edges(
         sources=sources,

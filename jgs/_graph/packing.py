@@ -77,8 +77,8 @@ class _Direction:
     def ordering(self) -> Ordering:
         start, stop, row = map(self.array, ("start", "stop", "row"))
         records = {name: self.record(name) for name in _RECORDS}
-        bounds = self.window("start"), self.window("stop")
-        return Ordering(start, stop, row, self.source, self.edge, bounds=bounds, **records)
+        windows: Any = tuple(map(self.window, ("start", "stop", "end")))
+        return Ordering(start, stop, row, self.source, self.edge, windows=windows, **records)
 
 
 @serializable
@@ -126,7 +126,7 @@ def pack(edges: Edges, running_counts: RunningCounts) -> PackedEdges | None:
 def _pack_direction(edges: Edges, running_count: Array | None) -> _Direction | None:
     ordering = edges.ordering
     assert ordering is not None and ordering.source is not None
-    rest = ordering._replace(source=None, edge=None, bounds=None)._asdict()
+    rest = ordering._replace(source=None, edge=None, windows=None)._asdict()
     rest |= {"end": edges.destinations, "running_count": running_count}
     named = jax.tree.leaves_with_path(rest, lambda node: isinstance(node, Window))
     arrays = [as_array(array) for _, array in named]

@@ -155,6 +155,7 @@ def read_edges(
     sorted: bool = False,
     backend: str = "auto",
     atomic: bool = False,
+    needs_places: bool = True,
 ) -> Edges | RawEdges:
     """Checks `edge_index`. The destinations default to the Graph's, else to as many as the sources."""
     num_sources = as_count(num_sources, "The number of source rows")
@@ -191,6 +192,7 @@ def read_edges(
         num_destinations,
         bool(sorted),
         ordered=not atomic and backend != "xla",
+        needs_places=needs_places,
     )
 
 

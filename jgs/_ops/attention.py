@@ -182,8 +182,10 @@ def _checked_attention(
         for role, (name, value, axes) in roles.items()
         if value is not None or "E" not in axes
     }
+    inputs = AttentionInputs(*(arrays.get(role) for role in AttentionInputs._fields))  # type: ignore[arg-type]
+    counts = inputs.key.shape[0], inputs.query.shape[0]
     edges = read_edges(
-        edge_index, arrays["key"].shape[0], arrays["query"].shape[0], sorted=sorted, backend=backend
+        edge_index, *counts, sorted=sorted, backend=backend, needs_places=inputs.has_edge_operands
     )
     sizes = {"E": edges.num_edges}
     for role, array in arrays.items():
@@ -197,7 +199,6 @@ def _checked_attention(
     dtype = arguments.floating(
         arguments.common_type(**{roles[role][0]: array for role, array in arrays.items()})
     )
-    inputs = AttentionInputs(*(arrays.get(role) for role in AttentionInputs._fields))  # type: ignore[arg-type]
     score = Score(score.kind, float(score.constant))
     if query_scale is None:
         return _attention(edges, inputs, score=score, dtype=dtype, backend=backend)

@@ -103,7 +103,15 @@ def read_messages(
     _backends.check_name(backend, atomic=atomic)
     reduce = arguments.as_reduce(reduce)
     x = arguments.as_data(x, "x")
-    edges = read_edges(edge_index, x.shape[0], num_segments, sorted=sorted, backend=backend, atomic=atomic)
+    edges = read_edges(
+        edge_index,
+        x.shape[0],
+        num_segments,
+        sorted=sorted,
+        backend=backend,
+        atomic=atomic,
+        needs_places=edge_weight is not None,
+    )
     weight = None if edge_weight is None else arguments.as_data(edge_weight, "edge_weight")
     if weight is not None:
         arguments.check_weight(weight, x.shape, edges.num_edges)

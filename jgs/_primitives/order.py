@@ -19,9 +19,11 @@ from jgs._primitives.base import Shapes, TreePrimitive, broadcast
 from jgs._structure import Ordering
 
 
-def order(rows: Array, sources: Array | None, num_rows: int) -> Ordering:
+def order(rows: Array, sources: Array | None, num_rows: int, needs_places: bool = True) -> Ordering:
     """See `Backend.order`."""
-    start, stop, row, *source, edge = _order.bind(_Ends(rows, sources), num_rows=num_rows, backend="auto")
+    start, stop, row, *source, edge = _order.bind(
+        _Ends(rows, sources), num_rows=num_rows, needs_places=needs_places, backend="auto"
+    )
     return Ordering(start, stop, row, source[0] if source else None, edge)
 
 
@@ -57,7 +59,7 @@ class _Order(TreePrimitive[_Ends]):
         )
 
     def run(self, backend: Backend, operands: _Ends, /, **params: Any) -> Sequence[Array]:
-        return jax.tree.leaves(backend.order(*operands, params["num_rows"]))
+        return jax.tree.leaves(backend.order(*operands, params["num_rows"], params["needs_places"]))
 
     def run_empty(self, operands: _Ends, **params: Any) -> Sequence[Array]:
         return self.run(_backends.load("xla"), operands, **params)

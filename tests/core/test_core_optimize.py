@@ -120,7 +120,8 @@ def test_a_mesh_is_put_in_order_and_a_random_graph_is_left():
     assert jgs.optimize(mesh, backend="cpu")._edges.ordering.visit is not None
     random = jgs.prepare(np.random.default_rng(0).integers(5_000, size=(2, 200_000)), 5_000)
     for backend in ("cpu", "pallas_interpret"):
-        assert jax.tree.structure(jgs.optimize(random, backend=backend)) == jax.tree.structure(random)
+        ordering = jgs.optimize(random, backend=backend)._edges.ordering
+        assert ordering.visit is None and ordering.shared is None
 
 
 @pytest.mark.parametrize("backend", ["cpu", "pallas_interpret"], indirect=True)

@@ -47,8 +47,7 @@ def test_runs_cover_each_row_once_and_in_order(form):
             for first, count, target in zip(runs.first, runs.count, runs.target, strict=True)
         }
         assert not runs.count[runs.target == -1].any() and runs.count.max() <= LIMIT + 1
-        first_slots = np.arange(len(runs.pieces)) if runs.cut_slot is None else runs.cut_slot
-        for slot, pieces in zip(first_slots[runs.pieces > 0], runs.pieces[runs.pieces > 0], strict=True):
+        for slot, pieces in zip(runs.cut_slot[runs.pieces > 0], runs.pieces[runs.pieces > 0], strict=True):
             assert (
                 runs.slot_row[slot] not in spans
                 and (runs.slot_row[slot : slot + pieces] == runs.slot_row[slot]).all()
@@ -69,6 +68,18 @@ def test_prepared_runs_come_longest_first():
     runs = jax.jit(lambda edges: schedule_of(jgs.prepare(edges, 257)._edges))(GRAPHS[0].index)
     steps = -(-np.asarray(runs.count) // 4)
     assert steps[0] == LIMIT // 4 and (np.diff(steps) <= 0).all()
+
+
+def test_raw_runs_of_like_length_share_a_tile():
+    lengths = np.random.default_rng(0).integers(0, LIMIT, 256)
+    graph = sample_graphs.with_rows([*lengths, 0], size=(257, 257, int(lengths.sum())))
+    runs = jax.jit(lambda edges: schedule_of(FORMS["raw"](edges)._edges))(graph.index)
+
+    def idle_steps(counts):
+        tiles = np.reshape(counts, (-1, 8))
+        return (tiles.max(1, keepdims=True) - tiles).sum()
+
+    assert idle_steps(runs.count) < idle_steps(lengths) / 3
 
 
 @pytest.mark.thorough

@@ -67,3 +67,14 @@ def test_matmul_widths(op, width, out_width, backend):
 def test_feature_widths(op, heads, width, backend):
     graph = sample_graphs.with_rows([0, 700, 3, 65, 0, 1], size=(7, 6, 801))
     check_gradients(op, {"": graph}, backend, sizes={"H": heads, "D": width})
+
+
+@pytest.mark.parametrize(
+    "lengths", [[2, 0, 1, 5] * 9, [0, 700, 3, 65, 0, 1], [900, 7]], ids=["short", "medium", "long"]
+)
+@pytest.mark.parametrize("heads", [8, pytest.param(37, marks=pytest.mark.thorough)])
+@each_operation("softmax")
+def test_softmax_with_short_medium_and_long_rows(op, heads, lengths, backend):
+    """With this many heads, a GPU finishes the rows that are not cut in its first launch."""
+    graph = sample_graphs.with_rows(lengths, size=(7, len(lengths), sum(lengths) + 9))
+    check_gradients(op, {"": graph}, backend, sizes={"H": heads})

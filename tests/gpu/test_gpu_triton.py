@@ -51,7 +51,7 @@ def reduce(x, graph, how, **options):
         ("gat-all", CUT, {"sizes": NARROW}, "attention_merge attention_backward_destinations_merge"),
         ("gatv2", HUB.T, {"sizes": NARROW}, "attention attention_backward_sources_merge"),
         ("dot-all", SMALL, {"dtype": jnp.bfloat16}, "attention attention_backward_sources"),
-        ("softmax", HUB, {"sizes": NARROW}, "spmm_softmax_merge"),
+        ("softmax", HUB, {"sizes": NARROW}, "softmax_merge softmax_derivative_open"),
         ("mean-EH", CUT, {}, "spmm_weighted_gradients"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
@@ -110,7 +110,7 @@ def test_a_false_promise_gives_nan(ran):
     x = np.float32([10, 20, 30])
     assert function(x, np.array([[0, 1, 2], [0, 1, 1]])).tolist() == [10, 50, 0]
     assert np.isnan(function(x, np.array([[0, 1, 2], [1, 0, 1]]))).all()
-    assert ran == ["jgs_triton_spmm_sum"] * 2
+    assert ran == ["jgs_triton_schedule", "jgs_triton_spmm_sum"] * 2
 
 
 @needs_interpreter
@@ -155,10 +155,10 @@ def with_merges(names):
 ATTENTION = with_merges("attention attention_backward_sources attention_backward_destinations")
 # An operation with its gradient, its type, and the kernels that it is there for.
 EVERY_KERNEL = [
-    ("max-E", "float32", with_merges("spmm_max spmm_sum") + " sddmm row_bounds"),
+    ("max-E", "float32", with_merges("spmm_max spmm_sum") + " sddmm row_bounds schedule"),
     ("mean-EH", "bfloat16", with_merges("spmm_mean spmm_weighted_gradients")),
     ("segment-min", "float64", with_merges("spmm_min")),
-    ("softmax", "float32", with_merges("spmm_softmax")),
+    ("softmax", "float32", with_merges("softmax softmax_derivative") + " softmax_open"),
     ("gat-all", "float32", ATTENTION),
     ("gatv2-all", "float16", ATTENTION),
     ("dot-all", "bfloat16", ATTENTION),

@@ -47,7 +47,7 @@ def row_operands(ordering: Ordering | None, reads_edges: bool, *, visits: bool =
     if visits and (visit := ordering.visit):
         parts = [visit.start, visit.stop, visit.source, visit.edge if reads_edges else None, visit.place]
     else:
-        start, stop = ordering.bounds or (ordering.start, ordering.stop)
+        start, stop, *_ = ordering.windows or ordering
         parts = [start, stop, ordering.source, ordering.edge if reads_edges else None, None]
     offsets = [part.offset if isinstance(part, Window) else 0 for part in parts]
     layout = np.array([len(ordering.start), *offsets], np.int32)

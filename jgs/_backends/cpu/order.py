@@ -29,7 +29,7 @@ def row_bounds(sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
     return start, stop
 
 
-def order(rows: Array, sources: Array | None, num_rows: int) -> Ordering:
+def order(rows: Array, sources: Array | None, num_rows: int, needs_places: bool = True) -> Ordering:
     """Stably sorts int32 edges `[..., E]` by row. Those whose row is out of range go last, as padding."""
     *batch_shape, num_edges = rows.shape
     batch = math.prod(batch_shape)

@@ -25,6 +25,7 @@ from pallas_kernels import attention, bounds, sddmm, softmax, spmm, tiling, weig
 from pallas_kernels.csr import Csr
 from pallas_kernels.routes.base import Route
 from pallas_kernels.scatter import take
+from pallas_kernels.softmax import Normalization
 
 # A tile of the fused matrix product holds whole rows. Wider ones spill registers.
 _WIDEST_FUSED = 256
@@ -46,13 +47,16 @@ class Gpu(Backend):
     def route(self) -> Route:
         """It is imported late, so that a machine that lacks what it needs gets a reason and a fallback."""
 
-    def csr(self, edges: Edges) -> Csr:
-        """Edges that were not prepared get their schedule here."""
+    def csr(self, edges: Edges, needs_places: bool = True) -> Csr:
+        """Edges that were not prepared get their schedule here.
+
+        XLA computes whatever is passed to a kernel, so one that has nothing for each edge gets no places.
+        """
         ordering = edges.ordering
         assert ordering is not None
-        runs = ordering.schedule or schedule.make(ordering, self.order, prepared=False)
+        runs = ordering.schedule or schedule.for_one_call(ordering, self.order, self.route)
         sizes = edges.num_destinations, edges.num_sources, edges.num_edges
-        return Csr(runs, ordering.source, ordering.edge, *sizes, edges.promised)
+        return Csr(runs, ordering.source, ordering.edge if needs_places else None, *sizes, edges.promised)
 
     def aggregate(
         self,
@@ -64,7 +68,8 @@ class Gpu(Backend):
     ) -> list[Array]:
         if edges.ordering is None:
             return atomic.aggregate(self.route, edges, x, weight, winners, **options)
-        view, csr, spec = View(x, weight, winners), self.csr(edges), _spec(**options)
+        view, spec = View(x, weight, winners), _spec(**options)
+        csr = self.csr(edges, view.is_weighted)
         shared = edges.ordering.shared
         is_plain = weight is None and winners is None and spec.reduce in ("sum", "mean")
         if shared and is_plain and spec.identity.dtype == np.float32 and view.shape[1] >= _NARROWEST_SHARED:
@@ -79,7 +84,8 @@ class Gpu(Backend):
         if x is not None and view.shape[0] == 1 and view.shape[1] > tiles.walk.width:
             # Each slab would gather the same scattered weights again, a whole memory sector for each.
             csr, weight, winners = with_sorted_weights(csr, weight, winners)
-        operands = spmm.Operands(view.nodes(x), weight, edges.in_degree, winners)
+        degree = None if spec.reduce == "sum" else edges.in_degree
+        operands = spmm.Operands(view.nodes(x), weight, degree, winners)
         results = spmm.spmm(
             csr, operands, spec, options["dtype"], shared=shared, tiling=tiles, route=self.route
         )
@@ -134,8 +140,12 @@ class Gpu(Backend):
         operands = spmm.Operands(
             x, None if weight is None else weight[..., None], edges.in_degree, None, matrix
         )
-        spec, tiles = _spec(x.dtype, reduce), tiling.for_matmul(len(matrix))
-        return spmm.spmm_matmul(self.csr(edges), operands, spec, precision, tiling=tiles, route=self.route)
+        csr, spec, tiles = (
+            self.csr(edges, weight is not None),
+            _spec(x.dtype, reduce),
+            tiling.for_matmul(len(matrix)),
+        )
+        return spmm.spmm_matmul(csr, operands, spec, precision, tiling=tiles, route=self.route)
 
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
         if edges.ordering is None or edges.reverse_ordering is None:
@@ -149,15 +159,32 @@ class Gpu(Backend):
         # end.
         return lax.optimization_barrier(results)
 
-    def softmax_totals(self, edges: Edges, scores: Array) -> list[Array]:
+    def softmax(self, edges: Edges, scores: Array) -> Array:
         if edges.ordering is None:
-            return super().softmax_totals(edges, scores)
-        csr = self.csr(edges)
-        tiles = tiling.for_spmm(csr, 1, scores.shape[1], scores.dtype.itemsize, gathers=False, heavy=False)
-        return [total[:, 0] for total in softmax.totals(csr, scores[:, None], tiling=tiles, route=self.route)]
+            return super().softmax(edges, scores)
+        return self._normalize(softmax.SOFTMAX, edges, scores)
+
+    def softmax_derivative(self, edges: Edges, weights: Array, tangent: Array) -> Array:
+        if edges.ordering is None:
+            return super().softmax_derivative(edges, weights, tangent)
+        return self._normalize(softmax.DERIVATIVE, edges, weights, tangent)
+
+    def _normalize(self, how: Normalization, edges: Edges, *operands: Array) -> Array:
+        assert edges.ordering is not None
+        csr, (*_, destinations) = self.csr(edges), edges.ordering.windows or [edges.destinations]
+        width, itemsize = operands[0].shape[1], operands[0].dtype.itemsize
+        return softmax.normalize(
+            how,
+            csr,
+            destinations,
+            [operand[:, None] for operand in operands],
+            tiling=tiling.for_softmax(csr, width, itemsize),
+            by_edge=tiling.for_edges(1, width, itemsize),
+            route=self.route,
+        )[:, 0]
 
     def attend(self, edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Array, LogSumExp]:
-        csr, wide = self.csr(edges), accumulator(inputs.key.dtype)
+        csr, wide = self.csr(edges, inputs.has_edge_operands), accumulator(inputs.key.dtype)
         tiles = tiling.for_whole_heads(csr, inputs.messages)
         out, *lse = attention.forward(csr, inputs, score, dtype=wide, tiling=tiles, route=self.route)
         return out, LogSumExp(*lse)
@@ -171,7 +198,7 @@ class Gpu(Backend):
         cotangent: Array,
         score: Score,
     ) -> AttentionInputs:
-        csr, reverse = self.csr(edges), self.csr(edges.T)
+        csr, reverse = (self.csr(own, inputs.has_edge_operands) for own in (edges, edges.T))
         tiles = tiling.for_whole_heads(csr, inputs.messages)
         gradients = attention.backward(
             csr, reverse, inputs, out, lse, cotangent, score, tiling=tiles, route=self.route

@@ -15,8 +15,8 @@ class View:
         main = x if x is not None else weight[..., None]  # type: ignore[index]
         heads, width = self._given_shape = main.shape[1:]
         self.itemsize = main.dtype.itemsize
-        weighted = weight is not None or (winners is not None and winners.weight is not None)
-        self._per_head = weighted and width > 1
+        self.is_weighted = weight is not None or (winners is not None and winners.weight is not None)
+        self._per_head = self.is_weighted and width > 1
         self.shape = (heads, width) if self._per_head else (1, heads * width)
 
     def nodes(self, array: Array | None) -> Array | None:

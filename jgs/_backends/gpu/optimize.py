@@ -24,6 +24,7 @@ def optimize(edges: Edges) -> Edges:
 def _improved(ordering: Any, matrix: Any, order: np.ndarray | None) -> Ordering:
     if ordering.schedule is None:
         return ordering
+    runs = schedule.trimmed(ordering.schedule)
     if order is not None and matrix.shape[1] >= _FEWEST_SOURCES:
-        ordering = ordering._replace(schedule=schedule.reordered(ordering.schedule, order))
-    return ordering._replace(shared=sharing.plan(matrix, order))
+        runs = schedule.reordered(runs, order)
+    return ordering._replace(schedule=runs, shared=sharing.plan(matrix, order))

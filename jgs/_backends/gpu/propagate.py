@@ -121,8 +121,9 @@ def _run_pass(
                 tiles[number] = _apply(operations, number, operands, sum_features, route)
         return [tiles[number] for number in own.results]
 
+    slices = [part for _, part in loads.values()] + parts(own.sums) + parts(own.stores)
     kernel = propagate.Message(
-        operations.width,
+        operations.width if any(part.stride for part in slices) else 1,
         [
             (at[memory[value][0]], propagate.Part(inputs.index(value), *part))
             for value, part in loads.values()
@@ -133,7 +134,7 @@ def _run_pass(
     )
     tiles, holds_rows = tiling.for_message(
         csr,
-        operations.width,
+        kernel.width,
         max(operations[number].dtype.itemsize for number in needed),
         sums=len(kernel.sums),
         loads={

@@ -16,6 +16,8 @@ import numpy as np
 from jax import Array
 
 from jgs._structure import MAX_COUNT, Ordering, Schedule, as_array
+from pallas_kernels import runs
+from pallas_kernels.routes.base import Route
 
 # This is `Backend.order`, or the primitive that calls it.
 Sort = Callable[[Array, None, int], Ordering]
@@ -28,8 +30,8 @@ _SHORTEST_LIMIT, _LONGEST_LIMIT = 24, 512
 _NEVER_CUT = 32
 # Above this many edges, sorting the runs by length saves more than it costs, even for a single call.
 _ALWAYS_SORTED = 1 << 22
-# Lengths are sorted in steps of this many edges. Finer steps gain nothing, and scatter neighbouring rows.
-_LENGTH_STEP = 4
+# Below this mean degree, the runs are too much alike to be worth sorting for one call.
+_SHORT_ROW = 4
 # After `optimize`, runs are sorted by length only within this many rows, so that like rows stay together.
 _ROWS_SORTED_TOGETHER = 4096
 # Room for a program's lanes beyond the last run.
@@ -47,8 +49,27 @@ def fits(ordering: Ordering) -> bool:
     return len(ordering.start) + 2 * len(ordering.row) // limit_for(len(ordering.row)) < _MOST_RUNS
 
 
-def make(ordering: Ordering, order: Sort, *, prepared: bool, xp: ModuleType = jnp) -> Schedule:
-    """If `prepared`, it is worth two small sorts that put the longest runs first, and equal ones together.
+def for_one_call(ordering: Ordering, order: Sort, route: Route) -> Schedule:
+    """For edges that were not prepared. One kernel sorts their runs roughly, where that is worth it."""
+    num_rows, num_edges = len(ordering.start), len(ordering.row)
+    limit = limit_for(num_edges)
+    if num_edges >= _ALWAYS_SORTED or not fits(ordering):
+        return make(ordering, order)
+    slot_row = ordering.row[:: limit // 2] if num_edges > limit else None
+    first, count, target, cut_slot, pieces = runs.schedule(
+        ordering.start,
+        ordering.stop,
+        slot_row,
+        limit=limit,
+        hub_pieces=Schedule.HUB_PIECES,
+        sorts=num_edges >= _SHORT_ROW * num_rows,
+        route=route,
+    )
+    return Schedule(first, count, target, slot_row, cut_slot, pieces)
+
+
+def make(ordering: Ordering, order: Sort, xp: ModuleType = jnp) -> Schedule:
+    """Two small sorts put the longest runs first, and equal ones together.
 
     With `xp=numpy`, and an `ordering` and an `order` in NumPy, it runs on the host.
     """
@@ -59,35 +80,20 @@ def make(ordering: Ordering, order: Sort, *, prepared: bool, xp: ModuleType = jn
     spacing = limit // 2
     num_slots = _divide_up(num_edges, spacing) if num_edges > limit else 0
 
-    # A possible run for each slot, then one for each row.
+    # There is a possible run for each slot, and then one for each row.
     item = xp.arange(num_slots + num_rows, dtype=np.int32)
     is_slot = item < num_slots
     row = xp.where(is_slot, _take(ordering.row, xp.minimum(item, num_slots - 1) * spacing), item - num_slots)
     start = _take(ordering.start, row)
     length = xp.where((row >= 0) & (row < num_rows), _take(ordering.stop, row) - start, 0)
-    pieces = xp.maximum(_divide_up(length, limit), 1)
-    piece = xp.where(is_slot, item - _divide_up(start, spacing), 0)
-    exists = xp.where(is_slot, (pieces > 1) & (piece < pieces), pieces == 1)
-    share, spare = xp.divmod(length, pieces)
-    first = start + piece * share + xp.minimum(piece, spare)
-    count = xp.where(exists, share + (piece < spare).astype(np.int32), 0)
-    target = xp.where(exists, xp.where(is_slot, -2 - item, row), -1)
-    slot_row, cut_slot, pieces = (
-        row[:num_slots],
-        None,
-        xp.where(exists & (piece == 0), pieces, 0)[:num_slots],
-    )
+    *found, pieces = runs.describe(item, is_slot, row, start, length, limit, xp)
 
-    if prepared or num_edges >= _ALWAYS_SORTED:
-        steps = _divide_up(xp.maximum(count, 0), _LENGTH_STEP)
-        longest_first = _descending(order, xp.where(exists, steps, -1), limit // _LENGTH_STEP)
-        first, count, target = (_take(array, longest_first) for array in (first, count, target))
-        if num_slots:
-            cut_slot = _compact_cuts(order, pieces, num_edges // limit, xp)
-            pieces = _take(pieces, cut_slot)
-    return Schedule(
-        first, count, target, *((slot_row, cut_slot, pieces) if num_slots else (None, None, None))
-    )
+    longest_first = _descending(order, runs.steps(found[1], found[2], xp), limit // runs.LENGTH_STEP)
+    first, count, target = (_take(array, longest_first) for array in found)
+    if not num_slots:
+        return Schedule(first, count, target, None, None, None)
+    cut_slot = _compact_cuts(order, pieces[:num_slots], num_edges // limit, xp)
+    return Schedule(first, count, target, row[:num_slots], cut_slot, _take(pieces, cut_slot))
 
 
 def _compact_cuts(order: Sort, pieces: Array, most_cuts: int, xp: ModuleType) -> Array:
@@ -138,11 +144,21 @@ def reordered(schedule: Any, order: np.ndarray) -> Schedule:
     if schedule.slot_row is not None:
         row = np.where(row < -1, _take(schedule.slot_row, -2 - row), row)
     rank = np.argsort(order)[row]
-    steps = _divide_up(schedule.count, _LENGTH_STEP)
-    runs = np.lexsort((rank, -steps, rank // _ROWS_SORTED_TOGETHER, schedule.target == -1))
+    steps = runs.steps(schedule.count, schedule.target, np)
+    ranked = np.lexsort((rank, -steps, rank // _ROWS_SORTED_TOGETHER, schedule.target == -1))
     return dataclasses.replace(
-        schedule, **{name: getattr(schedule, name)[runs] for name in ("first", "count", "target")}
+        schedule, **{name: getattr(schedule, name)[ranked] for name in ("first", "count", "target")}
     )
+
+
+def trimmed(schedule: Any) -> Schedule:
+    """In NumPy, drops the entries at the end that stand for no run and for no cut row."""
+    count = np.count_nonzero(schedule.target != -1)
+    walked = schedule.first[:count], schedule.count[:count], schedule.target[:count]
+    if schedule.pieces is None or not schedule.pieces.any():
+        return Schedule(*walked, None, None, None)
+    cuts = np.flatnonzero(schedule.pieces)[-1] + 1
+    return Schedule(*walked, schedule.slot_row, schedule.cut_slot[:cuts], schedule.pieces[:cuts])
 
 
 def cut_evenly(lengths: np.ndarray, limit: int, fewest: Any = 0) -> tuple[np.ndarray, ...]:
@@ -169,9 +185,9 @@ def with_spare_slots(lengths: np.ndarray, spare: np.ndarray) -> tuple[Schedule, 
     pieces: Any = np.where(within == 0, slots[slot_row], 0)
     cuts = max(np.count_nonzero(slots), Schedule.HUB_PIECES * np.count_nonzero(slots > Schedule.HUB_PIECES))
     cut_slot = _compact_cuts(order_on_host, pieces, int(cuts), np)
-    runs = np.argsort(-_divide_up(count, _LENGTH_STEP), kind="stable")
+    ranked = np.argsort(-runs.steps(count, target, np), kind="stable")
     # The last entry stands for no run, since a kernel cannot take an empty array.
-    walked = [np.append(array[runs], none) for array, none in ((first, 0), (count, 0), (target, -1))]
+    walked = [np.append(array[ranked], none) for array, none in ((first, 0), (count, 0), (target, -1))]
     parts: list[Any] = [*walked, slot_row, cut_slot, pieces[cut_slot]]
     return Schedule(*(part.astype(np.int32) for part in parts)), np.flatnonzero(within >= own[slot_row])
 
