@@ -1,7 +1,6 @@
 """Graphs as NumPy arrays: the benchmark suite, generators, graph files and collections of graphs.
 
-The generators, `load_graphs` and `.npz` files of plain arrays need only NumPy. The `datasets` extra has the
-rest: pandas for edge lists, SciPy for sparse matrices and Planetoid's features, and pooch for downloads.
+Edge lists need pandas and downloads need pooch. The `datasets` extra installs both.
 """
 
 from jgs.datasets._collections import load_graphs

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jgs.datasets._dataset import Dataset, check_count, pack_edges, unpack_edges
+from jgs.datasets._common import check_count, pack_edges, unpack_edges
+from jgs.datasets._dataset import Dataset
 from jgs.datasets._numbers import Numbers
 from jgs.datasets._text import COMPRESSED_SUFFIXES
 

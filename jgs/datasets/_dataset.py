@@ -1,15 +1,8 @@
-"""The record that every loader returns, and what the loaders share."""
+"""The record that every loader returns."""
 
 import dataclasses
-import importlib
-import os
-import warnings
-from types import ModuleType
 
 import numpy as np
-
-# Node and edge counts stay below this, so that every index fits int32.
-COUNT_LIMIT = 2**31
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -53,60 +46,3 @@ class Dataset:
             if value is not None
         ]
         return f"Dataset({', '.join(fields)})"
-
-
-def check_count(count: int, what: str) -> None:
-    """Refuses a number of nodes or edges that jgs cannot index."""
-    if not 0 <= count < COUNT_LIMIT:
-        raise ValueError(f"{what} is {count:,}, but jgs takes node and edge counts from 0 to 2^31 - 1.")
-
-
-def as_weights(values: np.ndarray, path: os.PathLike[str], remedy: str) -> np.ndarray:
-    """Returns float32 weights, infinite where a value is too large; callers refuse those.
-
-    Any weight may be rounded to float32's seven digits. That gets a warning where the weights look
-    like counts or times: if whole numbers change, or if large values that differ become equal.
-    """
-    with np.errstate(over="ignore"):
-        weights = values.astype(np.float32)
-    is_large = (abs(weights) >= 2**24) & (abs(weights) < 2**63)
-    large, rounded = values[is_large], weights[is_large]
-    changed = rounded.astype(large.dtype) != large
-    if changed.any() and (
-        (values == values.round()).all() or len(np.unique(rounded)) < len(np.unique(large))
-    ):
-        before, after = str(large[changed][0]).removesuffix(".0"), int(rounded[changed][0])
-        warnings.warn(
-            f"{path}: float32 rounds the weight {before} to {after}, so weights that differ in their "
-            f"last digits, as times do, can become equal. {remedy}",
-            stacklevel=2,
-        )
-    return weights
-
-
-def sorted_edges(sources: np.ndarray, destinations: np.ndarray, *, unique: bool = False) -> np.ndarray:
-    """Returns an `edge_index` sorted by destination, then source."""
-    keys = pack_edges(sources, destinations)
-    return unpack_edges(np.unique(keys) if unique else np.sort(keys))
-
-
-def pack_edges(sources: np.ndarray, destinations: np.ndarray) -> np.ndarray:
-    """Returns one 64-bit key per edge, ordered by destination, then source."""
-    return (destinations.astype(np.int64) << 32) | sources
-
-
-def unpack_edges(keys: np.ndarray) -> np.ndarray:
-    """Returns the `edge_index` of keys from `pack_edges`."""
-    return np.ascontiguousarray(keys.astype("<i8", copy=False).view("<i4").reshape(-1, 2).T, np.int32)
-
-
-def import_extra(module: str, purpose: str) -> ModuleType:
-    """Imports a package of the `datasets` extra, or says how to get it."""
-    package = module.partition(".")[0]
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"{purpose} needs {package}, which cannot be imported. "
-            f"Install jgs with its `datasets` extra, or run `pip install {package}`."
-        ) from error

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jgs.datasets._dataset import import_extra
+from jgs.datasets._common import import_extra
 
 BASE_URL = "https://raw.githubusercontent.com/kimiyoung/planetoid/af6abf468a/data/"
 # How long a silent server is waited for, so that a machine without a network fails soon.

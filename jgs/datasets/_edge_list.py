@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jgs.datasets._dataset import COUNT_LIMIT, Dataset, as_weights, check_count
+from jgs.datasets._common import COUNT_LIMIT, as_weights, check_count
+from jgs.datasets._dataset import Dataset
 from jgs.datasets._layout import TRIPLES_HINT, Options, find_layout, names_both_ends
 from jgs.datasets._rows import SPREADSHEET_ERROR, as_row, is_number, without_filler, without_first_lines
 from jgs.datasets._table import Table
@@ -42,7 +43,7 @@ def read_edge_list(original: bytes, path: Path, options: Options) -> Dataset:
         ids = np.arange(edge_index.max() + 1) if node_ids is None else node_ids
         edge_index, kept = _relabel(edge_index + np.array([[0], [len(ids)]]), table)
         node_ids = np.tile(ids, 2)[kept]
-    # A gap in the first row must not hide the weights of all the others.
+    # If only the first row lacks a weight, the layout has no weight column, but the table shows one.
     weights = layout.columns[2:] or (() if options.columns else table.stray_numbers())
     edge_weight = _weights(table, weights[0]) if weights else None
     num_edges = edge_index.shape[1]
@@ -114,7 +115,7 @@ def _relabel(ends: np.ndarray, table: Table) -> tuple[np.ndarray, np.ndarray]:
     if ends.min() < 0 or (highest := ends.max()) >= ends.size:
         codes, ids = table.pandas.factorize(ends.ravel(), sort=True)
         return codes.reshape(2, -1).astype(np.int32), ids
-    present = np.zeros(highest + 1, bool)  # a table by id is no larger than the edges, and beats hashing
+    present = np.zeros(highest + 1, bool)  # For ids this small, a table is faster than hashing.
     present[ends] = True
     ranks = ends.astype(np.int32) if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[ends]
     return ranks, np.flatnonzero(present)
@@ -143,7 +144,7 @@ def _integer(field: str, all_floats: bool) -> int:
 def _weights(table: Table, column: int) -> np.ndarray:
     leave_out = f"To leave weights out, pass columns={table.layout.columns[:2]}."
     values = table.numbers(column, "iuf")
-    # Semicolons come from places where 1.250 is a thousand and more. A fraction rules that out.
+    # In locales that delimit by semicolons, 1.250 means 1250. A weight between 0 and 1 rules that out.
     may_be_grouped = table.layout.delimiter == ";" and values is not None and values.dtype.kind == "f"
     if values is None or (may_be_grouped and not (abs(values[values != 0]) < 1).any()):
         values = _weights_from_spelling(table, column, leave_out)
@@ -155,7 +156,7 @@ def _weights(table: Table, column: int) -> np.ndarray:
 
 
 def _weights_from_spelling(table: Table, column: int, leave_out: str) -> np.ndarray:
-    """Reads weights by the decimal mark that one of them proves, as 0,5 does and 1,250 does not."""
+    """Infers the decimal mark from the weights that can be read in only one way: 0,5 but not 1,250."""
     codes, fields = table.spellings(column)
     point = any(_WITH_POINT.fullmatch(field) and not _WITH_COMMA.fullmatch(field) for field in fields)
     comma = any(_WITH_COMMA.fullmatch(field) and not _WITH_POINT.fullmatch(field) for field in fields)

@@ -5,17 +5,18 @@ import operator
 
 import numpy as np
 
-from jgs.datasets._dataset import Dataset, check_count, pack_edges, sorted_edges, unpack_edges
+from jgs.datasets._common import check_count, pack_edges, sorted_edges, unpack_edges
+from jgs.datasets._dataset import Dataset
 
-# Node pairs drawn at a time, so that the temporaries stay in cache. Changing it keeps the graphs.
+# Node pairs are drawn in blocks of this size, so that temporaries stay in cache. It affects no graph.
 _PAIRS_PER_BLOCK = 1 << 15
 # The steepest power law: its first node takes all but a 3^-29 share of the edges. It is no power
 # of two, so bisection never lands on the exponent 1, where the closed form divides by zero.
 _STEEPEST_EXPONENT = 30.0
-# Halvings of the exponent's range: enough to place the hub within one edge.
+# This many steps of bisection bring the hub's expected degree within one edge of `max_degree`.
 _BISECTION_STEPS = 40
 
-# Weak enough that features alone classify poorly, so that a model gains from the edges.
+# The classes lie so close together that features alone classify poorly, and a model gains from the edges.
 _CLASS_CENTRE_LENGTH = 1.5
 _SHARE_OF_EDGES_INSIDE_CLASS = 0.8
 _TRAIN_SHARE = 0.2

@@ -15,7 +15,7 @@ from typing import Literal
 from jgs.datasets._rows import WHITESPACE, Row, count_numbered, is_number, sample_rows, split
 from jgs.datasets._text import fault
 
-# Headings, in lower case and without punctuation. The ends may carry "node", "id" and the like.
+# These match headings in lower case and without punctuation, such as "src" or "sourcenodeid".
 _END = r"(?:node|vertex)?(?:{})(?:node|vertex|n)?(?:id|name|index)?"
 _SOURCE = re.compile(_END.format("source|src|from|sender|origin|start|u|v1|node1|nodea|id1"))
 _DESTINATION = re.compile(_END.format("target|tgt|destination|dest|dst|to|receiver|end|v|v2|node2|nodeb|id2"))
@@ -103,7 +103,7 @@ def _split_off_header(
     first_numbered = next((index for index, row in enumerate(rows) if row.starts_with_two_numbers), len(rows))
     width = collections.Counter(len(row.fields) for row in reversed(rows)).most_common(1)[0][0]
 
-    # A header that gives itself away by its words.
+    # First look for a row with known headings, such as "source" and "target".
     headings = [column for column in options.columns or () if isinstance(column, str)]
     for index, row in enumerate(rows[:first_numbered]):
         if not (set(headings) <= set(row.fields) if headings else _is_worded_header(row, rows[index + 1 :])):
@@ -135,7 +135,7 @@ def _is_worded_header(row: Row, below: list[Row]) -> bool:
 
 
 def _header_above_numbers(above: list[Row], first_edge: Row, path: Path) -> Row | None:
-    # Titles do not chain as edges between named nodes do.
+    # Two rows that share a field are more likely edges between named nodes than titles.
     full = [row for row in above if len(row.fields) == len(first_edge.fields)]
     if any(set(one.filled) & set(other.filled) for one, other in itertools.combinations(full, 2)):
         raise _title_or_edge(full[0], first_edge, path)

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 import numpy as np
+import scipy.io
 
-from jgs.datasets._dataset import Dataset, as_weights, check_count, import_extra
+from jgs.datasets._common import as_weights, check_count
+from jgs.datasets._dataset import Dataset
 from jgs.datasets._sparse import check_square, from_matrix
 from jgs.datasets._text import HEAD_BYTES, NUMBER, fault, line_at
 
@@ -58,12 +60,11 @@ def read_matrix_market(text: bytes, path: Path) -> Dataset:
     if found > claimed:
         raise entry_fault(claimed, f"is past the {claimed:,} entries that the header gives. Correct that.")
 
-    mmread = import_extra("scipy.io", "Reading a Matrix Market file").mmread
     parsed_field = "pattern" if field == "pattern" else "real"
     header = f"%%MatrixMarket matrix coordinate {parsed_field} {symmetry}\n{rows} {columns} {claimed}"
     try:
         # SciPy refuses a plus sign before a value, and does without the one in an exponent.
-        matrix = mmread(io.BytesIO(header.encode() + body.replace(b"+", b"")), spmatrix=False)
+        matrix = scipy.io.mmread(io.BytesIO(header.encode() + body.replace(b"+", b"")), spmatrix=False)
     except (ValueError, OverflowError) as error:
         reported = re.match(r"Line (\d+): (.*)", str(error))
         if reported is None:

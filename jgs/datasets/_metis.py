@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jgs.datasets._dataset import Dataset, as_weights, pack_edges, unpack_edges
+from jgs.datasets._common import as_weights, pack_edges, unpack_edges
+from jgs.datasets._dataset import Dataset
 from jgs.datasets._text import HEAD_BYTES
 
 _SUFFIXES = (".graph", ".metis")

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from jgs.datasets._dataset import Dataset, check_count, import_extra
+from jgs.datasets._common import check_count
+from jgs.datasets._dataset import Dataset
 from jgs.datasets._sparse import check_square, from_matrix
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
@@ -34,13 +36,13 @@ def read_npz(path: Path) -> Dataset:
     """Reads any of the layouts, checking the sizes that the file claims before any array is loaded."""
     try:
         with zipfile.ZipFile(path) as archive:
-            shapes = _claimed_shapes(archive, path)
+            stored = _checked_names(archive, path)
         with np.load(path, allow_pickle=False) as arrays:
-            if "edge_index" in shapes:
+            if "edge_index" in stored:
                 return _from_fields(
-                    {name: _array(arrays, name, path) for name in _FIELDS if name in shapes}, path
+                    {name: _array(arrays, name, path) for name in _FIELDS if name in stored}, path
                 )
-            if {"format", "shape", "data"} <= shapes.keys():
+            if {"format", "shape", "data"} <= stored:
                 matrix = _matrix(arrays, "", path)
                 return from_matrix(matrix, path, weighted=matrix.dtype != bool)
             fields = _benchmark_fields(arrays, path)
@@ -48,14 +50,15 @@ def read_npz(path: Path) -> Dataset:
         raise ValueError(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
     if "edge_index" not in fields:
         raise ValueError(
-            f"{path} holds the arrays {sorted(shapes)}, but no edge_index. Save it with "
+            f"{path} holds the arrays {sorted(stored)}, but no edge_index. Save it with "
             "numpy.savez(path, edge_index=..., num_nodes=...) or scipy.sparse.save_npz."
         )
     return _from_fields(fields, path)
 
 
-def _claimed_shapes(archive: zipfile.ZipFile, path: Path) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+def _checked_names(archive: zipfile.ZipFile, path: Path) -> set[str]:
+    """Returns the names of the arrays, after checking the shape that each one's header claims."""
+    names = set()
     for member in archive.infolist():
         if not member.filename.endswith(".npy"):
             continue
@@ -68,8 +71,8 @@ def _claimed_shapes(archive: zipfile.ZipFile, path: Path) -> dict[str, tuple[int
         check_count(max(shape, default=0), f"{path}: the length of {name}")
         if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
             raise EOFError(f"{name} claims the shape {list(shape)} but has {member.file_size} bytes")
-        shapes[name] = shape
-    return shapes
+        names.add(name)
+    return names
 
 
 def _array(arrays: Mapping[str, np.ndarray], name: str, path: Path) -> np.ndarray:
@@ -101,7 +104,7 @@ def _benchmark_fields(arrays: Mapping[str, np.ndarray], path: Path) -> dict[str,
         elif prefixes:
             fields[field] = _matrix(arrays, prefixes[0], path, square=field == "edge_index")
     matrix: Any = fields.get("edge_index")
-    if hasattr(matrix, "tocoo"):
+    if scipy.sparse.issparse(matrix):
         if "edge_weight" in fields:
             raise ValueError(f"{path} has a matrix and separate weights. Save them as the matrix's data.")
         if "edge_attr" in fields:
@@ -142,7 +145,7 @@ def _from_fields(fields: dict[str, Any], path: Path) -> Dataset:
     for name, array in optional.items():
         if array.shape[:1] != (lengths[name],):
             raise ValueError(f"{path}: {name} has shape {list(array.shape)}, but needs {lengths[name]} rows.")
-        if hasattr(array, "toarray"):
+        if scipy.sparse.issparse(array):
             optional[name] = array.toarray()
         if name in _MASKS:
             if not np.isin(array, (0, 1)).all():
@@ -152,8 +155,7 @@ def _from_fields(fields: dict[str, Any], path: Path) -> Dataset:
 
 
 def _matrix(arrays: Mapping[str, np.ndarray], prefix: str, path: Path, *, square: bool = True) -> Any:
-    """Reads the CSR matrix whose arrays' names have this prefix, or with none what `save_npz` wrote."""
-    sparse = import_extra("scipy.sparse", "Reading a sparse matrix")
+    """Reads the CSR matrix whose arrays have this prefix. An empty prefix means a file from `save_npz`."""
     if missing := {f"{prefix}{part}" for part in _CSR_PARTS if prefix} - set(arrays):
         raise ValueError(f"{path} lacks {' and '.join(sorted(missing))}. Save the whole CSR matrix.")
     shape = _array(arrays, f"{prefix}shape", path)
@@ -165,9 +167,9 @@ def _matrix(arrays: Mapping[str, np.ndarray], prefix: str, path: Path, *, square
     try:
         if prefix:
             parts = tuple(arrays[f"{prefix}{part}"] for part in _CSR_PARTS[:3])
-            matrix = sparse.csr_array(parts, shape=(rows, columns))
+            matrix = scipy.sparse.csr_array(parts, shape=(rows, columns))
         else:
-            matrix = sparse.load_npz(path)
+            matrix = scipy.sparse.load_npz(path)
         if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices
             matrix.check_format(full_check=True)
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from jgs.datasets._dataset import Dataset, import_extra, sorted_edges
+from jgs.datasets._common import sorted_edges
+from jgs.datasets._dataset import Dataset
 from jgs.datasets._download import download
 
 NAMES = ("cora", "citeseer", "pubmed")
@@ -26,8 +28,7 @@ class _PickledMatrix:
     _shape: tuple[int, int]
 
     def dense(self) -> np.ndarray:
-        sparse = import_extra("scipy.sparse", "Reading Planetoid's features")
-        matrix = sparse.csr_array((self.data, self.indices, self.indptr), shape=self._shape)
+        matrix = scipy.sparse.csr_array((self.data, self.indices, self.indptr), shape=self._shape)
         matrix.check_format(full_check=True)
         return matrix.toarray()
 
@@ -82,8 +83,6 @@ def _read_part(folder: Path, name: str, part: str) -> Any:
                 return np.array(file.read().split(), np.int64)
             value = _RestrictedUnpickler(file, encoding="latin1").load()
             return value.dense() if isinstance(value, _PickledMatrix) else value
-        except ImportError:
-            raise
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise ValueError(f"{path} is not a Planetoid file: {error}. Download it again.") from error
 

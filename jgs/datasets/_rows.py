@@ -12,7 +12,7 @@ from jgs.datasets._text import NUMBER
 WHITESPACE = " "
 # In order of preference, where several split a file equally well.
 _DELIMITERS = ("\t", ";", ",", "|", WHITESPACE)
-# Lines that the layout is worked out from: enough to outvote any title.
+# The layout is worked out from this many lines, so that a few title lines cannot decide it.
 _SAMPLE_LINES = 500
 # No edge needs a longer line, and the csv module refuses much longer fields.
 _LONGEST_SPLIT_LINE = 100_000
@@ -106,7 +106,7 @@ def sample_rows(text: bytes, delimiter: str | None) -> tuple[str, list[Row]]:
     def merit(candidate: str) -> tuple[int, float]:
         rows = samples[candidate]
         share_split = sum(len(row.filled) > 1 for row in rows) / max(len(rows), 1)
-        # Past a half, more is no better: spaces also split titles and names.
+        # The share is capped at a half, since spaces would otherwise win by splitting titles and names too.
         return count_numbered(rows), min(share_split, 0.5)
 
     best = max(samples, key=merit)

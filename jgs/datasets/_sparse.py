@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jgs._graph.indices import true_entries
-from jgs.datasets._dataset import Dataset, check_count, pack_edges, unpack_edges
+from jgs.datasets._common import check_count, pack_edges, unpack_edges
+from jgs.datasets._dataset import Dataset
 
 
 def check_square(rows: int, columns: int, where: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jgs.datasets._dataset import import_extra
+from jgs.datasets._common import import_extra
 from jgs.datasets._layout import Layout
 from jgs.datasets._rows import WHITESPACE, Row, as_row, lines, split, without_first_lines
 from jgs.datasets._text import fault
@@ -65,7 +65,7 @@ class Table:
 
     def _misshapen_row(self, otherwise: str) -> ValueError:
         delimiter, first = self.layout.delimiter, self.layout.first_row
-        # A field put after the line's end makes empty ones before it count.
+        # `split` drops empty fields at the end of a line, so one more field is appended to keep them.
         width = len(split(f"{first.text}{delimiter}end", delimiter))
         for number, line in lines(self.text):
             found = len(split(f"{line.decode()}{delimiter}end", delimiter))

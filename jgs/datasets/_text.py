@@ -47,7 +47,7 @@ def fault(path: Path, line: int, cause: str) -> ValueError:
 def _decompressed(path: Path) -> bytes:
     from xopen import xopen
 
-    stored = io.BytesIO(path.read_bytes())  # without a name to go by, xopen goes by the content
+    stored = io.BytesIO(path.read_bytes())  # Given no file name, xopen detects the format by content.
     try:
         with xopen(stored, "rb", threads=0) as file:
             return file.read()
@@ -59,7 +59,7 @@ def _decompressed(path: Path) -> bytes:
 def _decoded(data: bytes, path: Path) -> str:
     from chardet import detect
 
-    # Told that a byte follows, chardet does not take UTF-8 cut off within a character for Windows-1252.
+    # Without the added byte, chardet would take UTF-8 that is cut off within a character for Windows-1252.
     sample = data.translate(_CONTROLS_TO_TABS) + b" "
     encoding = detect(sample, max_bytes=max(len(data), 1), include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:

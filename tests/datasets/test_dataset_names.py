@@ -174,23 +174,11 @@ def test_a_missing_extra_is_named(monkeypatch, write):
         datasets.load(write("0 1\n"))
 
 
-def test_what_needs_scipy_says_so(planetoid, monkeypatch, write, tmp_path):
-    scipy.sparse.save_npz(tmp_path / "m.npz", scipy.sparse.eye_array(2))
-    market = write("%%MatrixMarket matrix coordinate pattern general\n1 1 0\n")
-    for module in ("scipy", "scipy.io", "scipy.sparse"):
-        monkeypatch.setitem(sys.modules, module, None)
-    for source in ("cora", market, tmp_path / "m.npz"):
-        with pytest.raises(ImportError, match=r"needs scipy, .*`pip install scipy`"):
-            datasets.load(source)
-
-
 def test_generators_and_arrays_need_no_extra(tmp_path):
     np.savez(tmp_path / "g.npz", edge_index=[[0], [6]])
-    # JAX is imported first, because its older versions need SciPy themselves.
     script = """
-import sys, jax
-extras = ("scipy", "pandas", "pooch", "chardet", "xopen")
-sys.modules.update({name: None for name in (*extras, *sys.modules) if name.startswith(extras)})
+import sys
+sys.modules.update(dict.fromkeys(("pandas", "pooch", "chardet", "xopen")))
 from jgs.datasets import load
 print(load("communities").num_nodes, load(sys.argv[1]).num_nodes)
 """
