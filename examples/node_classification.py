@@ -105,6 +105,8 @@ def main(argv: list[str] | None = None) -> None:
     masks = data.train_mask, data.val_mask, data.test_mask
     if any(part is None for part in (data.x, data.y, *masks)):
         parser.error(f"{args.dataset} lacks features, labels or a split")
+    if any(np.asarray(mask).ndim != 1 for mask in masks):
+        parser.error(f"{args.dataset} has several splits. Save the masks of one")
 
     x = np.asarray(data.x)
     if x.min() >= 0:  # word counts become frequencies

@@ -6,6 +6,7 @@ import runpy
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -40,6 +41,14 @@ def test_node_classification_needs_labels(capsys):
     with pytest.raises(SystemExit):
         main_of("node_classification")(["--dataset", "star"])
     assert "lacks features, labels or a split" in capsys.readouterr().err
+
+
+def test_node_classification_needs_one_split(capsys, tmp_path):
+    masks = dict.fromkeys(("train_masks", "val_masks", "test_masks"), np.ones((3, 2), bool))
+    np.savez(tmp_path / "g.npz", edges=[[0, 1]], features=np.eye(2), labels=[0, 1], **masks)
+    with pytest.raises(SystemExit):
+        main_of("node_classification")(["--dataset", str(tmp_path / "g.npz")])
+    assert "has several splits" in capsys.readouterr().err
 
 
 def test_molecule_forces(run):
