@@ -405,12 +405,14 @@ class RGCNConv(relational.RGCN, Sized, ModuleWithKernels):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _Wide:
+class _InFeatures:
+    """As a later base than the formula, it makes `in_features` the first argument."""
+
     in_features: int
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class GraphNorm(graph_norm.GraphNorm, _Wide, Module):
+class GraphNorm(graph_norm.GraphNorm, _InFeatures, Module):
     """Normalises each graph's nodes: `scale * c / sqrt(mean(c ** 2) + eps) + bias`.
 
     Here `c = x - mean_scale * mean(x)`, and the means are over a graph's nodes, for each feature.

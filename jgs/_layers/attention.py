@@ -18,15 +18,8 @@ from jgs import (
     segment_softmax,
 )
 from jgs._graph.indices import as_count
-from jgs._layers.base import (
-    Inputs,
-    LayerWithKernels,
-    Widths,
-    check_fraction,
-    check_positive,
-    check_reduction,
-    read_edge_attr,
-)
+from jgs._layers.arguments import check_fraction, check_positive, check_reduction, read_edge_attr
+from jgs._layers.base import Inputs, LayerWithKernels, Widths
 from jgs._layers.evaluation import Dropout
 from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
 from jgs._layers.propagation import is_loop

@@ -1,4 +1,4 @@
-"""The options that all layers have, and the reading of their inputs."""
+"""The base classes of all layers, which take a call from the caller's arguments to `_forward`."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,16 +10,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jgs import _backends
 from jgs._dtypes import accumulator, is_float
 from jgs._graph import EdgeIndex, Graph, as_graph, read_edges
 from jgs._graph.build import build
 from jgs._graph.indices import as_count
+from jgs._layers.arguments import as_matrix, check_method
 from jgs._layers.evaluation import Dropout, DropoutKeys, Operands, Settings, evaluate
 from jgs._layers.networks import Network
 from jgs._layers.parameters import Parameters, Shapes
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
-from jgs._ops.arguments import as_constant, as_data, as_reduce
 from jgs._sharding import explicit
 from jgs._structure import RawEdges
 from jgs.distributed import PartitionedGraph
@@ -28,7 +27,6 @@ from jgs.distributed import PartitionedGraph
 NodeFeatures = ArrayLike | tuple[ArrayLike, ArrayLike | None]
 Initializer = Callable[..., Any]
 
-_METHODS = ("segment", "scatter")
 _GLOROT = jax.nn.initializers.glorot_uniform()
 # No formula reads these fields, and as functions they would make equal layers compile separately.
 _INITIALIZERS = ("kernel_init", "bias_init")
@@ -49,10 +47,10 @@ class Inputs(NamedTuple):
     source: Array
     destination: Array | None  # `source` itself unless `x` is a pair
     graph: Graph
-    edge_data: Array | None  # weights or features, or integer types
+    edge_data: Array | None  # edge weights, edge features or integer edge types
     dropout: Dropout
     network: Network | None
-    mask: Array | None  # of the rows that `network` gets
+    mask: Array | None  # False for the padded rows of the input to `network`
     with_weights: bool  # whether to return the attention weights too
 
 
@@ -72,6 +70,8 @@ class Layer:
     _takes_pairs: ClassVar[bool] = True
     _takes_partitions: ClassVar[bool] = False
     _needs_destinations: ClassVar[bool] = False
+    # Whether `_forward` only multiplies the node features by kernels, so that sparse ones can stay sparse.
+    _keeps_sparse: ClassVar[bool] = False
     # Whether the network is applied to what `_forward` returns, and not by `_forward`.
     _ends_with_network: ClassVar[bool] = False
     # The options that come as lists, arrays or dicts, and that a Flax module keeps as tuples.
@@ -81,11 +81,6 @@ class Layer:
         check_method(self.method, self.backend)
         if self.dtype is not None and not is_float(self.dtype):
             raise TypeError(f"dtype must be a floating type or None, got {self.dtype!r}.")
-
-    @property
-    def _multiplies_first(self) -> bool:
-        """Whether the layer can start by multiplying the features by kernels, so that they stay sparse."""
-        return False
 
     @property
     def _network(self) -> Callable[..., Any] | None:
@@ -144,7 +139,7 @@ class Layer:
     ) -> Any:
         self._check_options()  # again, as the attributes of an NNX module can be set at any time
         nodes = [source] if destination is None else [source, destination]
-        types = [array.dtype for array in (*nodes, *parameters.values())]
+        types = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (*nodes, *parameters.values())]
         dtype = jnp.result_type(*types) if self.dtype is None else self.dtype
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"x and the parameters must be real, got {dtype}. Split off the imaginary parts.")
@@ -155,6 +150,7 @@ class Layer:
         settings = Settings(
             formula,
             self._options(formula),
+            as_static(getattr(self, "out_features", None)),
             np.dtype(dtype),
             is_bipartite,
             bool(with_weights),
@@ -170,17 +166,17 @@ class Layer:
             None if mask is None else self._read_mask(mask, edges),
         )
         out = (evaluate if self._network is None else self._with_network)(settings, operands)
-        if edge_data is not None:  # only now, when `_forward` has checked the shapes
+        if edge_data is not None:  # This comes last because it relies on the shape checks in `_forward`.
             self._check_edge_data(edges, edge_data, wide)
         return out
 
     def _with_network(self, settings: Settings, operands: Operands) -> Any:
-        """`evaluate` with the `Network`, which the Flax part of the layer provides."""
+        """Calls `evaluate` with the wrapped module as a `Network`. NNX and Linen each implement this."""
         raise NotImplementedError
 
     def _options(self, formula: type) -> tuple[tuple[str, Any], ...]:
+        """The formula's fields in hashable form. A wrapped module is passed separately, so it is None."""
         names = [field.name for field in dataclasses.fields(formula) if field.name not in _INITIALIZERS]
-        names += ["out_features"] * hasattr(self, "out_features")
         values = {name: getattr(self, name) for name in names}
         return tuple((name, None if own is self._network else as_static(own)) for name, own in values.items())
 
@@ -246,13 +242,13 @@ class Layer:
     def _cast(self, x: Any, dtype: DTypeLike) -> Any:
         if not is_sparse(x):
             return jnp.asarray(x, dtype)
-        if not self._multiplies_first or x.n_batch or x.n_dense:
+        if not self._keeps_sparse or x.n_batch or x.n_dense:
             return x.astype(dtype).todense()
         entries = self._read_graph((x.indices[:, 1], x.indices[:, 0]), x.shape[1], x.shape[0])
         return SparseFeatures(entries, x.data.astype(dtype), self.backend)
 
     def _read_graph(self, edge_index: EdgeIndex, num_sources: int, num_destinations: int) -> Graph:
-        """For edges that a formula makes itself."""
+        """Makes a `Graph` of edges that the layer has built itself, sorted unless the method is scatter."""
         atomic = self.method == "scatter"
         return as_graph(edge_index, num_sources, num_destinations, backend=self.backend, atomic=atomic)
 
@@ -278,13 +274,11 @@ class LayerWithKernels(Layer):
     bias_init: Initializer = jax.nn.initializers.zeros
     param_dtype: DTypeLike = jnp.float32
 
+    _keeps_sparse: ClassVar[bool] = True
+
     def _check_options(self) -> None:
         super()._check_options()
         as_count(getattr(self, "out_features", 0), "out_features")  # GINE has none
-
-    @property
-    def _multiplies_first(self) -> bool:
-        return True
 
     def _initial_value(self, path: str, key: Array, shape: tuple[int, ...]) -> Any:
         if path.endswith("bias"):
@@ -302,68 +296,16 @@ def _is_formula(base: type) -> bool:
 
 
 def as_static(value: Any) -> Any:
-    """An option in a form that can be hashed: lists, arrays and dicts become tuples."""
+    """Returns an option in a form that can be hashed: lists, arrays and dicts become tuples."""
     if isinstance(value, Mapping):
-        return tuple(value.items())
+        return tuple((key, as_static(own)) for key, own in value.items())
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     return tuple(map(as_static, value)) if isinstance(value, list) else value
 
 
 def _as_operand(value: Any, dtype: DTypeLike) -> Any:
-    """Converts on the host what is there, since `jit` would truncate int64, and compiles nothing."""
+    """Converts host data to `dtype` in NumPy, which compiles nothing. `jit` would truncate int64 first."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value, dtype) if isinstance(value, (list, tuple)) else value
     return value if is_sparse(value) else np.asarray(value, dtype)
-
-
-def check_method(method: str, backend: str) -> None:
-    if method not in _METHODS:
-        raise ValueError(f"Unknown method {method!r}. Use 'segment' or 'scatter'.")
-    _backends.check_name(backend)
-    if method == "scatter" and backend == "cpu":
-        raise ValueError(
-            "backend='cpu' has no scatter kernels. Use method='segment', or backend='auto' or 'xla'."
-        )
-
-
-def check_reduction(value: Any, name: str) -> None:
-    try:
-        as_reduce(value)
-    except ValueError as error:
-        raise ValueError(str(error).replace("reduce", name, 1)) from None
-
-
-def check_fraction(value: float, name: str) -> None:
-    if not 0 <= as_constant(value, name) <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, got {value!r}.")
-
-
-def as_matrix(x: ArrayLike, name: str) -> Array:
-    array: Any = x if is_sparse(x) else as_data(x, name)
-    if array.ndim != 2:
-        remedy = f"Pass {name}[:, None]." if array.ndim == 1 else "Use jax.vmap for a batch."
-        raise ValueError(f"{name} must have shape [nodes, features], got {array.shape}. {remedy}")
-    return array
-
-
-def check_positive(value: int, name: str) -> None:
-    if as_count(value, name) == 0:
-        raise ValueError(f"{name} must be at least 1, got 0.")
-
-
-def read_edge_attr(edge_attr: Array | None, edge_dim: int | None, graph: Graph) -> Array | None:
-    """As `[E, edge_dim]`."""
-    if edge_attr is None:
-        if edge_dim is not None:
-            raise ValueError(f"The layer has edge_dim={edge_dim}, so it needs edge_attr.")
-        return None
-    if edge_dim is None:
-        raise ValueError("edge_attr is given, but the layer has no edge_dim. Build it with one.")
-    rows = edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
-    if rows.shape != (graph.num_edges, edge_dim):
-        raise ValueError(
-            f"edge_attr must have shape [edges={graph.num_edges}, edge_dim={edge_dim}], "
-            f"got {edge_attr.shape}."
-        )
-    return rows

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jgs import Graph
 from jgs._graph.indices import as_count
-from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths, check_fraction, check_reduction
+from jgs._layers.arguments import check_fraction, check_reduction
+from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths
 from jgs._layers.edge_checks import check_degrees
 from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
 from jgs._layers.propagation import Adjacency, aggregate, in_cheaper_order, normalized_adjacency
@@ -119,7 +120,7 @@ class SAGE(LayerWithKernels):
         return self.aggr not in ("max", "min")
 
     @property
-    def _multiplies_first(self) -> bool:
+    def _keeps_sparse(self) -> bool:  # type: ignore[override]
         return self._is_linear or self.project
 
     def _shapes(self, widths: Widths) -> Shapes:

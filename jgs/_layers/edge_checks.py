@@ -19,7 +19,7 @@ def _all_concrete(tree: Any) -> bool:
 
 
 def _on_host(edges: Edges | RawEdges) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The sources, the destinations, and which edges are no padding."""
+    """The sources, the destinations, and a mask of the edges that are not padding."""
     ends: Any = edges.ends if isinstance(edges, RawEdges) else (edges.sources, edges.destinations)
     sources, destinations = jax.device_get(ends)
     exists = (sources >= 0) & (sources < edges.num_sources)

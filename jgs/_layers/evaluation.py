@@ -19,7 +19,7 @@ from jgs._layers.networks import Network
 from jgs._layers.parameters import Parameters
 from jgs._structure import static
 
-# Drops entries of an array, anew at each call. None where nothing is to be dropped.
+# A function that applies dropout with a new key at each call, or None if dropout is off.
 Dropout = Callable[[Array], Array] | None
 
 
@@ -43,7 +43,8 @@ class DropoutKeys:
 
 class Settings(NamedTuple):
     formula: Any  # the layer's class without its Flax part
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, Any], ...]  # the fields of `formula`
+    out_features: int | None  # not among them, since NNX and Linen each declare it in their own place
     dtype: np.dtype  # of the result
     is_bipartite: bool
     with_weights: bool  # `return_attention_weights`
@@ -62,27 +63,27 @@ class Operands(NamedTuple):
 
 
 def is_eager() -> bool:
-    """Whether steps run one by one. Otherwise a nested `jit` would only hide the caller's source lines."""
-    return is_concrete(jax.device_put(np.empty(0, bool)))  # Under `jit`, even a constant's step is traced.
+    """Whether the caller is outside `jit`. Inside it, a nested `jit` would only hide the source lines."""
+    return is_concrete(jax.device_put(np.empty(0, bool)))  # Under `jit`, even this gives a tracer.
 
 
 def evaluate(settings: Settings, operands: Operands, network: Network | None = None) -> Any:
     """The layer's result. A `network` stays outside the compiled function, unless the caller compiles it."""
-    formula = _compiled if is_eager() else _apply
+    apply = _compiled if is_eager() else _apply
     if network is None:
-        return formula(settings, operands)
+        return apply(settings, operands)
     wide, ends_with_network = accumulator(settings.dtype), settings.formula._ends_with_network
     unrounded = settings._replace(dtype=wide)
 
     def run() -> Any:
         if ends_with_network:
-            return network.call(formula(unrounded, operands), operands.mask)
+            return network.call(apply(unrounded, operands), operands.mask)
         return _apply(unrounded, operands, network)
 
     if wide == settings.dtype:
         return run()
-    # A sum may not fit a half type although its image does, so the network gets it in float32. The result is
-    # then rounded to the type that the network would have returned for an input of the layer's type.
+    # A sum may overflow a half type even if the network's output would not, so the network gets float32. Its
+    # result is then rounded to the type that it would have returned for an input of the layer's type.
     is_fixed = not ends_with_network and dict(settings.options)["dtype"] is not None
     with jax.numpy_dtype_promotion("standard"):
         result = run()
@@ -93,8 +94,8 @@ def evaluate(settings: Settings, operands: Operands, network: Network | None = N
 
 
 def _apply(settings: Settings, operands: Operands, network: Network | None = None) -> Any:
-    layer: Any = object.__new__(settings.formula)
-    vars(layer).update(settings.options)
+    layer = settings.formula(**dict(settings.options))
+    layer.out_features = settings.out_features
     return layer._apply(settings, operands, network)
 
 

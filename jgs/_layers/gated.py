@@ -8,7 +8,8 @@ from jax import Array
 from jgs import propagate
 from jgs._graph.indices import as_count
 from jgs._layers.activations import Activation, LayerWithActivation
-from jgs._layers.base import Inputs, Widths, check_reduction, read_edge_attr
+from jgs._layers.arguments import check_reduction, read_edge_attr
+from jgs._layers.base import Inputs, Widths
 from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
 
 

@@ -19,7 +19,7 @@ from jgs._structure import RawEdges
 
 @dataclasses.dataclass(eq=False, repr=False)
 class GraphNorm(Layer):
-    """Its `Graph` has an edge for each node, whose destination is the node's graph."""
+    """The layer reads `batch` as a `Graph` with one edge for each node, into the graph that it belongs to."""
 
     eps: float = 1e-5
     param_dtype: DTypeLike = dataclasses.field(default=jnp.float32, kw_only=True)
@@ -38,7 +38,7 @@ class GraphNorm(Layer):
         return jnp.full(shape, path != "bias", self.param_dtype)
 
     def _read_edges(self, edge_index: Any, source: Array, destination: Array | None) -> Any:
-        batch, size, is_sorted = edge_index
+        batch, size, is_sorted = edge_index  # `__call__` passes these three in place of edges.
         ids, size = read_batch(batch, source, size, self.backend)
         edges = read_segments(ids, size, "batch", sorted=is_sorted, backend=self.backend)
         assert isinstance(edges, RawEdges)

@@ -15,8 +15,10 @@ from jgs._layers import base, networks
 from jgs._layers.base import NodeFeatures
 from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate, is_eager
 
+# These modules treat each row alone, and have neither state nor randomness.
 _ROW_WISE = (linen.Dense, linen.LayerNorm, linen.RMSNorm, linen.PReLU)
-# Dropout is not among them, since `linen.jit` would give it other random keys than it gets under `jax.jit`.
+# Outside `jit`, a network of these modules is compiled with its layer. Dropout is not among them, since
+# `linen.jit` would give it other random keys than it gets under `jax.jit`.
 _COMPILED = (*_ROW_WISE, linen.BatchNorm)
 
 
@@ -107,6 +109,7 @@ def _evaluate_compiled(layer: Any, *arguments: Any) -> Any:
 
 
 def _with_mask(rows: Array, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """A Linen interceptor that passes the mask `rows` to batch norms and to modules that take a mask."""
     module = context.module
     if context.method_name != "__call__":
         return method(*args, **kwargs)

@@ -12,7 +12,7 @@ from jax import Array
 class Network(NamedTuple):
     """What a formula knows of the module or function, in NNX and in Linen."""
 
-    call: Callable[[Array, Array | None], Any]  # of rows, and of a mask with an entry for each
+    call: Callable[[Array, Array | None], Any]  # takes the rows, and None or a mask for them
     parameters: Callable[[], list[Array]]  # Linen has them only after the first call
     is_row_wise: bool  # whether it is known to treat each row alone, with no state and no randomness
 
@@ -30,14 +30,14 @@ def is_made_of(network: Any, sequential: type, modules: Collection[type]) -> boo
 
 
 def takes_mask(network: Any) -> bool:
-    """Whether it is a user's, and has the argument `mask`. In Flax's own modules that has other meanings."""
+    """Whether `network` is a user's code with an argument `mask`. Flax's own `mask`s mean other things."""
     function = network if inspect.isroutine(network) or hasattr(network, "func") else network.__call__
     is_flax = (getattr(function, "__module__", None) or "").startswith("flax.")
     return not is_flax and "mask" in inspect.signature(function).parameters
 
 
 def with_mask(function: Callable[..., Any], mask: Array, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The arguments of a function that `takes_mask`, with `mask` unless they have one."""
+    """Adds `mask` to the arguments for a function that `takes_mask`, unless they already have one."""
     bound = inspect.signature(function).bind_partial(*args, **kwargs)
     if bound.arguments.get("mask") is None:
         bound.arguments["mask"] = mask
@@ -58,7 +58,8 @@ def call_batch_norm(
             f"mask has {rows.shape[0]} entries, but a BatchNorm in nn gets an array of shape {x.shape}. "
             "Keep the rows on the first axis."
         )
-    # Flax's statistics of no rows are NaN, and so would be the gradients. See also `unless_empty`.
+    # With no row counted, Flax's statistics and their gradients would be NaN. So all rows count in that case,
+    # and `unless_empty` then restores the running statistics.
     counted = jax.lax.expand_dims(rows | ~rows.any(), range(1, x.ndim))
     if mask is not None and mask is not rows:
         counted = counted & mask

@@ -13,13 +13,16 @@ from jax.typing import ArrayLike
 from jgs._graph import EdgeIndex
 from jgs._graph.indices import as_count
 from jgs._layers import base, networks
+from jgs._layers.arguments import check_fraction
 from jgs._layers.base import NodeFeatures
 from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate, is_eager
 from jgs._layers.parameters import Shapes, check_parameter
 
 Keys = nnx.Rngs | nnx.RngStream | None
 
+# These modules treat each row alone, and have neither state nor randomness.
 _ROW_WISE = (nnx.Linear, nnx.LayerNorm, nnx.RMSNorm, nnx.PReLU)
+# Outside `jit`, a network of these modules is compiled with its layer.
 _COMPILED = (*_ROW_WISE, nnx.BatchNorm, nnx.Dropout)
 
 
@@ -41,7 +44,7 @@ class Module(base.Layer, nnx.Module):
         if name in self._collections:
             value = base.as_static(value)
         if name == "dropout" and hasattr(self, "edge_dropout"):
-            base.check_fraction(value, name)
+            check_fraction(value, name)
             self.edge_dropout.rate = value
         super().__setattr__(name, value)
 
@@ -124,7 +127,7 @@ def check_rngs(rngs: Any) -> None:
 
 
 def input_width(network: Any) -> int | None:
-    """The width that the first module in `network` with one declares."""
+    """The input width of the first module in `network` that declares one, or None."""
     if width := getattr(network, "in_features", None) or getattr(network, "num_features", None):
         return width
     parts = (
@@ -158,7 +161,11 @@ def _variables(module: Any) -> list[nnx.Variable]:
 
 
 def _call_masked(network: Any, x: Array, mask: Array) -> Any:
-    """NNX cannot intercept a submodule's call. So this calls a copy, which shares the network's variables."""
+    """Calls `network` so that `mask` reaches its batch norms and those of its modules that take a mask.
+
+    NNX cannot intercept a submodule's call. So this calls a copy, which shares the network's variables, and
+    in which those modules have been switched to subclasses that add the mask.
+    """
     if not isinstance(network, nnx.Module):
         return network(x, mask=mask) if networks.takes_mask(network) else network(x)
     copy = nnx.clone(network, variables=False)

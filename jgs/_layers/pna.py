@@ -11,7 +11,8 @@ from jax import Array
 from jgs import Graph, propagate, segment_reduce
 from jgs._graph.indices import as_count
 from jgs._layers.activations import Activation, LayerWithActivation
-from jgs._layers.base import Inputs, Widths, check_positive, read_edge_attr
+from jgs._layers.arguments import check_positive, read_edge_attr
+from jgs._layers.base import Inputs, Widths
 from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
 
 _AGGREGATORS = ("sum", "add", "mean", "max", "min", "var", "std")
@@ -42,6 +43,7 @@ class PNA(LayerWithActivation):
     train_norm: bool = False
 
     _needs_destinations: ClassVar[bool] = True
+    _keeps_sparse: ClassVar[bool] = False
     _collections: ClassVar[tuple[str, ...]] = ("aggregators", "scalers", "deg", "act_kwargs")
 
     def _check_options(self) -> None:
@@ -66,10 +68,6 @@ class PNA(LayerWithActivation):
             )
 
     @property
-    def _multiplies_first(self) -> bool:
-        return False
-
-    @property
     def _mean_degrees(self) -> dict[str, float]:
         degrees = np.arange(len(self.deg))
         means = {"avg_deg_lin": degrees, "avg_deg_log": np.log1p(degrees)}
@@ -86,14 +84,12 @@ class PNA(LayerWithActivation):
         shapes: Shapes = {}
         if self.edge_dim is not None:
             shapes = dense_shapes("edge", as_count(self.edge_dim, "edge_dim"), width, bias=self.use_bias)
+        # Each MLP starts from a concatenation of this many arrays of `width` features.
+        pre_parts = 2 if self.edge_dim is None else 3
+        post_parts = len(self.aggregators) * len(self.scalers) + 1
         for name, depth, parts, width_out in (
-            ("pre", self.pre_layers, 2 if self.edge_dim is None else 3, width),
-            (
-                "post",
-                self.post_layers,
-                len(self.aggregators) * len(self.scalers) + 1,
-                self.out_features // self.towers,
-            ),
+            ("pre", self.pre_layers, pre_parts, width),
+            ("post", self.post_layers, post_parts, self.out_features // self.towers),
         ):
             for index in range(depth):
                 own = dense_shapes(
@@ -115,7 +111,7 @@ class PNA(LayerWithActivation):
         source, destination = self._to_towers(source), self._to_towers(destination)
         edge_attr = read_edge_attr(edge_attr, self.edge_dim, graph)
 
-        # The first dense layer acts on [destination, source, edge], so two of its terms belong to nodes.
+        # The first dense layer acts on [destination, source, edge], so two terms are computed on the nodes.
         blocks = jnp.split(parameters["pre_0/kernel"], 2 if edge_attr is None else 3, axis=1)
         at_source, at_destination = _by_tower(source, blocks[1]), _by_tower(destination, blocks[0])
         at_destination = add_bias(at_destination, parameters.get("pre_0/bias"))

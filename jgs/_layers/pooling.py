@@ -1,4 +1,4 @@
-"""From the nodes of a batch of graphs to one row for each graph."""
+"""The global pools, which reduce the nodes of a batch to one row for each graph."""
 
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jgs import gather_scatter, segment_reduce
 from jgs._graph import read_segments
 from jgs._graph.indices import Indices, as_count, as_indices, check_sorted, is_concrete
-from jgs._layers.base import check_method
+from jgs._layers.arguments import check_method
 from jgs._ops.arguments import as_data
 
 
@@ -29,7 +29,7 @@ class _Pool(Protocol):
 
 def read_batch(batch: ArrayLike | None, x: Array, size: int | None, backend: str) -> tuple[Indices, int]:
     """The graph of each row of `x`, and the number of graphs."""
-    if batch is None:  # NumPy spares a call outside `jit` a compilation.
+    if batch is None:  # Outside `jit`, NumPy avoids a compilation.
         batch, size = (np if is_concrete(x) else jnp).zeros(x.shape[0], np.int32), 1 if size is None else size
     ids = as_indices(batch, "batch")
     if ids.shape != (x.shape[0],):

@@ -74,7 +74,8 @@ def normalized_adjacency(
     if weight is None:
         degree = graph.in_degree
         if loop_weight is not None:
-            loops = _count_loops(graph, backend)
+            loops = segment_sum(is_loop(graph).astype(jnp.int32), graph, backend=backend)
+            # Existing loops stay among the edges, so the diagonal subtracts all but one of them.
             diagonal = jnp.where(loops > 0, 1 - loops, loop_weight)
     else:
         if loop_weight is not None:
@@ -88,14 +89,10 @@ def normalized_adjacency(
 
 
 def is_loop(graph: Graph) -> Array:
-    """`[E]`, True for self-loops and for padding."""
+    """Returns a mask of shape `[E]` that is True for self-loops and for padding."""
     # Without the barrier, XLA would constant-fold over all edges of a graph that `jit` closes over.
     sources, destinations = lax.optimization_barrier((graph.senders, graph.receivers))
     return sources == destinations
-
-
-def _count_loops(graph: Graph, backend: str) -> Array:
-    return segment_sum(is_loop(graph).astype(jnp.int32), graph, backend=backend)
 
 
 def _take_out_loops(graph: Graph, weight: Array, default: int, backend: str) -> tuple[Array, Array]:

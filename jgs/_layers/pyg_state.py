@@ -13,7 +13,7 @@ from jgs._layers.nnx_modules import Module
 
 _ADDITIVE = {"edge": "lin_edge", "skip": "res"}
 _PROJECTIONS = {name: f"lin_{name}" for name in ("query", "key", "value", "edge")} | {"root": "lin_skip"}
-# From a path in jgs, or its first part, to PyG's name, where they differ.
+# For each layer, this maps a parameter's path in jgs, or its first part, to PyG's name if that differs.
 _NAMES: dict[type, dict[str, str]] = {
     convolutions.GCN: {"kernel": "lin.weight"},
     convolutions.SAGE: {"neighbors": "lin_l", "bias": "lin_l.bias", "root": "lin_r", "projection": "lin"},
@@ -63,7 +63,7 @@ def load_pyg_state(layer: nnx.Module, state_dict: Mapping[str, Any]) -> None:
     state = {key: _as_numpy(value) for key, value in state_dict.items() if "num_batches_tracked" not in key}
     unused = set(state) - _check_constants(layer, state)
     values = []
-    for variable, keys, is_transposed in [*_own_entries(layer, state), *_wrapped_entries(layer, state)]:
+    for variable, keys, is_transposed in [*_own_entries(layer), *_wrapped_entries(layer, state)]:
         if isinstance(keys, str):
             value = _read(state, keys, variable.shape, is_transposed)
         else:
@@ -100,7 +100,7 @@ def _read(state: dict[str, np.ndarray], key: str, shape: tuple[int, ...], is_tra
 
 
 def _check_constants(layer: Any, state: dict[str, np.ndarray]) -> set[str]:
-    """Compares what PyG stores although it is no parameter of its own, and returns those keys."""
+    """Checks the entries of `state` that are options in jgs, not parameters, and returns their keys."""
     expected: dict[str, tuple[Any, str]] = {}
     if isinstance(layer, wrappers.GIN) and not layer.train_eps:
         expected = {"eps": (layer.eps, "eps")}
@@ -118,7 +118,7 @@ def _check_constants(layer: Any, state: dict[str, np.ndarray]) -> set[str]:
     return set(expected)
 
 
-def _own_entries(layer: Any, state: dict[str, np.ndarray]) -> Iterator[_Entry]:
+def _own_entries(layer: Any) -> Iterator[_Entry]:
     names = next((own for formula, own in _NAMES.items() if isinstance(layer, formula)), {})
     if "destination/kernel" not in layer._paths and isinstance(layer, attention.GAT):
         names = names | {"source": "lin"}
@@ -128,12 +128,13 @@ def _own_entries(layer: Any, state: dict[str, np.ndarray]) -> Iterator[_Entry]:
         keys: str | list[str] = names.get(path, path)
         if group and path not in names:
             keys = f"{names.get(group, group)}.{_VARIABLES.get(name, name)}"
-        if group.startswith(("pre_", "post_")):  # PyG has a Sequential for each tower, with the activations
+        if group.startswith(
+            ("pre_", "post_")
+        ):  # PyG has a Sequential per tower, and numbers activations too.
             mlp, index = group.split("_")
             last = f"{2 * int(index)}.{_VARIABLES.get(name, name)}"
             keys = [f"{mlp}_nns.{tower}.{last}" for tower in range(layer.towers)]
-        is_relation = isinstance(layer, relational.RGCN)
-        yield variable, keys, name == "kernel" and not is_relation
+        yield variable, keys, name == "kernel" and not isinstance(layer, relational.RGCN)
 
 
 def _wrapped_entries(layer: Any, state: dict[str, np.ndarray]) -> Iterator[_Entry]:

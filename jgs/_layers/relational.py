@@ -10,7 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jgs import Graph, gather, propagate
 from jgs._graph import as_graph
 from jgs._graph.indices import as_indices, narrow
-from jgs._layers.base import Inputs, LayerWithKernels, Widths, check_positive, check_reduction
+from jgs._layers.arguments import check_positive, check_reduction
+from jgs._layers.base import Inputs, LayerWithKernels, Widths
 from jgs._layers.edge_checks import check_edge_types
 from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
 from jgs._layers.propagation import aggregate
@@ -28,6 +29,7 @@ class RGCN(LayerWithKernels):
     is_sorted: bool = False
 
     _needs_destinations: ClassVar[bool] = True
+    _keeps_sparse: ClassVar[bool] = False
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -38,10 +40,6 @@ class RGCN(LayerWithKernels):
                 check_positive(getattr(self, name), name)
         if self.num_bases and self.num_blocks:
             raise ValueError("num_bases and num_blocks are two ways to share parameters. Pass only one.")
-
-    @property
-    def _multiplies_first(self) -> bool:
-        return False
 
     def _shapes(self, widths: Widths) -> Shapes:
         shapes: Shapes = {"kernel": (self.num_bases or self.num_relations, widths.source, self.out_features)}
@@ -66,7 +64,7 @@ class RGCN(LayerWithKernels):
         return narrow(as_indices(edge_data, "edge_type"), None, "edge_type")
 
     def _cast_edge_data(self, edge_data: Array, dtype: DTypeLike) -> Array:
-        """As int32, with -1 for what is out of range. The comparison is made before narrowing."""
+        """Returns int32, with -1 for types out of range. They are compared first, so none wraps around."""
         types = edge_data.astype(jnp.int32) if edge_data.dtype.itemsize < 4 else edge_data
         return jnp.where((types >= 0) & (types < self.num_relations), types.astype(jnp.int32), -1)
 
@@ -108,7 +106,7 @@ class RGCN(LayerWithKernels):
         return Graph(explicit.split_as(typed._edges, graph._edges))
 
     def _by_basis(self, x: Array, graph: Graph, edge_type: Array, coefficients: Array) -> Array:
-        """`[N, num_bases, F]`, which is less than a row for each relation, and needs no new sort."""
+        """Aggregates into `[N, num_bases, F]`. That is smaller than a row per relation, and needs no sort."""
         weights = gather(coefficients, edge_type, backend="xla" if self.method == "scatter" else self.backend)
         if self.aggr == "mean":
             typed = self._by_relation(graph, edge_type, atomic=True)

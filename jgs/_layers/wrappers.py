@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 
 from jgs import propagate, segment_reduce
 from jgs._graph.indices import as_count
-from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths, check_reduction, read_edge_attr
+from jgs._layers.arguments import check_reduction, read_edge_attr
+from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths
 from jgs._layers.parameters import Shapes, dense, dense_shapes
 from jgs._layers.propagation import aggregate
 from jgs._ops.arguments import as_constant
@@ -84,9 +85,7 @@ class GINE(GIN, LayerWithKernels):
     train_eps: bool = False
     edge_dim: int | None = None
 
-    @property
-    def _multiplies_first(self) -> bool:
-        return False
+    _keeps_sparse: ClassVar[bool] = False
 
     def _shapes(self, widths: Widths) -> Shapes:
         if self.edge_dim is None:
@@ -116,7 +115,8 @@ class EdgeConv(_Wrapper):
     _needs_destinations: ClassVar[bool] = True
 
     def _forward(self, inputs: Inputs) -> Array:
-        _, source, destination, graph, _, _, network, mask, _ = inputs
+        _, source, destination, graph, *_ = inputs
+        network, mask = inputs.network, inputs.mask
         assert network is not None
         _check_one_width(source, destination)
         operands: dict[str, Any] = {"source": source, "destination": destination, "backend": self.backend}

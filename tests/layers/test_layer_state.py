@@ -122,6 +122,23 @@ def test_equal_layers_share_a_compilation():
     assert nnx.graphdef(first) == nnx.graphdef(second)
 
 
+def test_an_activation_option_may_be_an_array():
+    def result(slope):
+        options = {"pre_layers": 2, "act": "leaky_relu", "act_kwargs": {"negative_slope": slope}}
+        layer = jgs.nn.PNAConv(2, 2, ["sum"], ["identity"], [0, 1], **options, rngs=nnx.Rngs(0))
+        return layer(np.array([[1.0, -2.0], [-1.0, 2.0]]), np.array([[0, 1], [0, 1]]))
+
+    np.testing.assert_array_equal(result(np.array(0.5)), result(0.5))
+    assert not np.allclose(result(0.5), result(0.0))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_numpy_features_of_64_bits_give_no_warning(dtype):
+    layer = jgs.nn.GCNConv(2, 2, rngs=nnx.Rngs(0))
+    assert layer(np.ones((2, 2), dtype), np.array([[0], [1]])).dtype == np.float32
+
+
 def test_orbax_restores(tmp_path):
     layer = GATV2.nnx_layer(dropout=0.5)
     structure, abstract = nnx.split(
