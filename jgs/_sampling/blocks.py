@@ -1,4 +1,4 @@
-"""Gives the sources that a hop drew their rows, and makes the hop's `Graph`."""
+"""Assigns a row of the sample to each source that a hop drew, and makes the hop's `Graph`."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,7 +9,7 @@ from jgs._primitives.order import order
 from jgs._sampling.lookup import first_places, take
 from jgs._structure import Edges, Ordering, Schedule
 
-# Up to this fanout, each destination is one run for the GPU kernels, and they have nothing to merge.
+# Up to this fanout, a GPU kernel sums each destination's edges in one go, and has no partial sums to merge.
 _LONGEST_RUN = 32
 
 
@@ -35,8 +35,11 @@ def add_rows(nodes: Array, drawn: Array, room: int, num_nodes: int) -> tuple[Arr
 def as_block(rows: Array, num_sources: int, is_broken: Array | None) -> Graph:
     """The `Graph` with an edge from `rows[d, j]` to `d` in each slot.
 
-    Each destination's slots are its row of the ordering, so that needs no sort. The reverse ordering does,
-    but under `jit` only if a gradient reads it. `is_broken` passes on a false `sorted=True` of the graph.
+    The slots are already in the order of their destinations, so the forward ordering needs no sort. The
+    reverse ordering does, but under `jit` that runs only if a gradient reads it.
+
+    `is_broken` is None unless the sampled graph was prepared with `sorted=True`. It is True if that promise
+    was false, and the block is then marked in the same way.
     """
     (num_destinations, fanout), sources = rows.shape, rows.ravel()
     row = lax.broadcasted_iota(jnp.int32, rows.shape, 0).ravel()

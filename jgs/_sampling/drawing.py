@@ -1,8 +1,9 @@
 """Draws a uniform subset of each node's incoming edges, without reading the others.
 
-Draws are *ranks*, which number the eligible edges in the order of the graph's rows. Two kinds of position
-in a row are not eligible: padding, which `sorted=True` and `with_self_loops` can leave there, and excluded
-edges. Each kind costs a binary search, and a graph with neither has ranks that are its positions.
+A *position* is an index into the graph's edges in CSR order. Two kinds of position cannot be drawn: padding,
+which `sorted=True` and `with_self_loops` can leave inside a row, and excluded edges. So a node draws
+*offsets* among its eligible edges, and a binary search for each kind turns those into positions. If its row
+is `[a, padding, b, c]` and `b` is excluded, it draws from the offsets 0 and 1, which mean `a` and `c`.
 """
 
 import jax.numpy as jnp
@@ -15,9 +16,10 @@ from jgs._structure import MAX_COUNT
 
 
 class IncomingEdges:
-    """The rows of a graph, less its padding and the edges with the ids `exclude`."""
+    """Each node's incoming edges, without padding and without the edges whose ids are in `exclude`."""
 
     def __init__(self, graph: Graph, exclude: Array | None) -> None:
+        # `_counts` is the running count of real edges by position, or None if no row has padding inside.
         self._edges, self._counts = graph._edges, graph._running_counts[0]
         assert self._edges.ordering is not None
         self._ordering = self._edges.ordering
@@ -40,8 +42,8 @@ class IncomingEdges:
             offsets = _subsets_without(bits, degree, first, self._excluded)
         positions = start + offsets
         if self._counts is not None:
-            holes = take(ordering.stop, nodes)[:, None] - start - degree
-            last = positions + jnp.where(offsets >= 0, holes, 0)
+            padding = take(ordering.stop, nodes)[:, None] - start - degree
+            last = positions + jnp.where(offsets >= 0, padding, 0)
             positions = search(self._counts, positions, last, first + offsets + 1)
         assert ordering.source is not None
         ids = positions if ordering.edge is None else take(ordering.edge, positions)
@@ -54,7 +56,7 @@ class IncomingEdges:
         return jnp.where(positions > 0, take(self._counts, positions - 1), 0)
 
     def _ranks_of(self, ids: Array) -> Array:
-        """The distinct ranks of these edges among all real ones, ascending and padded with `MAX_COUNT`."""
+        """For each distinct edge, the number of real edges before it. Sorted and padded with `MAX_COUNT`."""
         start, stop, _, _, edge, *_ = self._ordering
         row = jnp.where(ids >= 0, take(self._edges.destinations, ids), -1)
         positions = ids

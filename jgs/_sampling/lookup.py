@@ -1,4 +1,4 @@
-"""Reading, searching and finding repeats in int32 arrays, in few launches."""
+"""Reads, searches and finds repeats in int32 arrays, with few GPU kernel launches."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +14,7 @@ _ENTRIES_PER_SORTED = 256
 
 
 def take(values: Array, indices: Array) -> Array:
-    """`values[..., indices]` along the last axis. Any result may come of an index out of range."""
+    """`values[..., indices]` along the last axis. The result for an index out of range is undefined."""
     if not values.size:
         return jnp.zeros_like(indices)
     inside = jnp.clip(indices, 0, values.shape[-1] - 1).astype(jnp.uint32)
@@ -42,7 +42,7 @@ def search(values: Array, low: Array, high: Array, wanted: Array) -> Array:
 
 
 def is_repeat(lists: Array) -> Array:
-    """Whether each element of `[rows, length]` also stands earlier in its row."""
+    """Whether each element of `[rows, length]` also occurs earlier in its row."""
     place = lax.broadcasted_iota(jnp.int32, lists.shape, 1)
     if lists.shape[1] > _ALL_PAIRS:
         return _first_by_sorting(lists) != place
@@ -50,7 +50,7 @@ def is_repeat(lists: Array) -> Array:
 
 
 def first_places(ids: Array, count: int) -> Array:
-    """Where each of the `ids`, which are below `count`, first stands. Any result may come of a -1."""
+    """The position at which each of the `ids`, all below `count`, first occurs. It is undefined for -1."""
     if count > _ENTRIES_PER_SORTED * len(ids):
         return _first_by_sorting(ids)
     last = arrays.last_writer(jnp.where(ids < 0, count, ids)[::-1], count, axis=0, backend="xla")

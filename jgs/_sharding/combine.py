@@ -30,7 +30,7 @@ def widen(array: Any) -> Any:
 
 
 def in_degree(edges: Edges) -> Array:
-    """Counts the edges of all devices, inside `shard_map` or outside. -1 after any false `sorted=True`."""
+    """Counts the edges of all devices, inside `shard_map` or outside. A false `sorted=True` gives -1."""
     degree, count = edges.in_degree, edges.num_destinations
     if not edges.split_over or not count:
         return degree
@@ -56,7 +56,10 @@ def aggregate(
     empty_value: float,
     dtype: np.dtype,
 ) -> Array:
-    """`Backend.aggregate` over all devices' edges, from the differentiable `kernel` that takes one's."""
+    """`Backend.aggregate` over the edges of all devices. `kernel` is its differentiable form for one device.
+
+    A max or a min is differentiated as the mean of the messages, on any device, that equal the result.
+    """
     axes, wide = edges.split_over, accumulator(dtype)
     x, weight = widen(x), widen(weight)
     degree = in_degree(edges)[:, None, None]
@@ -80,12 +83,12 @@ def aggregate(
     )
     best = (lax.pmax if reduce == "max" else lax.pmin)(own, axes)
     if is_float(wide):
-        # Whether an all-reduced max keeps NaN is up to the transport.
+        # Not every collective library keeps NaN in a max, so NaNs are reduced separately.
         best = best * nan_where(lax.pmax(jnp.isnan(own).astype(jnp.uint8), axes) > 0, wide)
         holds_best = (own == best) & (edges.in_degree > 0)[:, None, None]
         ties = lax.psum(jnp.where(holds_best, own_ties[0], 0), axes)
         if weight is not None and edges.promised:
-            # After a false `sorted=True` nothing wins, and a gradient of 0 would look like a result.
+            # After a false `sorted=True` no message equals the result, and a gradient of 0 would look valid.
             weight = weight * nan_where(jnp.any(edges.in_degree < 0), wide)
         best = with_derivatives_of(best, total(weight, Winners(*fixed, best)) / jnp.maximum(ties, 1))
     return finish(reduce, best, degree, np.asarray(empty_value, wide)).astype(dtype)
@@ -101,7 +104,7 @@ with_derivatives_of.defjvp(lambda primals, tangents: (with_derivatives_of(*prima
 
 
 def keep_loops_once(edges: Edges) -> Edges:
-    """Every device has appended a loop for each node. Makes padding of all but the first device's."""
+    """Every device has appended a loop for each node. This turns all but the first device's into padding."""
     if not edges.split_over:
         return edges
     assert edges.sources is not None and edges.out_degree is not None

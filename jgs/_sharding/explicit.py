@@ -1,7 +1,7 @@
 """Calls `shard_map` for operands whose types say that they are split. All of this happens while tracing.
 
-Split edges are sorted where they lie, each device's on their own. Outside `shard_map`, each array of such
-`Edges` is the devices' arrays end to end, the node-sized ones too.
+Each device sorts its own edges. Outside `shard_map`, every array of the resulting `Edges` is the
+concatenation of the devices' arrays. That holds for the node-sized arrays too, such as the degrees.
 """
 
 import dataclasses
@@ -46,7 +46,8 @@ def call(
     dtype = None
     if summed and is_float(options["dtype"]):  # partial sums must not be rounded
         dtype = jnp.result_type(options["dtype"], *(leaf for leaf in leaves if is_float(leaf.dtype)))
-        # Nor must the partial gradients of an operand that devices share. A split table stays as it is.
+        # Nor must the partial gradients of an operand that devices share. A node array keeps its type,
+        # unless it is shared across the split of some axis other than the edges.
         leaves = [
             leaf if NODES in own and set(split) <= {EDGES, *own} else combine.widen(leaf)
             for leaf, own in zip(leaves, names, strict=True)
@@ -68,7 +69,7 @@ def on_each_device(function: Callable[[Any], Edges], edges: AnyEdges) -> Edges:
 
 
 def append_rows(edges: Edges, old: Array, new: Array, padding: int) -> Array:
-    """Joins `new` to the per-edge array `old` as `with_self_loops` does, with `padding` for the copies."""
+    """Appends rows for new self-loops to a per-edge array. Devices other than the first append `padding`."""
 
     def append(old: Array, new: Array) -> Array:
         if edges.split_over:
@@ -81,7 +82,7 @@ def append_rows(edges: Edges, old: Array, new: Array, padding: int) -> Array:
 
 
 def split_as(edges: Edges, origin: Edges) -> Edges:
-    """For edges that each device has made from its part of `origin`."""
+    """Marks `edges`, which each device has made from its part of `origin`, as split in the same way."""
     return dataclasses.replace(edges, split_over=origin.split_over)
 
 
@@ -127,7 +128,7 @@ def _agree(edges: AnyEdges, leaves: Sequence[Array], names: Sequence[Names]) -> 
 
 
 def _unify(named: Sequence[tuple[Array, Names]], split: dict[str | None, Axes]) -> dict[str | None, Axes]:
-    """Adds to `split` the mesh axes of each name that is split in any array, if that is a way to split."""
+    """Adds to `split` the mesh axes that each named axis is split over, and refuses unsupported splits."""
     for array, names in named:
         for position, (name, axes) in enumerate(zip(names, mesh.split_axes(array), strict=True)):
             if not axes or split.get(name) == axes:

@@ -83,7 +83,7 @@ def per_shard(
     in_specs: Sequence[Any],
     out_specs: Any,
 ) -> Any:
-    """`shard_map` over the axes in `in_specs`, which has a spec for each leaf. Whole leaves are sliced."""
+    """`shard_map` over the axes in `in_specs`, which has a spec for each leaf. Leaves are resharded to it."""
     mesh = mesh_of(arguments)
     axes = frozenset(axis for own in jax.tree.leaves(in_specs) for entry in own for axis in as_axes(entry))
     if not axes <= set(mesh.axis_names):
@@ -124,9 +124,10 @@ def batch_per_shard(
 def lower_for_one_device(function: Callable[..., Sequence[Array]], ctx: Any, *values: Any) -> Any:
     """`mlir.lower_fun` for a kernel, which sees one device's arrays and need know nothing of a mesh.
 
-    The primitive's own rules have said over which axes its results vary. Pallas would want that said again
-    of every value, unless the check is off, and the only public switch is a `shard_map`. So the kernel is put
-    in one over a new axis of size 1, which lowers to nothing.
+    Inside `shard_map`, JAX checks over which mesh axes each value varies. The primitive's rules have already
+    declared that for its results, but Pallas would need it declared for every value in the kernel. The only
+    public way to turn the check off is another `shard_map`. So the kernel runs in one over a new axis of
+    size 1, which lowers to nothing.
     """
     outer = jax.sharding.get_abstract_mesh()
     if not outer.manual_axes or _KERNEL_AXIS in outer.axis_names:

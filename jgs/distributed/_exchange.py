@@ -41,7 +41,7 @@ class Grouping:
 
 
 def _ranges(destinations: np.ndarray, num_nodes: int, num_shards: int) -> np.ndarray:
-    """Cuts the nodes into consecutive ranges with equal numbers of incoming edges, to within one node's."""
+    """Cuts the nodes into consecutive ranges with about equal numbers of incoming edges."""
     # All nodes together weigh as much as one more edge, so that nodes without edges are spread out too.
     weights = np.bincount(destinations, minlength=num_nodes) + 1 / max(num_nodes, 1)
     middles = np.cumsum(weights) - weights / 2

@@ -1,16 +1,16 @@
-"""A partitioned graph, the moves between its order and the caller's, and its aggregation."""
+"""`PartitionedGraph`, and message passing on it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jgs import Graph, _backends, gather, gather_segment_reduce
@@ -19,8 +19,8 @@ from jgs._graph import Partitioned
 from jgs._graph.indices import as_count
 from jgs._ops import arguments
 from jgs._sharding import mesh
-from jgs._sharding.mesh import Axes
 from jgs._structure import Edges, serializable, static
+from jgs.distributed import _transfers as transfers
 from jgs.distributed._exchange import Round
 
 
@@ -50,13 +50,13 @@ class PartitionedGraph(Partitioned):
         num_shards: the number of shards.
     """
 
-    node_ids: Array  # the caller's node for each row in shard order; -1 for padding
-    edge_ids: Array  # the same for edges
+    node_ids: Array
+    edge_ids: Array
     _local: Edges  # each shard's edges, from its own rows and the received ones to its own rows
     _sent: Edges | None  # the rows that each shard sends
     num_nodes: int = static()  # without padding
     num_shards: int = static()
-    _given_edges: int = static()
+    _given_edges: int = static()  # the length of the caller's edge list
     _axes: tuple[Any, ...] = static()
     _rounds: tuple[Round, ...] = static()
 
@@ -110,9 +110,11 @@ class PartitionedGraph(Partitioned):
             raise ValueError(
                 f"shard_{kind}s needs a row for each of {count} {kind}s, got shape {array.shape}."
             )
-        if len(ids) and not isinstance(ids, jax.core.Tracer) and _on_one_device(array):
-            return _take_on_host(np.asarray(array), ids)
-        return _take(array, ids, self._axes) if array.size else _zero_rows(array, len(ids))
+        if len(ids) and not isinstance(ids, jax.core.Tracer) and transfers.is_on_one_device(array):
+            return transfers.take_rows_on_host(np.asarray(array), ids)
+        if not array.size:
+            return transfers.zero_rows(array, len(ids))
+        return transfers.take_rows(array, ids, self._axes)
 
     def _unshard(self, value: ArrayLike, ids: Array, count: int, kind: str) -> Array:
         array = arguments.as_data(value, f"The {kind} array")
@@ -120,17 +122,19 @@ class PartitionedGraph(Partitioned):
             raise ValueError(
                 f"unshard_{kind}s needs the {len(ids)} rows of shard order, got shape {array.shape}."
             )
-        return _put_back(array, ids, self._axes, count) if array.size and count else _zero_rows(array, count)
+        if not array.size or not count:
+            return transfers.zero_rows(array, count)
+        return transfers.put_rows_back(array, ids, self._axes, count)
 
     def _in_shard_order(self, function: Callable[..., Array], x: Array, weight: Array | None) -> Array:
         """Calls `function(x, weight)` in shard order. The result is in the order that `x` came in."""
-        if weight is not None and self._is_callers(weight, "edge_weight", "edge"):
+        if weight is not None and self._is_in_callers_order(weight, "edge_weight", "edge"):
             weight = self.shard_edges(weight)
-        if self._is_callers(x, "x", "node"):
+        if self._is_in_callers_order(x, "x", "node"):
             return self.unshard_nodes(function(self.shard_nodes(x), weight))
         return function(x, weight)
 
-    def _is_callers(self, array: Array, name: str, kind: str) -> bool:
+    def _is_in_callers_order(self, array: Array, name: str, kind: str) -> bool:
         """Whether an array of nodes or of edges is in the caller's order, and not in shard order."""
         rows, count = (
             (self.num_rows, self.num_nodes) if kind == "node" else (self.num_edges, self._given_edges)
@@ -148,17 +152,15 @@ class PartitionedGraph(Partitioned):
         self, run: Callable[..., Any], reduce: Any, operands: Any, num_segments: int | None, backend: str
     ) -> Any:
         """The results are in the caller's order if any operand is, and otherwise in shard order."""
-        if num_segments is not None and as_count(num_segments, "num_segments") not in (
-            self.num_nodes,
-            self.num_rows,
-        ):
+        counts = self.num_nodes, self.num_rows
+        if num_segments is not None and as_count(num_segments, "num_segments") not in counts:
             raise ValueError(f"num_segments is {num_segments}, but edge_index is a {self}. Leave it out.")
         unshards = False
 
         def in_shard_order(place: str, path: Any, array: Array) -> Array:
             nonlocal unshards
             kind = "edge" if place == "edge" else "node"
-            if not self._is_callers(array, place + jax.tree_util.keystr(path), kind):
+            if not self._is_in_callers_order(array, place + jax.tree_util.keystr(path), kind):
                 return array
             unshards = True
             return self.shard_edges(array) if kind == "edge" else self.shard_nodes(array)
@@ -176,7 +178,7 @@ class PartitionedGraph(Partitioned):
             for place, operand in pairs
         ]
         given = self._local, self._sent, *own
-        out = _map(
+        out = transfers.map_shards(
             on_shard, given, jax.tree.map(lambda _: jax.P(self._axes), given), jax.P(self._axes), self._axes
         )
         return jax.tree.map(in_callers_order, reduce, out) if unshards else out
@@ -201,13 +203,13 @@ class PartitionedGraph(Partitioned):
             backend=backend,
         )
         out = self._in_shard_order(aggregate, x, weight)
-        return out if out.size else _zero_rows(out, len(out))
+        return out if out.size else transfers.zero_rows(out, len(out))
 
     def _on_shards(self, function: Callable[..., Any], *arrays: Array | None) -> Any:
         """Calls `function(graph, *arrays)` with each shard's own edges and its part of each 1-D array."""
         operands = (Graph(self._local), *arrays)
         specs = jax.tree.map(lambda _: jax.P(self._axes), operands)
-        return _map(function, operands, specs, jax.P(self._axes), self._axes)
+        return transfers.map_shards(function, operands, specs, jax.P(self._axes), self._axes)
 
     def _edges_on_host(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each edge's destination in the caller's numbering, whether it is a loop, and its weight."""
@@ -248,7 +250,7 @@ def _aggregate(
             backend=backend,
         )
 
-    features = _feature_axes(x, axes)
+    features = transfers.feature_axes(x, axes)
     weight_spec = None
     if weight is not None:
         aligned = zip(features, x.shape[1:], weight.shape[1:], strict=False)
@@ -256,7 +258,7 @@ def _aggregate(
     edges = graph._local, graph._sent
     rows_spec = mesh.spec([axes, *features])
     specs = (*jax.tree.map(lambda _: jax.P(axes), edges), rows_spec, weight_spec)
-    out = _map(on_shard, (*edges, x, weight), specs, rows_spec, axes)
+    out = transfers.map_shards(on_shard, (*edges, x, weight), specs, rows_spec, axes)
     return out if result_type is None else out.astype(result_type)
 
 
@@ -267,96 +269,10 @@ def _with_halo(
     rows = [x]
     if sent is not None:
         # This gather's gradient adds up, in a fixed order, what comes back from several shards.
-        outgoing, start = (
-            gather(x, Graph(sent), backend=backend) if is_float(x.dtype) else x[sent.destinations],
-            0,
-        )
+        outgoing = gather(x, Graph(sent), backend=backend) if is_float(x.dtype) else x[sent.destinations]
+        start = 0
         for distance, length, shards in graph._rounds:
             pairs = tuple((shard, (shard + distance) % graph.num_shards) for shard in shards)
-            rows.append(_send(outgoing[start : start + length], graph._axes, pairs, sent_type))
+            rows.append(transfers.send(outgoing[start : start + length], graph._axes, pairs, sent_type))
             start += length
     return jnp.concatenate(rows)
-
-
-def _send(rows: Array, axes: Axes, pairs: Sequence[tuple[int, int]], sent_type: np.dtype) -> Array:
-    """Sends `rows` from the first shard of each pair to the second.
-
-    The values travel as `sent_type`, which must hold them exactly. Their derivatives keep the type of `rows`.
-    """
-    # Shards are numbered along `axes`, but `ppermute` numbers devices along the axes in the mesh's order.
-    mesh_order = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes)
-    grid = np.arange(lax.axis_size(axes)).reshape([lax.axis_size(axis) for axis in mesh_order])
-    device = grid.transpose([mesh_order.index(axis) for axis in axes]).ravel().tolist()
-    permute = functools.partial(
-        lax.ppermute, axis_name=mesh_order, perm=[(device[start], device[end]) for start, end in pairs]
-    )
-    if sent_type == rows.dtype:
-        return permute(rows)
-    narrowed = jax.custom_jvp(lambda rows: permute(rows.astype(sent_type)).astype(rows.dtype))
-    narrowed.defjvp(lambda primals, tangents: (narrowed(*primals), permute(*tangents)))
-    return narrowed(rows)
-
-
-@functools.partial(jax.jit, static_argnames="axes")
-def _take(array: Array, ids: Array, axes: Axes) -> Array:
-    def take(array: Array, ids: Array) -> Array:
-        return array.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-    features = _feature_axes(array, axes)
-    specs = mesh.spec([(), *features]), jax.P(axes)
-    return _map(take, (array, ids), specs, mesh.spec([axes, *features]), axes)
-
-
-@functools.partial(jax.jit, static_argnames=("axes", "count"))
-def _put_back(array: Array, ids: Array, axes: Axes, count: int) -> Array:
-    def put(array: Array, ids: Array) -> Array:
-        blank = jnp.zeros((count, *array.shape[1:]), array.dtype)
-        return lax.psum(blank.at[ids].set(array, mode="drop", wrap_negative_indices=False), axes).astype(
-            array.dtype
-        )
-
-    features = _feature_axes(array, axes)
-    specs = mesh.spec([axes, *features]), jax.P(axes)
-    return _map(put, (array, ids), specs, mesh.spec([(), *features]), axes)
-
-
-def _zero_rows(array: Array, rows: int) -> Array:
-    """Stands in where an operand or a result is empty, because JAX does not split empty arrays reliably."""
-    return jnp.zeros((rows, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
-
-
-def _on_one_device(array: Any) -> bool:
-    if isinstance(array, jax.core.Tracer):
-        return False
-    return isinstance(array, np.ndarray) or (array.is_fully_addressable and len(array.devices()) == 1)
-
-
-def _take_on_host(array: np.ndarray, ids: Array) -> Array:
-    own_ids = {shard.index[0].start: np.asarray(shard.data) for shard in ids.addressable_shards}
-
-    def rows(index: Any) -> np.ndarray:
-        own = own_ids[index[0].start]
-        taken = np.zeros((len(own), *array.shape[1:]), array.dtype)
-        taken[own >= 0] = array[own[own >= 0]]
-        return taken
-
-    return jax.make_array_from_callback((len(ids), *array.shape[1:]), ids.sharding, rows)
-
-
-def _feature_axes(array: Array, axes: Axes) -> list[Axes]:
-    """How the trailing axes are split, which they may be over the mesh axes that the nodes leave free."""
-    features = mesh.split_axes(array)[1:]
-    if any(axis in axes for split in features for axis in split):
-        raise ValueError(
-            f"An array of type {jax.typeof(array)} has features split over the graph's own mesh axes, "
-            f"{axes}. Give partition another axis_name, or use jax.reshard."
-        )
-    return features
-
-
-def _map(
-    function: Callable[..., Any], operands: Sequence[Any], specs: Sequence[Any], out: jax.P, axes: Axes
-) -> Any:
-    if all(map(mesh.is_mapped, axes)):  # the caller's own shard_map has done this
-        return function(*operands)
-    return mesh.per_shard(function, operands, specs, out)

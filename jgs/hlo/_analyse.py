@@ -13,7 +13,7 @@ from jgs.hlo._report import AllGather, Intermediate, Report, Scatter, Sort
 _PACKAGE = Path(__file__).parents[1]
 _OWN_FOLDERS = (_PACKAGE, _PACKAGE.parent / "pallas_kernels")
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
-# These name memory that something else has written.
+# These opcodes write no memory of their own.
 _VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "opt-barrier"}
 # The last step of the C++ sort, and which of its results holds the sorted keys.
 _COUNTING_SORT, _COUNTING_SORT_KEYS = "jgs_cpu_order", 2
@@ -163,7 +163,7 @@ def _intermediates(module: Module, places: list[_Place]) -> Iterator[Intermediat
 
 
 def _named(module: Module, instruction: Instruction) -> Instruction:
-    """The instruction itself; or, for a fusion that has lost its origin, the last part of it that has one."""
+    """The instruction if it has an `op_name`, and otherwise the last instruction fused into it that does."""
     parts = [part for name in instruction.callees for part in module.computations[name].instructions.values()]
     return next((each for each in (instruction, *reversed(parts)) if each.attribute("op_name")), instruction)
 
@@ -185,7 +185,7 @@ def _operation(instruction: Instruction) -> str:
 
 
 def _source(module: Module, place: _Place) -> str:
-    """The innermost line outside installed packages, else outside jgs, else any."""
+    """The innermost line of the user's own code. Failing that, one of another package, and then of jgs."""
 
     def distance(frame: Frame) -> int:
         path = Path(frame.file)

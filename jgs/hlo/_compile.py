@@ -1,4 +1,4 @@
-"""Takes a function as far towards a platform's machine code as this machine can."""
+"""Compiles a function for a platform, or only lowers it if this machine cannot compile for that."""
 
 import dataclasses
 import functools
@@ -67,7 +67,7 @@ def build(fn: Callable[..., Any], args: Sequence[Any], platform: str | None) -> 
 
 
 def _build_without_device(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Program:
-    # First, so that an error in the user's function is raised and not taken for the plugin's.
+    # Tracing comes first, so that an error in the user's function is not mistaken for one of the plugin.
     traced = _trace(fn, args)
     lowered = traced.lower(lowering_platforms=(platform,))
     if platform != "cuda":

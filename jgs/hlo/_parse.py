@@ -99,7 +99,7 @@ class Module:
     def frames(self, instruction: Instruction) -> list[Frame]:
         """The Python stack that made an instruction, innermost first."""
         stack, locations = self._tables["StackFrames"], self._tables["FileLocations"]
-        # The first frame has no parent, so what stands there is how far XLA shifts these ids when printing.
+        # XLA may print parent ids with an offset. The first frame has no parent, so its id is that offset.
         shift = _number(stack.get(1, ""), "parent_frame_id")
         frames: list[Frame] = []
         frame_id = int(instruction.attribute("stack_frame_id") or 0)

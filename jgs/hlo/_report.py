@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
-import os
 from collections.abc import Sequence
+from os.path import basename
 
-# Rows of one kind that a printed report shows. The fields hold them all.
+# A printed report shows at most this many rows of each kind. Its fields hold them all.
 _PRINTED_ROWS = 8
 _PRINTED_INTERMEDIATES = 3
 _ALL_GATHER_REMEDY = """
@@ -67,7 +67,7 @@ class AllGather:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """A summary of one program, which prints as a table. What stands in a loop is listed once.
+    """A summary of one program, which prints as a table. An operation in a loop is listed once.
 
     Shapes and types are XLA's: it may add axes of length 1 or widen a half type, and a sharded program shows
     one device's part. XLA reuses memory, so the intermediates may add up to more than `temp_bytes`. Each
@@ -104,10 +104,10 @@ class Report:
         return tuple(name for name in self.custom_calls if name.startswith("jgs_"))
 
     def __repr__(self) -> str:
-        scatters = [(array_text(each), _traits(each), _short(each.source)) for each in self.scatters]
-        sorts = [(array_text(each), each.kind, _short(each.source)) for each in self.sorts]
+        scatters = [(array_text(each), _traits(each), basename(each.source)) for each in self.scatters]
+        sorts = [(array_text(each), each.kind, basename(each.source)) for each in self.sorts]
         largest = [
-            (array_text(each), f"{bytes_text(each.bytes)}, {each.operation}", _short(each.source))
+            (array_text(each), f"{bytes_text(each.bytes)}, {each.operation}", basename(each.source))
             for each in self.intermediates[:_PRINTED_INTERMEDIATES]
         ]
         rows = [
@@ -118,7 +118,7 @@ class Report:
             *_section("largest", largest),
         ]
         gathered = [
-            (array_text(each), f"for {each.kernel}", _short(each.source)) for each in self.all_gathers
+            (array_text(each), f"for {each.kernel}", basename(each.source)) for each in self.all_gathers
         ]
         if gathered:
             rows += _section("all-gathers", gathered)
@@ -150,10 +150,6 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def _traits(scatter: Scatter) -> str:
     order = "sorted" if scatter.sorted else "unsorted"
     return ", ".join([order] + ["atomic"] * scatter.atomic + ["gather fused in"] * scatter.fused_gather)
-
-
-def _short(source: str) -> str:
-    return os.path.basename(source)
 
 
 def _section(title: str, rows: Sequence[tuple[str, str, str]]) -> list[tuple[str, ...]]:

@@ -14,7 +14,7 @@ from jgs._graph import Graph
 from jgs._graph.host import prepare_on_host
 from jgs._structure import serializable
 
-# What every batch has, so that no field of a graph may have these names.
+# Every batch has these attributes, so no field of a graph may have their names.
 RESERVED = ("graph", "edge_index", "batch", "node_mask", "edge_mask", "graph_mask", "num_graphs", "num_nodes")
 
 
@@ -45,8 +45,8 @@ class Batch:
         graph_mask: bool `[num_graphs]`, False for padding.
     """
 
-    # A Graph has some two dozen small arrays, and a transfer to a GPU has a fixed cost for each. So they
-    # travel end to end in the one leaf `_graph`, and `_layout` says how to cut that apart.
+    # A transfer to a GPU has a fixed cost for each array. So the Graph's arrays are concatenated into the one
+    # leaf `_graph`, and `_layout` says how to cut that apart.
     _graph: Any
     _sizes: tuple[int, int]
 
@@ -59,7 +59,7 @@ class Batch:
         structure, bounds = _layout(*self._sizes)
         if self._graph.shape[-1] != bounds[-1]:
             raise ValueError(
-                "The Batch was cut or concatenated, which voids its graph. Stack batches instead."
+                "The Batch was cut or concatenated, so its graph is no longer valid. Stack batches instead."
             )
         return structure.unflatten(self._graph[..., start:stop] for start, stop in itertools.pairwise(bounds))
 

@@ -23,7 +23,7 @@ class Collection:
         """The graphs at the positions `chosen`, with each axis padded to its size, which must suffice."""
         counts = {axis: counts[chosen] for axis, counts in self.counts.items()}
         offsets = {axis: count.cumsum() - count for axis, count in counts.items()}
-        rows = {}
+        rows = {}  # For each axis, this has the position in the collection of each row of the batch.
         for axis, count in counts.items():
             rows[axis] = (self._starts[axis][chosen] - offsets[axis]).repeat(count) + np.arange(count.sum())
 

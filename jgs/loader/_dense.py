@@ -1,4 +1,4 @@
-"""From the rows of a batch's nodes to a block of equal length for each graph."""
+"""`to_dense`, which pads each graph's nodes to one length."""
 
 import functools
 
@@ -64,5 +64,5 @@ def _to_dense(x: Array, segments: Edges | RawEdges, max_nodes: int) -> tuple[Arr
     rows = jnp.where(mask, places if nodes is None else jnp.take(nodes, places, mode="clip"), len(x))
     dense = jnp.take(x, rows, axis=0, mode="fill", fill_value=0)
     if nodes is None and jnp.issubdtype(x.dtype, jnp.floating):
-        dense *= nan_where(stop[0] < start[0], x.dtype)
+        dense *= nan_where(stop[0] < start[0], x.dtype)  # A false `sorted=True` leaves negative row lengths.
     return dense, mask

@@ -19,7 +19,7 @@ from jgs.loader._shapes import choose_shapes, first_fit
 # After k trials, one or two later shuffles in k have a batch that no shape holds, and are drawn again.
 _TRIAL_SHUFFLES = (8, 64)  # The fewest and the most.
 _TRIAL_BATCHES = 1 << 16  # Within those bounds, the trials have about this many batches in all.
-# So many batches are made before they are asked for.
+# The thread makes this many batches before they are asked for.
 _AHEAD = 2
 
 
@@ -136,6 +136,6 @@ class DataLoader:
         return (random.permutation(self._count) if self._shuffle else np.arange(self._count))[: self._used]
 
     def _needs(self, order: np.ndarray) -> np.ndarray:
-        """`[batches, axes]`: how many rows the batches of this order have."""
+        """Returns `[batches, axes]`, the number of rows that each batch of this order needs on each axis."""
         starts = np.arange(0, len(order), self._batch_size)
         return np.stack([np.add.reduceat(self._graphs.counts[axis][order], starts) for axis in self._axes], 1)

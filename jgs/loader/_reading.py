@@ -95,12 +95,12 @@ def _read_one(graph: Any, fields: Fields) -> tuple[dict[Key, np.ndarray], dict[s
             continue
         for key, array in _arrays((name,), value):
             if name in fields.indices and array.size and array.dtype.kind not in "iu":
-                raise TypeError(f"{_spelt(key)} must hold integers, got {array.dtype}.")
+                raise TypeError(f"{_label(key)} must hold integers, got {array.dtype}.")
             record[key] = rows = _as_rows(key, array, fields)
             if size.setdefault(axis, len(rows)) != len(rows):
                 if size[axis] or rows.size:
                     there = f"there are {size[axis]} {axis.removeprefix('num_')}"
-                    raise ValueError(f"{_spelt(key)} has {len(rows)} rows, but {there}.")
+                    raise ValueError(f"{_label(key)} has {len(rows)} rows, but {there}.")
                 record[key] = rows[:0]
     if NODES not in size:
         raise ValueError("it has neither x nor num_nodes, so its nodes cannot be counted.")
@@ -136,7 +136,7 @@ def _arrays(key: Key, value: Any) -> Iterator[tuple[Key, np.ndarray]]:
             return
         value = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     if value.size and not _is_numeric(value.dtype):
-        raise TypeError(f"{_spelt(key)} must be an array of numbers, got {value.dtype}.")
+        raise TypeError(f"{_label(key)} must be an array of numbers, got {value.dtype}.")
     yield key, value
 
 
@@ -157,18 +157,18 @@ def _as_rows(key: Key, array: np.ndarray, fields: Fields) -> np.ndarray:
         return rows if rows.size else rows[:0]
     if not array.ndim:
         raise ValueError(
-            f"{_spelt(key)} is one number, but needs rows. Name it in graph_fields if it is meant."
+            f"{_label(key)} is one number, but needs rows. Name it in graph_fields if it is meant."
         )
     return array
 
 
 def _join(key: Key, records: list[dict[Key, np.ndarray]], fields: Fields) -> np.ndarray:
-    """Concatenates one field. Arrays without rows have no say in its shape or type, unless all are so."""
+    """Concatenates one field. Empty arrays do not affect its shape or type, unless all are empty."""
     arrays = {position: record[key] for position, record in enumerate(records) if key in record}
     if len(arrays) < len(records):
         lacking = next(position for position in range(len(records)) if position not in arrays)
         raise ValueError(
-            f"Cannot batch graph {lacking}: it has no {_spelt(key)}, but graph {min(arrays)} has."
+            f"Cannot batch graph {lacking}: it has no {_label(key)}, but graph {min(arrays)} has."
         )
     filled = {position: array for position, array in arrays.items() if len(array)}
     filled = filled or {0: max(arrays.values(), key=np.ndim)}
@@ -177,7 +177,7 @@ def _join(key: Key, records: list[dict[Key, np.ndarray]], fields: Fields) -> np.
         if array.shape[1:] != filled[first].shape[1:]:
             is_on_graphs = fields.axes[key[0]] == GRAPHS
             raise ValueError(
-                f"Cannot batch graph {position}: its {_spelt(key)} has rows of shape {array.shape[1:]}, but "
+                f"Cannot batch graph {position}: its {_label(key)} has rows of shape {array.shape[1:]}, but "
                 f"that of graph {first} has {filled[first].shape[1:]}."
                 + (f" If it is on nodes, pass node_fields=({key[0]!r},)." if is_on_graphs else "")
             )
@@ -200,11 +200,11 @@ def _checked_indices(key: Key, indices: np.ndarray, rows: np.ndarray, nodes: np.
         place = tuple(np.argwhere(outside)[0])
         position = np.searchsorted(rows.cumsum(), place[0], side="right")
         raise ValueError(
-            f"Cannot batch graph {position}: its {_spelt(key)} holds {indices[place]}, out of range for "
+            f"Cannot batch graph {position}: its {_label(key)} holds {indices[place]}, out of range for "
             f"{nodes[position]} nodes. Number each graph's nodes from 0, and mark padding with -1."
         )
     return indices.astype(np.int32, order="C")
 
 
-def _spelt(key: Key) -> str:
+def _label(key: Key) -> str:
     return key[0] + "".join(f"[{name!r}]" for name in key[1:])
