@@ -61,8 +61,7 @@ def _shapes(case: Case, problem: Problem) -> list[jax.ShapeDtypeStruct]:
 
 
 def _recipe(entry: Entry, problem: Problem) -> Recipe:
-    options = {} if entry.backend is None else {"backend": entry.backend}
-    function = functools.partial(contenders.find(entry).function, entry.case, **options)
+    function = functools.partial(contenders.find(entry).function, entry.case, **entry.options)
     return function, tuple(_shapes(entry.case, problem))
 
 

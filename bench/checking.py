@@ -20,15 +20,15 @@ from bench.ops import OPS, Operand
 COTANGENT_SEED = 100
 # Elements in one of the reference's per-edge arrays. Beyond it, fewer features or heads are checked.
 _ELEMENT_BUDGET = 1 << 21
-# A row of this many values does not cancel in all of them.
+# In a row of at least this many values, they never all cancel by chance.
 _WIDE_ROW = 16
 # Half types round to 8 or 11 bits, some intermediate results too.
 _HALF_TOLERANCE = 4e-2
 
 
-def lanes(case: Case, sample: Sample) -> np.ndarray | None:
+def columns(case: Case, sample: Sample) -> np.ndarray | None:
     """The positions on axis 1 that are checked; None for all."""
-    if not OPS[case.op].lanes:
+    if not OPS[case.op].by_column:
         return None
     count, *rest = ops.results(case)[0].trailing
     return spread(np.arange(count), max(_ELEMENT_BUDGET // (len(sample.edges) * math.prod(rest)), 1))
@@ -39,7 +39,7 @@ def expected(case: Case, sample: Sample) -> list[np.ndarray] | None:
     function = OPS[case.op].reference
     if function is None:
         return None
-    rows, checked = reference.Rows(sample.degree), lanes(case, sample)
+    rows, checked = reference.Rows(sample.degree), columns(case, sample)
 
     def values(operand: Operand, at: np.ndarray, seed: int) -> np.ndarray:
         return data.rows_on_host(at, operand.trailing, checked, case.dtype, seed)
@@ -80,7 +80,7 @@ def support(output: Operand, sample: Sample) -> np.ndarray:
 def error(found: list[np.ndarray], wanted: list[np.ndarray]) -> float:
     """The largest difference, relative to the largest value of its row.
 
-    Where a whole row can cancel by chance, as in gradients and narrow sums, an average row's is the least.
+    In gradients and narrow sums a whole row can cancel by chance, so the scale is at least an average row's.
     """
     worst = 0.0
     for place, (got, want) in enumerate(zip(found, wanted, strict=True)):

@@ -4,7 +4,6 @@ Tracing and lowering hold the GIL, so threads alone cannot use many cores. Worke
 whole programs and send back the executables. Whatever they do not deliver is compiled here.
 
 Where the compile time is a result, the program gets a new process, whose caches are as empty as a user's.
-
 That holds for `closed_over`, for `--model`, and for the steps on github in the suite `models`. With workers,
 those training steps compile after everything else, half as many at a time. All other programs compile side by
 side and share caches, so their first call's time is only a rough figure.
@@ -41,15 +40,25 @@ class Executable:
     temp_bytes: int | None
     peak_bytes: int | None  # arguments, results and temporaries
 
+    @property
+    def figures(self) -> dict[str, Any]:
+        return {"compile_s": self.compile_s, "temp_bytes": self.temp_bytes, "peak_bytes": self.peak_bytes}
+
 
 def describe(error: BaseException) -> str:
     first_line = (str(error).strip() or "no message").splitlines()[0][:400]
     return first_line if isinstance(error, CompileError) else f"{type(error).__name__}: {first_line}"
 
 
-def is_out_of_memory(message: str) -> bool:
+def _is_out_of_memory(message: str) -> bool:
     signs = ("resource_exhausted", "out of memory", "memoryerror", "failed to allocate", "can't allocate")
     return any(sign in message.lower() for sign in signs)
+
+
+def failure(error: Exception) -> dict[str, str]:
+    """The status and the reason of a contender that raised `error`."""
+    reason = describe(error)
+    return {"status": "does not fit" if _is_out_of_memory(reason) else "failed", "reason": reason}
 
 
 def compile_program(
@@ -107,7 +116,7 @@ class Compiler:
                 self._pool.submit(int)
 
     def compile_ahead(self, programs: Iterable[Program], meanwhile: Callable[[], None]) -> None:
-        """Those whose compile time is no result. Calls `meanwhile` if there are workers to wait for."""
+        """Compiles programs whose compile time is not reported. Calls `meanwhile` while any workers run."""
         wanted = list(dict.fromkeys(programs))
         self._say(f"Compiling {len(wanted)} programs")
         if self._pool is not None:
@@ -119,7 +128,7 @@ class Compiler:
             )
 
     def compile_timed(self, programs: Iterable[Program]) -> None:
-        """The others, for when nothing else runs. Without workers, each is compiled at its first use."""
+        """Compiles programs whose compile time is reported. Without workers, that waits until first use."""
         wanted = self._timed = list(dict.fromkeys(programs))
         if wanted and self._workers:
             self._say(f"Compiling {len(wanted)} programs in a process each")
@@ -164,7 +173,7 @@ class Compiler:
                 self._done[futures[future]] = dataclasses.replace(executable, call=loaded)
             except CompileError as error:
                 # The autotuner may have run short of memory only because of the other workers.
-                if is_out_of_memory(str(error)) or "autotun" in str(error).lower():
+                if _is_out_of_memory(str(error)) or "autotun" in str(error).lower():
                     problems.append(describe(error))
                 else:
                     self._done[futures[future]] = error

@@ -35,22 +35,22 @@ def _positions(shape: tuple[int, ...]) -> Array:
     return rows * np.uint32(width) + jnp.arange(width, dtype=jnp.uint32).reshape(shape[1:])
 
 
-def fill(shape: tuple[int, ...], dtype: str, seed: Array, keep_rows: Array, keep_lanes: Array) -> Array:
+def fill(shape: tuple[int, ...], dtype: str, seed: Array, keep_rows: Array, keep_columns: Array) -> Array:
     """The operand numbered `seed`, with zeros outside the kept positions of its first two axes."""
-    keep = keep_rows if len(shape) == 1 else keep_rows[:, None] & keep_lanes
+    keep = keep_rows if len(shape) == 1 else keep_rows[:, None] & keep_columns
     keep = keep.reshape(*keep.shape, *[1] * len(shape[2:]))
     return jnp.where(keep, _uniform(_positions(shape), seed), 0).astype(dtype)
 
 
 def rows_on_host(
-    rows: np.ndarray, trailing: tuple[int, ...], lanes: np.ndarray | None, dtype: str, seed: int
+    rows: np.ndarray, trailing: tuple[int, ...], columns: np.ndarray | None, dtype: str, seed: int
 ) -> np.ndarray:
-    """`fill(...)[rows][:, lanes]` in float64."""
+    """`fill(...)[rows][:, columns]` in float64."""
     width = math.prod(trailing)
-    columns = np.arange(width, dtype=np.uint32).reshape(trailing)
-    if trailing and lanes is not None:
-        columns = columns[lanes]
-    position = np.add.outer(rows.astype(np.uint32) * np.uint32(width), columns)
+    offsets = np.arange(width, dtype=np.uint32).reshape(trailing)
+    if trailing and columns is not None:
+        offsets = offsets[columns]
+    position = np.add.outer(rows.astype(np.uint32) * np.uint32(width), offsets)
     return _uniform(position, np.array([seed], np.uint32)).astype(jnp.dtype(dtype)).astype(np.float64)
 
 

@@ -5,6 +5,7 @@ import os
 from typing import Literal, NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from bench import sweeps, unseen
 from jgs import datasets
@@ -14,9 +15,11 @@ Place = Literal["source", "destination", "edge", "shared"]
 
 # A graph of the size of products-like, with four edges in five inside communities of 500 nodes.
 CLUSTERED = "clustered"
-# Rows read back from each result. It is fixed so that one compiled gather serves every case of a shape.
+# The watched rows are those that are read back from each result and compared. Their number is fixed, so that
+# one compiled gather serves every case of a shape.
 WATCHED_ROWS = 256
-# Destinations of the largest source among them, so that its long sum in the gradient has terms all along.
+# This many of them are destinations of the source with the most edges. They are evenly spaced, so that the
+# check covers the whole of that source's long sum in the gradient.
 _HUB_DESTINATIONS = 32
 
 
@@ -54,8 +57,14 @@ class HostGraph:
         return Size(len(self.row_start) - 1, len(self.sources))
 
     def describe(self) -> dict[str, int | bool]:
-        largest = int(np.diff(self.row_start).max())
-        return {**self.size._asdict(), "largest_in_degree": largest, "synthetic": self.synthetic}
+        return describe(np.diff(self.row_start), self.synthetic)
+
+
+def describe(in_degree: ArrayLike, synthetic: bool) -> dict[str, int | bool]:
+    """The field `graph` of a record in a result file."""
+    degree = np.asarray(in_degree)
+    sizes = {"nodes": len(degree), "edges": int(degree.sum())}
+    return sizes | {"largest_in_degree": int(degree.max()), "synthetic": synthetic}
 
 
 def load(name: str) -> HostGraph:

@@ -1,4 +1,4 @@
-"""The numbers that suites summarise, each read from one case of a result file; None where it is lacking."""
+"""The numbers that suites summarise, each read from one case. A measure is None if the case lacks it."""
 
 import dataclasses
 from collections.abc import Callable

@@ -56,7 +56,7 @@ class Op:
     reference: Callable[..., reference.Outcome] | None
     reductions: tuple[str, ...] = ("sum",)
     width: int | None = None  # where --feature does not apply
-    lanes: bool = True  # whether positions on axis 1 are independent, so that a few can be checked
+    by_column: bool = True  # whether the positions on axis 1 are independent, so that a few can be checked
     # The largest error that counts as right in float32. A peer's running sum over a hub needs this much.
     tolerance: float = 2e-3
 
@@ -73,7 +73,7 @@ def _training_step(case: Case) -> tuple[Operand, ...]:
 _SOURCE_HEADS = Operand("source", (HEADS, HEAD_WIDTH))
 _DESTINATION_HEADS = Operand("destination", (HEADS, HEAD_WIDTH))
 # A GPU multiplies matrices in TF32 by default, which flips some ReLUs. A wrong model's error is about 1.
-_MODEL = Op(_training_step, None, width=MODEL_WIDTH, lanes=False, tolerance=0.25)
+_MODEL = Op(_training_step, None, width=MODEL_WIDTH, by_column=False, tolerance=0.25)
 _WEIGHTED = Op(
     lambda case: (_aggregation(case)[0], Operand("edge"), _aggregation(case)[1]),
     reference.weighted,
@@ -94,7 +94,7 @@ OPS = {
         lambda case: (Operand("edge", (case.feature,)), _aggregation(case)[1]), reference.reduce
     ),
     "segment_softmax": Op(lambda case: (Operand("edge", (HEADS,)),) * 2, reference.softmax, width=HEADS),
-    "edge_dot": Op(lambda case: (*_aggregation(case), Operand("edge")), reference.edge_dot, lanes=False),
+    "edge_dot": Op(lambda case: (*_aggregation(case), Operand("edge")), reference.edge_dot, by_column=False),
     "gat": Op(
         lambda case: (
             Operand("source", (HEADS,)),
@@ -128,7 +128,7 @@ OPS = {
         ),
         reference.matmul,
         ("sum", "mean"),
-        lanes=False,
+        by_column=False,
         tolerance=1e-2,  # TF32
     ),
     "gcn": _MODEL,

@@ -68,12 +68,11 @@ def _edge_shapes(form: Form, size: Size) -> Any:
 def _contend(entry: Entry, size: Size) -> Recipe:
     """`call(edges, operands, extra) -> (result, ...)`, where `extra` is a cotangent or a model's state."""
     case, contender = entry.case, contenders.find(entry)
-    options = {} if entry.backend is None else {"backend": entry.backend}
     for module in contender.needs:  # Importing is no part of the compile time.
         importlib.import_module(module)
 
     def call(edges: Any, operands: tuple[Array, ...], extra: Any) -> tuple[Any, ...]:
-        function = functools.partial(contender.function, case, edges, **options)
+        function = functools.partial(contender.function, case, edges, **entry.options)
         if case.op in ops.MODELS:
             return models.training_step(function, operands[0], extra)
         if not case.backward:
@@ -100,7 +99,7 @@ def arrange(form: Form, size: Size) -> Program:
 
 
 def contend(entry: Entry, size: Size) -> Program:
-    """Graphs of one size share it."""
+    """The entry's timed program. It leaves out the dataset's name, so that graphs of one size share it."""
     case = dataclasses.replace(entry.case, dataset="", op=contenders.find(entry).compiled_as or entry.case.op)
     return Program(_contend, (dataclasses.replace(entry, case=case), size), is_timed=True)
 

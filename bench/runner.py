@@ -14,7 +14,7 @@ import numpy as np
 
 from bench import arrays, checking, contenders, graphs, machine, ops, programs, training, workloads
 from bench.cases import Case, Request
-from bench.compiling import Compiler, describe, is_out_of_memory
+from bench.compiling import Compiler, failure
 from bench.contenders.base import Entry
 from bench.results import Record
 from bench.workspace import Workspace
@@ -45,7 +45,7 @@ class Runner:
                 self._repeats[entry] = max(self._repeats.get(entry, 0), request.repeats)
                 if request.times_compile:
                     self._times_compile.add(entry)
-        # These cases need no graph from the runner. Each has the module that runs it.
+        # These entries need no graph from the runner. Each maps to the module that runs it.
         self._standalone: dict[Entry, Any] = {
             entry: module
             for entry in self._repeats
@@ -84,7 +84,7 @@ class Runner:
             wanted += [
                 program
                 for entry in sorted(self._entries, key=_slowest_first)
-                if not self._obstacle(entry, compiled=False)
+                if not self._reason_to_skip(entry, compiled=False)
                 for program in programs.needed_by(entry, self._size(entry))
             ]
             timed = {
@@ -107,7 +107,7 @@ class Runner:
         waiting = collections.Counter(entry.case for entry in self._entries)
         total, results, watched = len(waiting), {}, {}
         workspace, current = None, None
-        for entry in sorted(self._entries, key=self._turn):
+        for entry in sorted(self._entries, key=self._running_order):
             case = entry.case
             if workspace is None or case.dataset != current:
                 workspace = None  # frees the previous graph first
@@ -128,7 +128,8 @@ class Runner:
     def _size(self, entry: Entry) -> graphs.Size:
         return self._graphs[entry.case.dataset].size
 
-    def _turn(self, entry: Entry) -> tuple[Any, ...]:
+    def _running_order(self, entry: Entry) -> tuple[Any, ...]:
+        """A sort key. Small graphs run first, and on a GPU eager peers run before JAX takes the memory."""
         edges, is_jax = self._size(entry).edges, not contenders.find(entry).eager
         if self._platform == "cpu":
             return edges, entry.case.dataset, str(entry.case)
@@ -136,20 +137,21 @@ class Runner:
         return large, large and is_jax, edges, entry.case.dataset, is_jax
 
     def _start_peers(self) -> None:
-        """Takes seconds that would otherwise come after compiling. A failure shows when the peer runs."""
+        """Imports and warms up contenders while the workers compile. An error shows again when one runs."""
         for module in dict.fromkeys(name for entry in self._entries for name in contenders.find(entry).needs):
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
-        for entry, runs_it in self._standalone.items():
-            if runs_it is workloads and entry.backend:
+        for entry, runner in self._standalone.items():
+            if runner is workloads and entry.backend:
                 with contextlib.suppress(Exception):
                     workloads.warm_up(entry)
         slow = [entry for entry in self._entries if contenders.find(entry).slow_start]
-        for entry in {e.case.feature: e for e in sorted(slow, key=self._turn, reverse=True)}.values():
+        last_first = sorted(slow, key=self._running_order, reverse=True)
+        for entry in {entry.case.feature: entry for entry in last_first}.values():  # the first of each width
             with contextlib.suppress(Exception):
                 Workspace(self._graphs[entry.case.dataset], self._compiler).warm_up(entry)
 
-    def _obstacle(self, entry: Entry, compiled: bool) -> tuple[str, str] | None:
+    def _reason_to_skip(self, entry: Entry, compiled: bool) -> tuple[str, str] | None:
         """The status and the reason if the entry is not to run."""
         case, contender, size = entry.case, contenders.find(entry), self._size(entry)
         if reason := contenders.missing(entry):
@@ -176,17 +178,16 @@ class Runner:
                 self._memory.release_torch()
                 if self._size(entry).edges > _LARGE_EDGES:
                     self._memory.reserve()
-            if obstacle := self._obstacle(entry, compiled=True):
-                return result | {"status": obstacle[0], "reason": obstacle[1]}, None
+            if skipped := self._reason_to_skip(entry, compiled=True):
+                return result | {"status": skipped[0], "reason": skipped[1]}, None
             measured, watched = workspace.run(entry, self._repeats[entry])
             return result | {"status": "ok"} | measured, watched
         except Exception as error:
-            status = "does not fit" if is_out_of_memory(describe(error)) else "failed"
-            return result | {"status": status, "reason": describe(error)}, None
+            return result | failure(error), None
 
     def _record(self, case: Case, outcomes: list[tuple[dict[str, Any], list[np.ndarray] | None]]) -> Record:
         graph, wanted, judge = self._graphs[case.dataset], self._expected[case], None
-        if wanted is None:
+        if wanted is None:  # An op without a float64 reference is compared with the first peer that ran.
             peers = (outcome for outcome in outcomes if outcome[0]["group"] != "jgs" and outcome[1])
             judge, wanted = next(peers, (None, None))
         for result, watched in outcomes:

@@ -1,4 +1,4 @@
-"""What the cases that bring their own operands have in common: one compiled call, checked and then timed."""
+"""Checks and then times one compiled call, for the cases of `bench.arrays` and `bench.workloads`."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from bench import contenders, timing
-from bench.compiling import Compiler, describe, is_out_of_memory
+from bench.compiling import Compiler, failure
 from bench.contenders.base import Entry
 from bench.programs import Program
 
@@ -22,7 +22,7 @@ def run(
     tolerance: float,
     judge: str,
 ) -> dict[str, Any]:
-    """The entry's result in a record. `error_of` compares the call's outputs with those of `judge`."""
+    """Returns the entry's result. `error_of` compares outputs with the reference, whose name is `judge`."""
     result: dict[str, Any] = {"name": entry.name, "group": contenders.find(entry).group}
     if reason := contenders.missing(entry):
         return result | {"status": "missing", "reason": reason}
@@ -37,11 +37,10 @@ def run(
             lambda: jax.block_until_ready(executable.call(*arguments)), on_gpu=jax.default_backend() == "gpu"
         )
     except Exception as error:
-        status = "does not fit" if is_out_of_memory(describe(error)) else "failed"
-        return result | {"status": status, "reason": describe(error)}
+        return result | failure(error)
     if result["group"] != "jgs":
         result.pop("kernels", None)
-    result |= {name: getattr(executable, name) for name in ("compile_s", "temp_bytes", "peak_bytes")}
+    result |= executable.figures
     result["error"] = difference if math.isfinite(difference) else None
     if difference <= tolerance:
         return result | {"status": "ok"}

@@ -9,14 +9,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.sparse
 
 import jgs
-from bench import data
+from bench import data, graphs
 from bench.cases import Case
 
 BATCH_SIZE, GIN_LAYERS = 128, 5
 SEEDS, FANOUTS = 1024, (15, 10, 5)
-# Batches of seeds that choose `max_nodes`, and as many others on which the dropped edges are counted.
+# This many batches of seeds choose `max_nodes`, and the dropped edges are counted on as many others.
 _TRIALS = 16
 # The steps of one timed run. A GPU's are queued while earlier ones still run, as in training.
 _STEPS = {"gpu": _TRIALS, "cpu": 2}
@@ -28,8 +29,6 @@ def _kernel(random: np.random.Generator, inputs: int, outputs: int) -> np.ndarra
 
 def _sums(sources: np.ndarray, destinations: np.ndarray, shape: tuple[int, int]) -> Any:
     """The matrix that sums over the edges into each destination."""
-    import scipy.sparse
-
     return scipy.sparse.csr_array((np.ones(len(sources)), (destinations, sources)), shape)
 
 
@@ -54,7 +53,7 @@ class Molecules:
         pool = _sums(np.arange(nodes), whole.batch, (len(self.graphs), nodes))
         logits = self.model(self.parameters, whole.x.astype(np.float64), aggregate.dot, pool.dot)
         self.expected = (np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), whole.y]).sum()
-        self.description = _describe(whole.graph.in_degree, synthetic=False)
+        self.description = graphs.describe(whole.graph.in_degree, synthetic=False)
         self.figures: dict[str, float] = {}
 
     @staticmethod
@@ -103,7 +102,7 @@ class Neighbourhoods:
         for key, seeds in draws:
             nodes, blocks, count = jax.device_get(draw(key, self.graph, seeds))
             dropped, kept = dropped + int(count), kept + sum(int((ends[0] >= 0).sum()) for ends in blocks)
-        self.description = _describe(np.asarray(self.graph.in_degree), dataset.synthetic)
+        self.description = graphs.describe(self.graph.in_degree, dataset.synthetic)
         self.figures = {"dropped_per_million": 1e6 * dropped / (dropped + kept)}
 
         real_before = np.cumsum(np.r_[0, nodes >= 0], dtype=np.int32)
@@ -123,8 +122,3 @@ class Neighbourhoods:
             logits = mean @ own["neighbors"]["kernel"] + h[: sizes[1]] @ own["root"]["kernel"] + own["bias"]
             h = np.maximum(logits, 0)
         return logits
-
-
-def _describe(in_degree: Any, synthetic: bool) -> dict[str, Any]:
-    sizes = {"nodes": len(in_degree), "edges": int(in_degree.sum())}
-    return sizes | {"largest_in_degree": int(in_degree.max()), "synthetic": synthetic}

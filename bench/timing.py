@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-# Runs go on until there are enough and they have filled the budget, or until there are the most.
+# A call is repeated until it has run `_ENOUGH_RUNS` times and filled `_BUDGET_S`, but at most `_MOST_RUNS`.
 _ENOUGH_RUNS = 3
 _MOST_RUNS = {"gpu": 10, "cpu": 100}  # a few milliseconds of a shared CPU say little
 _BUDGET_S = {"gpu": 0.03, "cpu": 0.3}
@@ -71,7 +71,7 @@ def split_runs(kernels: Kernels, count: int) -> list[Kernels]:
 
 
 class _Repeated:
-    """Passes for a jitted function, which JAX's profiler calls as it is: once to warm up, once to record.
+    """Poses as a jitted function, so that JAX's profiler calls it directly: to warm up, then to record.
 
     The profiler's own repetition would keep every run's results alive.
     """

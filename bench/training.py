@@ -40,7 +40,7 @@ def records(entries: Sequence[Entry], leave_out: Callable[[str, Exception], None
         return
     # Threads that import packages with cycles at the same time can see them half made.
     jgs.available_backends()
-    for module in ("scipy.sparse", "optax", "jgs.nn", "jraph"):
+    for module in ("optax", "jgs.nn", "jraph"):
         with contextlib.suppress(Exception):  # A failure shows when its contender runs.
             importlib.import_module(module)
     cases = dict.fromkeys(entry.case for entry in entries)

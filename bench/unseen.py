@@ -15,7 +15,7 @@ _Edges = tuple[np.ndarray, np.ndarray, int]
 
 
 def _mesh(side: int = 48) -> _Edges:
-    """A periodic cube in which each node hears its 26 neighbours: much locality, and equal degrees."""
+    """A periodic cube in which each node has 26 neighbours: much locality, and equal degrees."""
     nodes = np.arange(side**3).reshape(side, side, side)
     shifts = [shift for shift in itertools.product((-1, 0, 1), repeat=3) if any(shift)]
     sources = np.stack([np.roll(nodes, shift, (0, 1, 2)).ravel() for shift in shifts], 1)

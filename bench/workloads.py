@@ -1,7 +1,7 @@
 """Runs the cases that are whole programs with their own data, such as a user's message with its gradients.
 
-A contender of such a case is `function(case) -> Workload`. The first plain JAX contender that runs judges the
-results of all others.
+A contender of such a case is `function(case) -> Workload`. The results of all others are compared with
+those of the first plain JAX contender that runs.
 """
 
 from collections.abc import Sequence
@@ -27,8 +27,7 @@ def covers(case: Case) -> bool:
 
 
 def _build(entry: Entry) -> Workload:
-    options = {} if entry.backend is None else {"backend": entry.backend}
-    return contenders.find(entry).function(entry.case, **options)
+    return contenders.find(entry).function(entry.case, **entry.options)
 
 
 def _recipe(entry: Entry) -> Recipe:
@@ -58,7 +57,8 @@ def record(entries: Sequence[Entry], compiler: Compiler) -> Record:
     wanted, results = list[Any](), {}
 
     def error_of(outputs: Any) -> float:
-        wanted.extend([] if wanted else [outputs])
+        if not wanted:
+            wanted.append(outputs)
         return float(_error(outputs, wanted[0]))
 
     for entry in sorted(entries, key=lambda entry: contenders.find(entry).group == "jgs"):

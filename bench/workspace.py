@@ -88,7 +88,10 @@ class Workspace:
         }
 
     def _bind_jax(self, entry: Entry, operands: tuple[Array, ...]) -> tuple[Any, Any, dict[str, Any]]:
-        """The call, a maker of its argument for the check or for timing, and facts of the compilation."""
+        """Returns `call`, `extra` and the figures of the compilation. One run is `call(extra(for_check))`.
+
+        `extra` gives a model's state or a cotangent. For the check, that is zero outside the sample.
+        """
         case, form = entry.case, contenders.find(entry).form
         program, edges = programs.contend(entry, self._size), self.edges(form)
         is_bound = form in programs.BOUND_TO_EDGES
@@ -104,8 +107,7 @@ class Workspace:
                 return jax.device_put(models.initial_state(case))
             return self._cotangent(case, for_check)
 
-        facts = {name: getattr(executable, name) for name in ("compile_s", "temp_bytes", "peak_bytes")}
-        facts |= {"optimize_s": self._optimize_s} if form == "optimized" else {}
+        facts = executable.figures | ({"optimize_s": self._optimize_s} if form == "optimized" else {})
         return lambda last: jax.block_until_ready(executable.call(*arguments, last)), extra, facts
 
     def _bind_eager(self, entry: Entry, operands: tuple[Array, ...]) -> tuple[Any, Any, dict[str, Any]]:
@@ -138,9 +140,11 @@ class Workspace:
             rows = np.zeros(shape[0], bool)
             rows[checking.support(operand, sample) if sample_only else ...] = True
             self._masks[key] = jax.device_put(rows)
-        lanes, checked = np.zeros(shape[1:2], bool), checking.lanes(case, sample) if sample_only else None
-        lanes[... if checked is None else checked] = True
-        return self._compiler[programs.fill(shape, case.dtype)].call(np.uint32(seed), self._masks[key], lanes)
+        columns, checked = np.zeros(shape[1:2], bool), checking.columns(case, sample) if sample_only else None
+        columns[... if checked is None else checked] = True
+        return self._compiler[programs.fill(shape, case.dtype)].call(
+            np.uint32(seed), self._masks[key], columns
+        )
 
     def _read(self, array: Array, rows: np.ndarray) -> tuple[Array, Array]:
         program = programs.read(array.shape, array.dtype.name)
@@ -151,7 +155,7 @@ class Workspace:
 
     def _watch(self, case: Case, outputs: Sequence[Any], is_jgs: bool) -> list[np.ndarray]:
         sample, found = self._graph.sample, []
-        lanes = checking.lanes(case, sample)
+        columns = checking.columns(case, sample)
         for result, array in zip(ops.results(case), outputs, strict=False):
             if tuple(array.shape) != result.shape(self._size):
                 raise ValueError(f"a result has shape {tuple(array.shape)}, not {result.shape(self._size)}")
@@ -165,7 +169,7 @@ class Workspace:
                     else array.detach()[rows.tolist()].cpu().numpy()
                 )
             found.append(
-                (part if lanes is None or not result.trailing else part[:, lanes]).astype(np.float64)
+                (part if columns is None or not result.trailing else part[:, columns]).astype(np.float64)
             )
         if not is_jgs and case.reduce in ("max", "min"):
             found[0][sample.degree == 0] = 0  # Peers differ on empty rows.

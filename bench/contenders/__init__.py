@@ -33,6 +33,7 @@ import importlib.util
 
 from bench.cases import Request
 from bench.contenders import (
+    arrays,
     atomics,
     cusparse,
     libraries,
@@ -48,7 +49,7 @@ from bench.contenders.base import Contender, Entry
 
 ALL = tuple(
     each
-    for module in (ours, plain, libraries, cusparse, models, messages, published, raw, atomics, loops)
+    for module in (ours, plain, libraries, cusparse, models, messages, published, raw, atomics, arrays, loops)
     for each in module.CONTENDERS
 )
 PEER_NAMES = sorted({name for peer in ALL if peer.group != "jgs" for name in (peer.name, peer.group)})

@@ -1,4 +1,4 @@
-"""Atomic scatter against segment reduction, and the array functions."""
+"""Atomic scatter and simpler kernels, against jgs's segment reduction."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from bench.cases import Case
 from bench.contenders import ours, plain
 from bench.contenders.base import Contender
 
-_TRITON = ("triton", "jax_triton")
+TRITON = ("triton", "jax_triton")
 
 
 def _like(contenders: tuple[Contender, ...], name: str, op: str, new_op: str) -> Contender:
@@ -33,7 +33,7 @@ def _atomic(backend: str) -> list[Contender]:
         functools.partial(_gather_scatter, backend=backend),
         "pairs",
         lambda case, platform: backend == "xla" or platform == "gpu",
-        needs=_TRITON if backend == "triton" else (),
+        needs=TRITON if backend == "triton" else (),
     )
     return [
         on_sorted,
@@ -41,8 +41,8 @@ def _atomic(backend: str) -> list[Contender]:
     ]
 
 
-def _kernel(name: str) -> Callable[..., Array]:
-    """Imported late, since Triton is optional."""
+def triton_kernel(name: str) -> Callable[..., Array]:
+    """A function of `bench.contenders.kernels`, which is imported at the call since Triton is optional."""
     return lambda case, *arguments: getattr(importlib.import_module("bench.contenders.kernels"), name)(
         *arguments
     )
@@ -50,25 +50,6 @@ def _kernel(name: str) -> Callable[..., Array]:
 
 def _is_forward_sum(case: Case, platform: str) -> bool:
     return (platform, case.reduce, case.dtype, case.backward) == ("gpu", "sum", "float32", False)
-
-
-def _take(case: Case, x: Array, indices: Array, *, backend: str) -> Array:
-    return jgs.take_along_axis(x, indices, 1, backend=backend)
-
-
-def _take_by_loads(case: Case, x: Array, indices: Array) -> Array:
-    from pallas_kernels.routes.triton import Triton
-    from pallas_kernels.scatter.take import take
-
-    return take(x, indices, route=Triton())
-
-
-def _update(function: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda case, *arrays, backend: function(*arrays, backend=backend)
-
-
-def _bincount(case: Case, counts: Array, indices: Array, *, backend: str) -> Array:
-    return jgs.scatter_add(counts, indices, 1, backend=backend)
 
 
 CONTENDERS = (
@@ -83,31 +64,10 @@ CONTENDERS = (
             name.replace("_", "-"),
             "kernels",
             ("sorted",),
-            _kernel(name),
+            triton_kernel(name),
             applies=_is_forward_sum,
-            needs=_TRITON,
+            needs=TRITON,
         )
         for name in ("csr_row", "csr_rows", "edge_chunks")
-    ),
-    # These take the arrays of `bench.arrays`, and no edges.
-    Contender("jgs", "jgs", ("scatter_add",), _update(jgs.scatter_add)),
-    Contender("jgs", "jgs", ("scatter",), _update(jgs.scatter)),
-    Contender("jgs", "jgs", ("bincount",), _bincount),
-    Contender("jgs", "jgs", ("take_along_axis",), _take),
-    Contender(
-        "serial",
-        "kernels",
-        ("scatter_add",),
-        _kernel("serial_scatter_add"),
-        applies=lambda case, platform: platform == "gpu" and case.dataset.startswith("10,000 "),
-        needs=_TRITON,
-    ),
-    Contender(
-        "triton-loads",
-        "kernels",
-        ("take_along_axis",),
-        _take_by_loads,
-        applies=lambda case, platform: platform == "gpu" and "axis" in case.dataset,
-        needs=_TRITON,
     ),
 )

@@ -1,4 +1,4 @@
-"""What a contender is."""
+"""A contender is one implementation that is timed: jgs, or a peer that it is compared with."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,11 +8,15 @@ from jax import Array
 
 from bench.cases import Case
 
-# How a contender receives the edges. The first four are sorted by destination, at no cost to it.
-#   sorted: `Sorted`    matrix: `Matrix`    graph: a `jgs.Graph`    pairs: a `[2, E]` array
-#   shuffled: a `[2, E]` array in random order    constant: the same, closed over
-#   optimized: a `jgs.Graph` after `jgs.optimize`
-#   own: not at all, since its function returns a `Workload`
+# This is how a contender receives the edges. The first five are sorted by destination, at no cost to it.
+#   sorted     a `Sorted`
+#   matrix     a `Matrix`
+#   pairs      a `[2, E]` array
+#   graph      a `jgs.Graph`
+#   optimized  a `jgs.Graph` after `jgs.optimize`
+#   shuffled   a `[2, E]` array in random order
+#   constant   the same, as a constant of the program
+#   own        nothing, since its function returns a `Workload` with its own data
 Form = Literal["sorted", "matrix", "graph", "pairs", "shuffled", "constant", "optimized", "own"]
 
 
@@ -48,9 +52,9 @@ def _always(case: Case, platform: str) -> bool:
 class Contender:
     """One way to compute some ops.
 
-    For JAX, `function(case, edges, *operands)` gives the result and is differentiated for it; those of the
-    group "jgs" also take `backend=`. An eager one returns `call(cotangent) -> (result, *gradients)` instead,
-    and whatever it does before that is free.
+    A JAX contender's `function(case, edges, *operands)` returns the result, and the benchmark compiles and
+    differentiates it. Those of the group "jgs" also take `backend=`. An eager contender's function instead
+    returns `call(cotangent) -> (result, *gradients)`, and only that call is timed.
     """
 
     name: str
@@ -74,6 +78,11 @@ class Entry:
     case: Case
     contender: str
     backend: str | None = None
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The keywords for the contender's function."""
+        return {} if self.backend is None else {"backend": self.backend}
 
     @property
     def name(self) -> str:

@@ -1,7 +1,4 @@
-"""The messages of `bench.messages` with all their gradients, through `jgs.propagate` and in plain JAX.
-
-Each contender is a `Propagate` with a way to hand it the edges.
-"""
+"""The messages of `bench.messages` with all their gradients, through `jgs.propagate` and in plain JAX."""
 
 import functools
 from collections.abc import Callable
@@ -21,21 +18,23 @@ from bench.messages import MESSAGES, RADIAL, WIDTH
 _LAYERS = 3
 
 
-class Way(NamedTuple):
+class Implementation(NamedTuple):
+    """The steps in which jgs and plain JAX differ. All other code of a workload is shared."""
+
     arrange: Callable[[np.ndarray, int], Any]  # It turns `[2, E]` edges into what the other two take.
     gather: Callable[[Array, Any, int], Array]  # It reads the rows at one end of the edges.
     propagate: Callable[..., Any]  # It takes the arguments of `jgs.propagate`.
 
 
-def _fused(backend: str) -> Way:
-    return Way(
+def _fused(backend: str) -> Implementation:
+    return Implementation(
         lambda edges, nodes: jgs.prepare(jnp.asarray(edges), nodes, sorted=True),
         lambda x, graph, end: jgs.gather(x, graph if end else graph.T, backend=backend),
         functools.partial(jgs.propagate, backend=backend),
     )
 
 
-def _plain(is_sorted: bool) -> Way:
+def _plain(is_sorted: bool) -> Implementation:
     def propagate(message: Any, edges: Any, reduce: Any, *, source: Any, destination: Any, edge: Any) -> Any:
         nodes = len(jax.tree.leaves(source)[0])
         rows = [
@@ -49,7 +48,7 @@ def _plain(is_sorted: bool) -> Way:
             outputs,
         )
 
-    return Way(
+    return Implementation(
         lambda edges, nodes: tuple(map(jnp.asarray, edges)), lambda x, edges, end: x[edges[end]], propagate
     )
 
@@ -61,12 +60,7 @@ def _graph(name: str) -> tuple[np.ndarray | None, np.ndarray, dict[str, Any]]:
         graph = graphs.load(name)
         return None, np.stack([graph.sources, graph.destinations]), graph.describe()
     positions, edges = messages.generate(name)
-    largest = int(np.bincount(edges[1]).max())
-    return (
-        positions,
-        edges,
-        {"nodes": len(positions), "edges": edges.shape[1], "largest_in_degree": largest, "synthetic": True},
-    )
+    return positions, edges, graphs.describe(np.bincount(edges[1], minlength=len(positions)), synthetic=True)
 
 
 def _normal(seed: int, shapes: Any) -> Any:
@@ -79,13 +73,13 @@ def _parameters(shapes: Any) -> Any:
     return jax.tree.map(lambda kernel: kernel / len(kernel) ** 0.5, _normal(0, shapes))
 
 
-def _message(case: Case, way: Way, function: Callable[..., Any] | None = None) -> Workload:
+def _message(case: Case, how: Implementation, function: Callable[..., Any] | None = None) -> Workload:
     """The results, and the gradients of the parameters and of every operand."""
     message, (_, edges, graph) = MESSAGES[case.op], _graph(case.dataset)
 
     def forward(edges: Any, parameters: Any, source: Any, destination: Any, edge: Any) -> Any:
         one_edge = functools.partial(function or message.function, parameters)
-        return way.propagate(
+        return how.propagate(
             one_edge, edges, message.reduce, source=source, destination=destination, edge=edge
         )
 
@@ -107,19 +101,19 @@ def _message(case: Case, way: Way, function: Callable[..., Any] | None = None) -
         }
         on_edges = {name: (graph["edges"], *shape) for name, shape in message.edge.items()}
         parameters, nodes, edge = _parameters(message.parameters), _normal(1, on_nodes), _normal(2, on_edges)
-        arranged = way.arrange(edges, graph["nodes"])
+        arranged = how.arrange(edges, graph["nodes"])
         outputs = jax.tree.leaves(jax.eval_shape(forward, arranged, parameters, nodes, nodes, edge))
         return arranged, (parameters, nodes, edge), _normal(3, [each.shape for each in outputs])
 
     return Workload(call, arguments, graph)
 
 
-def _forces(case: Case, way: Way) -> Workload:
+def _forces(case: Case, how: Implementation) -> Workload:
     """Three PaiNN layers from positions, and the parameters' gradient of a loss on the forces."""
     positions, edges, graph = _graph(case.dataset)
 
     def energy(positions: Array, layers: Any, edges: Any, scalars: Array) -> Array:
-        apart = way.gather(positions, edges, 0) - way.gather(positions, edges, 1)
+        apart = how.gather(positions, edges, 0) - how.gather(positions, edges, 1)
         distance = jnp.linalg.norm(apart, axis=1, keepdims=True)
         edge = {
             "radial": jnp.exp(-4 * (distance - jnp.linspace(0, 4, RADIAL)) ** 2),
@@ -129,7 +123,7 @@ def _forces(case: Case, way: Way) -> Workload:
         for own in layers:
             source = {"h": jax.nn.silu(scalars) @ own["spread"], "v": vectors}
             message = functools.partial(messages.painn, own)
-            to_scalars, to_vectors = way.propagate(
+            to_scalars, to_vectors = how.propagate(
                 message, edges, "sum", source=source, destination=None, edge=edge
             )
             vectors += to_vectors / 40
@@ -147,15 +141,15 @@ def _forces(case: Case, way: Way) -> Workload:
         return (
             layers,
             jnp.asarray(positions),
-            way.arrange(edges, graph["nodes"]),
+            how.arrange(edges, graph["nodes"]),
             _normal(1, (graph["nodes"], WIDTH)),
         )
 
     return Workload(call, arguments, graph)
 
 
-def _workload(case: Case, way: Way) -> Workload:
-    return _forces(case, way) if case.op == "painn_forces" else _message(case, way)
+def _workload(case: Case, how: Implementation) -> Workload:
+    return _forces(case, how) if case.op == "painn_forces" else _message(case, how)
 
 
 def _on_gpu(case: Case, platform: str) -> bool:

@@ -66,7 +66,8 @@ def test_the_array_cases_are_checked(monkeypatch):
 def test_every_contender_is_in_a_gpu_suite():
     chosen = [each for each in suites.comparisons("gpu") if each.suite in ("scatter", "atomics", "arrays")]
     entries = [entry for each in suites.requests(chosen, "gpu") for entry in contenders.entries(each, "gpu")]
-    assert {entry.contender for entry in entries} == {each.name for each in contenders.atomics.CONTENDERS}
+    listed = (*contenders.atomics.CONTENDERS, *contenders.arrays.CONTENDERS)
+    assert {entry.contender for entry in entries} == {each.name for each in listed}
 
 
 @pytest.mark.parametrize("name", ["csr_row", "csr_rows", "edge_chunks", "serial_scatter_add"])

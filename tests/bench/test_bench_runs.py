@@ -52,7 +52,7 @@ def add_contenders(monkeypatch, *added):
     ],
 )
 def test_contenders_agree_with_the_reference(run, monkeypatch, flags):
-    monkeypatch.setattr(checking, "_ELEMENT_BUDGET", 4000)  # so that only some lanes are checked
+    monkeypatch.setattr(checking, "_ELEMENT_BUDGET", 4000)  # so that only some columns are checked
     code, document = run(f"--backward {flags}")
     assert code == 0 and document["cases"]
     for record in document["cases"]:
