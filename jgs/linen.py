@@ -45,6 +45,13 @@ __all__ = [
 ]
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+class _Sized:
+    """As the last of a layer's dataclass bases, it makes `out_features` the first argument."""
+
+    out_features: int
+
+
 class _AttentionModule(ModuleWithDropout):
     @linen.compact
     def __call__(
@@ -60,7 +67,7 @@ class _AttentionModule(ModuleWithDropout):
         return self._call(x, edge_index, edge_attr, dropout=dropout, with_weights=return_attention_weights)
 
 
-class GCNConv(convolutions.GCN, Module):
+class GCNConv(convolutions.GCN, _Sized, Module):
     """Kipf and Welling's convolution. See `jgs.nn.GCNConv`.
 
     >>> module, x, edge_index = jgs.linen.GCNConv(2), jnp.ones((3, 4)), jnp.array([[0, 1], [1, 2]])
@@ -68,39 +75,29 @@ class GCNConv(convolutions.GCN, Module):
     (3, 2)
     """
 
-    out_features: int
-
     @linen.compact
     def __call__(self, x: ArrayLike, edge_index: EdgeIndex, edge_weight: ArrayLike | None = None) -> Array:
         return self._call(x, edge_index, edge_weight)
 
 
-class SAGEConv(convolutions.SAGE, Module):
+class SAGEConv(convolutions.SAGE, _Sized, Module):
     """GraphSAGE. See `jgs.nn.SAGEConv`."""
-
-    out_features: int
 
     @linen.compact
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex) -> Array:
         return self._call(x, edge_index)
 
 
-class GATConv(attention.GAT, _AttentionModule):
+class GATConv(attention.GAT, _Sized, _AttentionModule):
     """Graph attention. See `jgs.nn.GATConv`. If `x` is a pair of arrays, each has its own kernel."""
 
-    out_features: int
 
-
-class GATv2Conv(attention.GATv2, _AttentionModule):
+class GATv2Conv(attention.GATv2, _Sized, _AttentionModule):
     """GATv2. See `jgs.nn.GATv2Conv`."""
 
-    out_features: int
 
-
-class TransformerConv(attention.Transformer, _AttentionModule):
+class TransformerConv(attention.Transformer, _Sized, _AttentionModule):
     """Dot-product attention along edges. See `jgs.nn.TransformerConv`."""
-
-    out_features: int
 
 
 class GINConv(wrappers.GIN, Module):
@@ -132,13 +129,6 @@ class EdgeConv(wrappers.EdgeConv, Module):
     @linen.compact
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, *, mask: ArrayLike | None = None) -> Array:
         return self._call(x, edge_index, mask=mask)
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class _Sized:
-    """As the last of a layer's dataclass bases, it makes `out_features` the first argument."""
-
-    out_features: int
 
 
 class ResGatedGraphConv(gated.ResGated, _Sized, Module):

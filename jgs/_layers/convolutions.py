@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jgs import Graph
+from jgs import Graph, gather_segment_reduce
 from jgs._graph.indices import as_count
 from jgs._layers.arguments import check_fraction, check_reduction
 from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths
 from jgs._layers.edge_checks import check_degrees
 from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
-from jgs._layers.propagation import Adjacency, aggregate, in_cheaper_order, normalized_adjacency
+from jgs._layers.propagation import Adjacency, in_cheaper_order, normalized_adjacency
 
 # Rows shorter than this are divided by it instead, as in PyTorch's `normalize`.
 _SHORTEST_NORM = 1e-12
@@ -135,7 +135,7 @@ class SAGE(LayerWithKernels):
         parameters, source, destination, graph, *_ = inputs
 
         def reduce(rows: Array) -> Array:
-            return aggregate(rows, graph, self.aggr, self.backend)
+            return gather_segment_reduce(rows, graph, self.aggr, backend=self.backend)
 
         if self.project:
             source = jax.nn.relu(dense(parameters, "projection", source))

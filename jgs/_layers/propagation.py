@@ -1,4 +1,4 @@
-"""The aggregations and the normalised adjacency matrix that GCN, APPNP, SAGE and GIN are built from."""
+"""The normalised adjacency matrix of GCN and APPNP, and the order of an aggregation and a dense product."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +12,6 @@ from jgs._layers.sparse_features import SparseFeatures
 from jgs._ops.matmul import transforms_first
 from jgs._sharding import explicit
 from jgs.distributed import PartitionedGraph
-
-
-def aggregate(x: Array, graph: Graph, reduce: str, backend: str, weight: Array | None = None) -> Array:
-    return gather_segment_reduce(x, graph, reduce, edge_weight=weight, backend=backend)
 
 
 def in_cheaper_order(aggregation: Callable[[Array], Array], graph: Graph, x: Array, kernel: Array) -> Array:
@@ -47,7 +43,7 @@ class Adjacency(NamedTuple):
             return rows if factors is None else factors.astype(rows.dtype)[:, None] * rows
 
         x = times(self.scale, x)
-        total = aggregate(x, self.graph, "sum", self.backend, self.weight)
+        total = gather_segment_reduce(x, self.graph, edge_weight=self.weight, backend=self.backend)
         return times(self.scale, total if self.diagonal is None else total + times(self.diagonal, x))
 
     def dropped(self, dropout: Dropout) -> "Adjacency":

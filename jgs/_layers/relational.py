@@ -7,14 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jgs import Graph, gather, propagate
+from jgs import Graph, gather, gather_segment_reduce, propagate
 from jgs._graph import as_graph
 from jgs._graph.indices import as_indices, narrow
 from jgs._layers.arguments import check_positive, check_reduction
 from jgs._layers.base import Inputs, LayerWithKernels, Widths
 from jgs._layers.edge_checks import check_edge_types
 from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
-from jgs._layers.propagation import aggregate
 from jgs._sharding import explicit
 from jgs._structure import MAX_COUNT, exceeds
 
@@ -84,7 +83,7 @@ class RGCN(LayerWithKernels):
             rows = self._by_basis(x, graph, edge_type, parameters["coefficients"])
         else:
             typed = self._by_relation(graph, edge_type, atomic=self.method == "scatter")
-            rows = aggregate(x, typed, self.aggr, self.backend)
+            rows = gather_segment_reduce(x, typed, self.aggr, backend=self.backend)
             if self.num_bases:
                 kernel = jnp.tensordot(parameters["coefficients"], kernel, 1)
         rows = rows.reshape(count, *kernel.shape[:-1])

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jgs import propagate, segment_reduce
+from jgs import gather_segment_reduce, propagate, segment_reduce
 from jgs._graph.indices import as_count
 from jgs._layers.arguments import check_reduction, read_edge_attr
 from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths
 from jgs._layers.parameters import Shapes, dense, dense_shapes
-from jgs._layers.propagation import aggregate
 from jgs._ops.arguments import as_constant
 
 
@@ -66,7 +65,7 @@ class GIN(_Wrapper):
         return super()._initial_value(path, key, shape)
 
     def _neighbors(self, inputs: Inputs) -> Array:
-        return aggregate(inputs.source, inputs.graph, self.aggr, self.backend)
+        return gather_segment_reduce(inputs.source, inputs.graph, self.aggr, backend=self.backend)
 
     def _forward(self, inputs: Inputs) -> Array:
         parameters, source, destination, *_ = inputs
