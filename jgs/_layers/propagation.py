@@ -1,4 +1,4 @@
-"""The aggregations and the normalised adjacency matrix that GCN, APPNP, SAGE and GIN are built from."""
+"""The normalised adjacency matrix of GCN and APPNP, and the order of an aggregation and a dense product."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +12,6 @@ from jgs._layers.sparse_features import SparseFeatures
 from jgs._ops.matmul import transforms_first
 from jgs._sharding import explicit
 from jgs.distributed import PartitionedGraph
-
-
-def aggregate(x: Array, graph: Graph, reduce: str, backend: str, weight: Array | None = None) -> Array:
-    return gather_segment_reduce(x, graph, reduce, edge_weight=weight, backend=backend)
 
 
 def in_cheaper_order(aggregation: Callable[[Array], Array], graph: Graph, x: Array, kernel: Array) -> Array:
@@ -47,7 +43,7 @@ class Adjacency(NamedTuple):
             return rows if factors is None else factors.astype(rows.dtype)[:, None] * rows
 
         x = times(self.scale, x)
-        total = aggregate(x, self.graph, "sum", self.backend, self.weight)
+        total = gather_segment_reduce(x, self.graph, edge_weight=self.weight, backend=self.backend)
         return times(self.scale, total if self.diagonal is None else total + times(self.diagonal, x))
 
     def dropped(self, dropout: Dropout) -> "Adjacency":
@@ -74,7 +70,8 @@ def normalized_adjacency(
     if weight is None:
         degree = graph.in_degree
         if loop_weight is not None:
-            loops = _count_loops(graph, backend)
+            loops = segment_sum(is_loop(graph).astype(jnp.int32), graph, backend=backend)
+            # Existing loops stay among the edges, so the diagonal subtracts all but one of them.
             diagonal = jnp.where(loops > 0, 1 - loops, loop_weight)
     else:
         if loop_weight is not None:
@@ -88,14 +85,10 @@ def normalized_adjacency(
 
 
 def is_loop(graph: Graph) -> Array:
-    """`[E]`, True for self-loops and for padding."""
+    """Returns a mask of shape `[E]` that is True for self-loops and for padding."""
     # Without the barrier, XLA would constant-fold over all edges of a graph that `jit` closes over.
     sources, destinations = lax.optimization_barrier((graph.senders, graph.receivers))
     return sources == destinations
-
-
-def _count_loops(graph: Graph, backend: str) -> Array:
-    return segment_sum(is_loop(graph).astype(jnp.int32), graph, backend=backend)
 
 
 def _take_out_loops(graph: Graph, weight: Array, default: int, backend: str) -> tuple[Array, Array]:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jgs import propagate, segment_reduce
+from jgs import gather_segment_reduce, propagate, segment_reduce
 from jgs._graph.indices import as_count
-from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths, check_reduction, read_edge_attr
+from jgs._layers.arguments import check_reduction, read_edge_attr
+from jgs._layers.base import Inputs, Layer, LayerWithKernels, Widths
 from jgs._layers.parameters import Shapes, dense, dense_shapes
-from jgs._layers.propagation import aggregate
 from jgs._ops.arguments import as_constant
 
 
@@ -65,7 +65,7 @@ class GIN(_Wrapper):
         return super()._initial_value(path, key, shape)
 
     def _neighbors(self, inputs: Inputs) -> Array:
-        return aggregate(inputs.source, inputs.graph, self.aggr, self.backend)
+        return gather_segment_reduce(inputs.source, inputs.graph, self.aggr, backend=self.backend)
 
     def _forward(self, inputs: Inputs) -> Array:
         parameters, source, destination, *_ = inputs
@@ -84,9 +84,7 @@ class GINE(GIN, LayerWithKernels):
     train_eps: bool = False
     edge_dim: int | None = None
 
-    @property
-    def _multiplies_first(self) -> bool:
-        return False
+    _keeps_sparse: ClassVar[bool] = False
 
     def _shapes(self, widths: Widths) -> Shapes:
         if self.edge_dim is None:
@@ -116,7 +114,8 @@ class EdgeConv(_Wrapper):
     _needs_destinations: ClassVar[bool] = True
 
     def _forward(self, inputs: Inputs) -> Array:
-        _, source, destination, graph, _, _, network, mask, _ = inputs
+        _, source, destination, graph, *_ = inputs
+        network, mask = inputs.network, inputs.mask
         assert network is not None
         _check_one_width(source, destination)
         operands: dict[str, Any] = {"source": source, "destination": destination, "backend": self.backend}
