@@ -23,13 +23,17 @@ _WIDE_SLAB = WARP * WIDEST_LOAD
 # With this many rows, below this mean degree, starting programs is what takes the time.
 _MANY_ROWS, _SHORT_ROW = 1 << 16, 4
 # Gathering fewer bytes does not fill the GPU, and the time is the latency of the longest run.
-_FEW_BYTES = 1 << 25
+_FEW_BYTES = 96 << 20
+# With fewer sources, slabs of twice the width still stay in the L2 cache, and are up to 8% faster.
+_FEW_SOURCES = 1 << 16
 # Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 15%.
 _MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
 # From this mean degree on, most runs have the greatest length, and a softmax loads more edges at once.
 _LONG_ROW = 256
 # A message's tiles may fill this many of a thread's 255 registers. Addresses and masks need the rest.
 _REGISTERS = 200
+# A message's work is spread over at least this many threads, if it has that many features in all its runs.
+_BUSY_THREADS = 1 << 17
 # A step of a message's loop has at most this many operations, unless one edge has more.
 _UNROLLED = 200
 
@@ -92,14 +96,17 @@ def for_spmm(csr: Csr, heads: int, width: int, itemsize: int, *, gathers: bool, 
     reuses_lines = gathers and not short_rows and row_bytes % CACHE_LINE == 0
     # Narrow slabs keep the gathered array in L2, and make the most of L1. That is of no use without reuse,
     # where a row shares its cache lines with others, or where everything fits.
-    slab_bytes = max(CACHE_LINE, 4 * CACHE_LINE // itemsize) if reuses_lines and not few_bytes else _WIDE_SLAB
+    slab_bytes = _WIDE_SLAB
+    if reuses_lines and not few_bytes:
+        is_doubled = itemsize < 4 or (csr.num_sources < _FEW_SOURCES and not heavy)
+        slab_bytes = 2 * CACHE_LINE if is_doubled else CACHE_LINE
     tile = functools.partial(tiling, heads, width, itemsize, slab_bytes=slab_bytes)
     # Only for a single warp does the assembler spend the registers to keep eight loads in flight.
-    if heavy:
-        walk = tile(warps=2, unroll=4)
-    elif short_rows:
+    if short_rows:
         # A half type's sums take twice the registers of its loads.
-        walk = tile(warps=1, unroll=2, repeat=min(itemsize, 4))
+        walk = tile(warps=1, unroll=2, repeat=2 if heavy else min(itemsize, 4))
+    elif heavy:
+        walk = tile(warps=2, unroll=4)
     elif row_bytes < CACHE_LINE or not gathers or few_bytes:
         walk = tile(warps=1, unroll=8)
     else:
@@ -131,8 +138,8 @@ def for_matmul(width: int) -> RowTiling:
 
 
 def for_shared(group: int, width: int) -> Tiling:
-    """The tile of `pallas_kernels.shared_sources`, with a warp for every 32 features. It is not tuned."""
-    width = min(next_power_of_two(width), 128)
+    """The tile of `pallas_kernels.shared_sources`, with a warp for every 32 features."""
+    width = min(next_power_of_two(width), 64)
     return Tiling(lanes=group, heads=1, width=width, warps=max(width // WARP, 1), unroll=1)
 
 
@@ -156,7 +163,8 @@ def for_message(
     moving = loads["source"] + loads["edge"] + (0 if holds_rows else fixed)
     resident = sums + (fixed if holds_rows else 0)
     # Each thread has this many features of every tile.
-    share = next((count for count in (4, 2) if count * (resident + moving // 2 + 4) <= budget), 1)
+    most = min(budget // (resident + moving // 2 + 4), len(csr.schedule.first) * width // _BUSY_THREADS)
+    share = next((count for count in (4, 2) if count <= most), 1)
     slab = next_power_of_two(width)
     if not whole_width:
         slab = min(slab, WARP * share if loads["edge"] else CACHE_LINE // 4)
@@ -191,9 +199,11 @@ def for_softmax(csr: Csr, width: int, itemsize: int) -> RowTiling:
         walk, together = tile(unroll=4), 8
     together = min(together, walk.lanes)
     walk = dataclasses.replace(walk, lanes=walk.lanes // together, heads=together)
-    return RowTiling(walk, for_merge(csr, 1, width, itemsize, unroll=8))
+    # The merge spends its time on exponentials, so each thread gets one element.
+    merge = for_merge(csr, 1, width, itemsize, unroll=8)
+    return RowTiling(walk, dataclasses.replace(merge, warps=min(merge.lanes * merge.width // WARP, 8)))
 
 
-def for_edges(heads: int, width: int, itemsize: int) -> Tiling:
+def for_edges(heads: int, width: int, itemsize: int, repeat: int = 2) -> Tiling:
     """The tile of a kernel that treats each edge by itself."""
-    return tiling(heads, width, itemsize, slab_bytes=CACHE_LINE, warps=4, unroll=4, repeat=2)
+    return tiling(heads, width, itemsize, slab_bytes=CACHE_LINE, warps=4, unroll=4, repeat=repeat)

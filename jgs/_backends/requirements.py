@@ -16,6 +16,13 @@ def gpus() -> list[Any]:
     return [device for device in jax.local_devices() if device.platform == "gpu"]
 
 
+def folding_constants() -> str | None:
+    """In this context JAX would evaluate the steps of a kernel while it traces them."""
+    if jax.config.eager_constant_folding:  # type: ignore[attr-defined]
+        return "its kernels cannot be compiled inside jax.ensure_compile_time_eval. Move the call out of jit."
+    return None
+
+
 def outdated_gpu() -> str | None:
     """Why Triton cannot compile for this machine's GPUs, with the remedy; None if it can."""
     for gpu in gpus():

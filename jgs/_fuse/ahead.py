@@ -28,7 +28,7 @@ def sort_constants(plan: Plan, arguments: dict[Value, Any], done: Sorted) -> Sor
     concrete = {value: array for value, array in arguments.items() if is_concrete(array)}
     if not plan.changes or len(concrete) == len(arguments) or not jax.sharding.get_abstract_mesh().empty:
         return done
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return _sort_known(plan, concrete, done, is_concrete)
 
 

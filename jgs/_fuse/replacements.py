@@ -23,7 +23,9 @@ from jgs._reductions import Reduce, identity
 from jgs._structure import Edges
 
 # A gather or a scatter on its own still moves every message, so its rows must be wider to repay the sort.
-MIN_LONE_WIDTH = 16
+_MIN_LONE_WIDTH = 16
+# On a GPU, the atomics of narrow rows wait for each other if the indices are sorted, as they usually are.
+_MIN_LONE_WIDTH_ON_GPU = 2
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +83,7 @@ def edges_back(rows: Array, axes: Sequence[int], edge_shape: Sequence[int]) -> A
 
 
 def lone_scatter(scatter: Rows, chosen: str) -> Replacement:
-    _check_lone(scatter)
+    _check_lone(scatter, chosen)
     target, updates = Target.of(scatter), scatter.step.inputs[2]
     if scatter.access.mode == "promise_in_bounds" and target.reduce != "sum":
         raise NoMatch("with promise_in_bounds, the gradient of a max or a min would differ out of range")
@@ -116,7 +118,7 @@ def jgs_scatter(edges: Edges, operands: list[Array], *, how: Any, backend: str) 
 
 def lone_gather(rows: Rows, chosen: str) -> Replacement:
     """XLA still reads the rows, and can fuse that. The derivative is that of `jgs.gather`."""
-    _check_lone(rows)
+    _check_lone(rows, chosen)
     if not is_float(rows.table.aval.dtype):
         raise NoMatch("a gather on its own gains only in its gradient, and integers have none")
     if chosen == "xla":
@@ -179,8 +181,8 @@ def is_sorted(scatter: Rows) -> bool:
     return bool(scatter.step.params["indices_are_sorted"]) and is_flat and is_float(scatter.table.aval.dtype)
 
 
-def _check_lone(rows: Rows) -> None:
-    check_width(rows, MIN_LONE_WIDTH)
+def _check_lone(rows: Rows, chosen: str) -> None:
+    check_width(rows, _MIN_LONE_WIDTH if chosen in ("cpu", "xla") else _MIN_LONE_WIDTH_ON_GPU)
     if rows.step.params["unique_indices"] or rows.num_edges < rows.access.num_rows:
         raise NoMatch("on its own, with unique indices or fewer indices than rows, it does not repay a sort")
 

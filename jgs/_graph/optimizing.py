@@ -17,7 +17,7 @@ def optimize(graph: Graph, *, backend: str = "auto") -> Graph:
     It looks for an order of the rows in which the caches hold the sources that they read, which helps large
     graphs with communities, and meshes whose nodes are numbered at random. On a GPU it also looks for rows
     with many sources in common, as dense graphs have, and gives their unweighted sums and means to the
-    tensor cores. Where neither pays, the graph stays as it is. The search can take tens of seconds on tens of
+    tensor cores. Where neither pays, little changes. The search can take tens of seconds on tens of
     millions of edges, and the result can hold up to two more indices for each edge in each direction.
 
     Nodes and edges keep their numbers. Results are the same up to rounding, and have the same bits in every

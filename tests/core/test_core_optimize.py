@@ -12,11 +12,17 @@ from operations import OPERATIONS, assert_close, expected_with_gradients, with_g
 from reference import EdgeList
 
 import jgs
+from jgs._backends.gpu import backend as gpu
 from jgs._backends.gpu import optimize as on_gpu
 from jgs._backends.gpu import sharing
 from jgs._structure import as_array
 
 ON_GPU = ("pallas", "pallas_interpret", "triton")
+
+
+@pytest.fixture(autouse=True)
+def small_graphs_share_their_sources(monkeypatch):
+    monkeypatch.setattr(gpu, "_FEWEST_SHARED", 0)
 
 
 def shuffled(senders, receivers, counts):
@@ -104,8 +110,8 @@ def test_another_order_of_the_rows_keeps_the_bits(name, dtype, width, backend, m
     op, graph = OPERATIONS[name], prepare(clustered())
     optimized = jgs.optimize(graph, backend=backend)
     for before, after in ((graph._edges, optimized._edges), (graph._edges.T, optimized._edges.T)):
-        targets = (as_array(own.ordering.schedule.target) for own in (before, after))
-        assert jnp.array_equal(*targets) != (backend in ON_GPU)
+        old, new = (as_array(own.ordering.schedule.target) for own in (before, after))
+        assert jnp.array_equal(old[: len(new)], new) != (backend in ON_GPU)
         assert (after.ordering.visit is not None) == (backend == "cpu")
     arrays, cotangent = op.draw(clustered(), dtype=jnp.dtype(dtype), H=1, D=width)
     function = jax.jit(with_gradients(op.bind(clustered(), backend)))

@@ -97,10 +97,10 @@ def test_self_loops_on_prepared_hubs(backend):
 
 def test_programs_that_take_two_turns(backend):
     graph = sample_graphs.skewed(4, (50, 1_203, 10_001), hubs=(900,))
-    x = np.random.default_rng(0).integers(-9, 9, (50, 160)).astype(np.float32)
+    x = np.random.default_rng(0).integers(-9, 9, (50, 192)).astype(np.float32)
     prepared = jgs.prepare(graph.index, (50, 1_203))
-    assert tiling.for_spmm(csr_of(prepared._edges), 1, 160, 4, gathers=True, heavy=False).turns == 2
-    expected = np.zeros((1_203, 160))
+    assert tiling.for_spmm(csr_of(prepared._edges), 1, 192, 4, gathers=True, heavy=False).turns == 2
+    expected = np.zeros((1_203, 192))
     np.add.at(expected, graph.receivers[graph.exists], x[graph.senders[graph.exists]])
     assert_array_equal(jgs.gather_segment_reduce(x, prepared, backend=backend), expected)
 

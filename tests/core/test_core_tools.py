@@ -147,3 +147,25 @@ def test_symbolic_sizes_in_a_bipartite_layer():
     )
     out = jax.export.export(function)(*shapes).call(inputs, layer_cases.EDGES)
     np.testing.assert_allclose(out, function(inputs, layer_cases.EDGES), atol=1e-5)
+
+
+def test_compile_time_evaluation_works_or_says_why_not(backend):
+    """A GPU kernel cannot be traced while JAX evaluates every step that has constant operands."""
+    x, edges = np.float32([1, 2, 4]), np.array([[0, 1, 2], [1, 0, 0]])
+
+    @jax.jit
+    def prepared_while_tracing(x):
+        with jax.ensure_compile_time_eval():
+            graph = jgs.prepare(edges, 3)
+            assert graph.in_degree.tolist() == [2, 1, 0]
+        return jgs.gather_segment_reduce(x, graph, backend=backend)
+
+    assert prepared_while_tracing(x).tolist() == [6, 1, 0]
+    if backend == "triton" and jax.default_backend() == "cpu":
+        return  # Triton's interpreter takes the place of the back end's checks.
+    with jax.ensure_compile_time_eval():
+        if backend in ("cpu", "xla"):
+            assert jgs.gather_segment_reduce(x, edges, backend=backend).tolist() == [6, 1, 0]
+        else:
+            with pytest.raises(RuntimeError, match="ensure_compile_time_eval"):
+                jgs.gather_segment_reduce(x, edges, backend=backend)

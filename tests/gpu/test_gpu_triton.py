@@ -200,7 +200,8 @@ def test_the_other_kernels_compile(capability):
 
 
 @each_gpu
-def test_shared_sources_go_through_the_tensor_cores(capability):
+def test_shared_sources_go_through_the_tensor_cores(capability, monkeypatch):
+    monkeypatch.setattr("jgs._backends.gpu.backend._FEWEST_SHARED", 0)
     graph = jgs.optimize(jgs.prepare(np.indices((40, 40)).reshape(2, -1), 40), backend="triton")
     function = jax.tree_util.Partial(
         lambda graph, x: jgs.gather_segment_reduce(x, graph, backend="triton"), graph

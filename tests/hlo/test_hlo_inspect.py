@@ -114,7 +114,7 @@ def check_gpu_reports(**options):
     def loss(x, senders, receivers):
         return (plain(plain(x, senders, receivers), senders, receivers) ** 2).sum()
 
-    ids = jax.ShapeDtypeStruct((1_000_000,), "int32")  # long enough for XLA to sort with CUB
+    ids = jax.ShapeDtypeStruct((2_000_000,), "int32")  # long enough for fuse to find a sort worthwhile
     report = jgs.hlo.inspect(jax.grad(jgs.fuse(loss)), X, ids, ids, **options)
     assert [sort.shape for sort in report.sorts] == [ids.shape] * 2, report
     assert any(name.startswith("jgs_spmm_sum") for name in report.kernels), report

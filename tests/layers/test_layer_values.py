@@ -177,8 +177,9 @@ def test_sage_multiplies_on_the_cheaper_side(sources, destinations, widths, most
     )
     x = tuple(jax.ShapeDtypeStruct((rows, widths[0]), np.float32) for rows in (sources, destinations))
     step = jax.value_and_grad(lambda own, x, edges: (nnx.merge(structure, own)(x, edges) ** 2).sum())
-    traced = jax.jit(step).trace(parameters, x, jax.ShapeDtypeStruct((2, 20480), np.int32))
-    assert traced.lower(lowering_platforms=("cpu",)).cost_analysis()["flops"] < most
+    with jax.default_device(jax.devices("cpu")[0]):  # A GPU gives no costs before compiling.
+        lowered = jax.jit(step).lower(parameters, x, jax.ShapeDtypeStruct((2, 20480), np.int32))
+    assert lowered.cost_analysis()["flops"] < most
 
 
 @pytest.mark.parametrize("method", ["segment", "scatter"])

@@ -15,6 +15,7 @@ from jgs._backends.base import Backend
 from jgs._backends.gpu import arrays, atomic, schedule
 from jgs._backends.gpu.operands import View, with_sorted_weights
 from jgs._backends.gpu.propagate import ABILITIES, run_kernels
+from jgs._backends.requirements import folding_constants
 from jgs._backends.xla import Xla
 from jgs._dtypes import accumulator
 from jgs._message.batch import Batch
@@ -37,6 +38,8 @@ _WIDEST_HEAD_BYTES = 512
 _MOST_WEIGHT_BYTES = 32 << 20
 # Tensor cores multiply at least this many features at a time.
 _NARROWEST_SHARED = 16
+# With fewer edges times features, the extra launch for shared sources takes longer than it saves.
+_FEWEST_SHARED = 1 << 25
 
 
 class Gpu(Backend):
@@ -70,14 +73,12 @@ class Gpu(Backend):
             return atomic.aggregate(self.route, edges, x, weight, winners, **options)
         view, spec = View(x, weight, winners), _spec(**options)
         csr = self.csr(edges, view.is_weighted)
-        shared = edges.ordering.shared
-        is_plain = weight is None and winners is None and spec.reduce in ("sum", "mean")
-        if shared and is_plain and spec.identity.dtype == np.float32 and view.shape[1] >= _NARROWEST_SHARED:
+        is_plain = not view.is_weighted and winners is None and spec.reduce in ("sum", "mean")
+        shared = edges.ordering.shared if is_plain and _sharing_pays(edges, view, spec) else None
+        if shared:
             csr = Csr(
                 shared.schedule, shared.source, None, csr.num_rows, csr.num_sources, len(shared.source), False
             )
-        else:
-            shared = None
         heavy = spec.count_ties or winners is not None
         tiles = tiling.for_spmm(csr, *view.shape, view.itemsize, gathers=x is not None, heavy=heavy)
         weight, winners = view.edges(weight), view.winners(winners)
@@ -179,7 +180,7 @@ class Gpu(Backend):
             destinations,
             [operand[:, None] for operand in operands],
             tiling=tiling.for_softmax(csr, width, itemsize),
-            by_edge=tiling.for_edges(1, width, itemsize),
+            by_edge=tiling.for_edges(1, width, itemsize, repeat=4),
             route=self.route,
         )[:, 0]
 
@@ -242,6 +243,9 @@ class Gpu(Backend):
 class Interpreted(Gpu):
     """The kernels as XLA operations on any platform, for tests."""
 
+    def unavailable(self, platform: str) -> str | None:
+        return folding_constants()
+
     @property
     def route(self) -> Route:
         from pallas_kernels.routes.interpreter import Interpreter
@@ -254,6 +258,11 @@ def _spec(
 ) -> spmm.Spec:
     start = identity(reduce, accumulator(dtype))
     return spmm.Spec(reduce, start, functools.partial(finish, reduce), empty_value, count_ties)
+
+
+def _sharing_pays(edges: Edges, view: View, spec: spmm.Spec) -> bool:
+    is_large = view.shape[1] >= _NARROWEST_SHARED and edges.num_edges * view.shape[1] >= _FEWEST_SHARED
+    return is_large and spec.identity.dtype == np.float32
 
 
 def _fill_unvisited(edges: Edges, per_edge: Array) -> Array:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jgs._backends.gpu.backend import Gpu
-from jgs._backends.requirements import gpus, outdated_gpu
+from jgs._backends.requirements import folding_constants, gpus, outdated_gpu
 from pallas_kernels.routes.base import Launch, Route
 
 _REMEDY = "Use backend='auto' or 'triton'."
@@ -36,7 +36,8 @@ class Pallas(Gpu):
             importlib.import_module("jax.experimental.pallas.triton")
         except ImportError as error:
             return f"JAX {jax.__version__} has no Pallas Triton lowering ({error}). {_REMEDY}"
-        return outdated_gpu() or _try_lowering(self, jax.sharding.get_abstract_mesh().abstract_device)
+        device = jax.sharding.get_abstract_mesh().abstract_device
+        return outdated_gpu() or folding_constants() or _try_lowering(self, device)
 
     @contextlib.contextmanager
     def while_lowering(self) -> Iterator[None]:

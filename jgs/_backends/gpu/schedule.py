@@ -89,7 +89,9 @@ def make(ordering: Ordering, order: Sort, xp: ModuleType = jnp) -> Schedule:
     *found, pieces = runs.describe(item, is_slot, row, start, length, limit, xp)
 
     longest_first = _descending(order, runs.steps(found[1], found[2], xp), limit // runs.LENGTH_STEP)
-    first, count, target = (_take(array, longest_first) for array in found)
+    # No graph of this size has more runs, and even a program without any takes time to start.
+    most_runs = num_rows + min(num_slots, num_edges // limit)
+    first, count, target = (_take(array, longest_first[:most_runs]) for array in found)
     if not num_slots:
         return Schedule(first, count, target, None, None, None)
     cut_slot = _compact_cuts(order, pieces[:num_slots], num_edges // limit, xp)

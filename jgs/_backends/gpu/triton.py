@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from jgs._backends.gpu.backend import Gpu
-from jgs._backends.requirements import outdated_gpu, release
+from jgs._backends.requirements import folding_constants, outdated_gpu, release
 from pallas_kernels.routes.base import Route
 from pallas_kernels.scatter.tiling import for_take_in_tile
 
@@ -37,7 +37,7 @@ class Triton(Gpu):
     def unavailable(self, platform: str) -> str | None:
         if platform != "cuda":
             return "it needs an NVIDIA GPU. Use backend='auto'."
-        if reason := outdated_gpu():
+        if reason := outdated_gpu() or folding_constants():
             return reason
         problem = _installation_problem()
         return problem and f"{problem} {_REMEDY}"
