@@ -193,7 +193,10 @@ def _backward_pass(
 def _edge_gradients(score: ScoreFunction, at_edge: Any, upstream: tuple[Array, ...]) -> Any:
     cotangent, top, rest, expected = upstream
     (scores, messages), pull_back = jax.vjp(score, at_edge)
-    probability = jnp.exp(scores - top - rest)
+    # The compiler may round the score differently here than in the forward kernel, and a huge one could then
+    # pass the top by enough to overflow.
+    below_top = scores - top
+    probability = jnp.exp(jnp.where(below_top > 0, 0, below_top) - rest)
     weight = probability if at_edge.scale is None else probability * at_edge.scale
     agreement = (cotangent * messages).sum(-1, keepdims=True)
     [gradients] = pull_back((weight * agreement - probability * expected, weight * cotangent))
