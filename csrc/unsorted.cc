@@ -55,29 +55,32 @@ class Adder {
   // threshold with a chance under 1e-7, and is then merely rounded differently.
   static constexpr int64_t kStride = 16, kSamplesOfLongRow = 172;
   static_assert(RowSchedule::kPieceEdges == 256 * kStride);
+  static constexpr int64_t kBatch = 2048;
 
   static void Add(Row& sum, const Row term) {
     _Pragma("GCC unroll 8") for (int at = 0; at < kWidth; ++at) sum[at] += term[at];
   }
 
+  // Calls `visit` with the edge's row and its term, unless the edge is padding.
   template <class Visit>
-  void ForEachEdge(Visit visit) const {
-    const Unsorted problem = problem_;
-    const Row* values = static_cast<const Row*>(problem.values);
-    _Pragma("GCC unroll 4") for (int64_t edge = 0; edge < problem.num_edges; ++edge) {
-      const int64_t row = uint32_t(problem.destination[edge]), from = kGathers ? uint32_t(problem.source[edge]) : edge;
-      if (row < problem.num_destinations && (!kGathers || from < problem.num_sources)) visit(row, values[from]);
+  static void AtEdge(const Unsorted& problem, int64_t edge, Visit visit) {
+    const int64_t row = uint32_t(problem.destination[edge]), from = kGathers ? uint32_t(problem.source[edge]) : edge;
+    if (row < problem.num_destinations && (!kGathers || from < problem.num_sources)) {
+      visit(row, static_cast<const Row*>(problem.values)[from]);
     }
   }
 
   void AddAll() const {
-    Row* out = static_cast<Row*>(problem_.out);
-    std::memset(out, 0, problem_.num_destinations * sizeof(Row));
-    ForEachEdge([out](int64_t row, const Row& term) { Add(out[row], term); });
+    const Unsorted problem = problem_;
+    Row* out = static_cast<Row*>(problem.out);
+    std::memset(out, 0, problem.num_destinations * sizeof(Row));
+    _Pragma("GCC unroll 4") for (int64_t edge = 0; edge < problem.num_edges; ++edge) {
+      AtEdge(problem, edge, [out](int64_t row, const Row& term) { Add(out[row], term); });
+    }
   }
 
   // A row's mark counts its samples, and becomes the complement of its place in `long_rows_` once it has enough.
-  void AddLongRows() {
+  void FindLongRows() {
     int32_t* marks = marks_.get();
     for (int64_t first = 0; first + kStride <= problem_.num_edges; first += kStride) {
       const uint64_t mixed = uint64_t(first) * 0x9E3779B97F4A7C15;  // A fixed place would miss periodic ids.
@@ -86,13 +89,31 @@ class Adder {
       marks[row] = ~int32_t(long_rows_.size());
       long_rows_.push_back({row, 0, {}, {}});
     }
-    if (long_rows_.empty()) return;
-    ForEachEdge([marks, rows = long_rows_.data()](int64_t row, const Row& term) {
-      if (__builtin_expect(marks[row] >= 0, 1)) return;
-      LongRow& own = rows[~marks[row]];
-      Add(own.piece, term);
-      if (++own.terms % RowSchedule::kPieceEdges == 0) Add(own.total, std::exchange(own.piece, {}));
-    });
+  }
+
+  // The long rows' edges are picked out in batches and without a branch, which would often be mispredicted.
+  void AddLongRows() {
+    FindLongRows();
+    const Unsorted problem = problem_;
+    const int32_t* marks = marks_.get();
+    for (int64_t first = 0; first < problem.num_edges && !long_rows_.empty(); first += kBatch) {
+      uint32_t picked[kBatch];
+      const int32_t* ids = problem.destination + first;
+      const int64_t size = std::min(kBatch, problem.num_edges - first);
+      int64_t count = 0;
+      _Pragma("GCC unroll 8") for (int64_t at = 0; at < size; ++at) {
+        const int64_t row = uint32_t(ids[at]);
+        picked[count] = at;
+        if (__builtin_expect(row < problem.num_destinations, 1)) count += uint32_t(marks[row]) >> 31;
+      }
+      for (int64_t at = 0; at < count; ++at) {
+        AtEdge(problem, first + picked[at], [&](int64_t row, const Row& term) {
+          LongRow& own = long_rows_[~marks[row]];
+          Add(own.piece, term);
+          if (++own.terms % RowSchedule::kPieceEdges == 0) Add(own.total, std::exchange(own.piece, {}));
+        });
+      }
+    }
   }
 
   void StoreLongRows() {
