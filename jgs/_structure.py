@@ -1,15 +1,10 @@
-"""The arrays that primitives and back ends pass to each other.
-
-Every operand lives on the source nodes, the destination nodes or the edges, and has a head axis second.
-Node operands are `[nodes, H, D]` and edge weights `[E, H]`: one weight for each edge has H = 1, and one
-for each feature has D = 1. Edge operands are always in the caller's edge order.
-"""
+"""The records in which primitives and back ends pass a graph to each other."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -30,6 +25,11 @@ def is_symbolic(*sizes: Any) -> bool:
 def exceeds(size: Any, limit: Any) -> bool:
     """`size > limit`, or False if that depends on a symbolic size."""
     return not is_symbolic(size - limit) and size > limit
+
+
+def is_tall(num_rows: Any, num_edges: Any) -> bool:
+    """Whether a pass over a table costs more than gathering a row for each edge and reading that back."""
+    return exceeds(num_rows, 2 * num_edges)
 
 
 def nan_where(condition: Array, dtype: Any) -> Array:
@@ -86,7 +86,11 @@ class Window:
         return self.buffer.load((indices[0] + self.offset,), mask, other)
 
 
-def as_array(part: Any) -> Any:
+# An int32 array, or a `Window` if it is part of a packed graph.
+Indices = Any
+
+
+def as_array(part: Indices) -> Any:
     """A `Window` as a slice of its buffer, and anything else as it is."""
     if not isinstance(part, Window):
         return part
@@ -99,7 +103,7 @@ def as_array(part: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The rows of an ordering, cut into *runs* of bounded length for the GPU, as int32 arrays or windows.
+    """The rows of an ordering, cut into *runs* of bounded length for the GPU.
 
     Take rows of 2, 0, 9 and 1 edges, and runs of at most 4. Row 2 covers the positions 2 to 10, and is cut
     into three *pieces*. Each piece gets a *slot*, in which a kernel leaves its partial result. There is a
@@ -117,12 +121,12 @@ class Schedule:
     # A cut row with more pieces than this is a *hub*. Each aligned group of this many cuts holds at most one.
     HUB_PIECES: ClassVar[int] = 32
 
-    first: Array  # Each run's first position.
-    count: Array  # How many positions it has. It is negative after a false `sorted=True`.
-    target: Array  # Its row if it is the whole row, `-2 - slot` if it is a piece, and -1 if it is no run.
-    slot_row: Array | None  # The row at each slot. This and the next two are None if no row can be cut.
-    cut_slot: Array | None  # The first slot of each cut row.
-    pieces: Array | None  # How many pieces each cut row has, or 0 for an entry that stands for no row.
+    first: Indices  # Each run's first position.
+    count: Indices  # How many positions it has. It is negative after a false `sorted=True`.
+    target: Indices  # Its row if it is the whole row, `-2 - slot` if it is a piece, and -1 if it is no run.
+    slot_row: Indices | None  # The row at each slot. This and the next two are None if no row can be cut.
+    cut_slot: Indices | None  # The first slot of each cut row.
+    pieces: Indices | None  # How many pieces each cut row has, or 0 for an entry that stands for no row.
 
 
 @serializable
@@ -131,11 +135,11 @@ class Schedule:
 class Visit:
     """An ordering once more, with its rows in an order in which neighbouring rows read the same sources."""
 
-    start: Array  # This and the next three are as in `Ordering`, for the rows in their new order.
-    stop: Array
-    source: Array
-    edge: Array
-    place: Array  # Each row's own number.
+    start: Indices  # This and the next three are as in `Ordering`, for the rows in their new order.
+    stop: Indices
+    source: Indices
+    edge: Indices
+    place: Indices  # Each row's own number.
 
 
 @serializable
@@ -150,12 +154,12 @@ class SharedSources:
 
     GROUP: ClassVar[int] = 32
 
-    column: Array  # Each column's source.
-    members: Array  # For each column, a bit for each row of the group that has this source.
-    first: Array  # Each run's first column.
-    count: Array  # How many columns it has.
-    slot: Array  # `[runs * GROUP]`: the slot for each row of each run, or -1.
-    source: Array  # The sources of the other edges, by row.
+    column: Indices  # Each column's source.
+    members: Indices  # For each column, a bit for each row of the group that has this source.
+    first: Indices  # Each run's first column.
+    count: Indices  # How many columns it has.
+    slot: Indices  # `[runs * GROUP]`: the slot for each row of each run, or -1.
+    source: Indices  # The sources of the other edges, by row.
     schedule: Schedule
 
 
@@ -235,6 +239,8 @@ class Edges:
     # so a kernel that can do without should.
     prepared: bool = static()
     promised: bool = static(default=False)  # Whether an ordering rests on `sorted=True`.
+    # Whether only the orderings say what an index out of range does, so that every sum must read them.
+    must_read_orderings: bool = static(default=False)
     # The mesh axes over which other devices hold more edges of this graph. The arrays above ignore those.
     split_over: tuple[Any, ...] = static(default=())
 
@@ -283,89 +289,3 @@ class Edges:
         if self.ordering is not None and self.ascends:
             return self.ordering.source, self.ordering.row, self.ordering.edge
         return self.sources, self.destinations, None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Winners:
-    """Limits a sum to the terms that won a max or a min, which gives the derivatives of both.
-
-    The term of edge `e`, head `h` and feature `d` counts where `x[source, h, d] * weight[e, h]`, computed
-    in the accumulator's type, equals `best[destination, h, d]`. The others are left out, not multiplied
-    by zero. With `flipped`, `x` is read at the destination and `best` at the source.
-    """
-
-    x: Array | None
-    weight: Array | None
-    best: Array
-    flipped: bool = static(default=False)
-
-    @property
-    def T(self) -> Winners:
-        return dataclasses.replace(self, flipped=not self.flipped)
-
-
-class AttentionInputs(NamedTuple):
-    """The operands of attention, or their gradients. Each has rank 3, `[place, H, D or 1]`.
-
-    ========  ===============================================================  ===================
-    score     before `bias`                                                    message
-    ========  ===============================================================  ===================
-    gat       leaky_relu(key + query + features), each of width 1              value
-    gatv2     sum(att * leaky_relu(key + query + features))                    key
-    dot       constant * sum(query * (key + features))                         value + features
-    ========  ===============================================================  ===================
-
-    The result is the sum over a destination's edges of `softmax(score + bias) * scale * message`.
-    """
-
-    key: Array  # [sources, H, D or 1]
-    value: Array | None  # [sources, H, D]; None for gatv2
-    query: Array  # [destinations, H, D or 1]
-    att: Array | None  # [1, H, D], for gatv2
-    features: Array | None  # [E, H, D or 1]
-    bias: Array | None  # [E, H, 1]
-    scale: Array | None  # [E, H, 1]
-
-    @property
-    def messages(self) -> Array:
-        """The source operand that is summed, which has the result's H and D."""
-        return self.key if self.value is None else self.value
-
-    @property
-    def has_edge_operands(self) -> bool:
-        return any(operand is not None for operand in (self.features, self.bias, self.scale))
-
-
-class LogSumExp(NamedTuple):
-    """Of a destination's scores, `[destinations, H, 1]`, in two terms: their sum could round `rest` away."""
-
-    top: Array  # the largest score; +inf where there is none above -inf, so that probabilities are 0
-    rest: Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Score:
-    """Which row of the table in `AttentionInputs` applies, and its one constant."""
-
-    kind: Literal["gat", "gatv2", "dot"]
-    constant: float  # the LeakyReLU's negative slope, or the dot product's scale
-    width_over: tuple[Any, ...] = ()  # the mesh axes that D is split over, and scores summed over
-
-    def __call__(self, at_edge: AttentionInputs) -> tuple[Array, Array]:
-        """Scores `[..., H, 1]` and messages `[..., H, D]` from operands that are gathered to the edges."""
-        key, value, query, att, features, bias, _ = at_edge
-        shifted = key if features is None else key + features
-        if self.kind == "dot":
-            assert value is not None
-            score = (query * shifted).sum(-1, keepdims=True) * self.constant
-            message = value if features is None else value + features
-        else:
-            mixed = shifted + query
-            score = jax.numpy.where(mixed > 0, mixed, mixed * self.constant)
-            if att is not None:
-                score = (att * score).sum(-1, keepdims=True)
-            message = key if value is None else value
-        if self.width_over:
-            score = jax.lax.psum(score, self.width_over)
-        return (score if bias is None else score + bias), message

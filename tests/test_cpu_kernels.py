@@ -15,7 +15,8 @@ import pytest
 
 from jgs._backends.cpu import library as cpu_library
 from jgs._backends.cpu.backend import Cpu
-from jgs._structure import AttentionInputs, Edges, Ordering, Score, Winners
+from jgs._operands import AttentionInputs, Score, Winners
+from jgs._structure import Edges, Ordering
 
 cpu = Cpu()
 

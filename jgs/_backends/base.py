@@ -6,7 +6,7 @@ composed from those two or from plain JAX, and a back end overrides it where it 
 The methods are called while a primitive is lowered, so they never meet a transform, and no size is zero.
 Operands are float16, bfloat16, float32, float64 or 32- or 64-bit integers. They may differ in type within a
 call, but share one accumulator type (`jgs._dtypes.accumulator`), in which all arithmetic is done.
-`jgs._structure` gives the shapes and the meaning of padding.
+`jgs._operands` gives the shapes, and `jgs._structure` the meaning of padding.
 """
 
 import abc
@@ -26,10 +26,11 @@ from jgs._dtypes import accumulator, is_float
 from jgs._message.batch import Batch
 from jgs._message.message import Message
 from jgs._message.vectors import Abilities
+from jgs._operands import AttentionInputs, LogSumExp, Score, Winners
 from jgs._program import Value
 from jgs._reductions import Reduce
 from jgs._sharding.mesh import reshape
-from jgs._structure import AttentionInputs, Edges, LogSumExp, Ordering, Score, Winners, is_symbolic
+from jgs._structure import Edges, Ordering, is_symbolic
 
 
 class Backend(abc.ABC):

@@ -6,13 +6,12 @@ there. `spare_rows` fills them for a gather, and empties them for a scatter.
 
 That copies the table, which would be felt in a plain GCN. There, `x[i]` is served by the two orderings of the
 edges instead. The one that reads has the index clipped, and the one that writes the gradient has it dropped.
-This "clip reads" is only for kernels that take their indices from those orderings, which the CPU's
-kernel for narrow sums does not.
+This is called "clip reads".
 """
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -83,11 +82,12 @@ def jgs_sort(
     reads = edges(reading=True)
     if source and source.outside == "clip reads":
         writes = edges(reading=False)
-        return dataclasses.replace(
-            reads, reverse_ordering=writes.reverse_ordering, out_degree=writes.out_degree
-        )
+        reverse: Any = {"reverse_ordering": writes.reverse_ordering, "out_degree": writes.out_degree}
+        return dataclasses.replace(reads, **reverse, must_read_orderings=True)
     if destination.outside == "clip reads":  # Edges with one end are read by their ids, in no ordering.
-        return dataclasses.replace(edges(reading=False), destinations=reads.destinations)
+        return dataclasses.replace(
+            edges(reading=False), destinations=reads.destinations, must_read_orderings=True
+        )
     return reads
 
 

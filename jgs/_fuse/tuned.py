@@ -23,7 +23,7 @@ from jgs._ops.message_passing import edge_dot, gather_segment_reduce
 from jgs._ops.propagate import propagate
 from jgs._program import Step, Value
 from jgs._reductions import identity
-from jgs._structure import Edges
+from jgs._structure import Edges, is_tall
 
 # With one number for each node, as in degree normalisation, a scatter is less work than sorting the edges.
 _LEAST_WIDTH = 2
@@ -92,8 +92,7 @@ def _gather_behind(value: Value, axes: tuple[int, ...], steps: list[Step]) -> Ro
         rows = read_rows(step) if step else None
     except NoMatch:
         return None
-    # A pass over a much longer table costs more than the gather.
-    if rows is None or rows.access.edge_axes != axes or rows.access.num_rows > 2 * rows.num_edges:
+    if rows is None or rows.access.edge_axes != axes or is_tall(rows.access.num_rows, rows.num_edges):
         return None
     steps += [*passed, rows.step]
     return rows
@@ -137,7 +136,7 @@ def weighted_reduction(
         return None
 
     # A kernel may find a weight's gradient in the pass that writes, which lacks the clipped edges. And a CPU
-    # sums narrow rows without any ordering.
+    # sums narrow rows faster without any ordering.
     has_gradient = any(value in learned for value in weights)
     by_orderings = chosen != "xla" and scatter.width >= WIDE and not is_chain and not has_gradient
     table, destination = _table(rows, messages, by_orderings=by_orderings), end_of(scatter, "spare")

@@ -49,9 +49,8 @@ def hoist(
         place: [value for value in inputs if moved[value] == place and value not in given]
         for place in {*places}
     }
-    found = given | dict(
-        zip(own_new := new.get("shared", []), _from_inputs(program, own_new, {}, shared), strict=True)
-    )
+    new_shared = new.get("shared", [])
+    found = given | dict(zip(new_shared, _from_inputs(program, new_shared, {}, shared), strict=True))
     for end in ENDS:
         if wanted := new.get(end):
             tables = {index: array for index, array in enumerate(arrays) if places[index] == end}
@@ -117,9 +116,9 @@ def _split_products(program: Program, places: Sequence[Place]) -> Program:
                 and tuple(contracted[side]) == (joined.params["dimension"],)
             ):
                 groups = itertools.groupby(joined.inputs, lambda value: depends[value] - {"shared"})
-                parts = {number: (own, list(values)) for number, (own, values) in enumerate(groups)}
-                if len(parts) > 1 and any(own in ({"source"}, {"destination"}) for own, _ in parts.values()):
-                    return [(values, side) for _, values in parts.values()]
+                parts = [(own, list(values)) for own, values in groups]
+                if len(parts) > 1 and any(own in ({"source"}, {"destination"}) for own, _ in parts):
+                    return [(values, side) for _, values in parts]
         return None
 
     def rewritten(*rows: Any) -> list[Any]:
@@ -133,9 +132,8 @@ def _split_products(program: Program, places: Sequence[Place]) -> Program:
             start, terms = 0, list[Array]()
             for values, _ in parts:
                 part = lax.concatenate(evaluate(program, values, known), own_axis)
-                block = lax.slice_in_dim(
-                    operands[1 - side], start, start := start + part.shape[own_axis], axis=other_axis
-                )
+                stop = start + part.shape[own_axis]
+                block, start = lax.slice_in_dim(operands[1 - side], start, stop, axis=other_axis), stop
                 terms += bind(
                     step, [block, part] if side else [part, block], preferred_element_type=accumulator(dtype)
                 )

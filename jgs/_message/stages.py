@@ -50,9 +50,8 @@ class Stages:
     operations: Operations
     passes: list[Pass]
     left: dict[Step, str]  # The steps that XLA runs for each edge, with the reason.
-    traffic: (
-        int  # The elements that XLA reads and writes for each edge. It is 0 if the kernels do everything.
-    )
+    # The elements that XLA reads and writes for each edge. It is 0 if the kernels do everything.
+    traffic: int
 
 
 def divide(message: Message, abilities: Abilities) -> Stages:
@@ -61,11 +60,8 @@ def divide(message: Message, abilities: Abilities) -> Stages:
     for width in (*_likely_widths(message)[:6], 1):
         stages = _Division(message, width, abilities).stages()
         needed = stages.operations.needed_by(number for own in stages.passes for number in own.results)
-        if (
-            choices
-            and len(needed) > _MOST_WITHOUT_VECTORS
-            and not any(stages.operations[each].is_vector for each in needed)
-        ):
+        has_vectors = any(stages.operations[each].is_vector for each in needed)
+        if choices and not has_vectors and len(needed) > _MOST_WITHOUT_VECTORS:
             continue
         choices.append(stages)
         if stages.passes and {*stages.left.values()} <= {MATRIX_PRODUCT}:
@@ -122,7 +118,7 @@ class _Division:
             # A value that the first pass has stored is cheaper to load than to compute again.
             if (value, "destination") in fused and (parts := self._unrolled.parts_in_memory(value)):
                 fused[value, "destination"] = parts
-        passes = list(self._passes(fused, stores))
+        passes = self._passes(fused, stores)
         in_xla = ancestors(self._program, loaded) + ancestors(self._program, wanted, stores)
         left = {step: self._unrolled.left[step] for step in in_xla if step in self._unrolled.left}
         for value in (value for value, end in sums if (value, end) not in fused and value.step):
@@ -164,31 +160,30 @@ class _Division:
         """Whether a kernel can load the value without making XLA gather anything for it."""
         return value.step is None or value in before or self._depends[value].isdisjoint(ENDS)
 
-    def _passes(self, sums: dict[tuple[Value, Place], Parts], stores: dict[Value, Parts]) -> Iterator[Pass]:
+    def _passes(self, sums: dict[tuple[Value, Place], Parts], stores: dict[Value, Parts]) -> list[Pass]:
         """Each output joins the first pass that has room for it."""
         passes: list[Pass] = []
 
-        def with_room(end: Place | None, parts: Parts) -> Pass:
+        def has_room(own: Pass, parts: Parts, end: Place | None) -> bool:
+            """`end` is that of a sum. A value that is stored can join a pass by either end."""
+            sums = sum(map(len, (parts, *own.sums.values())))
+            if end is not None and (end != own.end or sums > self._abilities.most_sums):
+                return False
+            return (
+                self._count(parts, *own.sums.values(), *own.stores.values())
+                <= self._abilities.most_operations
+            )
+
+        def with_room(parts: Parts, end: Place | None = None) -> Pass:
             for own in passes:
-                fits = (
-                    self._count(parts, *own.sums.values(), *own.stores.values())
-                    <= self._abilities.most_operations
-                )
-                if fits and (
-                    end is None
-                    or (
-                        end == own.end
-                        and sum(map(len, (parts, *own.sums.values()))) <= self._abilities.most_sums
-                    )
-                ):
+                if has_room(own, parts, end):
                     return own
             passes.append(Pass(end or "destination", {}, {}))
             return passes[-1]
 
         for (value, end), parts in sums.items():
-            with_room(end, parts).sums[value] = parts
+            with_room(parts, end).sums[value] = parts
         for value, parts in stores.items():
-            (next((own for own in passes if value in own.sums), None) or with_room(None, parts)).stores[
-                value
-            ] = parts
-        return iter(passes)
+            summing = next((own for own in passes if value in own.sums), None)
+            (summing or with_room(parts)).stores[value] = parts
+        return passes

@@ -18,7 +18,7 @@ from jgs._reductions import Reduce
 from jgs._sharding import explicit
 from jgs._sharding.layouts import Layout
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges
+from jgs._structure import Edges, is_tall
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
 
@@ -168,7 +168,7 @@ def only_touched(edges: Edges, sources: Any, dtype: np.dtype, backend: str) -> t
     is_narrow = not is_float(dtype) and dtype != accumulator(dtype)
     if not is_narrow and all(_is_operand(table, dtype) for table in jax.tree.leaves(sources)):
         return edges, sources
-    if not tables.is_tall(edges.num_sources, edges):
+    if not is_tall(edges.num_sources, edges.num_edges):
         return edges, sources
     return tables.touched_rows(Differentiable(backend), edges, sources)
 

@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 from jgs import _backends
 from jgs._dtypes import accumulator
 from jgs._graph import EdgeIndex, read_edges
+from jgs._operands import AttentionInputs, Score
 from jgs._ops import arguments
 from jgs._primitives.attention import attend
 from jgs._sharding import layouts
-from jgs._structure import AttentionInputs, Edges, Score
+from jgs._structure import Edges
 
 
 def gat_attention(

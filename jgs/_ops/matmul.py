@@ -17,7 +17,7 @@ from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges, exceeds, is_symbolic
+from jgs._structure import Edges, exceeds, is_symbolic, is_tall
 
 _STRATEGIES = ("auto", "fused", "aggregate_first", "transform_first")
 # Aggregating one feature along one edge takes as long as this many multiply-adds of a dense product.
@@ -127,7 +127,7 @@ def _gather_segment_matmul(
     # What passes between the two steps is never of a half type, which could overflow or cancel there.
     result_type = jnp.result_type(dtype, kernel)
     wide = accumulator(result_type) if is_float(result_type) else result_type
-    if strategy == "transform_first" and tables.is_tall(edges.num_sources, edges):
+    if strategy == "transform_first" and is_tall(edges.num_sources, edges.num_edges):
         edges, x = tables.touched_rows(Differentiable(backend), edges, x)
     elif strategy == "aggregate_first":
         edges, x = arguments.only_touched(edges, x, dtype, backend)

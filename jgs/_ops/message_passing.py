@@ -16,7 +16,7 @@ from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges
+from jgs._structure import Edges, is_tall
 
 
 def gather_segment_reduce(
@@ -138,7 +138,7 @@ def reduce_messages(
     backend: str,
 ) -> Array:
     if weight is not None and (order := arguments.weighted_axes_first(x, weight)):
-        if tables.is_tall(edges.num_sources, edges):
+        if is_tall(edges.num_sources, edges.num_edges):
             edges, x = tables.touched_rows(Differentiable(backend), edges, x)
         weight = lax.expand_dims(weight, range(weight.ndim, x.ndim))
         options: dict[str, Any] = {

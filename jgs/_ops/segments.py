@@ -20,7 +20,7 @@ from jgs._primitives.sparse import Differentiable
 from jgs._reductions import Reduce, identity
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges
+from jgs._structure import Edges, is_tall
 
 SegmentIds = ArrayLike | Graph
 
@@ -229,6 +229,6 @@ def _segment_softmax(edges: Edges, data: Array, *, dtype: np.dtype, backend: str
 @functools.partial(arguments.on_edges, layout=layouts.gather)
 def _gather(edges: Edges, x: Array, *, dtype: np.dtype, backend: str) -> Array:
     types = arguments.Widening(dtype)
-    if types.shift and tables.is_tall(edges.num_destinations, edges):
+    if types.shift and is_tall(edges.num_destinations, edges.num_edges):
         return tables.gather(Differentiable(backend), edges, x)
     return types.lower(Differentiable(backend).gather(edges, types.lift(x)))

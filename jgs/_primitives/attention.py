@@ -1,8 +1,8 @@
 """Fused attention as three primitives: its value, its tangent, and the tangent's transpose.
 
 The value and the transpose are the fused kernels. The tangent, and any derivative of the other two, is
-composed from the sparse primitives. The saved result and log-sum-exp are only
-a short cut for the fused backward kernel: nothing is differentiated in them.
+composed from the sparse primitives. The saved result and log-sum-exp are only a short cut for the fused
+backward kernel: nothing is differentiated in them.
 """
 
 import functools
@@ -15,11 +15,12 @@ from jax import Array, lax
 
 from jgs._backends.base import Backend
 from jgs._dtypes import accumulator
+from jgs._operands import AttentionInputs, LogSumExp, Score
 from jgs._primitives import folding, tables
 from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear, map_members
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import Differentiable
-from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
+from jgs._structure import Edges, is_tall
 
 
 def attend(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:
@@ -70,7 +71,7 @@ class _Fused(TreePrimitive[_Operands]):
     def batch(self, operands: _Operands, size: int, batched: _Operands, **params: Any) -> Sequence[Array]:
         is_union = folding.any_batched(batched.edges) and folding.all_batched(batched.inputs[:2])
         copies_sources = batched.inputs.att or (self.writes_sources and not is_union)
-        if copies_sources and tables.is_tall(operands.edges.num_sources, operands.edges):
+        if copies_sources and is_tall(operands.edges.num_sources, operands.edges.num_edges):
             return map_members(functools.partial(self._on_touched_rows, **params), operands, batched)
         (edges, on_sources, (query, saved, linear), on_edges), axis = folding.merge(
             Differentiable(params["backend"]),

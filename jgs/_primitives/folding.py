@@ -17,7 +17,7 @@ from jgs._backends.base import Backend
 from jgs._primitives import tables
 from jgs._primitives.base import broadcast, map_members
 from jgs._primitives.order import count_rows, order
-from jgs._structure import MAX_COUNT, Edges, Ordering, exceeds
+from jgs._structure import MAX_COUNT, Edges, Ordering, exceeds, is_tall
 
 # A union holds about this many int32 for each edge: both ends, and two orderings of three arrays.
 _INDICES_PER_EDGE = 8
@@ -64,7 +64,7 @@ def merge(
     """
     counts = problem.edges.num_sources, problem.edges.num_destinations
     tall = [
-        not result and tables.is_tall(count, problem.edges)
+        not result and is_tall(count, problem.edges.num_edges)
         for result, count in zip(results, counts, strict=True)
     ]
     for side in (0, 1):

@@ -17,20 +17,14 @@ from jgs._backends.base import Backend
 from jgs._dtypes import accumulator, is_float
 from jgs._primitives import arrays
 from jgs._sharding.mesh import reshape
-from jgs._structure import Edges, Ordering, exceeds
-
-# Gathering writes a row for each edge and reads it back, so it moves less memory above this ratio.
-_ROWS_PER_EDGE = 2
-
-
-def is_tall(num_rows: int, edges: Edges) -> bool:
-    """Whether a pass over a table costs more than gathering the rows that `edges` read."""
-    return exceeds(num_rows, _ROWS_PER_EDGE * edges.num_edges)
+from jgs._structure import Edges, Ordering, is_tall
 
 
 def before_conversion(backend: Backend, edges: Edges, tables: Any, dtype: DTypeLike) -> tuple[Edges, Any]:
     """For a caller that converts source `tables` to `dtype`: `touched_rows` if that saves work."""
-    if is_tall(edges.num_sources, edges) and any(table.dtype != dtype for table in jax.tree.leaves(tables)):
+    if is_tall(edges.num_sources, edges.num_edges) and any(
+        table.dtype != dtype for table in jax.tree.leaves(tables)
+    ):
         return touched_rows(backend, edges, tables)
     return edges, tables
 

@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._dtypes import accumulator, is_float
+from jgs._operands import Winners
 from jgs._reductions import Reduce, finish, identity
 from jgs._sharding import mesh
-from jgs._structure import Edges, Ordering, Winners, nan_where
+from jgs._structure import Edges, Ordering, nan_where
 
 
 def local(edges: Edges) -> Edges:

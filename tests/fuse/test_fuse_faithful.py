@@ -220,3 +220,17 @@ def test_jet_runs_the_original():
 def test_constant_results_are_arrays():
     results = jgs.fuse(lambda x: (jnp.float32(2), jnp.asarray(WEIGHT), x))(X)
     assert all(isinstance(each, jax.Array) for each in results)
+
+
+def test_a_plan_for_a_gpu_is_right_on_a_cpu(monkeypatch):
+    """Such a plan replaces narrow gathers, whose gradients a CPU could sum without the edges' orderings."""
+    monkeypatch.setattr("jgs._fuse.replacements._MIN_LONE_WIDTH", 2)
+
+    def loss(x, senders):
+        return jnp.sin(x[senders]).sum()
+
+    args = np.stack([X[:, :3]] * 2), np.stack([WILD, WILD[::-1]])
+    fused = jgs.fuse(loss, backend="cpu")
+    assert kernels(fused, X[:, :3], WILD) == ["gather"]
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(*(jax.jit(jax.vmap(jax.grad(each)))(*args) for each in (fused, loss)))

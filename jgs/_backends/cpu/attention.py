@@ -11,7 +11,8 @@ from jax import Array, ShapeDtypeStruct
 from jgs._backends.cpu.calls import call, cast, pad_last, row_operands
 from jgs._backends.cpu.tables import touched_sources
 from jgs._dtypes import accumulator
-from jgs._structure import AttentionInputs, Edges, LogSumExp, Score
+from jgs._operands import AttentionInputs, LogSumExp, Score
+from jgs._structure import Edges
 
 # These two mirror csrc/problems.h.
 SCORES = ("gat", "gatv2", "dot")

@@ -19,34 +19,12 @@ from jgs._message.stages import Pass
 from jgs._message.vectors import Abilities, Operations
 
 # These two mirror csrc/problems.h.
-_OPCODES = [
-    "constant",
-    "load",
-    "accumulate",
-    "store",
-    "sum",
-    "neg",
-    "abs",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "logistic",
-    "sqrt",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "max",
-    "min",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "multiply_add",
-    "select_n",
-]
+_OPCODES = (
+    *("constant", "load", "accumulate", "store", "sum"),
+    *("neg", "abs", "exp", "expm1", "log", "log1p", "tanh", "logistic", "sqrt"),
+    *("add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le"),
+    *("multiply_add", "select_n"),
+)
 _PLACES = ("source", "destination", "edge", "shared")
 _ON_BOOLEANS = {"and": "min", "or": "max", "convert_element_type": "max"}
 

@@ -31,21 +31,21 @@ _TRAFFIC_PER_HELD = 4
 _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 
 
+def _edges_per_tile(message: Message, stages: Stages, num_edges: int) -> int:
+    values = [*message.opened.inputs, *message.opened.outputs]
+    places = [*message.inputs.values(), *message.outputs.values()]
+    held = sum(value.aval.size for value, place in zip(values, places, strict=True) if place == "edge")
+    if stages.traffic <= _TRAFFIC_PER_HELD * held:
+        return num_edges
+    return min(max(_TILE_BYTES // (4 * stages.traffic), _FEWEST_EDGES), _MOST_EDGES)
+
+
 def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
-    all_ends, counts, num_edges = (
-        (edges.sources, edges.destinations),
-        (edges.num_sources, edges.num_destinations),
-        edges.num_edges,
-    )
+    num_edges, counts = edges.num_edges, (edges.num_sources, edges.num_destinations)
     stages = divide(message, instructions.ABILITIES)
     outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
-    most = num_edges
-    places = [*zip(message.opened.inputs, message.inputs.values(), strict=True), *outputs]
-    if stages.traffic > _TRAFFIC_PER_HELD * sum(
-        value.aval.size for value, place in places if place == "edge"
-    ):
-        most = min(max(_TILE_BYTES // (4 * stages.traffic), _FEWEST_EDGES), _MOST_EDGES)
-    tiles, shapes = -(-num_edges // most), dict(zip(outputs, message.result_shapes(edges), strict=True))
+    shapes = dict(zip(outputs, message.result_shapes(edges), strict=True))
+    tiles = -(-num_edges // _edges_per_tile(message, stages, num_edges))
     size = -(-num_edges // tiles)
     # The loop sees flat rows. XLA may lay out an array of more axes differently, and copy it for each tile.
     flat = [_flatten(array) for array in arrays]
@@ -58,7 +58,7 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
         is_own = lax.iota(jnp.int32, size) < stop - start
         sources, destinations = ends = [
             jnp.where(is_own, lax.dynamic_slice_in_dim(each, start, size), -1)  # type: ignore[arg-type]
-            for each in all_ends
+            for each in (edges.sources, edges.destinations)
         ]
         own_arrays = [
             lax.dynamic_slice_in_dim(rows, start, size).reshape(size, *array.shape[1:])

@@ -2,6 +2,7 @@
 
 Most kernels take their operands in the accumulator's type, and attention takes them padded. Where a table has
 far more rows than there are edges, each edge gets its own copy of its row, and only those are converted.
+`jgs._primitives.tables` does the same for the conversions that every back end needs.
 """
 
 import dataclasses
@@ -11,17 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jgs._backends.cpu.calls import edge_dot
-from jgs._structure import Edges
-
-# Gathering a row and then converting it is two passes, and converting it in its table is one.
-_LEAST_ROWS_PER_EDGE = 2
+from jgs._structure import Edges, is_tall
 
 Tables = Sequence[Array | None]
 
 
 def touched_rows(ids: Array | None, count: int, tables: Tables) -> tuple[Array | None, int, Tables]:
     """New `ids`, a new `count` of rows and new `tables`, in which each id finds the same row as before."""
-    if ids is None or count <= _LEAST_ROWS_PER_EDGE * len(ids):
+    if ids is None or not is_tall(count, len(ids)):
         return ids, count, tables
 
     def gather(table: Array) -> Array:

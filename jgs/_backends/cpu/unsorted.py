@@ -9,14 +9,13 @@ from jgs._backends.cpu.calls import call
 from jgs._dtypes import accumulator
 from jgs._structure import Edges
 
-# This mirrors csrc/unsorted.cc. It must stay below the widths at which `jgs.fuse` uses "clip reads", which
-# is right only for kernels that read the orderings (`jgs._fuse.graphs`).
+# This mirrors csrc/unsorted.cc.
 WIDEST = 8
 
 
 def pays(edges: Edges, x: Array | None, weight: Array | None, dtype: np.dtype) -> bool:
     """Whether the edges are still to be sorted, and the terms are few and need no product."""
-    if edges.ascends or edges.promised or (x is not None and weight is not None):
+    if edges.ascends or edges.promised or edges.must_read_orderings or (x is not None and weight is not None):
         return False
     terms = weight if x is None else x
     assert terms is not None

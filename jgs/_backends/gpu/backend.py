@@ -20,8 +20,9 @@ from jgs._backends.xla import Xla
 from jgs._dtypes import accumulator
 from jgs._message.batch import Batch
 from jgs._message.message import Message
+from jgs._operands import AttentionInputs, LogSumExp, Score, Winners
 from jgs._reductions import Reduce, finish, identity
-from jgs._structure import MAX_COUNT, AttentionInputs, Edges, LogSumExp, Score, Winners
+from jgs._structure import MAX_COUNT, Edges
 from pallas_kernels import attention, bounds, sddmm, softmax, spmm, tiling, weighted
 from pallas_kernels.csr import Csr
 from pallas_kernels.routes.base import Route

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jgs._backends import locality
-from jgs._backends.gpu import schedule, sharing
+from jgs._backends.gpu import rescheduling, sharing
 from jgs._structure import Edges, Ordering
 
 # With fewer sources, a slab of the features fits the L2 cache of an H100 in any order.
@@ -24,7 +24,7 @@ def optimize(edges: Edges) -> Edges:
 def _improved(ordering: Any, matrix: Any, order: np.ndarray | None) -> Ordering:
     if ordering.schedule is None:
         return ordering
-    runs = schedule.trimmed(ordering.schedule)
+    runs = rescheduling.trimmed(ordering.schedule)
     if order is not None and matrix.shape[1] >= _FEWEST_SOURCES:
-        runs = schedule.reordered(runs, order)
+        runs = rescheduling.reordered(runs, order)
     return ordering._replace(schedule=runs, shared=sharing.plan(matrix, order))

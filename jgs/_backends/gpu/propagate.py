@@ -18,40 +18,10 @@ from pallas_kernels import propagate, tiling
 from pallas_kernels.csr import Csr
 from pallas_kernels.routes.base import Route
 
+_OPERATIONS = """add sub mul div neg max min abs floor ceil exp exp2 expm1 log log1p tanh erf sqrt sin cos
+    eq ne lt le and or select_n convert_element_type round_to"""
 ABILITIES = Abilities(
-    operations=frozenset(
-        [
-            "add",
-            "sub",
-            "mul",
-            "div",
-            "neg",
-            "max",
-            "min",
-            "abs",
-            "floor",
-            "ceil",
-            "exp",
-            "exp2",
-            "expm1",
-            "log",
-            "log1p",
-            "tanh",
-            "erf",
-            "sqrt",
-            "sin",
-            "cos",
-            "eq",
-            "ne",
-            "lt",
-            "le",
-            "and",
-            "or",
-            "select_n",
-            "convert_element_type",
-            "round_to",
-        ]
-    ),
+    operations=frozenset(_OPERATIONS.split()),
     types=frozenset(["float16", "bfloat16", "float32", "float64", "int32", "bool"]),
     most_sums=96,  # Each stays in registers, of which a thread has 255.
     most_operations=4000,  # A longer kernel takes more than about ten seconds to compile.

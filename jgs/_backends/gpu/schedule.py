@@ -18,6 +18,7 @@ from jax import Array
 from jgs._structure import MAX_COUNT, Ordering, Schedule, as_array
 from pallas_kernels import runs
 from pallas_kernels.routes.base import Route
+from pallas_kernels.tiling import divide_up
 
 # This is `Backend.order`, or the primitive that calls it.
 Sort = Callable[[Array, None, int], Ordering]
@@ -32,8 +33,6 @@ _NEVER_CUT = 32
 _ALWAYS_SORTED = 1 << 22
 # Below this mean degree, the runs are too much alike to be worth sorting for one call.
 _SHORT_ROW = 4
-# After `optimize`, runs are sorted by length only within this many rows, so that like rows stay together.
-_ROWS_SORTED_TOGETHER = 4096
 # Room for a program's lanes beyond the last run.
 _MOST_RUNS = MAX_COUNT - (1 << 12)
 
@@ -78,7 +77,7 @@ def make(ordering: Ordering, order: Sort, xp: ModuleType = jnp) -> Schedule:
     num_rows, num_edges = len(ordering.start), len(ordering.row)
     limit = limit_for(num_edges)
     spacing = limit // 2
-    num_slots = _divide_up(num_edges, spacing) if num_edges > limit else 0
+    num_slots = divide_up(num_edges, spacing) if num_edges > limit else 0
 
     # There is a possible run for each slot, and then one for each row.
     item = xp.arange(num_slots + num_rows, dtype=np.int32)
@@ -94,11 +93,11 @@ def make(ordering: Ordering, order: Sort, xp: ModuleType = jnp) -> Schedule:
     first, count, target = (_take(array, longest_first[:most_runs]) for array in found)
     if not num_slots:
         return Schedule(first, count, target, None, None, None)
-    cut_slot = _compact_cuts(order, pieces[:num_slots], num_edges // limit, xp)
+    cut_slot = compact_cuts(order, pieces[:num_slots], num_edges // limit, xp)
     return Schedule(first, count, target, row[:num_slots], cut_slot, _take(pieces, cut_slot))
 
 
-def _compact_cuts(order: Sort, pieces: Array, most_cuts: int, xp: ModuleType) -> Array:
+def compact_cuts(order: Sort, pieces: Array, most_cuts: int, xp: ModuleType) -> Array:
     """The first slots of the cut rows, by falling number of pieces, but with one hub leading each group."""
     most = Schedule.HUB_PIECES
     ranked = _descending(order, xp.minimum(pieces, most + 1), most + 1)
@@ -140,67 +139,9 @@ def with_loops(ordering: Ordering) -> Schedule | None:
     return dataclasses.replace(schedule, first=first + row, count=count + is_last.astype(jnp.int32))
 
 
-def reordered(schedule: Any, order: np.ndarray) -> Schedule:
-    """In NumPy, puts the runs into an `order` of their rows. They are sorted by length only locally."""
-    row = schedule.target
-    if schedule.slot_row is not None:
-        row = np.where(row < -1, _take(schedule.slot_row, -2 - row), row)
-    rank = np.argsort(order)[row]
-    steps = runs.steps(schedule.count, schedule.target, np)
-    ranked = np.lexsort((rank, -steps, rank // _ROWS_SORTED_TOGETHER, schedule.target == -1))
-    return dataclasses.replace(
-        schedule, **{name: getattr(schedule, name)[ranked] for name in ("first", "count", "target")}
-    )
-
-
-def trimmed(schedule: Any) -> Schedule:
-    """In NumPy, drops the entries at the end that stand for no run and for no cut row."""
-    count = np.count_nonzero(schedule.target != -1)
-    walked = schedule.first[:count], schedule.count[:count], schedule.target[:count]
-    if schedule.pieces is None or not schedule.pieces.any():
-        return Schedule(*walked, None, None, None)
-    cuts = np.flatnonzero(schedule.pieces)[-1] + 1
-    return Schedule(*walked, schedule.slot_row, schedule.cut_slot[:cuts], schedule.pieces[:cuts])
-
-
-def cut_evenly(lengths: np.ndarray, limit: int, fewest: Any = 0) -> tuple[np.ndarray, ...]:
-    """Cuts consecutive rows into runs, and gives each run's row, number in that row, start and length."""
-    pieces = np.maximum(_divide_up(lengths, limit), fewest)
-    row = np.repeat(np.arange(len(lengths)), pieces)
-    piece = np.arange(len(row)) - (np.cumsum(pieces) - pieces)[row]
-    share, spare = np.divmod(lengths[row], pieces[row])
-    count = share + (piece < spare)
-    return row, piece, np.cumsum(count) - count, count
-
-
-def with_spare_slots(lengths: np.ndarray, spare: np.ndarray) -> tuple[Schedule, np.ndarray]:
-    """In NumPy, a schedule of consecutive rows in which each has `spare` more slots, and those slots.
-
-    Another kernel fills them, and the merge then adds them to their row.
-    """
-    row, piece, first, count = cut_evenly(lengths, limit_for(int(lengths.sum())), fewest=spare == 0)
-    own = np.bincount(row, minlength=len(lengths))
-    slots = np.where((own > 1) | (spare > 0), own + spare, 0)
-    first_slot, slot_row = np.cumsum(slots) - slots, np.repeat(np.arange(len(lengths)), slots)
-    target = np.where(slots[row] > 0, -2 - (first_slot[row] + piece), row)
-    within = np.arange(len(slot_row)) - first_slot[slot_row]
-    pieces: Any = np.where(within == 0, slots[slot_row], 0)
-    cuts = max(np.count_nonzero(slots), Schedule.HUB_PIECES * np.count_nonzero(slots > Schedule.HUB_PIECES))
-    cut_slot = _compact_cuts(order_on_host, pieces, int(cuts), np)
-    ranked = np.argsort(-runs.steps(count, target, np), kind="stable")
-    # The last entry stands for no run, since a kernel cannot take an empty array.
-    walked = [np.append(array[ranked], none) for array, none in ((first, 0), (count, 0), (target, -1))]
-    parts: list[Any] = [*walked, slot_row, cut_slot, pieces[cut_slot]]
-    return Schedule(*(part.astype(np.int32) for part in parts)), np.flatnonzero(within >= own[slot_row])
-
-
 def _take(array: Any, indices: Any) -> Array:
     if isinstance(array, np.ndarray) and isinstance(indices, np.ndarray):
         return array.take(indices, mode="clip")  # type: ignore[return-value]
     # `mode="clip"` would do the same, but `checkify.index_checks` takes what it clips for a mistake.
     inside = jnp.clip(indices, 0, len(array) - 1)
     return array.at[inside].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _divide_up(counts: Any, divisor: int) -> Any:
-    return (counts - 1) // divisor + 1

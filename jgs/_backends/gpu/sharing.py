@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jgs._backends.gpu import schedule
+from jgs._backends.gpu import rescheduling
 from jgs._structure import SharedSources
 
 _GROUP = SharedSources.GROUP
@@ -82,12 +82,12 @@ def _lay_out(columns: _Columns) -> SharedSources:
     """Each row's slots are those of its other edges, and then one for each run that has it as a member."""
     num_rows = len(columns.rows)
     limit = int(np.clip(len(columns.source) // _RUNS // _GROUP * _GROUP, _SHORTEST_RUN, _LONGEST_RUN))
-    group, _, first, count = schedule.cut_evenly(np.bincount(columns.group), limit)
+    group, _, first, count = rescheduling.cut_evenly(np.bincount(columns.group), limit)
     members = np.bitwise_or.reduceat(columns.members, first)
     run, member = np.nonzero(members[:, None] >> np.arange(_GROUP, dtype=np.int32) & 1)
     row = columns.rows[group[run] * _GROUP + member]
     lengths = np.bincount(columns.left_rows, minlength=num_rows)
-    runs, spare = schedule.with_spare_slots(lengths, np.bincount(row, minlength=num_rows))
+    runs, spare = rescheduling.with_spare_slots(lengths, np.bincount(row, minlength=num_rows))
     slot, by_row = np.full((len(first), _GROUP), -1), np.argsort(row, kind="stable")
     slot[run[by_row], member[by_row]] = spare
     # A kernel cannot take an empty array.
