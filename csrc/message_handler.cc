@@ -11,6 +11,8 @@ namespace {
 // The registers of a block take at most about this much, so they stay in the second-level cache. Blocks small enough
 // for the first level took up to 2.6 times as long, because each instruction is then decoded for too few edges.
 constexpr int64_t kBlockBytes = 200 << 10;
+// With several vectors for each edge, this many edges are enough to spread the decoding.
+constexpr int64_t kWideBlockEdges = 16;
 // The number by which the caller names the place of an array that all edges share.
 constexpr int32_t kShared = 3;
 
@@ -89,7 +91,8 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
 
   message.floats_per_edge = num_scalars * kMostLanes + num_vectors * message.padded_width;
   const int64_t edge_bytes = message.floats_per_edge * sizeof(float);
-  message.block = std::clamp<int64_t>(kBlockBytes / std::max<int64_t>(edge_bytes, 1), 2, kMostBlockEdges);
+  const int64_t most_edges = width <= kMostLanes ? kMostBlockEdges : kWideBlockEdges;
+  message.block = std::clamp<int64_t>(kBlockBytes / std::max<int64_t>(edge_bytes, 1), 2, most_edges);
   const int64_t parts = CountWorkers(pool, message.num_edges, message.num_instructions * message.padded_width);
   const int64_t scratch_bytes = message.block * edge_bytes + message.num_tables * kMostBlockEdges * sizeof(int64_t) +
                                 (num_scalars + num_vectors) * kViewBytes;

@@ -129,7 +129,7 @@ struct Table {
 };
 
 // The floats in the widest vector of any instruction set, and the edges that an instruction takes at once.
-constexpr int64_t kMostLanes = 16, kMostBlockEdges = 16;
+constexpr int64_t kMostLanes = 16, kMostBlockEdges = 64;
 // The scratch memory that says where one register is.
 constexpr int64_t kViewBytes = 24;
 

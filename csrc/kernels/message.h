@@ -131,6 +131,10 @@ class Interpreter {
   template <class Function, class... Views>
   JGS_INLINE void Map(View out, Function function, Views... in) const {
     const int64_t length = out.step ? message_.padded_width : kStep, count = count_;
+    if (length == kStep) {  // For a scalar or a narrow vector, the loops over features would take most of the time.
+      for (int64_t edge = 0; edge < count; ++edge) Store(out.At(edge).data, function(Load<V>(in.At(edge).data)...));
+      return;
+    }
     for (int64_t edge = 0; edge < count; ++edge) MapEdge(out.At(edge).data, length, function, in.At(edge)...);
   }
 
@@ -230,13 +234,25 @@ class Interpreter {
   JGS_INLINE void Write(const Instruction& access, Function function, Views... in) const {
     const int64_t stride = access.operands[2], length = stride ? message_.width : 1;
     const int64_t whole = stride == 1 ? length / kStep * kStep : 0, count = count_;
+    const int64_t in_fours = stride == 1 ? length / 4 * 4 : 0;
     const View array = InArray(access);
     for (int64_t edge = 0; edge < count; ++edge) {
-      float* to = array.At(edge).data;
-      MapEdge(to, whole, function, array.At(edge), in.At(edge)...);
-      for (int64_t feature = whole; feature < length; ++feature) {
-        to[feature * stride] = function(to[feature * stride], in.At(edge).data[in.step ? feature : 0]...);
-      }
+      WriteEdge(array.At(edge), whole, in_fours, length, stride, function, in.At(edge)...);
+    }
+  }
+
+  // The features up to `whole` go in whole vectors, those up to `in_fours` four at a time, and the rest singly.
+  template <class Function, class... Views>
+  static JGS_INLINE void WriteEdge(View row, int64_t whole, int64_t in_fours, int64_t length, int64_t stride,
+                                   Function function, Views... in) {
+    using Four = Vector<float, 4>;
+    float* to = row.data;
+    if (whole) MapEdge(to, whole, function, row, in...);
+    for (int64_t feature = whole; feature < in_fours; feature += 4) {
+      Store(to + feature, function(Load<Four>(to + feature), Load<Four>(in.data + (in.step ? feature : 0))...));
+    }
+    for (int64_t feature = in_fours; feature < length; ++feature) {
+      to[feature * stride] = function(to[feature * stride], in.data[in.step ? feature : 0]...);
     }
   }
 

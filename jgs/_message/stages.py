@@ -57,7 +57,7 @@ class Stages:
 def divide(message: Message, abilities: Abilities) -> Stages:
     """Tries the widths of the message's axes, and takes the one that leaves the least to XLA."""
     choices: list[Stages] = []
-    for width in (*_likely_widths(message)[:6], 1):
+    for width in (*_likely_widths(message, abilities)[:6], 1):
         stages = _Division(message, width, abilities).stages()
         needed = stages.operations.needed_by(number for own in stages.passes for number in own.results)
         has_vectors = any(stages.operations[each].is_vector for each in needed)
@@ -75,19 +75,21 @@ def divide(message: Message, abilities: Abilities) -> Stages:
     )
 
 
-def _likely_widths(message: Message) -> list[int]:
+def _likely_widths(message: Message, abilities: Abilities) -> list[int]:
     """The widths that the arithmetic has, beginning with the one that should need the fewest operations."""
     depends = places_of(message.opened, message.inputs.values())
     steps = [step for step in message.opened.steps if step.name not in MOVES]
     values = [each for step in steps for each in (*step.inputs, *step.outputs)] + message.opened.outputs
     shapes = [value.shape for value in values if varies(depends[value])]
-    widths = {length for shape in shapes for length in shape if _NARROWEST <= length <= _WIDEST}
+    lengths = {length for shape in shapes for length in shape}
+    narrowest = _NARROWEST if max(lengths, default=0) >= _NARROWEST else abilities.narrowest
+    widths = {length for length in lengths if narrowest <= length <= _WIDEST}
     widths |= {math.gcd(one, other) for one in widths for other in widths}
 
     def operations(width: int) -> int:
         return sum(math.prod(shape) // (1 if all(n % width for n in shape) else width) for shape in shapes)
 
-    return sorted((width for width in widths if width >= _NARROWEST), key=operations)
+    return sorted((width for width in widths if width >= narrowest), key=operations)
 
 
 class _Division:

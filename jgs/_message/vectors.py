@@ -17,6 +17,7 @@ class Abilities(NamedTuple):
     types: frozenset[str]
     most_sums: int  # The vectors and scalars that one pass can add up.
     most_operations: int  # Of one pass.
+    narrowest: int  # The shortest axis that is worth a vector, in a message that has no long one.
 
 
 class Slice(NamedTuple):

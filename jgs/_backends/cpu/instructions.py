@@ -33,6 +33,7 @@ ABILITIES = Abilities(
     types=frozenset(["float16", "bfloat16", "float32", "bool"]),
     most_sums=1 << 12,
     most_operations=1 << 14,
+    narrowest=4,  # A scalar takes the interpreter as long as a short vector.
 )
 
 

@@ -25,6 +25,7 @@ ABILITIES = Abilities(
     types=frozenset(["float16", "bfloat16", "float32", "float64", "int32", "bool"]),
     most_sums=96,  # Each stays in registers, of which a thread has 255.
     most_operations=4000,  # A longer kernel takes more than about ten seconds to compile.
+    narrowest=8,
 )
 # XLA splits a product's sum over the edges into equal parts. It first copies an operand whose rows do not
 # divide evenly, so a stored value that goes into such a product gets rows of zeros up to a multiple of this.
