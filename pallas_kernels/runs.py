@@ -61,7 +61,10 @@ def schedule(
     sorts: bool,
     route: Route,
 ) -> list[Any]:
-    """The `first`, `count`, `target`, `cut_slot` and `pieces` of a schedule. `sorts` concerns the runs."""
+    """The `first`, `count`, `target`, `cut_slot` and `pieces` of a schedule.
+
+    Without `sorts`, the runs keep the order of their slots and rows.
+    """
     size, num_rows, num_slots = _TILING.lanes, len(start), 0 if slot_row is None else len(slot_row)
     slot_programs = divide_up(num_slots, size)
     programs = slot_programs + divide_up(num_rows, size)

@@ -54,7 +54,8 @@ class Gpu(Backend):
     def csr(self, edges: Edges, needs_places: bool = True) -> Csr:
         """Edges that were not prepared get their schedule here.
 
-        XLA computes whatever is passed to a kernel, so one that has nothing for each edge gets no places.
+        The places are each position's index into per-edge operands. XLA computes whatever is passed to a
+        kernel, and these can take a sort, so a kernel that has no such operand should go without them.
         """
         ordering = edges.ordering
         assert ordering is not None
@@ -142,11 +143,8 @@ class Gpu(Backend):
         operands = spmm.Operands(
             x, None if weight is None else weight[..., None], edges.in_degree, None, matrix
         )
-        csr, spec, tiles = (
-            self.csr(edges, weight is not None),
-            _spec(x.dtype, reduce),
-            tiling.for_matmul(len(matrix)),
-        )
+        csr = self.csr(edges, weight is not None)
+        spec, tiles = _spec(x.dtype, reduce), tiling.for_matmul(len(matrix))
         return spmm.spmm_matmul(csr, operands, spec, precision, tiling=tiles, route=self.route)
 
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
@@ -173,7 +171,8 @@ class Gpu(Backend):
 
     def _normalize(self, how: Normalization, edges: Edges, *operands: Array) -> Array:
         assert edges.ordering is not None
-        csr, (*_, destinations) = self.csr(edges), edges.ordering.windows or [edges.destinations]
+        csr, windows = self.csr(edges), edges.ordering.windows
+        destinations = windows[2] if windows else edges.destinations
         width, itemsize = operands[0].shape[1], operands[0].dtype.itemsize
         return softmax.normalize(
             how,

@@ -9,7 +9,7 @@ from jgs._backends.gpu import rescheduling
 from jgs._structure import SharedSources
 
 _GROUP = SharedSources.GROUP
-# The constants below were measured on an H100.
+# The costs and the runs below were tuned on an H100, on graphs of mean degree 76 to 500.
 # A column costs about as much as this many edges of the usual kernel, so it needs more rows than that.
 _COLUMN_COST = 3
 # The work must shrink to this share. The rest pays for one more launch, and for merging nearly every row.
