@@ -224,9 +224,8 @@ def _scatter_add(operand: Array, indices: Array, updates: Array, *, axis: int, b
 
 def _scatter(operand: Array, indices: Array, updates: Array, *, axis: int, backend: str) -> Array:
     shape = taken_shape(operand.shape, indices.shape, axis)
-    if (
-        updates.shape != shape
-    ):  # the gradient of a broadcast is a sum, so it is made in the accumulator's type
+    if updates.shape != shape:
+        # The gradient of a broadcast is a sum, so it is made in the accumulator's type.
         updates = jnp.broadcast_to(updates.astype(accumulator(operand.dtype)), shape).astype(operand.dtype)
     writer = arrays.last_writer(indices, operand.shape[axis], axis=axis, backend=backend)
     written = arrays.take(updates, jnp.where(writer < 0, shape[axis], writer), axis=axis, backend=backend)
