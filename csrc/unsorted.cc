@@ -55,6 +55,7 @@ class Adder {
   // threshold with a chance under 1e-7, and is then merely rounded differently.
   static constexpr int64_t kStride = 16, kSamplesOfLongRow = 172;
   static_assert(RowSchedule::kPieceEdges == 256 * kStride);
+  // The edges of long rows are picked out of this many edges at a time.
   static constexpr int64_t kBatch = 2048;
 
   static void Add(Row& sum, const Row term) {

@@ -82,7 +82,7 @@ def reduce_rows(
         reduction=kernel.reduction,
         begin=kernel.begin,
         start=functools.partial(_empty, kernel.reduction),
-        keep=_store_carries,
+        keep=store_carries,
         finish=kernel.finish,
         shape=shape,
         tiling=tiling,
@@ -300,7 +300,7 @@ def _empty(reduction: Reduction, tile: Tile, carries: Sequence[Ref]) -> State:
     return tuple(full(tile.shape_of(carry), none, carry.dtype) for carry, none in pairs)
 
 
-def _store_carries(tile: Tile, carries: Sequence[Ref], slot: Index, state: State) -> None:
+def store_carries(tile: Tile, carries: Sequence[Ref], slot: Index, state: State) -> None:
     for carry, part in zip(carries, state, strict=True):
         tile.store(carry, slot, part, reread=True)
 

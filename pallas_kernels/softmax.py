@@ -21,7 +21,7 @@ from jax import Array, lax
 from pallas_kernels.csr import Csr
 from pallas_kernels.reductions import Reduction, SoftmaxSum, State, Sum, across, elementwise
 from pallas_kernels.routes.base import Ref, Route
-from pallas_kernels.rows import count_steps, ends_at, merge_rows, read_runs
+from pallas_kernels.rows import count_steps, ends_at, merge_rows, read_runs, store_carries
 from pallas_kernels.tile import Index, Tile, full, launch, per_lane, when
 from pallas_kernels.tiling import SECTOR, RowTiling, Tiling, divide_up
 
@@ -145,8 +145,7 @@ def _walk(
     if csr.promised:
         state = tuple(jnp.where(per_lane(run.is_void), jnp.nan, part) for part in state)
     if run.slot is not None:
-        for carry, part in zip(carries, state, strict=True):
-            tile.store(carry, run.slot, part, reread=True)
+        store_carries(tile, carries, run.slot, state)
 
     # Stores that are scattered are slow if they fill only a part of a sector.
     finishes = csr.edge is None or out.shape[2] * out.dtype.itemsize >= SECTOR

@@ -21,7 +21,7 @@ SECTOR, CACHE_LINE = 32, 128  # Memory moves in sectors, and a cache line has fo
 # The constants and the tiles below were measured on an H100.
 _WIDE_SLAB = WARP * WIDEST_LOAD
 # With this many rows, below this mean degree, starting programs is what takes the time.
-_MANY_ROWS, _SHORT_ROW = 1 << 16, 4
+_MANY_ROWS, SHORT_ROW = 1 << 16, 4
 # Gathering fewer bytes does not fill the GPU, and the time is the latency of the longest run.
 _FEW_BYTES = 96 << 20
 # With fewer sources, slabs of twice the width still stay in the L2 cache, and are up to 8% faster.
@@ -91,7 +91,7 @@ def tiling(
 def for_spmm(csr: Csr, heads: int, width: int, itemsize: int, *, gathers: bool, heavy: bool) -> RowTiling:
     """`gathers` is False where each operand row is read once; `heavy` means twice the registers an edge."""
     row_bytes = heads * width * itemsize
-    short_rows = csr.num_rows >= _MANY_ROWS and csr.num_edges < _SHORT_ROW * csr.num_rows
+    short_rows = csr.num_rows >= _MANY_ROWS and csr.num_edges < SHORT_ROW * csr.num_rows
     few_bytes = not heavy and csr.num_edges * row_bytes < _FEW_BYTES
     reuses_lines = gathers and not short_rows and row_bytes % CACHE_LINE == 0
     # Narrow slabs keep the gathered array in L2, and make the most of L1. That is of no use without reuse,
@@ -182,7 +182,7 @@ def for_message(
         1,
     )
     walk = Tiling(max(WARP // threads, 1), 1, slab, warps, unroll)
-    return RowTiling(walk, walk, looks_ahead=csr.num_edges >= _SHORT_ROW * csr.num_rows), holds_rows
+    return RowTiling(walk, walk, looks_ahead=csr.num_edges >= SHORT_ROW * csr.num_rows), holds_rows
 
 
 def for_merge(csr: Csr, heads: int, width: int, itemsize: int, *, unroll: int) -> Tiling:
@@ -194,7 +194,7 @@ def for_merge(csr: Csr, heads: int, width: int, itemsize: int, *, unroll: int) -
 def for_softmax(csr: Csr, width: int, itemsize: int) -> RowTiling:
     """The walk's `heads` are the consecutive edges of a run that a lane loads at once."""
     tile = functools.partial(tiling, 1, width, itemsize, slab_bytes=CACHE_LINE, warps=1)
-    if csr.num_edges < _SHORT_ROW * csr.num_rows:
+    if csr.num_edges < SHORT_ROW * csr.num_rows:
         walk, together = tile(unroll=4, repeat=2), 1
     elif csr.num_edges < _LONG_ROW * csr.num_rows:
         walk, together = tile(unroll=8), 2

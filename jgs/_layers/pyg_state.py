@@ -128,9 +128,8 @@ def _own_entries(layer: Any) -> Iterator[_Entry]:
         keys: str | list[str] = names.get(path, path)
         if group and path not in names:
             keys = f"{names.get(group, group)}.{_VARIABLES.get(name, name)}"
-        if group.startswith(
-            ("pre_", "post_")
-        ):  # PyG has a Sequential per tower, and numbers activations too.
+        if group.startswith(("pre_", "post_")):
+            # PyG has a Sequential per tower, and numbers activations too.
             mlp, index = group.split("_")
             last = f"{2 * int(index)}.{_VARIABLES.get(name, name)}"
             keys = [f"{mlp}_nns.{tower}.{last}" for tower in range(layer.towers)]

@@ -136,7 +136,7 @@ def test_without_the_library_auto_warns_once_and_is_right(monkeypatch):
 def test_importing_jgs_loads_nothing_heavy_and_starts_no_back_end():
     script = """if True:
         import sys, jax, jgs
-        heavy = ("flax", "triton", "jax_triton", "jax.experimental.pallas", "pallas_kernels.rows", "pandas")
+        heavy = ("flax", "triton", "jax_triton", "jax.experimental.pallas", "pallas_kernels", "pandas")
         assert not [name for name in heavy if name in sys.modules]
         jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
         assert len(jax.devices("cpu")) == 3

@@ -112,9 +112,8 @@ def test_every_function_with_a_backend_is_a_case():
     expected = {
         name for name, function in functions.items() if "backend" in inspect.signature(function).parameters
     }
-    assert {CASES[name].function for name in _DEFAULT.split()} == expected - {
-        "optimize"
-    }  # It takes no values.
+    # `optimize` takes no values.
+    assert {CASES[name].function for name in _DEFAULT.split()} == expected - {"optimize"}
 
 
 def compile_case(op, graph, backend, dtype=np.float32, prepared=False):

@@ -125,9 +125,15 @@ def test_a_mesh_is_put_in_order_and_a_random_graph_is_left():
     mesh = prepare(shuffled(senders, np.tile(nodes.ravel(), 4), (8_100, 8_100)))
     assert jgs.optimize(mesh, backend="cpu")._edges.ordering.visit is not None
     random = jgs.prepare(np.random.default_rng(0).integers(5_000, size=(2, 200_000)), 5_000)
-    for backend in ("cpu", "pallas_interpret"):
-        ordering = jgs.optimize(random, backend=backend)._edges.ordering
-        assert ordering.visit is None and ordering.shared is None
+    assert jax.tree.structure(jgs.optimize(random, backend="cpu")) == jax.tree.structure(random)
+    # For a GPU, the schedule only loses the entries at its end that stand for no run.
+    before, after = random._edges, jgs.optimize(random, backend="pallas_interpret")._edges
+    for old, new in ((before.ordering, after.ordering), (before.T.ordering, after.T.ordering)):
+        assert new.visit is None and new.shared is None
+        is_run = as_array(old.schedule.target) != -1
+        for name in ("first", "count", "target"):
+            was, now = (as_array(getattr(each.schedule, name)) for each in (old, new))
+            np.testing.assert_array_equal(now, was[is_run])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "pallas_interpret"], indirect=True)

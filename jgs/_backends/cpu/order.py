@@ -30,7 +30,10 @@ def row_bounds(sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
 
 
 def order(rows: Array, sources: Array | None, num_rows: int, needs_places: bool = True) -> Ordering:
-    """Stably sorts int32 edges `[..., E]` by row. Those whose row is out of range go last, as padding."""
+    """Stably sorts int32 edges `[..., E]` by row. Those whose row is out of range go last, as padding.
+
+    This sort always yields `edge`, so `needs_places` makes no difference to it.
+    """
     *batch_shape, num_edges = rows.shape
     batch = math.prod(batch_shape)
     lists = [None if ends is None else ends.reshape(batch, num_edges) for ends in (rows, sources)]

@@ -15,13 +15,13 @@ _ROWS_SORTED_TOGETHER = 4096
 
 
 def reordered(schedule: Any, order: np.ndarray) -> Schedule:
-    """Puts the runs into an `order` of their rows. They are sorted by length only locally."""
+    """Puts `trimmed` runs into an `order` of their rows. They are sorted by length only locally."""
     row = schedule.target
     if schedule.slot_row is not None:
         row = np.where(row < -1, schedule.slot_row.take(-2 - row, mode="clip"), row)
     rank = np.argsort(order)[row]
     steps = runs.steps(schedule.count, schedule.target, np)
-    ranked = np.lexsort((rank, -steps, rank // _ROWS_SORTED_TOGETHER, schedule.target == -1))
+    ranked = np.lexsort((rank, -steps, rank // _ROWS_SORTED_TOGETHER))
     return dataclasses.replace(
         schedule, **{name: getattr(schedule, name)[ranked] for name in ("first", "count", "target")}
     )

@@ -9,16 +9,17 @@ import dataclasses
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jgs._structure import MAX_COUNT, Ordering, Schedule, as_array
-from pallas_kernels import runs
-from pallas_kernels.routes.base import Route
-from pallas_kernels.tiling import divide_up
+
+# `import jgs` loads this module and must not load the kernels, so the functions below import them.
+if TYPE_CHECKING:
+    from pallas_kernels.routes.base import Route
 
 # This is `Backend.order`, or the primitive that calls it.
 Sort = Callable[[Array, None, int], Ordering]
@@ -31,8 +32,6 @@ _SHORTEST_LIMIT, _LONGEST_LIMIT = 24, 512
 _NEVER_CUT = 32
 # Above this many edges, sorting the runs by length saves more than it costs, even for a single call.
 _ALWAYS_SORTED = 1 << 22
-# Below this mean degree, the runs are too much alike to be worth sorting for one call.
-_SHORT_ROW = 4
 # Room for a program's lanes beyond the last run.
 _MOST_RUNS = MAX_COUNT - (1 << 12)
 
@@ -48,8 +47,11 @@ def fits(ordering: Ordering) -> bool:
     return len(ordering.start) + 2 * len(ordering.row) // limit_for(len(ordering.row)) < _MOST_RUNS
 
 
-def for_one_call(ordering: Ordering, order: Sort, route: Route) -> Schedule:
+def for_one_call(ordering: Ordering, order: Sort, route: "Route") -> Schedule:
     """For edges that were not prepared. One kernel sorts their runs roughly, where that is worth it."""
+    from pallas_kernels import runs
+    from pallas_kernels.tiling import SHORT_ROW
+
     num_rows, num_edges = len(ordering.start), len(ordering.row)
     limit = limit_for(num_edges)
     if num_edges >= _ALWAYS_SORTED or not fits(ordering):
@@ -61,7 +63,7 @@ def for_one_call(ordering: Ordering, order: Sort, route: Route) -> Schedule:
         slot_row,
         limit=limit,
         hub_pieces=Schedule.HUB_PIECES,
-        sorts=num_edges >= _SHORT_ROW * num_rows,
+        sorts=num_edges >= SHORT_ROW * num_rows,  # Short rows are too much alike to be worth sorting.
         route=route,
     )
     return Schedule(first, count, target, slot_row, cut_slot, pieces)
@@ -72,6 +74,9 @@ def make(ordering: Ordering, order: Sort, xp: ModuleType = jnp) -> Schedule:
 
     With `xp=numpy`, and an `ordering` and an `order` in NumPy, it runs on the host.
     """
+    from pallas_kernels import runs
+    from pallas_kernels.tiling import divide_up
+
     if not fits(ordering):
         raise ValueError("The GPU kernels need nodes + edges / 256 below 2**31. Use backend='xla'.")
     num_rows, num_edges = len(ordering.start), len(ordering.row)
@@ -89,7 +94,7 @@ def make(ordering: Ordering, order: Sort, xp: ModuleType = jnp) -> Schedule:
 
     longest_first = _descending(order, runs.steps(found[1], found[2], xp), limit // runs.LENGTH_STEP)
     # No graph of this size has more runs, and even a program without any takes time to start.
-    most_runs = num_rows + min(num_slots, num_edges // limit)
+    most_runs = num_rows + num_edges // limit
     first, count, target = (_take(array, longest_first[:most_runs]) for array in found)
     if not num_slots:
         return Schedule(first, count, target, None, None, None)
