@@ -18,7 +18,7 @@ A suite uses the core cases and `backend="auto"` unless it says otherwise here.
 - `fuse`: the GCN step under `jgs.fuse`, on the real graphs.
 - `published`: training steps of the models in `bench.published`, with and without `jgs.fuse`.
 - `sweep`: the sum at F = 1 to 602 on three real graphs, and the small graphs.
-- `unseen`: the sum on the graphs of `bench.unseen`, which no rule was tuned on.
+- `unseen`: the sum on the graphs of `bench.unseen`, whose kinds the core lacks.
 - `bandwidth`, on a GPU: bfloat16 against float32, and the share of copy bandwidth.
 - `memory`, on a CPU: the temporary memory of every reduction with its gradient, against E x F.
 - `compile`, on a CPU: the compile time with a million closed-over edges.

@@ -1,4 +1,4 @@
-"""Generated graphs of kinds that the core lacks, to see whether the rules hold where they were not tuned."""
+"""Generated graphs of kinds that the core lacks, to see whether the rules hold beyond it."""
 
 import itertools
 from collections.abc import Callable

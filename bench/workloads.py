@@ -18,8 +18,9 @@ from bench.contenders.base import Entry, Workload
 from bench.programs import Program, Recipe
 from bench.results import Record
 
-# A GPU multiplies matrices in TF32 by default, which alone changes NequIP's gradient by about 2e-2. A wrong
-# program's error is about 1.
+# A GPU multiplies matrices in TF32 by default, which alone changes NequIP's gradient by about 2e-2. On an
+# H100, jaxlib 0.11.2 can also give that model's last matrix a gradient that varies between runs, even without
+# jgs. A wrong program's error is about 1.
 _TOLERANCE = 5e-2
 
 

@@ -24,8 +24,13 @@ _WIDE_SLAB = WARP * WIDEST_LOAD
 _MANY_ROWS, SHORT_ROW = 1 << 16, 4
 # Gathering fewer bytes does not fill the GPU, and the time is the latency of the longest run.
 _FEW_BYTES = 96 << 20
+# A warp holds only one or two wide rows. With few bytes, more rows than this and a lower mean degree,
+# starting the programs takes the longest, so larger ones gain up to 50%.
+_SOME_ROWS, _BUSY_ROW = 4096, 64
 # With fewer sources, slabs of twice the width still stay in the L2 cache, and are up to 8% faster.
 _FEW_SOURCES = 1 << 16
+# With more sources, no slab does. Twice the width then costs nothing, and gains 17% after `optimize`.
+_MANY_SOURCES = 1 << 20
 # Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 15%.
 _MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
 # From this mean degree on, most runs have the greatest length, and a softmax loads more edges at once.
@@ -90,31 +95,37 @@ def tiling(
 
 def for_spmm(csr: Csr, heads: int, width: int, itemsize: int, *, gathers: bool, heavy: bool) -> RowTiling:
     """`gathers` is False where each operand row is read once; `heavy` means twice the registers an edge."""
-    row_bytes = heads * width * itemsize
-    short_rows = csr.num_rows >= _MANY_ROWS and csr.num_edges < SHORT_ROW * csr.num_rows
+    row_bytes, degree = heads * width * itemsize, csr.num_edges / max(csr.num_rows, 1)
+    short_rows = csr.num_rows >= _MANY_ROWS and degree < SHORT_ROW
     few_bytes = not heavy and csr.num_edges * row_bytes < _FEW_BYTES
     reuses_lines = gathers and not short_rows and row_bytes % CACHE_LINE == 0
     # Narrow slabs keep the gathered array in L2, and make the most of L1. That is of no use without reuse,
     # where a row shares its cache lines with others, or where everything fits.
     slab_bytes = _WIDE_SLAB
     if reuses_lines and not few_bytes:
-        is_doubled = itemsize < 4 or (csr.num_sources < _FEW_SOURCES and not heavy)
-        slab_bytes = 2 * CACHE_LINE if is_doubled else CACHE_LINE
+        is_narrow = heavy or _FEW_SOURCES <= csr.num_sources < _MANY_SOURCES
+        slab_bytes = CACHE_LINE if is_narrow and itemsize >= 4 else 2 * CACHE_LINE
     tile = functools.partial(tiling, heads, width, itemsize, slab_bytes=slab_bytes)
+    may_pair = reuses_lines and not heavy and degree < _MEDIUM_ROW
     # Only for a single warp does the assembler spend the registers to keep eight loads in flight.
     if short_rows:
         # A half type's sums take twice the registers of its loads.
         walk = tile(warps=1, unroll=2, repeat=2 if heavy else min(itemsize, 4))
     elif heavy:
         walk = tile(warps=2, unroll=4)
+    elif (
+        gathers and few_bytes and row_bytes > CACHE_LINE and csr.num_rows > _SOME_ROWS and degree < _BUSY_ROW
+    ):
+        walk = tile(warps=4, unroll=4) if degree < _MEDIUM_ROW else tile(warps=1, unroll=4, repeat=2)
+        may_pair = False
     elif row_bytes < CACHE_LINE or not gathers or few_bytes:
         walk = tile(warps=1, unroll=8)
     else:
         walk = tile(warps=1, unroll=4, repeat=2)
     programs = len(csr.schedule.first) * heads * width // (walk.lanes * walk.heads * walk.width)
-    pairs = reuses_lines and programs > _MANY_PROGRAMS and csr.num_edges < _MEDIUM_ROW * csr.num_rows
     merge = for_merge(csr, heads, width, itemsize, unroll=4 if heavy else 8)
-    return RowTiling(walk, merge, turns=2 if pairs and not heavy else 1, looks_ahead=not short_rows)
+    turns: Literal[1, 2] = 2 if may_pair and programs > _MANY_PROGRAMS else 1
+    return RowTiling(walk, merge, turns, looks_ahead=not short_rows)
 
 
 def for_whole_heads(csr: Csr, rows: Array) -> RowTiling:

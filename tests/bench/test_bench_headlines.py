@@ -35,7 +35,6 @@ ROWS = {
         "gin_epoch, with loading / jraph",
     ],
 }
-NOTE = "A blank is not measured. A † marks a figure that lacks some of the graphs, widths or peers."
 
 
 def on_real_graphs(platform):
@@ -43,16 +42,17 @@ def on_real_graphs(platform):
 
 
 def cell(document, titles):
-    ratios, is_partial = {}, False
+    ratios = {}
     for comparison in on_real_graphs(document["machine"]["platform"]):
         if comparison.title in titles:
             values, lacking = suites.evaluate(document, comparison)
-            is_partial |= bool(lacking) or len(values) < len(comparison.cases)
+            is_whole = not lacking and len(values) == len(comparison.cases)
+            assert is_whole or not values, f"{comparison.title} lacks some graphs, widths or peers"
             ratios |= {case: min(value, ratios.get(case, value)) for case, value in values.items()}
     if not ratios:
         return ""
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios.values())
-    return f"{mean:.2f} ({worst:.2f}){'†' if is_partial else ''}"
+    return f"{mean:.2f} ({worst:.2f})"
 
 
 def headlines():
@@ -60,7 +60,7 @@ def headlines():
     rows = [[label, *(cell(document, titles) for document in documents)] for label, titles in ROWS.items()]
     lines = [f"| {' | '.join(row)} |" for row in [["operation", *MACHINES], *rows] if any(row[1:])]
     lines.insert(1, "|---" * (1 + len(MACHINES)) + "|")
-    return "\n".join([*lines, "", NOTE])
+    return "\n".join(lines)
 
 
 def test_every_row_names_comparisons_on_real_graphs():

@@ -105,6 +105,22 @@ def test_programs_that_take_two_turns(backend):
     assert_array_equal(jgs.gather_segment_reduce(x, prepared, backend=backend), expected)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("edges", "warps", "lanes"), [(30_001, 4, 8), (70_001, 1, 4)])
+def test_the_larger_programs_of_a_batch_with_wide_rows(backend, edges, warps, lanes):
+    graph = sample_graphs.skewed(4, (50, 4_203, edges), hubs=(900,))
+    rng = np.random.default_rng(0)
+    x, weight = (rng.integers(-9, 9, shape).astype(np.float32) for shape in ((50, 48), edges))
+    prepared = jgs.prepare(graph.index, (50, 4_203))
+    walk = tiling.for_spmm(csr_of(prepared._edges), 1, 48, 4, gathers=True, heavy=False).walk
+    assert (walk.warps, walk.lanes) == (warps, lanes)
+    expected = np.zeros((4_203, 48))
+    kept = graph.exists
+    np.add.at(expected, graph.receivers[kept], x[graph.senders[kept]] * weight[kept, None])
+    found = jgs.gather_segment_reduce(x, prepared, edge_weight=weight, backend=backend)
+    assert_array_equal(found, expected)
+
+
 def test_row_bounds(backend):
     rows = np.sort(np.random.default_rng(0).integers(-1, 5_001, 9_000)).astype(np.int32)
     rows[:3], rows[-3:] = -1, 5_000
