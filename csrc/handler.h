@@ -130,8 +130,8 @@ inline Array OptionalArray(const Buffer& buffer, Type type, int64_t size, const 
 
 inline void RequireCount(int64_t count, const char* name) { Require(0 <= count && count <= INT32_MAX, name); }
 
-// Takes a layout, and then the operands start, stop, source, edge and place. Each of those may be part of a longer
-// array. The layout has the number of rows, and then where each part begins.
+// Takes a layout, and then the operands start, stop, source, edge and place. Each of those may be part of a
+// longer array. The layout has the number of rows, and then where each part begins.
 inline Rows ReadRows(Buffers& buffers, int64_t num_sources, int64_t num_edges) {
   const int32_t* layout = Data<int32_t>(buffers.Operand(), Type::kS32, 6, "the layout of the rows");
   const int64_t num_rows = *layout++;
@@ -145,8 +145,14 @@ inline Rows ReadRows(Buffers& buffers, int64_t num_sources, int64_t num_edges) {
     Require(0 <= offset && offset + size <= Size(whole), name);
     return Data<int32_t>(whole, Type::kS32, Size(whole), name) + offset;
   };
-  return {part(num_rows, false, "start"), part(num_rows, false, "stop"), part(num_edges, true, "source"),
-          part(num_edges, true, "edge"),  part(num_rows, true, "place"), num_rows, num_sources, num_edges};
+  return {part(num_rows, false, "start"),
+          part(num_rows, false, "stop"),
+          part(num_edges, true, "source"),
+          part(num_edges, true, "edge"),
+          part(num_rows, true, "place"),
+          num_rows,
+          num_sources,
+          num_edges};
 }
 
 }  // namespace jgs

@@ -16,6 +16,7 @@ namespace {
 // Sorting an edge takes about as long as touching this much memory does.
 constexpr int64_t kBytesPerEdge = 64;
 
+// An edge on its way through a bucket.
 struct Record {
   int32_t row, source, edge;
 };

@@ -20,13 +20,15 @@ struct Array {
   Type type;
 };
 
-// An ordering. Nothing is assumed about the values in its arrays.
+// The edges grouped by destination, as in CSR: a row has the positions `start[row] <= k < stop[row]`. The
+// kernels check every index that they read, so no value in these arrays can make them leave an operand.
 struct Rows {
   const int32_t* start;
   const int32_t* stop;
   const int32_t* source;  // null for segment ids
   const int32_t* edge;    // null if positions are in the caller's order
-  const int32_t* place;   // where each row's result goes, for aggregate alone; null if that is the row's number
+  const int32_t*
+      place;  // where each row's result goes, for aggregate alone; null if that is the row's number
   int64_t num_rows, num_sources, num_edges;
 };
 
@@ -37,7 +39,8 @@ struct Product {
   Array factor;
 };
 
-// A term counts where `term` equals `best`. Without `best`, all terms count.
+// The mask in the derivative of a max or min: an edge counts for a feature only where its `term` equals the
+// row's extreme, `best`. Without `best`, all edges count.
 struct Winners {
   Product term;
   Array best;
@@ -47,6 +50,7 @@ struct Winners {
 // Columns in each panel of the matrix that follows an aggregation; PANEL_WIDTH in cpu/backend.py.
 constexpr int64_t kPanelWidth = 32;
 
+// SpMM: reduces each row's terms.
 struct Aggregate {
   Rows rows;
   Product term;
@@ -61,6 +65,7 @@ struct Aggregate {
   void* ties;  // null unless they are counted
 };
 
+// SDDMM: sum(a[source] * b[destination]) over the width, for each edge and head. Without `a`, it gathers `b`.
 struct EdgeDot {
   const int32_t* source;  // null without `a`
   const int32_t* destination;
@@ -155,8 +160,9 @@ struct RowTask {
   void* carry;
 };
 
-// `walk` finishes whole rows and leaves a piece's state in its carry; `merge` finishes a row from the
-// carries of its pieces, which lie `carry_bytes` apart. Each worker has its own `scratch`.
+// A long row is cut into pieces, and a piece's carry is the memory for its partial result. `walk` finishes
+// whole rows or fills one carry. `merge` finishes a row from the carries of its pieces, which lie
+// `carry_bytes` apart. Each worker has its own `scratch`.
 template <class Problem>
 struct RowKernel {
   void (*walk)(const Problem&, const RowTask&, void* scratch);

@@ -1,8 +1,9 @@
 // Sums narrow rows by unsorted ids in one pass, which takes far less time than sorting the ids.
 //
-// One running sum loses accuracy on a very long row, which the row kernels therefore cut into pieces. Counting each
-// row's terms here would double the time. So a second task finds the long rows in a sample of the ids, and adds those
-// up again in the same pieces. The result then has the bits of the row kernels' result.
+// One running sum loses accuracy on a very long row, which the row kernels therefore cut into pieces.
+// Counting each row's terms here would double the time. So a second task finds the long rows in a sample of
+// the ids, and adds those up again in the same pieces. The result then has the bits of the row kernels'
+// result.
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -51,8 +52,8 @@ class Adder {
     Row piece, total;
   };
 
-  // One id in this many is sampled, which is 256 for a row that just fills a piece. Such a row stays below the
-  // threshold with a chance under 1e-7, and is then merely rounded differently.
+  // One id in this many is sampled, which is 256 for a row that just fills a piece. Such a row stays below
+  // the threshold with a chance under 1e-7, and is then merely rounded differently.
   static constexpr int64_t kStride = 16, kSamplesOfLongRow = 172;
   static_assert(RowSchedule::kPieceEdges == 256 * kStride);
   // The edges of long rows are picked out of this many edges at a time.
@@ -65,7 +66,8 @@ class Adder {
   // Calls `visit` with the edge's row and its term, unless the edge is padding.
   template <class Visit>
   static void AtEdge(const Unsorted& problem, int64_t edge, Visit visit) {
-    const int64_t row = uint32_t(problem.destination[edge]), from = kGathers ? uint32_t(problem.source[edge]) : edge;
+    const int64_t row = uint32_t(problem.destination[edge]),
+                  from = kGathers ? uint32_t(problem.source[edge]) : edge;
     if (row < problem.num_destinations && (!kGathers || from < problem.num_sources)) {
       visit(row, static_cast<const Row*>(problem.values)[from]);
     }
@@ -80,12 +82,14 @@ class Adder {
     }
   }
 
-  // A row's mark counts its samples, and becomes the complement of its place in `long_rows_` once it has enough.
+  // A row's mark counts its samples, and becomes the complement of its place in `long_rows_` once it has
+  // enough.
   void FindLongRows() {
     int32_t* marks = marks_.get();
     for (int64_t first = 0; first + kStride <= problem_.num_edges; first += kStride) {
       const uint64_t mixed = uint64_t(first) * 0x9E3779B97F4A7C15;  // A fixed place would miss periodic ids.
-      const int64_t row = uint32_t(problem_.destination[first + ((mixed ^ mixed >> 29) * mixed >> 32) % kStride]);
+      const int64_t row =
+          uint32_t(problem_.destination[first + ((mixed ^ mixed >> 29) * mixed >> 32) % kStride]);
       if (row >= problem_.num_destinations || marks[row] < 0 || ++marks[row] < kSamplesOfLongRow) continue;
       marks[row] = ~int32_t(long_rows_.size());
       long_rows_.push_back({row, 0, {}, {}});
@@ -147,13 +151,14 @@ ffi::Future HandleUnsorted(ffi::ThreadPool pool, ffi::RemainingArgs operands, ff
   RequireCount(num_sources, "the number of sources");
   Require(0 < width && width <= kWidest && AccumulatorOf(type) == type && num_rows > 0, "the result");
   const int32_t* source = OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "source");
-  const Unsorted problem{source,
-                         Data<int32_t>(destinations, Type::kS32, num_edges, "destination"),
-                         Data(buffers.Operand(), type, (source ? num_sources : num_edges) * width, "the terms"),
-                         Data(out, type, num_rows * width, "the result"),
-                         num_sources,
-                         num_rows,
-                         num_edges};
+  const Unsorted problem{
+      source,
+      Data<int32_t>(destinations, Type::kS32, num_edges, "destination"),
+      Data(buffers.Operand(), type, (source ? num_sources : num_edges) * width, "the terms"),
+      Data(out, type, num_rows * width, "the result"),
+      num_sources,
+      num_rows,
+      num_edges};
   // Signed and unsigned integers wrap around alike.
   const auto add = type == Type::kF32       ? Choose<float>(width, source)
                    : type == Type::kF64     ? Choose<double>(width, source)

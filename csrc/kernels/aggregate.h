@@ -17,11 +17,13 @@ namespace {
 // without prefetching.
 constexpr int64_t kCachedBytes = 3 << 20;
 
+// The row of the result that belongs to `row`. They differ where `optimize` has reordered the rows.
 JGS_INLINE int64_t PlaceOf(const Rows& rows, int64_t row) {
   return rows.place ? Min(ReadIndex(rows.place, row), rows.num_rows - 1) : row;
 }
 
-// Where a task's first row goes. `count` is set for a piece, which is left unfinished.
+// Where the result of a task's first row goes. For a piece of a long row, `count` receives its number of
+// edges, and the division of a mean and the value of an empty row are left to the merge.
 template <class T>
 struct Target {
   T *values, *ties;
@@ -30,7 +32,8 @@ struct Target {
 
   // How many rows from the first row's result that of `row` is.
   JGS_INLINE int64_t Distance(const Rows& rows, int64_t first_row, int64_t row) const {
-    return follows_places ? PlaceOf(rows, Min(row, rows.num_rows - 1)) - PlaceOf(rows, first_row) : row - first_row;
+    return follows_places ? PlaceOf(rows, Min(row, rows.num_rows - 1)) - PlaceOf(rows, first_row)
+                          : row - first_row;
   }
 };
 
@@ -90,7 +93,8 @@ void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typena
     const int64_t offset = target.Distance(problem.rows, task.first_row, row) * row_size + strip.offset;
     if constexpr (!Tile::kIsNarrow) {
       const int64_t ahead = target.Distance(problem.rows, task.first_row, row + Tile::kRowsAhead);
-      PrefetchLines<Tile::kWidth * sizeof *target.values>(Address(target.values, ahead * row_size + strip.offset));
+      PrefetchLines<Tile::kWidth * sizeof *target.values>(
+          Address(target.values, ahead * row_size + strip.offset));
     }
     const Span span(problem.rows, task, row);
     int64_t count = span.end - span.begin;
@@ -180,6 +184,7 @@ void WalkFloatSum(const Aggregate& problem, const RowTask& task, const Target<fl
   WalkWidths<float, SourceTerm<Stored, true>, Sum>(problem, task, target);
 }
 
+// Chooses the fastest kind of term that covers the problem.
 template <class T, class Reduction>
 void WalkTerms(const Aggregate& problem, const RowTask& task, const Target<T>& target) {
   if constexpr (std::is_same_v<T, float>) {

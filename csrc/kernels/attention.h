@@ -6,16 +6,20 @@
 #pragma once
 
 #include "head_group.h"
+#include "vector_math.h"
 
 namespace jgs {
 namespace {
 
-// A batch's gathered rows, 512 bytes each at 8 heads of 16, stay in the first-level cache between stages,
+// This many gathered rows, 512 bytes each at 8 heads of 16, stay in the first-level cache between a batch's
+// stages.
 constexpr int kBatchEdges = 8;
-// and prefetching runs far enough ahead of a batch that its last stage fetches for more than the next edge.
+// Prefetching runs this many edges ahead. That is more than a batch, so its last stage already fetches for
+// the next.
 constexpr int kAttentionAhead = 12;
 
-// Where a pass accumulates one of its outputs for a row.
+// Where a pass accumulates one of its outputs for a row: in the result or, for a piece of a long row, in its
+// carry.
 template <class T>
 JGS_INLINE T* PassOutput(const Attention& problem, const void* carry, int output, int64_t row) {
   if (!carry) return static_cast<T*>(problem.outputs[output]) + row * problem.output_sizes[output];

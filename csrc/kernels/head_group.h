@@ -1,16 +1,17 @@
 // Attention's operands and scores, for as many heads as a vector has lanes.
 //
-// Whatever has one value for each head is a single vector; in the last group, lanes beyond the last head
-// hold anything and are never stored. Whatever has D features is read a vector at a time, head by head.
+// An operand with one value for each head is called flat, and a row of it is a single vector. In the last
+// group, the lanes beyond the last head hold anything and are never stored. An operand with D features for
+// each head is called deep, and is read a vector at a time, head by head.
 #pragma once
 
-#include "head_math.h"
 #include "indices.h"
+#include "lane_sums.h"
 
 namespace jgs {
 namespace {
 
-// A kWidth other than 0 promises that width, and no edge features of that width.
+// With a kWidth of 0, D is read at run time. Any other kWidth is D itself, and rules out deep edge features.
 template <class Value, Score kKind, int kWidth>
 struct HeadGroup {
   using T = Value;

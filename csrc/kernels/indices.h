@@ -14,6 +14,7 @@ JGS_INLINE int64_t ReadEdge(const int32_t* edges, int64_t position) {
   return edges ? ReadIndex(edges, position) : position;
 }
 
+// One edge: its two nodes, and its number in the caller's order.
 struct Link {
   int64_t source, destination, edge;
 
@@ -26,6 +27,7 @@ JGS_INLINE Link ReadLink(const Rows& rows, int64_t row, int64_t position) {
   return {rows.source ? ReadIndex(rows.source, position) : 0, row, ReadEdge(rows.edge, position)};
 }
 
+// False for padding.
 JGS_INLINE bool Exists(const Rows& rows, const Link& link) {
   return (!rows.source || link.source < rows.num_sources) && link.edge < rows.num_edges;
 }
@@ -39,7 +41,8 @@ struct Span {
   int64_t begin, end;
 };
 
-// The mark of a false `sorted=True`.
+// If `sorted=True` was passed under jit for edges that are not sorted, each row ends before it starts, and
+// gives NaN.
 JGS_INLINE bool IsBroken(const Rows& rows, int64_t row) { return rows.stop[row] < rows.start[row]; }
 
 template <class T>

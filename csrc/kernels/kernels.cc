@@ -24,8 +24,9 @@ static void RunEdgeDot(const EdgeDot& problem, int64_t begin, int64_t end) {
 #include "softmax.h"
 #endif
 
-#define JGS_KERNELS_NAMED(name) \
-  const Kernels name##_kernels = {#name, ChooseAggregate, ChooseAttention, ChooseSoftmax, RunEdgeDot, RunMessage}
+#define JGS_KERNELS_NAMED(name)                                                    \
+  const Kernels name##_kernels = {#name,         ChooseAggregate, ChooseAttention, \
+                                  ChooseSoftmax, RunEdgeDot,      RunMessage}
 #define JGS_KERNELS(name) JGS_KERNELS_NAMED(name)
 
 namespace jgs {

@@ -1,9 +1,11 @@
-// Interprets a user's message, which jgs/_backends/cpu/instructions.py has turned into a list of instructions.
+// Interprets a user's message, which jgs/_backends/cpu/instructions.py has turned into a list of
+// instructions.
 //
 // An instruction runs on a block of edges before the next one starts, which spreads the cost of decoding it.
 // Its registers lie in the worker's scratch area and stay in its cache. A scalar is held as one
-// vector of equal lanes, so one loop serves every mix of scalars and vectors. Where an array holds whole vectors
-// of float32, a register is only a view of it: a load copies nothing, and a result goes straight to its array.
+// vector of equal lanes, so one loop serves every mix of scalars and vectors. Where an array holds whole
+// vectors of float32, a register is only a view of it: a load copies nothing, and a result goes straight to
+// its array.
 #pragma once
 
 #include "../problems.h"
@@ -31,14 +33,14 @@ class Interpreter {
     }
   }
 
-  // Takes the edges whose node at the summed end belongs to `part`, in their order. So no two parts add to the
-  // same row, and a row's sum has the same bits however many parts there are.
+  // Takes the edges whose node at the summed end belongs to `part`, in their order. So no two parts add to
+  // the same row, and a row's sum has the same bits however many parts there are.
   void Run(int64_t part, int64_t parts) {
     count_ = message_.block;
     for (int64_t at = 0; at < message_.num_constants; ++at) {
       const Instruction& constant = message_.instructions[at];
       Map(views_[constant.result] = Register(constant.result),
-           [&]() JGS_LAMBDA { return Splat<V>(BitCast<float>(constant.operands[0])); });
+          [&]() JGS_LAMBDA { return Splat<V>(BitCast<float>(constant.operands[0])); });
     }
     // The next block's rows are not prefetched. That was no faster in any of the benchmark's messages.
     for (int64_t next = 0; (count_ = Fill(links_, next, part, parts)) > 0;) {
@@ -54,7 +56,8 @@ class Interpreter {
   int64_t Fill(Link* block, int64_t& at, int64_t part, int64_t parts) const {
     int64_t count = 0;
     for (; at < message_.num_edges && count < message_.block; ++at) {
-      const Link link{ReadIndex(message_.source, at), ReadIndex(message_.destination, at), ReadEdge(message_.edge, at)};
+      const Link link{ReadIndex(message_.source, at), ReadIndex(message_.destination, at),
+                      ReadEdge(message_.edge, at)};
       if (link.edge >= message_.num_edges) continue;
       if (link.source >= message_.num_sources || link.destination >= message_.num_destinations) {
         if (part == 0) ClearPadding(link.edge);
@@ -86,7 +89,8 @@ class Interpreter {
     for (int64_t index = 0; index < message_.num_tables; ++index) {
       const Table& table = message_.tables[index];
       const int64_t size = table.is_shared ? 0 : table.row_size;
-      for (int64_t edge = 0; edge < count_; ++edge) offsets_[index][edge] = links_[edge].At(table.place) * size;
+      for (int64_t edge = 0; edge < count_; ++edge)
+        offsets_[index][edge] = links_[edge].At(table.place) * size;
     }
   }
 
@@ -115,7 +119,8 @@ class Interpreter {
 
   JGS_INLINE View InArray(const Instruction& access) const {
     const int32_t index = access.operands[0];
-    return {reinterpret_cast<float*>(message_.tables[index].data) + access.operands[1], offsets_[index], kStep};
+    return {reinterpret_cast<float*>(message_.tables[index].data) + access.operands[1], offsets_[index],
+            kStep};
   }
 
   // Where the register of an instruction is from now on.
@@ -131,8 +136,10 @@ class Interpreter {
   template <class Function, class... Views>
   JGS_INLINE void Map(View out, Function function, Views... in) const {
     const int64_t length = out.step ? message_.padded_width : kStep, count = count_;
-    if (length == kStep) {  // For a scalar or a narrow vector, the loops over features would take most of the time.
-      for (int64_t edge = 0; edge < count; ++edge) Store(out.At(edge).data, function(Load<V>(in.At(edge).data)...));
+    if (length ==
+        kStep) {  // For a scalar or a narrow vector, the loops over features would take most of the time.
+      for (int64_t edge = 0; edge < count; ++edge)
+        Store(out.At(edge).data, function(Load<V>(in.At(edge).data)...));
       return;
     }
     for (int64_t edge = 0; edge < count; ++edge) MapEdge(out.At(edge).data, length, function, in.At(edge)...);
@@ -147,7 +154,8 @@ class Interpreter {
       JGS_UNROLL for (int at = 0; at < 4; ++at) results[at] = function(Load<V>(in.data + at * in.step)...);
       JGS_UNROLL for (int at = 0; at < 4; ++at) Store(out + at * kStep, results[at]);
     }
-    for (; out < end; out += kStep, (void(), ..., (in.data += in.step))) Store(out, function(Load<V>(in.data)...));
+    for (; out < end; out += kStep, (void(), ..., (in.data += in.step)))
+      Store(out, function(Load<V>(in.data)...));
   }
 
   static JGS_INLINE V Truth(Integers<V> mask) { return mask ? Splat<V>(1) : V{}; }
@@ -159,10 +167,11 @@ class Interpreter {
 #define JGS_CASE_2(name, value) \
   case Opcode::name:            \
     return Map(out, [](V a, V b) JGS_LAMBDA { return value; }, views_[operands[0]], views_[operands[1]])
-#define JGS_CASE_3(name, value)                                                            \
-  case Opcode::name:                                                                       \
-    return Map(out, [](V a, V b, V c) JGS_LAMBDA { return value; }, views_[operands[0]], \
-               views_[operands[1]], views_[operands[2]])
+#define JGS_CASE_3(name, value)                                                                        \
+  case Opcode::name:                                                                                   \
+    return Map(                                                                                        \
+        out, [](V a, V b, V c) JGS_LAMBDA { return value; }, views_[operands[0]], views_[operands[1]], \
+        views_[operands[2]])
     switch (instruction.opcode) {
       case Opcode::kConstant: return;
       case Opcode::kLoad:
@@ -176,30 +185,34 @@ class Interpreter {
         if (out.offsets == offsets_[operands[0]] && out.data == InArray(instruction).data) return;
         return Write(instruction, [](auto, auto value) JGS_LAMBDA { return value; }, out);
       case Opcode::kAccumulate:
-        if (operands[3] < 0) return Write(instruction, [](auto sum, auto a) JGS_LAMBDA { return sum + a; }, out);
-        return Write(instruction, [](auto sum, auto a, auto b) JGS_LAMBDA { return sum + a * b; }, out, views_[operands[3]]);
-      case Opcode::kSum: return SumFeatures(out, views_[operands[0]]);
-      JGS_CASE_1(kNeg, -a);
-      JGS_CASE_1(kAbs, Abs(a));
-      JGS_CASE_1(kExp, ExpOfAny(a));
-      JGS_CASE_1(kExpm1, Expm1(a));
-      JGS_CASE_1(kLog, Log(a));
-      JGS_CASE_1(kLog1p, Log1p(a));
-      JGS_CASE_1(kTanh, Tanh(a));
-      JGS_CASE_1(kLogistic, Logistic(a));
-      JGS_CASE_1(kSqrt, Sqrt(a));
-      JGS_CASE_2(kAdd, a + b);
-      JGS_CASE_2(kSub, a - b);
-      JGS_CASE_2(kMul, a * b);
-      JGS_CASE_2(kDiv, a / b);
-      JGS_CASE_2(kMax, (a > b) | (a != a) ? a : b);
-      JGS_CASE_2(kMin, (a < b) | (a != a) ? a : b);
-      JGS_CASE_2(kEq, Truth(a == b));
-      JGS_CASE_2(kNe, Truth(a != b));
-      JGS_CASE_2(kLt, Truth(a < b));
-      JGS_CASE_2(kLe, Truth(a <= b));
-      JGS_CASE_3(kMultiplyAdd, MultiplyAdd(a, b, c));
-      JGS_CASE_3(kSelect, a != 0 ? c : b);
+        if (operands[3] < 0)
+          return Write(instruction, [](auto sum, auto a) JGS_LAMBDA { return sum + a; }, out);
+        return Write(
+            instruction, [](auto sum, auto a, auto b) JGS_LAMBDA { return sum + a * b; }, out,
+            views_[operands[3]]);
+      case Opcode::kSum:
+        return SumFeatures(out, views_[operands[0]]);
+        JGS_CASE_1(kNeg, -a);
+        JGS_CASE_1(kAbs, Abs(a));
+        JGS_CASE_1(kExp, ExpOfAny(a));
+        JGS_CASE_1(kExpm1, Expm1(a));
+        JGS_CASE_1(kLog, Log(a));
+        JGS_CASE_1(kLog1p, Log1p(a));
+        JGS_CASE_1(kTanh, Tanh(a));
+        JGS_CASE_1(kLogistic, Logistic(a));
+        JGS_CASE_1(kSqrt, Sqrt(a));
+        JGS_CASE_2(kAdd, a + b);
+        JGS_CASE_2(kSub, a - b);
+        JGS_CASE_2(kMul, a * b);
+        JGS_CASE_2(kDiv, a / b);
+        JGS_CASE_2(kMax, (a > b) | (a != a) ? a : b);
+        JGS_CASE_2(kMin, (a < b) | (a != a) ? a : b);
+        JGS_CASE_2(kEq, Truth(a == b));
+        JGS_CASE_2(kNe, Truth(a != b));
+        JGS_CASE_2(kLt, Truth(a < b));
+        JGS_CASE_2(kLe, Truth(a <= b));
+        JGS_CASE_3(kMultiplyAdd, MultiplyAdd(a, b, c));
+        JGS_CASE_3(kSelect, a != 0 ? c : b);
     }
 #undef JGS_CASE_1
 #undef JGS_CASE_2
@@ -241,7 +254,8 @@ class Interpreter {
     }
   }
 
-  // The features up to `whole` go in whole vectors, those up to `in_fours` four at a time, and the rest singly.
+  // The features up to `whole` go in whole vectors, those up to `in_fours` four at a time, and the rest
+  // singly.
   template <class Function, class... Views>
   static JGS_INLINE void WriteEdge(View row, int64_t whole, int64_t in_fours, int64_t length, int64_t stride,
                                    Function function, Views... in) {
@@ -249,7 +263,8 @@ class Interpreter {
     float* to = row.data;
     if (whole) MapEdge(to, whole, function, row, in...);
     for (int64_t feature = whole; feature < in_fours; feature += 4) {
-      Store(to + feature, function(Load<Four>(to + feature), Load<Four>(in.data + (in.step ? feature : 0))...));
+      Store(to + feature,
+            function(Load<Four>(to + feature), Load<Four>(in.data + (in.step ? feature : 0))...));
     }
     for (int64_t feature = in_fours; feature < length; ++feature) {
       to[feature * stride] = function(to[feature * stride], in.data[in.step ? feature : 0]...);

@@ -6,8 +6,8 @@
 // every edge gets a value without a zero fill beforehand.
 #pragma once
 
-#include "head_math.h"
 #include "indices.h"
+#include "vector_math.h"
 
 namespace jgs {
 namespace {
@@ -162,7 +162,8 @@ struct SoftmaxRows {
     if (JGS_UNLIKELY(span.end < next)) Fill(problem, span.end, next);
   }
 
-  // Outside the rows stands padding, which gets 0, and every edge after a false `sorted=True`.
+  // Writes the positions that belong to no row. Padding gets 0. If `sorted=True` was passed for edges that
+  // are not sorted, every row is empty, so the real edges come here too, and they get NaN.
   static void Fill(const SegmentSoftmax& problem, int64_t begin, int64_t end) {
     for (int64_t position = begin; position < Min(end, problem.rows.num_edges); ++position) {
       const int64_t edge = ReadEdge(problem.rows.edge, position);

@@ -17,6 +17,7 @@ struct Strip {
   int64_t offset, count, head;
 };
 
+// The features of a row that are held in registers at once.
 template <class Value, int kTileBytes>
 struct Tile {
   using T = Value;

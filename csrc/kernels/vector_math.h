@@ -1,10 +1,47 @@
-// The elementary functions of a user's message, on vectors of float32. Each is within a few roundings.
+// Elementary functions on vectors, each within a few roundings. `Exp` serves the softmax and attention, in
+// float32 and float64. The others serve a user's message, in float32.
 #pragma once
 
-#include "head_math.h"
+#include "simd.h"
 
 namespace jgs {
 namespace {
+
+constexpr double InverseFactorial(int n) { return n == 0 ? 1 : InverseFactorial(n - 1) / n; }
+
+// The terms of exp's Taylor series from kPower to kDegree, divided by x^kPower.
+template <int kPower, int kDegree, class V>
+JGS_INLINE V TaylorTail(V x) {
+  constexpr Element<V> kCoefficient = InverseFactorial(kPower);
+  if constexpr (kPower == kDegree) {
+    return Splat<V>(kCoefficient);
+  } else {
+    return MultiplyAdd(TaylorTail<kPower + 1, kDegree>(x), x, Splat<V>(kCoefficient));
+  }
+}
+
+// exp(x) for x that is at most about 0, as 2^n * exp(rest) with |rest| <= log(2) / 2. NaN stays NaN, and
+// results below the normal range are 0. The result is divided by 2^halvings, at no cost in a loop.
+template <class V>
+JGS_INLINE V Exp(V x, V halvings = V{}) {
+  using T = Element<V>;
+  using Limits = std::numeric_limits<T>;
+  constexpr int kFractionBits = Limits::digits - 1;
+  // The first term left out is below the type's rounding error.
+  constexpr int kDegree = sizeof(T) == 4 ? 7 : 13;
+  // log(2) in two parts, the first so short that its product with n is exact.
+  constexpr T kLogHigh = 355.0 / 512, kLogLow = -2.1219444005469058277e-4, kLog2E = 1.4426950408889634074;
+  // Adding this rounds to an integer, and leaves that integer plus the exponent's bias in the lowest bits.
+  constexpr T kShifter = T(3) * T(int64_t{1} << (kFractionBits - 1)) + (Limits::max_exponent - 1);
+  constexpr T kLowest = Limits::min_exponent / kLog2E;
+
+  const V shifter = kShifter - halvings, shifted = MultiplyAdd(x, Splat<V>(kLog2E), shifter);
+  const V n = shifted - shifter;
+  const V rest = MultiplyAdd(n, Splat<V>(-kLogLow), MultiplyAdd(n, Splat<V>(-kLogHigh), x));
+  using Bits = Vector<std::make_unsigned_t<Element<Integers<V>>>, kLanes<V>>;
+  const V result = TaylorTail<0, kDegree>(rest) * BitCast<V>(BitCast<Bits>(shifted) << kFractionBits);
+  return x < kLowest + halvings * (1 / kLog2E) ? V{} : result;
+}
 
 template <class V>
 JGS_INLINE V Abs(V x) {
