@@ -25,7 +25,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 def pytest_addoption(parser):
     parser.addoption("--backends", help="comma-separated back ends for the tests that run on each one")
     parser.addoption("--thorough", action="store_true", help="run tests marked thorough on every back end")
-    parser.addoption("--slow", action="store_true", help="run the tests that take several seconds each")
+    parser.addoption("--slow", action="store_true", help="run the tests that take the longest")
     parser.addoption("--exhaustive", action="store_true", help="run every transform on every operation")
 
 

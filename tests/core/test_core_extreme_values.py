@@ -202,6 +202,7 @@ def test_backends_agree(op, backend, size):
                 assert_allclose(got[where], want[where], rtol=0, atol=bound, err_msg=note)
 
 
+@pytest.mark.slow
 @pytest.mark.thorough_on_xla
 @each_size
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])

@@ -118,6 +118,7 @@ def test_checkify_passes_clean_input(op, name, options):
     assert_close(results, expected, slack=5)
 
 
+@pytest.mark.slow
 @_WAYS
 @each_operation("mean-E max-EH", exhaustive=True)
 def test_debug_nans_without_jit_passes_clean_input(op, name, options):

@@ -51,6 +51,7 @@ def test_node_classification_needs_one_split(capsys, tmp_path):
     assert "has several splits" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_molecule_forces(run):
     first, *_, last = run("molecule_forces", "train_step", "--steps 100", "force error")
     assert last < first / 2

@@ -83,6 +83,7 @@ def each_form():
                 yield pytest.param(case, form, library, dtype, marks=marks, id=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "form", "library", "dtype"), list(each_form()))
 def test_layers(case, form, library, dtype):
     """Values against float64 NumPy. Gradients against float32's, which other tests compare with NumPy."""

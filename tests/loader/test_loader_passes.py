@@ -172,6 +172,7 @@ IN_WORKERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", IN_WORKERS)
 def test_collate_in_worker_processes(library, tmp_path):
     pytest.importorskip(library)

@@ -137,7 +137,11 @@ def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, mo
 
 @pytest.mark.parametrize(
     "seed",
-    [*map(thorough, range(6)), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(6, 60))],
+    [
+        *map(thorough, range(2)),
+        *(pytest.param(seed, marks=[pytest.mark.thorough, pytest.mark.slow]) for seed in range(2, 6)),
+        *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(6, 60)),
+    ],
 )
 def test_random_messages_to_the_second_derivative(seed, backend):
     check(*random_message(seed), backend, order=2, slack=30)
