@@ -27,8 +27,8 @@ struct Rows {
   const int32_t* stop;
   const int32_t* source;  // null for segment ids
   const int32_t* edge;    // null if positions are in the caller's order
-  const int32_t*
-      place;  // where each row's result goes, for aggregate alone; null if that is the row's number
+  // Where each row's result goes, for aggregate alone. It is null if that is the row's number.
+  const int32_t* place;
   int64_t num_rows, num_sources, num_edges;
 };
 

@@ -24,12 +24,14 @@ _WIDE_SLAB = WARP * WIDEST_LOAD
 _MANY_ROWS, SHORT_ROW = 1 << 16, 4
 # Gathering fewer bytes does not fill the GPU, and the time is the latency of the longest run.
 _FEW_BYTES = 96 << 20
-# A warp holds only one or two wide rows. With few bytes, more rows than this and a lower mean degree,
-# starting the programs takes the longest, so larger ones gain up to 50%.
+# A program of one warp holds only one or two rows that are wider than a cache line. On a small graph with
+# more than `_SOME_ROWS` such rows and a mean degree below `_BUSY_ROW`, starting the programs takes longer
+# than their work. Fewer and larger programs then save up to half the time.
 _SOME_ROWS, _BUSY_ROW = 4096, 64
 # With fewer sources, slabs of twice the width still stay in the L2 cache, and are up to 8% faster.
 _FEW_SOURCES = 1 << 16
-# With more sources, no slab does. Twice the width then costs nothing, and gains 17% after `optimize`.
+# With more sources, even the narrowest slab overflows the L2 cache. Twice the width then costs nothing, and
+# saves 17% of the time once `optimize` has reordered the rows.
 _MANY_SOURCES = 1 << 20
 # Starting a program takes 0.6 ns. Above this many, and below this mean degree, halving them gains up to 15%.
 _MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16

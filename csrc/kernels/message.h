@@ -136,8 +136,8 @@ class Interpreter {
   template <class Function, class... Views>
   JGS_INLINE void Map(View out, Function function, Views... in) const {
     const int64_t length = out.step ? message_.padded_width : kStep, count = count_;
-    if (length ==
-        kStep) {  // For a scalar or a narrow vector, the loops over features would take most of the time.
+    // For a scalar or a narrow vector, the loops over features would take most of the time.
+    if (length == kStep) {
       for (int64_t edge = 0; edge < count; ++edge)
         Store(out.At(edge).data, function(Load<V>(in.At(edge).data)...));
       return;
@@ -190,29 +190,30 @@ class Interpreter {
         return Write(
             instruction, [](auto sum, auto a, auto b) JGS_LAMBDA { return sum + a * b; }, out,
             views_[operands[3]]);
-      case Opcode::kSum:
-        return SumFeatures(out, views_[operands[0]]);
-        JGS_CASE_1(kNeg, -a);
-        JGS_CASE_1(kAbs, Abs(a));
-        JGS_CASE_1(kExp, ExpOfAny(a));
-        JGS_CASE_1(kExpm1, Expm1(a));
-        JGS_CASE_1(kLog, Log(a));
-        JGS_CASE_1(kLog1p, Log1p(a));
-        JGS_CASE_1(kTanh, Tanh(a));
-        JGS_CASE_1(kLogistic, Logistic(a));
-        JGS_CASE_1(kSqrt, Sqrt(a));
-        JGS_CASE_2(kAdd, a + b);
-        JGS_CASE_2(kSub, a - b);
-        JGS_CASE_2(kMul, a * b);
-        JGS_CASE_2(kDiv, a / b);
-        JGS_CASE_2(kMax, (a > b) | (a != a) ? a : b);
-        JGS_CASE_2(kMin, (a < b) | (a != a) ? a : b);
-        JGS_CASE_2(kEq, Truth(a == b));
-        JGS_CASE_2(kNe, Truth(a != b));
-        JGS_CASE_2(kLt, Truth(a < b));
-        JGS_CASE_2(kLe, Truth(a <= b));
-        JGS_CASE_3(kMultiplyAdd, MultiplyAdd(a, b, c));
-        JGS_CASE_3(kSelect, a != 0 ? c : b);
+        // clang-format off
+      case Opcode::kSum: return SumFeatures(out, views_[operands[0]]);
+      JGS_CASE_1(kNeg, -a);
+      JGS_CASE_1(kAbs, Abs(a));
+      JGS_CASE_1(kExp, ExpOfAny(a));
+      JGS_CASE_1(kExpm1, Expm1(a));
+      JGS_CASE_1(kLog, Log(a));
+      JGS_CASE_1(kLog1p, Log1p(a));
+      JGS_CASE_1(kTanh, Tanh(a));
+      JGS_CASE_1(kLogistic, Logistic(a));
+      JGS_CASE_1(kSqrt, Sqrt(a));
+      JGS_CASE_2(kAdd, a + b);
+      JGS_CASE_2(kSub, a - b);
+      JGS_CASE_2(kMul, a * b);
+      JGS_CASE_2(kDiv, a / b);
+      JGS_CASE_2(kMax, (a > b) | (a != a) ? a : b);
+      JGS_CASE_2(kMin, (a < b) | (a != a) ? a : b);
+      JGS_CASE_2(kEq, Truth(a == b));
+      JGS_CASE_2(kNe, Truth(a != b));
+      JGS_CASE_2(kLt, Truth(a < b));
+      JGS_CASE_2(kLe, Truth(a <= b));
+      JGS_CASE_3(kMultiplyAdd, MultiplyAdd(a, b, c));
+      JGS_CASE_3(kSelect, a != 0 ? c : b);
+        // clang-format on
     }
 #undef JGS_CASE_1
 #undef JGS_CASE_2
