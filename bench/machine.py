@@ -56,7 +56,7 @@ def copy_bandwidth() -> float:
     if jax.default_backend() != "cpu":
         array = jax.device_put(np.zeros(_COPY_BYTES["gpu"] // 4, np.float32))
         negate = jax.jit(jnp.negative).lower(array).compile()
-        measured = timing.measure(lambda: negate(array).block_until_ready(), on_gpu=True)
+        measured = timing.measure(lambda: negate(array), on_gpu=True)
         return 2 * array.nbytes / (measured["device_s"] or measured["wall_s"])["median"]
     source, copy = (np.array_split(np.ones(_COPY_BYTES["cpu"], np.uint8), cores()) for _ in range(2))
     with concurrent.futures.ThreadPoolExecutor(cores()) as threads:

@@ -19,8 +19,9 @@ That is "ok", or with a `reason` "wrong", "failed", "missing" or "does not fit".
   `first_call_s`. If it was compared it has `error`, which is null if that is not finite.
 - One in JAX has `compile_s`, `temp_bytes` and `peak_bytes`. With `--repeat` it has `repeats`,
   `distinct_results` and `run_to_run`, the largest relative difference on the checked rows.
-- One on a GPU has `timer`, which is "cupti" or "events". For jgs it has `kernels`, the names and times of one
-  run.
+- One on a GPU has `timer`, which says what `device_s` is: "profiler" for kernels, copies and memsets, "queue"
+  for calls sent back to back, "events" for CUDA events, or "cupti" for kernels alone. For jgs it has
+  `kernels`, the names and times of one run.
 """
 
 import json
@@ -32,6 +33,8 @@ from typing import Any
 from bench.cases import Case
 
 FORMAT = 1
+# From this length on, a call hides its dispatch, and wall time is the measure that misses nothing.
+LONG_CALL_S = 1e-3
 
 Document = dict[str, Any]
 Record = dict[str, Any]  # one case
@@ -98,8 +101,13 @@ def named(record: Record, name: str = "jgs") -> Result | None:
 
 
 def seconds(record: Record, result: Result) -> float:
-    """The median device time if every contender of the case has one, else the median wall time."""
+    """The median device time if every contender of the case has one, else the median wall time.
+
+    Where all calls are long, wall time also replaces a device time that leaves out copies.
+    """
     on_device = result["device_s"] and all(other["device_s"] for other in timed(record))
+    if on_device and result.get("timer") == "cupti":
+        on_device = any(other["device_s"]["median"] < LONG_CALL_S for other in timed(record))
     return result["device_s" if on_device else "wall_s"]["median"]
 
 

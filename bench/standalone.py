@@ -33,9 +33,7 @@ def run(
         result["first_call_s"] = executable.compile_s + time.perf_counter() - start
         difference = error_of(outputs)
         del outputs
-        result |= timing.measure(
-            lambda: jax.block_until_ready(executable.call(*arguments)), on_gpu=jax.default_backend() == "gpu"
-        )
+        result |= timing.measure(lambda: executable.call(*arguments), on_gpu=jax.default_backend() == "gpu")
     except Exception as error:
         return result | failure(error)
     if result["group"] != "jgs":

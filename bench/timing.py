@@ -1,15 +1,22 @@
-"""Times a call that is already warm and that returns only when its work is done.
+"""Times a call that is already warm.
 
-On a GPU, the device time is the sum of the call's kernels by CUPTI, without copies and memsets. If CUPTI
-fails, PyTorch is timed by CUDA events.
+On a GPU, the device time of a short call is the sum of its kernels, copies and memsets, as JAX's profiler
+records them. That of a long call is the wall time of calls sent back to back. If the profiler fails, PyTorch
+is timed by CUDA events.
 """
 
 import functools
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+import jax
+
+from bench.results import LONG_CALL_S
 
 # A call is repeated until it has run `_ENOUGH_RUNS` times and filled `_BUDGET_S`, but at most `_MOST_RUNS`.
 _ENOUGH_RUNS = 3
@@ -18,6 +25,7 @@ _BUDGET_S = {"gpu": 0.03, "cpu": 0.3}
 # A slower call gets two runs: its spread is small, and it would take most of the benchmark's time.
 _SLOW_S = {"gpu": 0.03, "cpu": 0.5}
 _SINGLE_RUN_S = 0.5  # on a GPU, where atomics into a hub can take this long
+_QUEUED_CALLS = 8
 
 Kernels = list[tuple[str, float]]  # names and seconds
 
@@ -31,14 +39,25 @@ def summary(seconds: list[float]) -> dict[str, float]:
     }
 
 
-def measure(call: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) -> dict[str, Any]:
-    """Wall time, and on a GPU the time of the call's kernels."""
+def wait(outputs: Any, *, for_torch: bool = False) -> Any:
+    """Returns once the device has computed `outputs`. `for_torch` is for PyTorch on a GPU."""
+    if for_torch:
+        sys.modules["torch"].cuda.synchronize()
+    return jax.block_until_ready(outputs)
+
+
+def measure(send: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) -> dict[str, Any]:
+    """Wall time, and on a GPU the device time. `send` starts a call and returns its outputs."""
+
+    def call(count: int = 1) -> None:
+        for _ in range(count - 1):
+            send()
+        wait(send(), for_torch=on_gpu and with_torch)
+
     platform = "gpu" if on_gpu else "cpu"
     wall: list[float] = []
     while len(wall) < _MOST_RUNS[platform] and (len(wall) < _ENOUGH_RUNS or sum(wall) < _BUDGET_S[platform]):
-        start = time.perf_counter()
-        call()
-        wall.append(time.perf_counter() - start)
+        wall.append(_seconds(call))
         if (len(wall) == 2 and min(wall) > _SLOW_S[platform]) or (on_gpu and min(wall) > _SINGLE_RUN_S):
             break
     found: dict[str, Any] = {"wall_s": summary(wall), "device_s": None}
@@ -46,13 +65,23 @@ def measure(call: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) 
         return found
     try:
         runs = split_runs(_record_kernels(call, len(wall)), len(wall))
-        found["device_s"] = summary([sum(seconds for _, seconds in run) for run in runs])
-        return found | {"timer": "cupti", "kernels": [(name[:60], seconds) for name, seconds in runs[-1]]}
     except Exception as error:
-        _warn_once(f"CUPTI failed ({error}): PyTorch is timed by CUDA events, and JAX has wall times only.")
-    if with_torch:
-        found |= {"timer": "events", "device_s": summary([_between_events(call) for _ in wall])}
-    return found
+        _warn_once(f"The profiler failed ({error}): PyTorch is timed by CUDA events, and JAX by wall time.")
+        if with_torch:
+            found |= {"timer": "events", "device_s": summary([_between_events(call) for _ in wall])}
+        return found
+    device, timer = [sum(seconds for _, seconds in run) for run in runs], "profiler"
+    if statistics.median(device) >= LONG_CALL_S:
+        count = _QUEUED_CALLS if min(wall) < _SLOW_S[platform] else 1
+        device, timer = [_seconds(lambda: call(count)) / count for _ in wall[:_ENOUGH_RUNS]], "queue"
+    kernels = [(name[:60], seconds) for name, seconds in runs[-1]]
+    return found | {"timer": timer, "device_s": summary(device), "kernels": kernels}
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 @functools.cache
@@ -70,28 +99,29 @@ def split_runs(kernels: Kernels, count: int) -> list[Kernels]:
     return [kernels[start : start + length] for start in range(0, len(kernels), length)]
 
 
-class _Repeated:
-    """Poses as a jitted function, so that JAX's profiler calls it directly: to warm up, then to record.
-
-    The profiler's own repetition would keep every run's results alive.
-    """
-
-    def __init__(self, call: Callable[[], Any], count: int) -> None:
-        self._call, self._count, self._recording = call, count, False
-
-    def __call__(self) -> None:
-        for _ in range(self._count if self._recording else 0):
-            self._call()
-        self._recording = True
-
-    trace = lower = __call__
-
-
 def _record_kernels(call: Callable[[], Any], count: int) -> Kernels:
-    from jax.experimental.mosaic.gpu import profiler
+    """All that any library runs on the GPU's streams, copies and memsets included, in order."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level, options.enable_hlo_proto = 0, 0, False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for _ in range(count):
+                call()
+        [path] = Path(folder).rglob("*.xplane.pb")
+        return on_streams(jax.profiler.ProfileData.from_file(str(path)))
 
-    _, kernels = profiler.Cupti(finalize=False).measure(_Repeated(call, count), aggregate=False)()
-    return [(name, milliseconds / 1e3) for name, milliseconds in kernels or ()]
+
+def on_streams(profile: Any) -> Kernels:
+    """A device's other lines repeat those of its streams, grouped by XLA's operations."""
+    events = [
+        (event.start_ns, event.name, event.duration_ns / 1e9)
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    ]
+    return [(name, seconds) for _, name, seconds in sorted(events)]
 
 
 def _between_events(call: Callable[[], Any]) -> float:

@@ -1,7 +1,6 @@
 """One graph on the device, with its operands, and the running of one contender on it."""
 
 import functools
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,13 +58,13 @@ class Workspace:
         call, extra, found = (self._bind_eager if contender.eager else self._bind_jax)(entry, operands)
         first = jax.block_until_ready((extra(True), operands, self.edges(contender.form)))[0]
         start = time.perf_counter()
-        outputs = call(first)
+        outputs = timing.wait(call(first), for_torch=self._on_gpu and contender.eager)
         found["first_call_s"] = found.get("compile_s", 0) + time.perf_counter() - start
         watched = self._watch(case, outputs, is_jgs=contender.group == "jgs")
         del first, outputs
 
         timed = functools.partial(call, jax.block_until_ready(extra(False)))
-        found |= timing.measure(timed, on_gpu=self._on_gpu, with_torch="torch" in contender.needs)
+        found |= timing.measure(timed, on_gpu=self._on_gpu, with_torch=contender.eager)
         if contender.group != "jgs":
             found.pop("kernels", None)
         if repeats and not contender.eager:
@@ -108,24 +107,18 @@ class Workspace:
             return self._cotangent(case, for_check)
 
         facts = executable.figures | ({"optimize_s": self._optimize_s} if form == "optimized" else {})
-        return lambda last: jax.block_until_ready(executable.call(*arguments, last)), extra, facts
+        return lambda last: executable.call(*arguments, last), extra, facts
 
     def _bind_eager(self, entry: Entry, operands: tuple[Array, ...]) -> tuple[Any, Any, dict[str, Any]]:
         contender = contenders.find(entry)
         bound = contender.function(entry.case, self.edges(contender.form), *operands)
         convert: Callable[[Array], Any] = libraries.tensor if "torch" in contender.needs else np.asarray
 
-        def call(cotangent: Any) -> Sequence[Any]:
-            outputs = bound(cotangent)
-            if self._on_gpu:
-                sys.modules["torch"].cuda.synchronize()
-            return outputs
-
         def extra(for_check: bool) -> Any:
             cotangent = self._cotangent(entry.case, for_check)
             return None if cotangent is None else convert(cotangent)
 
-        return call, extra, {}
+        return bound, extra, {}
 
     def _cotangent(self, case: Case, for_check: bool) -> Array | None:
         return (

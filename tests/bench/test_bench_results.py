@@ -6,6 +6,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 from bench import command, contenders, report, results, suites, timing
@@ -140,20 +141,41 @@ def test_plot_draws_beside_the_file(tmp_path):
     assert (tmp_path / "card-reduce-sum.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_device_time_sums_the_kernels_of_each_run(monkeypatch):
-    """JAX's own profiler runs, over a stand-in for the CUPTI library."""
-    profiler = pytest.importorskip("jax.experimental.mosaic.gpu.profiler")
-    launched = []
+PROFILE = """planes { name: "/device:GPU:0"
+  lines { name: "Stream #1(Memcpy)" events { metadata_id: 2 offset_ps: 9000000 duration_ps: 3000000 } }
+  lines { name: "Stream #2(Compute)" events { metadata_id: 1 offset_ps: 1000000 duration_ps: 2000000 } }
+  lines { name: "XLA Ops" events { metadata_id: 1 offset_ps: 1000000 duration_ps: 2000000 } }
+  event_metadata { key: 1 value { id: 1 name: "rows" } }
+  event_metadata { key: 2 value { id: 2 name: "MemcpyD2D" } } }"""
 
-    class Library:
-        _cupti_init = staticmethod(launched.clear)
-        _cupti_get_timings = staticmethod(lambda finalize: list(launched))
 
-    Library._mosaic_gpu_ext = Library
-    monkeypatch.setattr(profiler, "mosaic_gpu_lib", Library)
-    measured = timing.measure(lambda: launched.extend([("carries", 1.0), ("rows", 2.0)]), on_gpu=True)
-    assert measured["device_s"]["median"] == pytest.approx(0.003)
-    assert measured["device_s"]["runs"] == measured["wall_s"]["runs"]
-    assert measured["kernels"] == [("carries", 0.001), ("rows", 0.002)]
-    launched.clear()
+def test_device_time_counts_the_kernels_and_copies_of_each_run(monkeypatch):
+    events = timing.on_streams(jax.profiler.ProfileData.from_text_proto(PROFILE))
+    assert events == [("rows", 2e-6), ("MemcpyD2D", 3e-6)]
+    monkeypatch.setattr(timing, "_record_kernels", lambda call, count: events * count)
+    measured = timing.measure(lambda: None, on_gpu=True)
+    assert measured["device_s"]["median"] == pytest.approx(5e-6) and measured["timer"] == "profiler"
+    assert measured["device_s"]["runs"] == measured["wall_s"]["runs"] and measured["kernels"] == events
+
+
+def test_a_long_call_is_timed_in_a_queue(monkeypatch):
+    monkeypatch.setattr(timing, "_record_kernels", lambda call, count: [("rows", 0.002)] * count)
+    sent = []
+    measured = timing.measure(lambda: sent.append(None), on_gpu=True)
+    assert measured["timer"] == "queue"
+    assert len(sent) == measured["wall_s"]["runs"] + 8 * measured["device_s"]["runs"]
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="the profiler finds this machine's GPU")
+def test_there_is_no_device_time_if_the_profiler_records_nothing():
     assert timing.measure(lambda: None, on_gpu=True)["device_s"] is None
+
+
+@pytest.mark.parametrize(("timer", "scale", "ratio"), [("cupti", 1, 1.5), ("cupti", 0.1, 2), ("queue", 1, 2)])
+def test_long_calls_whose_copies_were_not_counted_compare_by_wall_time(timer, scale, ratio):
+    def result(name, device, wall):
+        times = {"device_s": {"median": device * scale}, "wall_s": {"median": wall * scale}}
+        return {"name": name, "group": name, "status": "ok", "timer": timer} | times
+
+    record = {"results": [result("jgs", 0.003, 0.004), result("jax", 0.006, 0.006)]}
+    assert results.ratio(record) == pytest.approx(ratio)
