@@ -1,4 +1,4 @@
-// What the handlers hand to the kernels. jgs/_structure.py and jgs/_operands.py explain every array.
+// What the handlers hand to the kernels. jgs/_structure and jgs/_structure/operands.py explain every array.
 //
 // Plain data only: code built for different instruction sets includes this file, and the linker would keep
 // an arbitrary one of the copies of an inline function.

@@ -4,7 +4,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from jgs._backends import available_backends
-from jgs._export import export_safety_checks
+from jgs._backends.export import export_safety_checks
 from jgs._fuse import FusionReport, FusionSite, fuse, fusion_report
 from jgs._graph import Graph, check_edges, optimize, prepare
 from jgs._ops.arrays import scatter, scatter_add, take_along_axis

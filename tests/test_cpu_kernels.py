@@ -15,8 +15,8 @@ import pytest
 
 from jgs._backends.cpu import library as cpu_library
 from jgs._backends.cpu.backend import Cpu
-from jgs._operands import AttentionInputs, Score, Winners
 from jgs._structure import Edges, Ordering
+from jgs._structure.operands import AttentionInputs, Score, Winners
 
 cpu = Cpu()
 

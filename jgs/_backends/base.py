@@ -5,8 +5,8 @@ composed from those two or from plain JAX, and a back end overrides it where it 
 
 The methods are called while a primitive is lowered, so they never meet a transform, and no size is zero.
 Operands are float16, bfloat16, float32, float64 or 32- or 64-bit integers. They may differ in type within a
-call, but share one accumulator type (`jgs._dtypes.accumulator`), in which all arithmetic is done.
-`jgs._operands` gives the shapes, and `jgs._structure` the meaning of padding.
+call, but share one accumulator type (`jgs._structure.dtypes.accumulator`), in which all arithmetic is done.
+`jgs._structure.operands` gives the shapes, and `jgs._structure` the meaning of padding.
 """
 
 import abc
@@ -22,15 +22,15 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._backends import along_axis
-from jgs._dtypes import accumulator, is_float
-from jgs._message.batch import Batch
-from jgs._message.message import Message
-from jgs._message.vectors import Abilities
-from jgs._operands import AttentionInputs, LogSumExp, Score, Winners
-from jgs._program import Value
-from jgs._reductions import Reduce
+from jgs._compiler.batch import Batch
+from jgs._compiler.message import Message
+from jgs._compiler.program import Value
+from jgs._compiler.vectors import Abilities
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, Ordering, is_symbolic
+from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.operands import AttentionInputs, LogSumExp, Score, Winners
+from jgs._structure.reductions import Reduce
 
 
 class Backend(abc.ABC):

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jgs._backends.base import Backend
-from jgs._dtypes import accumulator, is_float
-from jgs._operands import Winners
-from jgs._reductions import Reduce, finish, identity
 from jgs._structure import Edges
+from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.operands import Winners
+from jgs._structure.reductions import Reduce, finish, identity
 
 SEGMENT_OPS = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
 

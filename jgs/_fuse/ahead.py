@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
+from jgs._compiler.program import Program, Step, Value, evaluate
 from jgs._fuse.graphs import Sorting, jgs_sort
 from jgs._fuse.indexing import is_index_arithmetic
 from jgs._fuse.matching import Plan, Settings, changes_inside, plan_body
 from jgs._graph.indices import is_concrete
-from jgs._program import Program, Step, Value, evaluate
 from jgs._structure import Edges
 
 # By the position in a plan: the `Edges` of a replacement, or another such dictionary for a step's body.

@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jgs._compiler.program import Step
 from jgs._fuse.indexing import keeps_order, unfit
-from jgs._program import Step
 
 # A value's axis for each axis of the edge list. That has two, `[N, K]`, for a dense neighbour list.
 Axes = tuple[int | None, ...]

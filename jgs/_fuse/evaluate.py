@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import primitives
 
+from jgs._compiler.program import AnyJaxpr, Step, Value, open_jaxpr
 from jgs._fuse.ahead import Sorted, run_step, sort, sort_constants, sort_invariants, split_scan
 from jgs._fuse.matching import BODIES, Plan, Settings, changes_inside, plan_body
 from jgs._fuse.regions import Item
-from jgs._program import AnyJaxpr, Step, Value, open_jaxpr
 
 # A jitted function is compiled again unless it gets the very same jaxpr.
 _rewritten: weakref.WeakKeyDictionary[AnyJaxpr, dict[Any, AnyJaxpr]] = weakref.WeakKeyDictionary()

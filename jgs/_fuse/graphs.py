@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jgs._compiler.program import Value
 from jgs._graph.build import build
-from jgs._program import Value
 from jgs._structure import Edges, RawEdges
 
 

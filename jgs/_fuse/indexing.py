@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import GatherScatterMode
 
-from jgs._dtypes import KERNEL_FLOATS
-from jgs._program import Program, Step, Value
-from jgs._reductions import Reduce
+from jgs._compiler.program import Program, Step, Value
 from jgs._structure import MAX_COUNT
+from jgs._structure.dtypes import KERNEL_FLOATS
+from jgs._structure.reductions import Reduce
 
 REDUCTIONS: dict[str, Reduce] = {
     "scatter-add": "sum",

@@ -13,6 +13,7 @@ import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jgs import _backends
+from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse import replacements, tuned
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, merge_equal_indices, read_rows
 from jgs._fuse.messages import as_message
@@ -20,7 +21,6 @@ from jgs._fuse.one_edge import Follower
 from jgs._fuse.products import move_products
 from jgs._fuse.regions import Finder, Item, Region
 from jgs._fuse.replacements import Replacement
-from jgs._program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
 # another parameter, and stays as it is.

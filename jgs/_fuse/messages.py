@@ -16,6 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jgs._compiler.hoisting import hoist
+from jgs._compiler.message import ENDS, Message, Place
+from jgs._compiler.program import Step, Value
 from jgs._fuse.axes import Axes, for_one_edge
 from jgs._fuse.graphs import End, Sorting
 from jgs._fuse.indexing import Access
@@ -23,10 +26,7 @@ from jgs._fuse.one_edge import WIDE, OneEdge, Use
 from jgs._fuse.regions import Finder, Nodes, Region, nodes_of
 from jgs._fuse.replacements import Replacement, Target, edges_back, edges_first, is_sorted
 from jgs._fuse.spare_rows import any_outside, with_spare_rows
-from jgs._message.hoisting import hoist
-from jgs._message.message import ENDS, Message, Place
 from jgs._primitives.propagate import propagate, row_types
-from jgs._program import Step, Value
 from jgs._sharding import mesh
 from jgs._structure import Edges
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from jgs._dtypes import is_float
+from jgs._compiler.capture import is_table
+from jgs._compiler.program import AnyJaxpr, Step, Value, bind, flatten
 from jgs._fuse.axes import Axes, operand_axes, parameters_for_one_edge
 from jgs._fuse.indexing import unfit
-from jgs._message.capture import is_table
-from jgs._program import AnyJaxpr, Step, Value, bind, flatten
+from jgs._structure.dtypes import is_float
 
 # A value, and the axes on which it has its edges.
 Use = tuple[Value, Axes]

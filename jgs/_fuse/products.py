@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._dtypes import accumulator, is_float
+from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten
 from jgs._fuse.graphs import wrapped
 from jgs._fuse.indexing import Access, NoMatch, Rows, behind_broadcasts, read_rows, unfit
 from jgs._fuse.spare_rows import with_spare_rows
-from jgs._program import AnyJaxpr, Program, Step, Value, flatten
+from jgs._structure.dtypes import accumulator, is_float
 
 # The product moves to the nodes if that divides its rows by at least this,
 _LEAST_EDGES_PER_ROW = 2

@@ -24,12 +24,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jgs._dtypes import is_float
+from jgs._compiler.program import Step, Value
 from jgs._fuse.axes import Axes
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, read_rows, unfit
 from jgs._fuse.one_edge import WIDE, Follower, Use, is_built_in
 from jgs._fuse.replacements import Replacement, Target
-from jgs._program import Step, Value
+from jgs._structure.dtypes import is_float
 
 Item = Step | Replacement
 # One end of the edges: its indices and its number of nodes. The row of a dense neighbour list has no indices.

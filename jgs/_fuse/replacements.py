@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._dtypes import is_float
+from jgs._compiler.program import Step, Value
 from jgs._fuse.graphs import End, Sorting
 from jgs._fuse.indexing import Access, NoMatch, Rows, is_filled_with
 from jgs._fuse.spare_rows import without_spare_rows
 from jgs._graph import Graph
 from jgs._ops.segments import gather, segment_reduce
-from jgs._program import Step, Value
-from jgs._reductions import Reduce, identity
 from jgs._structure import Edges
+from jgs._structure.dtypes import is_float
+from jgs._structure.reductions import Reduce, identity
 
 # A gather or a scatter on its own still moves every message, so its rows must be wider to repay the sort.
 _MIN_LONE_WIDTH = 16

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 
 from jgs import _backends
+from jgs._compiler.program import Step, flatten
+from jgs._compiler.stages import divide
 from jgs._fuse.ahead import sort
 from jgs._fuse.matching import Plan, bodies, plan_body
 from jgs._fuse.messages import jgs_region
 from jgs._fuse.replacements import Replacement
-from jgs._message.stages import divide
 from jgs._ops.one_device import SCOPE
-from jgs._program import Step, flatten
 
 _USUAL_NAMES = {"remat2": "checkpoint", "custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vjp"}
 _STORED = "the messages are stored, for a max or a min, or because the message has side effects"

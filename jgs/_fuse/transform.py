@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgs import _backends
-from jgs._calls import FlatCall, check_callable, is_array
+from jgs._compiler.modules import creates_parameters, refusing_updates
+from jgs._fuse.calls import FlatCall, check_callable, is_array
 from jgs._fuse.evaluate import evaluate
 from jgs._fuse.report import FusionReport, make_report
 from jgs._fuse.whole_function import plan_function
-from jgs._message.modules import creates_parameters, refusing_updates
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._dtypes import is_float, is_half
+from jgs._compiler.program import Step, Value
 from jgs._fuse.graphs import End, Sorting
 from jgs._fuse.indexing import Access, NoMatch, Rows, behind_broadcasts, keeps_order, read_rows, unfit
 from jgs._fuse.one_edge import WIDE
@@ -21,9 +21,9 @@ from jgs._fuse.spare_rows import any_outside, with_spare_rows
 from jgs._graph import Graph
 from jgs._ops.message_passing import edge_dot, gather_segment_reduce
 from jgs._ops.propagate import propagate
-from jgs._program import Step, Value
-from jgs._reductions import identity
 from jgs._structure import Edges, is_tall
+from jgs._structure.dtypes import is_float, is_half
+from jgs._structure.reductions import identity
 
 # With one number for each node, as in degree normalisation, a scatter is less work than sorting the edges.
 _LEAST_WIDTH = 2

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn
 
 from jgs import _backends
+from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten
 from jgs._fuse.indexing import is_index_arithmetic
 from jgs._fuse.matching import Plan, Settings, bodies, is_indexing, make_plan, plan_body
 from jgs._fuse.replacements import Replacement
 from jgs._graph.indices import is_concrete
-from jgs._program import AnyJaxpr, Program, Step, Value, flatten
 
 
 class _Costs(NamedTuple):

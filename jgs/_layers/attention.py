@@ -24,8 +24,8 @@ from jgs._layers.evaluation import Dropout
 from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
 from jgs._layers.propagation import is_loop
 from jgs._ops.arguments import as_constant
-from jgs._reductions import identity
 from jgs._sharding import explicit
+from jgs._structure.reductions import identity
 
 
 class _Scores(NamedTuple):

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jgs._dtypes import accumulator, is_float
 from jgs._graph import EdgeIndex, Graph, as_graph, read_edges
 from jgs._graph.build import build
 from jgs._graph.indices import as_count
@@ -21,6 +20,7 @@ from jgs._layers.parameters import Parameters, Shapes
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._sharding import explicit
 from jgs._structure import RawEdges
+from jgs._structure.dtypes import accumulator, is_float
 from jgs.distributed import PartitionedGraph
 
 # `[N, F]`, dense or BCOO, or a pair (sources, destinations) for a bipartite graph.

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jgs._dtypes import accumulator
 from jgs._graph.indices import is_concrete
 from jgs._layers.networks import Network
 from jgs._layers.parameters import Parameters
 from jgs._structure import static
+from jgs._structure.dtypes import accumulator
 
 # A function that applies dropout with a new key at each call, or None if dropout is off.
 Dropout = Callable[[Array], Array] | None

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jgs._dtypes import KERNEL_FLOATS, accumulator, is_float
 from jgs._graph.build import build
 from jgs._primitives import tables
 from jgs._primitives.sparse import Differentiable
-from jgs._reductions import Reduce
 from jgs._sharding import explicit
 from jgs._sharding.layouts import Layout
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, is_tall
+from jgs._structure.dtypes import KERNEL_FLOATS, accumulator, is_float
+from jgs._structure.reductions import Reduce
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
 

@@ -14,12 +14,12 @@ from jax.typing import ArrayLike
 
 from jgs import _backends
 from jgs._backends.along_axis import taken_shape
-from jgs._dtypes import accumulator
 from jgs._graph.indices import as_count, as_indices, narrow
 from jgs._ops import arguments
 from jgs._primitives import arrays
 from jgs._sharding import mesh
 from jgs._structure import MAX_COUNT
+from jgs._structure.dtypes import accumulator
 
 
 def scatter_add(

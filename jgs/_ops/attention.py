@@ -8,13 +8,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jgs import _backends
-from jgs._dtypes import accumulator
 from jgs._graph import EdgeIndex, read_edges
-from jgs._operands import AttentionInputs, Score
 from jgs._ops import arguments
 from jgs._primitives.attention import attend
 from jgs._sharding import layouts
 from jgs._structure import Edges
+from jgs._structure.dtypes import accumulator
+from jgs._structure.operands import AttentionInputs, Score
 
 
 def gat_attention(

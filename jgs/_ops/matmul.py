@@ -7,17 +7,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jgs._dtypes import accumulator, is_float
 from jgs._graph import EdgeIndex
 from jgs._ops import arguments
 from jgs._ops.message_passing import read_messages, reduce_messages
 from jgs._primitives import tables
 from jgs._primitives.matmul import aggregate_matmul
 from jgs._primitives.sparse import Differentiable
-from jgs._reductions import Reduce
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, exceeds, is_symbolic, is_tall
+from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.reductions import Reduce
 
 _STRATEGIES = ("auto", "fused", "aggregate_first", "transform_first")
 # Aggregating one feature along one edge takes as long as this many multiply-adds of a dense product.

@@ -13,10 +13,10 @@ from jgs._graph import EdgeIndex, Partitioned, read_edges
 from jgs._ops import arguments
 from jgs._primitives import tables
 from jgs._primitives.sparse import Differentiable
-from jgs._reductions import Reduce
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, is_tall
+from jgs._structure.reductions import Reduce
 
 
 def gather_segment_reduce(

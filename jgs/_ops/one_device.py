@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._dtypes import accumulator, is_float
+from jgs._compiler import capture, modules
+from jgs._compiler.hoisting import hoist, on_rows_in_use
+from jgs._compiler.message import Message, Place
 from jgs._graph import Graph
-from jgs._message import capture, modules
-from jgs._message.hoisting import hoist, on_rows_in_use
-from jgs._message.message import Message, Place
 from jgs._ops import arguments
 from jgs._ops.message_passing import gather_segment_reduce
 from jgs._ops.segments import gather, segment_reduce
 from jgs._primitives.propagate import propagate, row_types
-from jgs._reductions import finish
 from jgs._sharding import combine, mesh
 from jgs._structure import Edges, exceeds
+from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.reductions import finish
 
 # `fusion_report` knows the steps of a call by this name.
 SCOPE = "jgs_propagate"

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jgs import _backends
+from jgs._compiler.message import Place
 from jgs._graph import EdgeIndex, Graph, Partitioned, read_edges
 from jgs._graph.build import build
-from jgs._message.message import Place
 from jgs._ops import arguments
 from jgs._ops.one_device import PLACES, on_one_device
 from jgs._sharding import explicit, mesh

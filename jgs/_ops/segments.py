@@ -10,17 +10,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jgs import _backends
-from jgs._dtypes import accumulator, is_float
 from jgs._graph import Graph, read_segments, refuse_partitioned
 from jgs._graph.indices import as_count, as_indices, count_segments, narrow
 from jgs._ops import arguments
 from jgs._primitives import tables
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import Differentiable
-from jgs._reductions import Reduce, identity
 from jgs._sharding import layouts
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, is_tall
+from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.reductions import Reduce, identity
 
 SegmentIds = ArrayLike | Graph
 

@@ -15,9 +15,9 @@ from jax import Array
 from jgs import _backends
 from jgs._backends import along_axis
 from jgs._backends.base import Backend
-from jgs._dtypes import accumulator
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear
 from jgs._structure import MAX_COUNT
+from jgs._structure.dtypes import accumulator
 
 
 def take(x: Array, indices: Array, *, axis: int, backend: str) -> Array:

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._backends.base import Backend
-from jgs._dtypes import accumulator
-from jgs._operands import AttentionInputs, LogSumExp, Score
 from jgs._primitives import folding, tables
 from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear, map_members
 from jgs._primitives.softmax import softmax
 from jgs._primitives.sparse import Differentiable
 from jgs._structure import Edges, is_tall
+from jgs._structure.dtypes import accumulator
+from jgs._structure.operands import AttentionInputs, LogSumExp, Score
 
 
 def attend(edges: Edges, inputs: AttentionInputs, *, score: Score, backend: str) -> Array:

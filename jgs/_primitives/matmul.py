@@ -13,8 +13,8 @@ from jax import Array, lax
 from jgs._backends.base import Backend
 from jgs._primitives.base import Composite, Shapes
 from jgs._primitives.sparse import Differentiable
-from jgs._reductions import Reduce
 from jgs._structure import Edges
+from jgs._structure.reductions import Reduce
 
 
 def aggregate_matmul(

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.interpreters import partial_eval
 
 from jgs._backends.base import Backend
-from jgs._message.message import ENDS, Message, Place
+from jgs._compiler.message import ENDS, Message, Place
 from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, map_members
 from jgs._primitives.sparse import Differentiable

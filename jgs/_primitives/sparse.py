@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._backends.base import Backend
-from jgs._dtypes import accumulator
-from jgs._operands import Winners
 from jgs._primitives import folding, tables
 from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear, map_members
-from jgs._reductions import Reduce, finish
 from jgs._sharding import combine
 from jgs._structure import Edges, nan_where
+from jgs._structure.dtypes import accumulator
+from jgs._structure.operands import Winners
+from jgs._structure.reductions import Reduce, finish
 
 
 @dataclasses.dataclass(frozen=True)

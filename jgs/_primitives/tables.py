@@ -14,10 +14,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jgs._backends.base import Backend
-from jgs._dtypes import accumulator, is_float
 from jgs._primitives import arrays
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, Ordering, is_tall
+from jgs._structure.dtypes import accumulator, is_float
 
 
 def before_conversion(backend: Backend, edges: Edges, tables: Any, dtype: DTypeLike) -> tuple[Edges, Any]:

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._dtypes import accumulator, is_float
-from jgs._operands import Winners
-from jgs._reductions import Reduce, finish, identity
 from jgs._sharding import mesh
 from jgs._structure import Edges, Ordering, nan_where
+from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.operands import Winners
+from jgs._structure.reductions import Reduce, finish, identity
 
 
 def local(edges: Edges) -> Edges:

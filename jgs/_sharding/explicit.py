@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._dtypes import accumulator, is_float
 from jgs._sharding import combine, mesh
 from jgs._sharding.layouts import EDGES, NODES, Layout, Names
 from jgs._sharding.mesh import Axes
 from jgs._structure import Edges, RawEdges
+from jgs._structure.dtypes import accumulator, is_float
 
 AnyEdges = RawEdges | Edges
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jgs._operands import AttentionInputs, Score
 from jgs._sharding.mesh import Axes
+from jgs._structure.operands import AttentionInputs, Score
 
 NODES, EDGES = "node axis", "edge axis"
 _HEADS, _WIDTH, _OUTPUTS = "head axis", "last axis", "kernel's output axis"

@@ -14,12 +14,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jgs import Graph, _backends, gather, gather_segment_reduce
-from jgs._dtypes import accumulator, is_float
 from jgs._graph import Partitioned
 from jgs._graph.indices import as_count
 from jgs._ops import arguments
 from jgs._sharding import mesh
 from jgs._structure import Edges, serializable, static
+from jgs._structure.dtypes import accumulator, is_float
 from jgs.distributed import _transfers as transfers
 from jgs.distributed._exchange import Round
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jgs import _backends
-from jgs._calls import FlatCall, check_callable, is_array
+from jgs._fuse.calls import FlatCall, check_callable, is_array
 
 # The GPU that XLA compiles for where there is none, as a GpuTargetConfigProto.
 _STAND_IN_GPU = "NVIDIA H100 80GB HBM3"

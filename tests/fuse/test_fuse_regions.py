@@ -7,8 +7,8 @@ import pytest
 from fuse_support import EDGES, NODES, RECEIVERS, SENDERS, WIDTH, X, assert_close, kernels, layer, normal
 
 import jgs
+from jgs._compiler.program import flatten
 from jgs._fuse import matching, whole_function
-from jgs._program import flatten
 
 EDGE, MATRIX = normal(3, EDGES, WIDTH), normal(4, 3 * WIDTH, WIDTH) / 8
 # A dense neighbour list, padded with N as jax-md pads it.

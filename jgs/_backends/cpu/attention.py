@@ -10,9 +10,9 @@ from jax import Array, ShapeDtypeStruct
 
 from jgs._backends.cpu.calls import call, cast, pad_last, row_operands
 from jgs._backends.cpu.tables import touched_sources
-from jgs._dtypes import accumulator
-from jgs._operands import AttentionInputs, LogSumExp, Score
 from jgs._structure import Edges
+from jgs._structure.dtypes import accumulator
+from jgs._structure.operands import AttentionInputs, LogSumExp, Score
 
 # These two mirror csrc/problems.h.
 SCORES = ("gat", "gatv2", "dot")

@@ -13,10 +13,10 @@ from jgs._backends.base import Backend
 from jgs._backends.cpu import attention, instructions, library, order, propagate, unsorted, visit
 from jgs._backends.cpu.calls import call, cast, edge_dot, pad_last, row_operands
 from jgs._backends.cpu.tables import Tables, touched_rows, touched_sources
-from jgs._dtypes import accumulator
-from jgs._operands import Winners
-from jgs._reductions import Reduce
 from jgs._structure import Edges
+from jgs._structure.dtypes import accumulator
+from jgs._structure.operands import Winners
+from jgs._structure.reductions import Reduce
 
 # These two mirror csrc/problems.h.
 REDUCTIONS = ("sum", "mean", "max", "min")

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jgs._backends.cpu import library
-from jgs._dtypes import is_float
 from jgs._structure import Ordering, Window
+from jgs._structure.dtypes import is_float
 
 _ABSENT = np.zeros(0, np.int32)
 

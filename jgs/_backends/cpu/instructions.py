@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jgs._backends.cpu.calls import call
-from jgs._dtypes import is_half
-from jgs._message.batch import Batch
-from jgs._message.stages import Pass
-from jgs._message.vectors import Abilities, Operations
+from jgs._compiler.batch import Batch
+from jgs._compiler.stages import Pass
+from jgs._compiler.vectors import Abilities, Operations
+from jgs._structure.dtypes import is_half
 
 # These two mirror csrc/problems.h.
 _OPCODES = (

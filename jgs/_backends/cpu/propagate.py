@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._backends.cpu import instructions
-from jgs._dtypes import accumulator
-from jgs._message.batch import Batch
-from jgs._message.message import ENDS, Message
-from jgs._message.stages import Pass, Stages, divide
+from jgs._compiler.batch import Batch
+from jgs._compiler.message import ENDS, Message
+from jgs._compiler.stages import Pass, Stages, divide
 from jgs._structure import Edges
+from jgs._structure.dtypes import accumulator
 
 # What a tile's edges pass between XLA and the interpreter takes at most this many bytes. With a fifth of it,
 # two cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size is the same

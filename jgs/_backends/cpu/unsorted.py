@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jgs._backends.cpu.calls import call
-from jgs._dtypes import accumulator
 from jgs._structure import Edges
+from jgs._structure.dtypes import accumulator
 
 # This mirrors csrc/unsorted.cc.
 WIDEST = 8

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 from jgs._backends.gpu.operands import View
-from jgs._dtypes import accumulator, is_float
-from jgs._operands import Winners
-from jgs._reductions import Reduce, finish
 from jgs._structure import Edges
+from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.operands import Winners
+from jgs._structure.reductions import Reduce, finish
 from pallas_kernels.routes.base import Route
 from pallas_kernels.scatter import atomic, keys
 

@@ -17,12 +17,12 @@ from jgs._backends.gpu.operands import View, with_sorted_weights
 from jgs._backends.gpu.propagate import ABILITIES, run_kernels
 from jgs._backends.requirements import folding_constants
 from jgs._backends.xla import Xla
-from jgs._dtypes import accumulator
-from jgs._message.batch import Batch
-from jgs._message.message import Message
-from jgs._operands import AttentionInputs, LogSumExp, Score, Winners
-from jgs._reductions import Reduce, finish, identity
+from jgs._compiler.batch import Batch
+from jgs._compiler.message import Message
 from jgs._structure import MAX_COUNT, Edges
+from jgs._structure.dtypes import accumulator
+from jgs._structure.operands import AttentionInputs, LogSumExp, Score, Winners
+from jgs._structure.reductions import Reduce, finish, identity
 from pallas_kernels import attention, bounds, sddmm, softmax, spmm, tiling, weighted
 from pallas_kernels.csr import Csr
 from pallas_kernels.routes.base import Route

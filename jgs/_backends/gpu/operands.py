@@ -4,7 +4,7 @@ import dataclasses
 
 from jax import Array
 
-from jgs._operands import Winners
+from jgs._structure.operands import Winners
 from pallas_kernels.csr import Csr
 
 

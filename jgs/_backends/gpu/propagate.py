@@ -1,4 +1,4 @@
-"""`Backend.propagate` on a GPU: XLA's steps and the row kernels, as `jgs._message.stages` divides them."""
+"""`Backend.propagate` on a GPU: XLA's steps and the row kernels, as `jgs._compiler.stages` divides them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._message.batch import Batch, summed_from
-from jgs._message.message import Message, Place
-from jgs._message.stages import Pass, divide
-from jgs._message.vectors import Abilities, Operations
-from jgs._program import Value
+from jgs._compiler.batch import Batch, summed_from
+from jgs._compiler.message import Message, Place
+from jgs._compiler.program import Value
+from jgs._compiler.stages import Pass, divide
+from jgs._compiler.vectors import Abilities, Operations
 from jgs._structure import Edges
 from pallas_kernels import propagate, tiling
 from pallas_kernels.csr import Csr

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jgs._sharding.mesh import vary_alike
 
 # The source line of a step is then the user's, and never one of jgs.
-source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 # A `Jaxpr` or a `ClosedJaxpr`. Newer JAX releases have one class for both.
 AnyJaxpr = Any

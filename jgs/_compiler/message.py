@@ -16,7 +16,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jgs._program import AnyJaxpr, Program, Value, ancestors, evaluate, flatten
+from jgs._compiler.program import AnyJaxpr, Program, Value, ancestors, evaluate, flatten
 from jgs._structure import Edges
 
 Place = Literal["source", "destination", "edge", "shared"]

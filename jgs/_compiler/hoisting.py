@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._dtypes import accumulator
-from jgs._message.message import ENDS, Message, Place, places_of, varies
-from jgs._program import Program, Step, Value, ancestors, bind, evaluate, flatten
+from jgs._compiler.message import ENDS, Message, Place, places_of, varies
+from jgs._compiler.program import Program, Step, Value, ancestors, bind, evaluate, flatten
+from jgs._structure.dtypes import accumulator
 
 # These cost more than reading their result back for each edge does.
 _COSTLY = {"dot_general", "conv_general_dilated", "sort", "top_k", "scan", "while", "cumsum", "fft"}

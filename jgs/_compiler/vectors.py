@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jgs._dtypes import is_half
-from jgs._program import Value
+from jgs._compiler.program import Value
+from jgs._structure.dtypes import is_half
 
 
 class Abilities(NamedTuple):

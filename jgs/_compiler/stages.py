@@ -9,11 +9,11 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
-from jgs._message.batch import summed_from
-from jgs._message.message import ENDS, Message, Place, places_of, varies
-from jgs._message.unrolling import MATRIX_PRODUCT, MOVES, Unrolled, behind_tie, only_picks
-from jgs._message.vectors import Abilities, Operations, Slice
-from jgs._program import Step, Value, ancestors
+from jgs._compiler.batch import summed_from
+from jgs._compiler.message import ENDS, Message, Place, places_of, varies
+from jgs._compiler.program import Step, Value, ancestors
+from jgs._compiler.unrolling import MATRIX_PRODUCT, MOVES, Unrolled, behind_tie, only_picks
+from jgs._compiler.vectors import Abilities, Operations, Slice
 
 Parts = list[tuple[Slice, int]]
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from jgs._dtypes import is_float, is_half
-from jgs._message.message import Message, places_of, varies
-from jgs._message.vectors import COMPOSED, Abilities, Operations, Slice, widened
-from jgs._program import Step, Value
+from jgs._compiler.message import Message, places_of, varies
+from jgs._compiler.program import Step, Value
+from jgs._compiler.vectors import COMPOSED, Abilities, Operations, Slice, widened
+from jgs._structure.dtypes import is_float, is_half
 
 # A code is `operation * _FEATURES + feature`. For an array in memory, the feature is the offset in its row.
 _FEATURES = 1 << 32

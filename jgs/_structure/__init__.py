@@ -1,4 +1,7 @@
-"""The records in which primitives and back ends pass a graph to each other."""
+"""The records in which primitives and back ends pass a graph to each other.
+
+The package's modules hold the rest of what all layers share: `operands`, `reductions` and `dtypes`.
+"""
 
 from __future__ import annotations
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jgs._message.message import Message, Place
-from jgs._program import Value
+from jgs._compiler.message import Message, Place
+from jgs._compiler.program import Value
 
 # A closed-over array of at most this many elements, at least half of them 0, is a table such as one of
 # Clebsch-Gordan coefficients. It stays a constant, so that its zeros cost nothing.

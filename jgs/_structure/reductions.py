@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jgs._dtypes import is_float
+from jgs._structure.dtypes import is_float
 
 Reduce = Literal["sum", "mean", "max", "min"]
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._dtypes import accumulator, is_half
-from jgs._message.message import Message, Place, places_of, varies
-from jgs._program import Step, Value, bind, evaluate
+from jgs._compiler.message import Message, Place, places_of, varies
+from jgs._compiler.program import Step, Value, bind, evaluate
+from jgs._structure.dtypes import accumulator, is_half
 
 # Sums `[edges, ...]` by row ids, of which -1 is dropped, into a number of rows.
 AddRows = Callable[[Array, Array, int], Array]
