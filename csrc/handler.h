@@ -9,15 +9,21 @@
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "parallel.h"
 #include "problems.h"
 
-// Exports `symbol`. The binding continues after the thread pool, which is every handler's first argument.
-#define JGS_HANDLER(symbol, function, binding)                                                 \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jgs::Guarded<function>::Call,                          \
-                                xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>() binding)
+#define JGS_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Exports `symbol`, which calls `function` with the arguments that the binding names.
+#define JGS_BOUND(symbol, function, ...)                 \
+  JGS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jgs::Guarded<function>::Call, __VA_ARGS__)
+
+// The same for a CPU kernel. The binding continues after the thread pool, which is its first argument.
+#define JGS_HANDLER(symbol, function, binding) \
+  JGS_BOUND(symbol, function, xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>() binding)
 
 namespace jgs {
 
@@ -26,15 +32,24 @@ using Buffer = ffi::AnyBuffer;
 template <auto kFunction>
 struct Guarded;
 
-template <class... Arguments, ffi::Future (*kFunction)(Arguments...)>
+// `Result` is an `ffi::Error` or an `ffi::Future`.
+template <class Result, class... Arguments, Result (*kFunction)(Arguments...)>
 struct Guarded<kFunction> {
-  static ffi::Future Call(Arguments... arguments) {
+  static Result Call(Arguments... arguments) {
     try {
       return kFunction(arguments...);
     } catch (const std::bad_alloc&) {
-      return Finished(ffi::Error(ffi::ErrorCode::kResourceExhausted, "jgs: out of memory in a CPU kernel"));
+      return Failure(ffi::Error(ffi::ErrorCode::kResourceExhausted, "jgs: out of memory in a CPU kernel"));
     } catch (const std::exception& error) {
-      return Finished(ffi::Error::InvalidArgument(error.what()));
+      return Failure(ffi::Error::InvalidArgument(error.what()));
+    }
+  }
+
+  static Result Failure(ffi::Error error) {
+    if constexpr (std::is_same_v<Result, ffi::Error>) {
+      return error;
+    } else {
+      return Finished(error);
     }
   }
 };

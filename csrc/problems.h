@@ -111,48 +111,6 @@ struct SegmentSoftmax {
   void* out;
 };
 
-// In the order of _OPCODES in jgs/_backends/cpu/instructions.py, which describes the instructions.
-// clang-format off
-enum class Opcode : int32_t {
-  kConstant, kLoad, kAccumulate, kStore, kSum, kNeg, kAbs, kExp, kExpm1, kLog, kLog1p, kTanh, kLogistic, kSqrt,
-  kAdd, kSub, kMul, kDiv, kMax, kMin, kEq, kNe, kLt, kLe, kMultiplyAdd, kSelect
-};
-// clang-format on
-
-struct Instruction {
-  Opcode opcode;
-  int32_t result, operands[4];
-};
-
-// An array that a message reads or writes, with `row_size` elements in each row.
-struct Table {
-  char *data, *end;
-  int64_t row_size, row_bytes;
-  Type type;
-  Place place;
-  bool is_shared;  // whether it has one row, for all edges
-};
-
-// The floats in the widest vector of any instruction set, and the edges that an instruction takes at once.
-constexpr int64_t kMostLanes = 16, kMostBlockEdges = 64;
-// The scratch memory that says where one register is.
-constexpr int64_t kViewBytes = 24;
-
-// One pass of a user's message over a list of edges.
-struct Message {
-  const int32_t *source, *destination;
-  const int32_t* edge;  // null if positions are in the caller's order
-  int64_t num_sources, num_destinations, num_edges;
-  Place end;  // where the sums are made
-  const Instruction* instructions;
-  int64_t num_instructions, num_constants;  // the constants come first
-  int64_t num_scalars;                      // the registers for scalars come before those for vectors
-  int64_t width, padded_width, block;
-  int64_t floats_per_edge;  // of all registers together
-  const Table* tables;
-  int64_t num_tables, first_stored;
-};
-
 // Whole rows or, if `carry` is set, the positions `begin <= k < end` of one long row.
 struct RowTask {
   int64_t first_row, last_row;
@@ -176,7 +134,6 @@ struct Kernels {
   RowKernel<Attention> (*attention)(const Attention&);
   RowKernel<SegmentSoftmax> (*softmax)(const SegmentSoftmax&);
   void (*edge_dot)(const EdgeDot&, int64_t begin, int64_t end);
-  void (*message)(const Message&, int64_t part, int64_t parts, void* scratch);
 };
 
 // kernels/kernels.cc is compiled once for each of these.

@@ -26,10 +26,11 @@ class RowSchedule {
   // Enough tasks that the last ones to finish leave the other workers idle only briefly.
   static constexpr int64_t kTasksPerWorker = 8;
 
-  RowSchedule(const Rows& rows, int64_t workers, int64_t carry_bytes) : carry_bytes_(carry_bytes) {
+  RowSchedule(const Rows& rows, int64_t workers, int64_t carry_bytes, int64_t piece_edges = kPieceEdges)
+      : carry_bytes_(carry_bytes), piece_edges_(piece_edges) {
     const int64_t wanted = workers == 1 ? 1 : workers * kTasksPerWorker;
     // No further apart than a piece is long, so that every long row has a mark.
-    const int64_t spacing = std::clamp<int64_t>((rows.num_edges + rows.num_rows) / wanted, 1, kPieceEdges);
+    const int64_t spacing = std::clamp<int64_t>((rows.num_edges + rows.num_rows) / wanted, 1, piece_edges_);
     const std::vector<int64_t> marked = MarkRows(rows, spacing);
     tasks_.reserve(marked.size() + 1);
     int64_t next = 0;
@@ -39,7 +40,7 @@ class RowSchedule {
       const int64_t begin = std::clamp<int64_t>(rows.start[row], 0, rows.num_edges);
       const int64_t end = std::clamp<int64_t>(rows.stop[row], begin, rows.num_edges);
       // Rows that do not overlap have fewer pieces than this; the limit bounds the carries of those that do.
-      const bool is_long = end - begin > kPieceEdges && pieces_ <= 2 * rows.num_edges / kPieceEdges;
+      const bool is_long = end - begin > piece_edges_ && pieces_ <= 2 * rows.num_edges / piece_edges_;
       if (is_long) Cut(row, begin, end);
       next = row + is_long;
     }
@@ -100,9 +101,9 @@ class RowSchedule {
   void Cut(int64_t row, int64_t begin, int64_t end) {
     Hub& hub = hubs_.emplace_back();
     hub.first_piece = pieces_;
-    hub.pieces = CeilDiv(end - begin, kPieceEdges);
-    for (; begin < end; begin += kPieceEdges) {
-      tasks_.push_back({{row, row + 1, begin, std::min(begin + kPieceEdges, end), nullptr}, &hub, pieces_++});
+    hub.pieces = CeilDiv(end - begin, piece_edges_);
+    for (; begin < end; begin += piece_edges_) {
+      tasks_.push_back({{row, row + 1, begin, std::min(begin + piece_edges_, end), nullptr}, &hub, pieces_++});
     }
   }
 
@@ -111,7 +112,7 @@ class RowSchedule {
   std::vector<Entry> tasks_;
   std::deque<Hub> hubs_;
   int64_t pieces_ = 0;
-  int64_t carry_bytes_;
+  int64_t carry_bytes_, piece_edges_;
   std::unique_ptr<char[]> carries_;
 };
 

@@ -37,12 +37,6 @@ _MANY_SOURCES = 1 << 20
 _MANY_PROGRAMS, _MEDIUM_ROW = 2048, 16
 # From this mean degree on, most runs have the greatest length, and a softmax loads more edges at once.
 _LONG_ROW = 256
-# A message's tiles may fill this many of a thread's 255 registers. Addresses and masks need the rest.
-_REGISTERS = 200
-# A message's work is spread over at least this many threads, if it has that many features in all its runs.
-_BUSY_THREADS = 1 << 17
-# A step of a message's loop has at most this many operations, unless one edge has more.
-_UNROLLED = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,48 +148,6 @@ def for_shared(group: int, width: int) -> Tiling:
     """The tile of `pallas_kernels.shared_sources`, with a warp for every 32 features."""
     width = min(next_power_of_two(width), 64)
     return Tiling(lanes=group, heads=1, width=width, warps=max(width // WARP, 1), unroll=1)
-
-
-def for_message(
-    csr: Csr,
-    width: int,
-    itemsize: int,
-    *,
-    sums: int,
-    loads: dict[str, int],
-    operations: int,
-    whole_width: bool,
-) -> tuple[RowTiling, bool]:
-    """For a user's message, and whether what it loads at the row can stay in registers.
-
-    It has `sums` tiles to accumulate, and `loads` vectors to load at each place. `whole_width` says that it
-    sums over features, so that a program must hold all of them.
-    """
-    budget, fixed = _REGISTERS * 4 // max(itemsize, 4), loads["row"] + loads["shared"]
-    holds_rows = sums + fixed <= budget // 2
-    moving = loads["source"] + loads["edge"] + (0 if holds_rows else fixed)
-    resident = sums + (fixed if holds_rows else 0)
-    # Each thread has this many features of every tile.
-    most = min(budget // (resident + moving // 2 + 4), len(csr.schedule.first) * width // _BUSY_THREADS)
-    if loads["edge"] and not whole_width:
-        # Twice the warps keep more of these loads from memory in flight, which gains up to 20%.
-        most = min(most, 2)
-    share = next((count for count in (4, 2) if count <= most), 1)
-    slab = next_power_of_two(width)
-    if not whole_width:
-        slab = min(slab, WARP * share if loads["edge"] else CACHE_LINE // 4)
-    threads = max(slab // share, 1)
-    warps = min(max(threads // WARP, 1), 8)
-    unroll = next(
-        (
-            count
-            for count in (4, 2)
-            if count * operations <= _UNROLLED and share * (resident + count * moving) <= budget // 2
-        ),
-        1,
-    )
-    walk = Tiling(max(WARP // threads, 1), 1, slab, warps, unroll)
-    return RowTiling(walk, walk, looks_ahead=csr.num_edges >= SHORT_ROW * csr.num_rows), holds_rows
 
 
 def for_merge(csr: Csr, heads: int, width: int, itemsize: int, *, unroll: int) -> Tiling:

@@ -17,6 +17,11 @@ _KERNELS = {
     # An interpreted kernel is a loop over the programs, under a scope with the kernel's name.
     "pallas_interpret": r"jgs_(?!triton)(\w+)/(?:pallas_call/)?while",
 }
+# Printed CUDA is the same on `pallas` and `triton`, and runs on the host where those are interpreted.
+_PRINTED = {
+    backend: rf'custom_call @jgs_{where}_launch.* names = "jgs_(\w+)'
+    for backend, where in (("pallas", "cuda"), ("triton", "(?:cuda|host)"), ("pallas_interpret", "host"))
+}
 # These prepare the edges. The sort takes its own from the platform's preferred back end, whatever the call
 # names.
 _SORT_KERNELS = ("row_bounds", "schedule", "order", "bucket_count", "bucket_fill")
@@ -30,13 +35,17 @@ def lowered_text(function, *arguments, platform=None):
 
 def kernel_names(text, backend):
     """The names of `backend`'s kernels in lowered text, without their prefix."""
-    return re.findall(_KERNELS[backend], text)
+    return re.findall(_KERNELS[backend], text) + re.findall(_PRINTED.get(backend, "$^"), text)
 
 
 def count_kernels(text, backend):
     """Those that compute, as against sorting. For `xla`, those of every other back end."""
-    names = [name for each in _KERNELS if backend in (each, "xla") for name in kernel_names(text, each)]
-    return sum(name not in _SORT_KERNELS for name in names)
+    patterns = (
+        [_KERNELS[backend], _PRINTED.get(backend, "$^")]
+        if backend != "xla"
+        else [*_KERNELS.values(), _PRINTED["triton"]]
+    )
+    return sum(name not in _SORT_KERNELS for pattern in patterns for name in re.findall(pattern, text))
 
 
 def assert_ran(text, backend):

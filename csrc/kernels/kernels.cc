@@ -3,7 +3,6 @@
 // Everything in this directory has internal linkage and calls no inline function of the standard library,
 // so the linker cannot give one instruction set's code to another's caller.
 #include "aggregate.h"
-#include "message.h"
 
 #ifdef __AVX512F__
 // These use narrow vectors only, so compiling them again would gain nothing.
@@ -24,9 +23,8 @@ static void RunEdgeDot(const EdgeDot& problem, int64_t begin, int64_t end) {
 #include "softmax.h"
 #endif
 
-#define JGS_KERNELS_NAMED(name)                                                    \
-  const Kernels name##_kernels = {#name,         ChooseAggregate, ChooseAttention, \
-                                  ChooseSoftmax, RunEdgeDot,      RunMessage}
+#define JGS_KERNELS_NAMED(name) \
+  const Kernels name##_kernels = {#name, ChooseAggregate, ChooseAttention, ChooseSoftmax, RunEdgeDot}
 #define JGS_KERNELS(name) JGS_KERNELS_NAMED(name)
 
 namespace jgs {

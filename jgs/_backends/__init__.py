@@ -70,6 +70,19 @@ def select(name: str, platform: str, *, atomic: bool = False, operation: str = "
     return backend
 
 
+def select_for_messages(name: str, platform: str) -> Backend:
+    """The same for `propagate`, whose kernels also need a compiler."""
+    backend = select(name, platform)
+    if name == "pallas_interpret" and platform != "cpu":  # Only a CPU has the stand-in for a GPU.
+        return load("xla")
+    if not (reason := backend.cannot_print()):
+        return backend
+    if name != "auto":
+        raise RuntimeError(f"backend={name!r} cannot run a message on {platform}: {reason}")
+    _warn_once(f"jgs.propagate falls back to backend='xla' on {platform}, which is slower: {reason}")
+    return load("xla")
+
+
 def for_symbolic_shapes(name: str) -> Backend:
     """The back end for shapes that `jax.export` leaves open. A kernel is built for known sizes."""
     if name not in ("auto", "xla"):

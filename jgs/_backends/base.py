@@ -22,10 +22,13 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._backends import along_axis
+from jgs._compiler import totals
+from jgs._compiler.analysis import Analysis
 from jgs._compiler.batch import Batch
-from jgs._compiler.message import Message
+from jgs._compiler.kernel import Kernel
+from jgs._compiler.message import Message, Place
+from jgs._compiler.plan import Plan
 from jgs._compiler.program import Value
-from jgs._compiler.vectors import Abilities
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, Ordering, is_symbolic
 from jgs._structure.dtypes import accumulator, is_float
@@ -34,9 +37,6 @@ from jgs._structure.reductions import Reduce
 
 
 class Backend(abc.ABC):
-    # What the kernels of `propagate` can run, for `fusion_report`. None if there are none.
-    abilities: Abilities | None = None
-
     def unavailable(self, platform: str) -> str | None:
         """Why this cannot run on `platform` ("cpu", "cuda", ...), with the remedy; None if it can."""
         return None
@@ -117,22 +117,41 @@ class Backend(abc.ABC):
 
     # Messages that users write.
 
+    def cannot_print(self) -> str | None:
+        """Why this machine cannot build the kernels of `plan`, with the remedy; None if it can."""
+        return None
+
+    def plan(self, message: Message) -> Plan | None:
+        """How a message is divided between printed kernels and XLA. None if there are no such kernels."""
+        return None
+
+    def run_kernel(self, kernel: Kernel, batch: Batch, edges: Edges) -> None:
+        """Runs one of the plan's kernels, and hands its results to `batch`."""
+        raise NotImplementedError
+
+    def summing(self, edges: Edges) -> totals.Summing:
+        return totals.Summing(self._add_rows)
+
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
         """Applies `message` to every edge, and gives each output summed or kept as its place says.
 
         `arrays` has an operand for each input. Padding adds nothing to a sum, and is 0 in what is kept.
         """
         assert edges.sources is not None
-        return self._collect(
-            edges, message, Batch(message, arrays, edges.sources, edges.destinations, widens=True), {}
-        )
+        plan = self.plan(message) if edges.ordering and edges.reverse_ordering else None
+        batch = Batch(plan.analysis if plan else Analysis(message), arrays, edges.sources, edges.destinations)
+        for kernel in plan.kernels if plan else ():
+            self.run_kernel(kernel, batch, edges)
 
-    def _collect(self, edges: Edges, message: Message, batch: Batch, sums: dict[Any, Array]) -> list[Array]:
-        """The outputs of `propagate`. `sums` has those that are made already, by their value and place."""
-
-        def output(value: Value, place: str) -> Array:
+        def output(value: Value, place: Place) -> Array:
+            if (value, place) in batch.sums:
+                return batch.sums[value, place]
             if place in ("edge", "shared"):
-                return batch.per_edge(value) if place == "edge" else batch.total(value, self._add_rows)
+                return (
+                    batch.per_edge(value)
+                    if place == "edge"
+                    else totals.total(batch, value, self.summing(edges))
+                )
             terms, own = batch.unmasked(value), edges.T if place == "source" else edges
             if jnp.iscomplexobj(terms):
                 return lax.complex(self.reduce_edges(own, terms.real), self.reduce_edges(own, terms.imag))
@@ -140,8 +159,8 @@ class Backend(abc.ABC):
                 own, terms if is_float(terms.dtype) else terms.astype(accumulator(terms.dtype))
             )
 
-        pairs = zip(message.opened.outputs, message.outputs.values(), strict=True)
-        return [(sums[key] if key in sums else output(*key)).astype(key[0].aval.dtype) for key in pairs]
+        pairs = zip(batch.analysis.outputs, message.result_shapes(edges), strict=True)
+        return [output(*key).astype(dtype) for key, (_, dtype) in pairs]
 
     def _add_rows(self, terms: Array, rows: Array, num_rows: int) -> Array:
         """A segment sum by ids that a message has computed."""

@@ -24,6 +24,9 @@ def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> exported.call(jnp.ones(2)).tolist()
     [2.0]
     """
-    from jgs._backends.cpu.library import TARGETS
+    from jgs._backends.cpu.library import PRINTED_TARGETS, TARGETS
 
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in (*TARGETS, *_GPU_TARGETS)]
+    return [
+        jax.export.DisabledSafetyCheck.custom_call(target)
+        for target in (*TARGETS, *PRINTED_TARGETS, *_GPU_TARGETS)
+    ]

@@ -1,308 +1,378 @@
-"""Rewrites a message as operations on scalars and on vectors of one width, so that all other axes disappear.
+"""Turns the steps of a message into a kernel's operations, working back from the elements that are wanted.
 
-Every element of every value gets a *code*, which says from which operation it comes and which of that
-operation's features it is. With vectors of 128, `v` of shape `[3, 128]` is three loads, and `u[:, None] * v`
-is three products of a scalar and a vector. A step that only moves elements, such as a split or a
-transposition, moves the codes and costs nothing. A step whose elements do not line up as whole vectors is
-left to XLA, and its result is loaded like an input.
+A *request* names evenly spaced elements of one value, and is answered by one operation. An elementwise step
+passes it on to its operands. A step that only moves elements changes the request, and costs nothing. Take
+
+    a, b = split(h * w, 2)      # h and w have 256 elements
+    out = concatenate([a, 2 * b])
+
+The request `out[0:256]` reaches the concatenation, where its elements come from two values. So it is *cut*,
+and `out[0:128]` and `out[128:256]` are asked for instead. These become
+
+    out[0:128] = h[0:128] * w[0:128]
+    out[128:256] = 2 * (h[128:256] * w[128:256])
+
+So every vector is as wide as the steps behind it allow, and elements that nothing reads are never computed.
 """
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jgs._compiler.message import Message, places_of, varies
+from jgs._compiler import moves
+from jgs._compiler.kernel import Builder, Load
+from jgs._compiler.operations import COMPOSED, REDUCTIONS
 from jgs._compiler.program import Step, Value
-from jgs._compiler.vectors import COMPOSED, Abilities, Operations, Slice, widened
-from jgs._structure.dtypes import is_float, is_half
 
-# A code is `operation * _FEATURES + feature`. For an array in memory, the feature is the offset in its row.
-_FEATURES = 1 << 32
-Codes = np.ndarray
+# Fewer elements than this are scalars, and more than that are several vectors.
+NARROWEST, WIDEST = 8, 1024
+# More operations than this, for one step or in all, would take many seconds to compile.
+_MOST_FOR_A_STEP, _MOST_OPERATIONS = 6000, 12_000
+# A step that is asked for more scalars than this has lost its vectors, and is faster in XLA.
+_MOST_SCALARS = 600
 
-# A step may become this many operations on scalars, or that many in all. More would take long to compile.
-_MOST_SCALARS, _MOST_OPERATIONS = 256, 1024
-# A product with a shared matrix of more vectors than this is faster on XLA's tensor cores.
-_LARGEST_SHARED_MATRIX = 12
-MATRIX_PRODUCT = "a matrix product is faster in XLA"
-
-
-class _Unfit(Exception):
-    """Carries the reason why a step is left to XLA."""
+# An element's *code* is `number * _SPAN + position`, where `number` stands for the value that has it.
+_SPAN = 1 << 40
+Request = tuple[Value, range]
+# It yields the requests that it needs answered, so that a long message does not overflow Python's stack.
+Work = Generator[Request, int, Any]
 
 
-class Unrolled:
-    """`left` gives the reason for each step that differs from edge to edge and is left to XLA."""
+class TooLong(Exception):
+    """Its argument is the step that is most to blame, or None."""
 
-    def __init__(self, message: Message, width: int, abilities: Abilities) -> None:
-        self.operations, self.width, self._abilities = (
-            Operations(width, abilities.operations),
-            width,
-            abilities,
-        )
-        self.left: dict[Step, str] = {}
-        self._depends = places_of(message.opened, message.inputs.values())
-        self._codes: dict[Value, Codes] = {}
-        for step in message.opened.steps:
+
+class _Cut(Exception):
+    """Its argument lists the parts of a request, as ranges of its channels, that should be asked for instead."""
+
+
+class Unroller:
+    """Unrolls the steps that are `inside`. Any other value is one of the `constants`, or is loaded."""
+
+    def __init__(
+        self,
+        inside: Container[Step],
+        constants: dict[Value, np.ndarray],
+        loaded: Container[Value],
+        private: Container[Value],
+    ) -> None:
+        """`loaded` are values that are in memory although their step is inside. Of a `private` value, nothing
+        but one step reads each element."""
+        self.operations = Builder()
+        self._inside, self._constants, self._loaded, self._private = inside, constants, loaded, private
+        self._values: list[Value] = []
+        self._codes: dict[Value, np.ndarray] = {}
+        self._answers: dict[Request, int] = {}
+        self._scalars = collections.Counter[Step | None]()
+        self._lookup, self._plan_of = functools.cache(moves.lookup), functools.cache(self._tabulate)
+
+    def pieces(self, value: Value) -> list[tuple[range, int]]:
+        """Which operation gives which elements of the flattened value."""
+        codes = self._codes_of(value)
+        return self._run(self._in_pieces(len(codes), lambda part: self._read(codes[part])))
+
+    def pieces_in_memory(self, value: Value) -> list[tuple[range, int]]:
+        """The same for a value that has been stored."""
+        return [(part, self.operations.load(Load(value, part))) for part in _narrowed(range(value.aval.size))]
+
+    def _run(self, work: Work) -> Any:
+        stack: list[tuple[Request | None, Work]] = [(None, work)]
+        answer: Any = None
+        while True:
+            request, work = stack[-1]
+            self.operations.step = request and request[0].step
             try:
-                self._codes.update(zip(step.outputs, self._unroll(step), strict=True))
-            except _Unfit as reason:
-                if varies(self._depends[step.outputs[0]]):
-                    self.left[step] = str(reason)
+                wanted = work.throw(answer) if isinstance(answer, _Cut) else work.send(answer)
+            except StopIteration as done:
+                if (answer := done.value) is None or request is None:
+                    return answer
+                self._answers[request] = answer
+                stack.pop()
+                self._check_length(request, answer)
+            except _Cut as cut:
+                answer = cut
+                stack.pop()
+            else:
+                if (answer := self._answers.get(wanted)) is None:
+                    stack.append((wanted, self._compute(*wanted)))
 
-    def parts(self, value: Value) -> list[tuple[Slice, int]] | None:
-        """Which operation gives which slice of the value's row. None if the slices are not whole vectors."""
-        try:
-            codes = self._codes_of(value)
-            offsets = self.operations.array(value) * _FEATURES + np.arange(codes.size).reshape(codes.shape)
-            groups = self._groups([codes, offsets])
-            if not all(self._lines_up(offsets.flat[group][None]) for group in groups):
-                return None  # The features of a vector are permuted, as by `roll`.
-            return [
-                (_slice_of(offsets.flat[group] % _FEATURES), self._read(codes.flat[group]))
-                for group in groups
-            ]
-        except _Unfit:
-            return None
+    def _check_length(self, request: Request, answer: int) -> None:
+        step = request[0].step if request[0].step in self._inside else None
+        self._scalars[step] += (
+            step is not None and len(request[1]) == 1 and self.operations[answer].name != "constant"
+        )
+        if self._scalars[step] > _MOST_SCALARS:
+            raise TooLong(step)
+        if len(self.operations) > _MOST_OPERATIONS:
+            counts = collections.Counter(each for each in self.operations.steps if each in self._inside)
+            raise TooLong(max(counts, key=counts.__getitem__, default=None))
 
-    def parts_in_memory(self, value: Value) -> list[tuple[Slice, int]]:
-        """The same slices as `parts`, each loaded from the value once that is stored."""
-        array = self.operations.array(value)
-        return [(part, self.operations.load(array, part)) for part, _ in self.parts(value) or ()]
+    def _in_pieces(self, length: int, read: Callable[[slice], Work]) -> Work:
+        """Answers a request of any `length` with as few operations as its cuts allow."""
+        found, waiting = [], _narrowed(range(length))[::-1]
+        while waiting:
+            part = waiting.pop()
+            try:
+                found.append((part, (yield from read(_as_slice(part)))))
+            except _Cut as cut:
+                waiting += [each for own in cut.args[0] for each in _narrowed(part[_as_slice(own)])][::-1]
+            if len(found) > _MOST_FOR_A_STEP:
+                raise TooLong(self.operations.step if self.operations.step in self._inside else None)
+        return found
 
-    def _codes_of(self, value: Value) -> Codes:
-        dtype = value.aval.dtype
-        if dtype.name not in self._abilities.types:
-            raise _Unfit(f"the kernels do not compute in {dtype}")
-        if value in self._codes:
-            return self._codes[value]
-        if value.constant is not None:
-            distinct, which = np.unique(np.asarray(value.constant, widened(dtype)), return_inverse=True)
-            numbers = np.array(
-                [self.operations.constant(each, distinct.dtype) for each in distinct], np.int64
-            )
-            codes = numbers[which] * _FEATURES
+    def _codes_of(self, value: Value) -> np.ndarray:
+        """The flattened codes of the elements, as they are before any moves."""
+        waiting = [value]
+        while waiting:
+            own = waiting[-1]
+            step = own.step if self._is_move(own) else None
+            moved = [] if step is None else [each for each in step.inputs if each not in self._codes]
+            if own in self._codes:
+                waiting.pop()
+            elif moved:
+                waiting += moved
+            elif step is None:
+                self._codes[own] = self._new_codes(own)
+            else:
+                results = self._move(step, [self._codes[each].reshape(each.shape) for each in step.inputs])
+                for each, codes in zip(step.outputs, results, strict=True):
+                    self._codes[each] = self._new_codes(each) if each in self._loaded else codes.ravel()
+        return self._codes[value]
+
+    def _new_codes(self, value: Value) -> np.ndarray:
+        self._values.append(value)
+        return np.arange(value.aval.size) + (len(self._values) - 1) * _SPAN
+
+    def _is_move(self, value: Value) -> bool:
+        step = value.step
+        return (
+            step is not None
+            and step in self._inside
+            and value not in self._loaded
+            and is_move(step, self._constants)
+        )
+
+    def _move(self, step: Step, codes: list[np.ndarray]) -> list[np.ndarray]:
+        if step.name in moves.MOVES:
+            return moves.move(step, codes)
+        targets = self._lookup(step).targets(self._constants)
+        if step.name in moves.READS:
+            found = codes[0].ravel()[targets]
+            if (targets < 0).any():
+                filler = Value(step.outputs[0].aval.update(shape=()))
+                self._constants[filler] = np.asarray(step.params["fill_value"], filler.aval.dtype)
+                found[targets < 0] = self._new_codes(filler)
+            return [found]
+        result = codes[0].flatten()
+        result[targets[targets >= 0]] = self._codes[moves.windows_of(step)][targets >= 0]
+        return [result]
+
+    def _read(self, codes: np.ndarray) -> Work:
+        """The operation that gives these elements. If they are all the same one, it is a scalar."""
+        number, position = divmod(int(codes[0]), _SPAN)
+        elements = range(position, position + 1)
+        if len(codes) > 1:
+            if codes[-1] // _SPAN != number:
+                raise _Cut(_cut(codes))
+            elements = _as_range(codes, position)
+        return (yield self._values[number], elements)
+
+    def _compute(self, value: Value, elements: range) -> Work:
+        make, step, part = self.operations, value.step, _as_slice(elements)
+        if value in self._constants:
+            known = self._constants[value].flat[part]
+            if known.tobytes() == known[:1].tobytes() * len(known):
+                return make.constant(known[0], value.aval.dtype)
+        if step is None or step not in self._inside or value in self._loaded:
+            return make.load(Load(value, elements))
+        if step.name in moves.READS:
+            return (yield from self._look_up(step, part))
+        if step.name == "scatter-add":
+            return (yield from self._add_windows(step, part))
+        if step.name == "dot_general" or step.name in REDUCTIONS:
+            return (yield from self._reduce(step, elements))
+        operands = []
+        for codes in self._plan_of(step):
+            operands.append((yield from self._read(codes[part])))
+        if step.name in COMPOSED:
+            params = {name: each for name, each in step.params.items() if each is not None}
+            return COMPOSED[step.name](make, *operands, dtype=value.aval.dtype, **params)
+        return make(step.name, *operands, is_private=step.name == "mul" and value in self._private)
+
+    def _tabulate(self, step: Step) -> list[np.ndarray]:
+        """The codes of a step's operands, arranged by the elements of its result.
+
+        An elementwise step gets `[result]` for each operand, and a reduction `[result, terms]`. A product gets
+        `[batch * own axes, terms]` for each side.
+        """
+        shaped = [self._codes_of(each).reshape(each.shape) for each in step.inputs]
+        if step.name == "dot_general":
+            sides = zip(shaped, *step.params["dimension_numbers"], strict=True)
+            return [_terms_last(*side) for side in sides]
+        if step.name in REDUCTIONS:
+            return [_terms_last(shaped[0], step.params["axes"], ())]
+        return [np.broadcast_to(each, step.outputs[0].shape).ravel() for each in shaped]
+
+    def _reduce(self, step: Step, elements: range) -> Work:
+        """Either the terms are unrolled and the results are a vector, or the terms of one result are."""
+        make, dtype, join = self.operations, step.outputs[0].aval.dtype, REDUCTIONS.get(step.name, "add")
+        factors = self._factors(step, np.asarray(elements))
+        count = factors[0].shape[1]
+        is_zero = self._zeros(factors[0]) if step.name == "dot_general" else np.zeros(factors[0].shape, bool)
+        if (mixed := np.flatnonzero(is_zero.any(0) & ~is_zero.all(0))).size:
+            raise _Cut(_cut(is_zero[:, mixed[0]] * _SPAN))
+        over_terms = not is_zero.any() and _prefers_terms(count, len(elements), _reduces_last_axis(step))
+        if over_terms and len(elements) > 1:
+            raise _Cut([range(each, each + 1) for each in range(len(elements))])
+
+        def term(index: Any) -> Work:
+            found = []
+            for codes in factors:
+                found.append(make.convert((yield from self._read(codes[index])), dtype))
+                if len(factors) > 1 and make.value_of(found[-1]) == 0:
+                    return make.constant(0, dtype)
+            return make("mul", *found, is_private=True) if len(found) > 1 else found[0]
+
+        terms = []
+        if over_terms:
+            for part, number in (yield from self._in_pieces(count, lambda part: term((0, part)))):
+                if make[number].width > 1:
+                    terms.append(make.across(join, number))
+                elif join == "add":
+                    terms.append(make("mul", number, make.constant(np.int64(len(part)).astype(dtype), dtype)))
+                else:
+                    terms += [number] * len(part)
         else:
-            codes = self.operations.array(value) * _FEATURES + np.arange(value.aval.size)
-        return self._codes.setdefault(value, codes.reshape(value.shape))
+            for index in np.flatnonzero(~is_zero[0]):
+                terms.append((yield from term((slice(None), index))))
+        return functools.reduce(functools.partial(make, join), terms) if terms else make.constant(0, dtype)
 
-    def _unroll(self, step: Step) -> Sequence[Codes]:
-        name, params = step.name, step.params
-        if name not in {*MOVES, *COMPOSED, *self._abilities.operations, *_REDUCTIONS, "dot_general"}:
-            raise _Unfit(f"the kernels have no {name}")
-        operands, dtype = [self._codes_of(value) for value in step.inputs], step.outputs[0].aval.dtype
-        if dtype.name not in self._abilities.types or not all(
-            value.aval.size for value in (*step.inputs, *step.outputs)
-        ):
-            raise _Unfit(f"the kernels do not compute in {dtype}, or on empty arrays")
-        if any(each.step in self.left and not each.made_by("dot_general") for each in behind_tie(step)):
-            raise _Unfit("it compares with a value that XLA has picked, so it must round as XLA does")
-        if name in MOVES:
-            moved = MOVES[name](*operands, **params)
-            return [
-                np.asarray(each) for each in (moved if step.equation.primitive.multiple_results else [moved])
-            ]
-        if name == "dot_general":
-            return [self._product(step, *operands)]
-        if name in _REDUCTIONS:
-            return [self._reduce(_REDUCTIONS[name], operands[0], params["axes"], widened(dtype))]
-        if name == "select_n" and (len(operands) != 3 or step.inputs[0].aval.dtype != bool):
-            raise _Unfit("the kernels select between two values only")
-        if name in ("and", "or", "not") and dtype.kind != "b":
-            raise _Unfit("the kernels have no operations on bits")
-        rounds = name == "convert_element_type" and is_half(dtype) and step.inputs[0].aval.dtype != dtype
-        if rounds and "round_to" not in self._abilities.operations:
-            raise _Unfit(f"the kernels do not round to {dtype}")
-        codes = self._elementwise(
-            name, operands, widened(dtype), (params["y"],) if name == "integer_pow" else ()
-        )
-        if rounds:
-            codes = self._elementwise("round_to", [codes], widened(dtype), dtype)
-        return [codes]
+    def _factors(self, step: Step, results: np.ndarray) -> list[np.ndarray]:
+        """`[results, terms]` codes for each operand of a reduction or a product. A constant one comes first."""
+        if step.name in REDUCTIONS:
+            return [self._plan_of(step)[0][results]]
+        left, right = self._plan_of(step)
+        batch = math.prod(step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][1][0])
+        rows, columns = len(left) // batch, len(right) // batch
+        factors = [left[results // columns], right[results // (rows * columns) * columns + results % columns]]
+        ranks = [(each not in self._constants, each.aval.size) for each in step.inputs]
+        return factors[::-1] if ranks[1] < ranks[0] else factors
 
-    def _elementwise(self, name: str, operands: Sequence[Codes], dtype: np.dtype, detail: Any = ()) -> Codes:
-        return self._map(lambda *numbers: self.operations.apply(name, numbers, dtype, detail), operands)
+    def _zeros(self, codes: np.ndarray) -> np.ndarray:
+        """Which of these elements are zeros of one constant."""
+        numbers, positions = np.divmod(codes, _SPAN)
+        value = self._values[numbers.flat[0]]
+        if value not in self._constants or (numbers != numbers.flat[0]).any():
+            return np.zeros(codes.shape, bool)
+        return self._constants[value].ravel()[positions] == 0
 
-    def _map(self, function: Callable[..., int], operands: Sequence[Codes]) -> Codes:
-        operands = np.broadcast_arrays(*operands)
-        result = np.empty(operands[0].shape, np.int64)
-        for group in self._groups(operands):
-            number = function(*(self._read(each.flat[group]) for each in operands))
-            result.flat[group] = number * _FEATURES + self.operations[number].is_vector * np.arange(
-                len(group)
+    def _look_up(self, step: Step, part: slice) -> Work:
+        """Loads from a table at indices that differ from edge to edge."""
+        make, own = self.operations, self._lookup(step)
+        elements, wide = _as_range(own.offsets[part], int(own.offsets[part][0])), np.dtype(np.int64)
+        offset, inside = make.constant(0, wide), make.constant(True, np.dtype(bool))
+        for start in own.starts:
+            index = yield from self._read(self._codes_of(start.indices)[start.positions[part]])
+            last = make.constant(start.last, wide)
+            offset = make(
+                "add", offset, make("mul", make("clip", index, last), make.constant(start.stride, wide))
             )
-        return result
-
-    def _groups(self, operands: Sequence[Codes]) -> list[np.ndarray]:
-        """Divides the elements into vectors and single scalars, as lists of flat indices."""
-        shape, width = operands[0].shape, self.width
-        features = np.max([self._computed_features(each) for each in operands], axis=0)
-        # The n-th element that is a vector's feature 0 goes with the n-th that is a feature 1, and so on.
-        fixed, free = np.flatnonzero(features >= 0), np.flatnonzero(features < 0)
-        if len(fixed) % width:
-            raise _Unfit(f"it takes vectors of {width} apart")
-        groups = list(fixed[np.argsort(features[fixed], kind="stable")].reshape(width, -1).T)
-        choices: Iterator[np.ndarray] = iter([free])
-        if not len(fixed):
-            axes = (axis for axis in reversed(range(len(shape))) if shape[axis] % width == 0)
-            choices = (np.moveaxis(free.reshape(shape), axis, -1) for axis in axes)
-        for choice in choices if width > 1 and len(free) % width == 0 else ():
-            vectors = choice.reshape(-1, width)
-            if all(self._lines_up(each.ravel()[vectors]) for each in operands):
-                groups, free = groups + list(vectors), free[:0]
-                break
-        if len(free) > _MOST_SCALARS or len(groups) > _MOST_OPERATIONS:
-            raise _Unfit(f"its shape, {list(shape)}, is not a few vectors of {width}")
-        return groups + list(free[:, None])
-
-    def _computed_features(self, codes: Codes) -> np.ndarray:
-        """For each element, which feature of a computed vector it is, or -1."""
-        numbers, which = np.unique(codes.ravel() // _FEATURES, return_inverse=True)
-        is_vector = np.array([self.operations[number].is_vector for number in numbers])[which]
-        return np.where(is_vector, codes.ravel() % _FEATURES, -1)
-
-    @staticmethod
-    def _lines_up(vectors: Codes) -> bool:
-        """Whether each row of codes comes from one operation, in equal steps."""
-        steps = np.diff(vectors)
-        return bool(
-            (steps == steps[:, :1]).all()
-            and (vectors[:, 0] // _FEATURES == vectors[:, -1] // _FEATURES).all()
+            inside = make("and", inside, make("is_inside", index, last))
+        found = make.load(
+            Load(own.table, elements, math.gcd(*(start.stride for start in own.starts))), offset
         )
+        if own.clips:
+            return found
+        return make("select", inside, make.constant(step.params["fill_value"], own.table.aval.dtype), found)
 
-    def _read(self, codes: Codes) -> int:
-        """The operation that gives one vector or one scalar."""
-        number, part = int(codes[0] // _FEATURES), _slice_of(codes % _FEATURES)
-        operation = self.operations[number]
-        if not self._lines_up(codes[None]) or (operation.is_vector and part != (0, 1)):
-            raise _Unfit(f"it takes vectors of {self.width} apart")
-        return self.operations.load(number, part) if operation.name == "array" else number
-
-    def _reduce(self, name: str, codes: Codes, axes: Sequence[int], dtype: np.dtype) -> Codes:
-        kept = [axis for axis in range(codes.ndim) if axis not in axes]
-        codes = codes.transpose(*axes, *kept)
-        terms = codes.reshape(-1, *codes.shape[len(axes) :])
-        features = self._computed_features(terms).reshape(len(terms), -1).max(1)
-        is_wide = self.width > 1 and len(terms) % self.width == 0
-        across_features = is_wide and (features.min() < features.max() or terms[0].size % self.width != 0)
-        if terms[0].size > _MOST_SCALARS if across_features else len(terms) > _MOST_SCALARS:
-            raise _Unfit(f"its shape, {list(codes.shape)}, is not a few vectors of {self.width}")
-        if not across_features:
-            return functools.reduce(lambda *pair: self._elementwise(name, pair, dtype), terms[..., None])[
-                ..., 0
-            ]
-        if name != "add":
-            raise _Unfit("the kernels only sum over features")
-        result = np.empty(terms.shape[1:], np.int64)
-        for index in np.ndindex(result.shape):
-            own = codes[(..., *index)]
-            parts = [(self._read(own.flat[group]), len(group)) for group in self._groups([own])]
-            sums = [self.operations.sum(number) if size > 1 else number for number, size in parts]
-            result[index] = (
-                functools.reduce(lambda *pair: self.operations.apply("add", pair, dtype), sums) * _FEATURES
-            )
-        return result
-
-    def _product(self, step: Step, left: Codes, right: Codes) -> Codes:
-        """A contraction with a constant becomes its non-zero terms."""
-        contracted, batch = step.params["dimension_numbers"]
-        dtype = widened(step.outputs[0].aval.dtype)
-        for value in step.inputs:
-            is_matrix = self._depends[value] == {"shared"} and len(value.shape) > 1
-            if is_matrix and value.aval.size > _LARGEST_SHARED_MATRIX * max(self.width, 8):
-                raise _Unfit(MATRIX_PRODUCT)
-        own = [
-            [axis for axis in range(each.ndim) if axis not in (*contracted[side], *batch[side])]
-            for side, each in enumerate((left, right))
-        ]
-        first, middle = len(batch[0]), len(batch[0]) + len(own[0])
-        left = np.expand_dims(
-            left.transpose(*batch[0], *own[0], *contracted[0]), tuple(range(middle, middle + len(own[1])))
-        )
-        right = np.expand_dims(
-            right.transpose(*batch[1], *own[1], *contracted[1]), tuple(range(first, middle))
-        )
-        shape = np.broadcast_shapes(left.shape, right.shape)
-        if math.prod(shape) > _MOST_OPERATIONS * self.width:
-            raise _Unfit(MATRIX_PRODUCT)
-
-        def multiply(*factors: int) -> int:
-            if 0 in map(self.operations.value_of, factors):
-                return self.operations.constant(0, dtype)
-            converted = (self.operations.apply("convert_element_type", (each,), dtype) for each in factors)
-            return self.operations.apply("mul", tuple(converted), dtype)
-
-        return self._reduce(
-            "add", self._map(multiply, [left, right]), range(middle + len(own[1]), len(shape)), dtype
-        )
+    def _add_windows(self, step: Step, part: slice) -> Work:
+        """A scatter-add at constant indices: each element is the sum of the updates that name it."""
+        targets = self._lookup(step).targets(self._constants)
+        order = np.argsort(targets, kind="stable")
+        wanted = np.arange(step.outputs[0].aval.size)[part]
+        first, stop = (np.searchsorted(targets[order], wanted, side) for side in ("left", "right"))
+        if ((counts := stop - first) != counts[0]).any():
+            raise _Cut(_cut(counts * _SPAN))
+        total = yield from self._read(self._codes_of(step.inputs[0])[part])
+        for turn in range(counts[0]):
+            update = yield from self._read(self._codes_of(step.inputs[2])[order[first + turn]])
+            total = self.operations("add", total, update)
+        return total
 
 
-def _slice_of(offsets: np.ndarray) -> Slice:
-    return Slice(int(offsets[0]), int(offsets[1] - offsets[0]) if len(offsets) > 1 else 0)
+def is_move(step: Step, constants: Container[Value]) -> bool:
+    """Whether it is known beforehand which element of an operand each element of the result is."""
+    if step.name in (*moves.READS, *moves.WRITES) and step.name != "scatter-add":
+        return all(each in constants for each in moves.index_operands(step))
+    return step.name in moves.MOVES
 
 
-def _broadcast(codes: Codes, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Codes:
-    new_axes = tuple(axis for axis in range(len(shape)) if axis not in broadcast_dimensions)
-    return np.broadcast_to(np.expand_dims(codes, new_axes), shape)
+def _terms_last(codes: np.ndarray, axes: Sequence[int], batch: Sequence[int]) -> np.ndarray:
+    own = [axis for axis in range(codes.ndim) if axis not in (*axes, *batch)]
+    return codes.transpose(*batch, *own, *axes).reshape(-1, math.prod(codes.shape[axis] for axis in axes))
 
 
-def _slice(codes: Codes, *, start_indices: Any, limit_indices: Any, strides: Any) -> Codes:
-    return codes[tuple(map(slice, start_indices, limit_indices, strides or [1] * codes.ndim))]
+def _reduces_last_axis(step: Step) -> bool:
+    """Whether neighbouring elements of the largest operand belong to one result."""
+    axes = step.params["dimension_numbers"][0] if step.name == "dot_general" else [step.params["axes"]]
+    value, own = max(zip(step.inputs, axes, strict=True), key=lambda pair: pair[0].aval.size)
+    return max((axis for axis, size in enumerate(value.shape) if size > 1), default=0) in own
 
 
-def behind_tie(step: Step) -> set[Value]:
-    """If the step tests two floats for equality, those and all values that they are merely picked from.
+def _merit(width: int, is_contiguous: bool) -> int:
+    """Neighbouring channels load faster, so they are worth four times as many that lie apart."""
+    return 0 if width < NARROWEST else width * (4 if is_contiguous and width % 4 == 0 else 1)
 
-    The derivative of a maximum finds the winner in this way. It would find none if XLA computed one side and
-    a kernel the other, since the two round differently.
+
+def _prefers_terms(terms: int, results: int, terms_are_last: bool) -> bool:
+    return _merit(terms, terms_are_last) > _merit(results, not terms_are_last)
+
+
+def _as_slice(part: range) -> slice:
+    return slice(part.start, None if part.stop < 0 else part.stop, part.step)
+
+
+def _as_range(codes: np.ndarray, first: int) -> range:
+    """Evenly spaced codes as positions from `first` on. If they are all equal, that is one position."""
+    step = int(codes[1] - codes[0]) if len(codes) > 1 else 0
+    if len(codes) > 2 and (codes[1:] - codes[:-1] != step).any():
+        raise _Cut(_cut(codes))
+    return range(first, first + step * len(codes), step) if step else range(first, first + 1)
+
+
+def _narrowed(part: range) -> list[range]:
+    """Divides a part into scalars if it is too short for a vector, and into several vectors if too long."""
+    size = 1 if len(part) < NARROWEST else WIDEST if len(part) > WIDEST else len(part)
+    return [part[start : start + size] for start in range(0, len(part), size)]
+
+
+def _cut(codes: np.ndarray) -> list[range]:
+    """Divides channels into parts whose codes are evenly spaced within one value.
+
+    `[0, 0, 0, 1, 1, 1, 2, 2, 2, ...]` gives either runs of three or three parts with a stride, whichever makes
+    the better vectors.
     """
-    if step.name not in ("eq", "ne") or not all(
-        each.step and is_float(each.aval.dtype) for each in step.inputs
-    ):
-        return set()
-    found, waiting = set(), list(step.inputs)
-    while waiting:
-        if (value := waiting.pop()) not in found:
-            found.add(value)
-            waiting += value.step.inputs if value.step and only_picks(value.step) else []
-    return found
-
-
-def only_picks(step: Step) -> bool:
-    """Whether each element of the result is an element of an operand."""
-    return step.name in (*MOVES, "max", "min", "reduce_max", "reduce_min", "select_n")
-
-
-def _pad(codes: Codes, filler: Codes, *, padding_config: Sequence[tuple[int, int, int]]) -> Codes:
-    for axis, (before, after, between) in enumerate(padding_config):
-        length = codes.shape[axis]
-        which, rest = np.divmod(np.arange(-before, length + (length - 1) * between + after), between + 1)
-        is_kept = np.expand_dims(
-            (rest == 0) & (which >= 0) & (which < length), tuple(range(1, codes.ndim - axis))
-        )
-        codes = np.where(is_kept, codes.take(which, axis, mode="clip"), filler)
-    return codes
-
-
-_REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
-# These steps only move elements.
-MOVES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("copy", "stop_gradient", "pvary", "reshard", "name"), lambda codes, **_: codes),
-    "reshape": lambda codes, new_sizes, dimensions, **_: (
-        codes.transpose(dimensions) if dimensions else codes
-    ).reshape(new_sizes),
-    "squeeze": lambda codes, dimensions: codes.squeeze(tuple(dimensions)),
-    "transpose": lambda codes, permutation: codes.transpose(permutation),
-    "rev": lambda codes, dimensions: np.flip(codes, tuple(dimensions)),
-    "tile": lambda codes, reps: np.tile(codes, reps),
-    "concatenate": lambda *codes, dimension: np.concatenate(codes, dimension),
-    "stack": lambda *codes, axis: np.stack(codes, axis),
-    "split": lambda codes, sizes, axis: np.split(codes, np.cumsum(sizes)[:-1], axis),
-    "unstack": lambda codes, axis: list(np.moveaxis(codes, axis, 0)),
-    "broadcast_in_dim": _broadcast,
-    "slice": _slice,
-    "pad": _pad,
-}
+    steps, count = np.diff(codes), len(codes)
+    crosses = np.diff(codes // _SPAN) != 0
+    # A run that starts at `i` ends with the first of these that is not before `i`.
+    ends = np.flatnonzero(
+        np.append(crosses, True) | np.concatenate([[False], steps[1:] != steps[:-1], [True]])
+    )
+    runs, start = [], 0
+    while start < count:
+        is_single = start == count - 1 or crosses[start]
+        stop = start + 1 if is_single else int(ends[np.searchsorted(ends, start + 1)]) + 1
+        runs.append(range(start, stop if stop - start >= NARROWEST else start + 1))
+        start = runs[-1].stop
+    merit = _merit(count // len(runs), True)
+    for period in (each for each in range(2, count // NARROWEST + 1) if count % each == 0):
+        if _merit(count // period, False) <= merit:
+            break
+        apart = np.diff(codes.reshape(-1, period), axis=0)
+        if (apart == apart[0]).all() and (abs(apart) < _SPAN // 2).all():
+            return [range(first, count, period) for first in range(period)]
+    return runs

@@ -8,7 +8,6 @@ import jax
 
 from jgs import _backends
 from jgs._compiler.program import Step, flatten
-from jgs._compiler.stages import divide
 from jgs._fuse.ahead import sort
 from jgs._fuse.matching import Plan, bodies, plan_body
 from jgs._fuse.messages import jgs_region
@@ -137,13 +136,15 @@ def _sites_of_propagate(step: Step, inside: tuple[str, ...]) -> Iterator[FusionS
         backend = (
             _backends.preferred(_backends.default_platform()) if name == "auto" else _backends.load(name)
         )
-        if backend.abilities is None:
+        if reason := backend.cannot_print():
+            yield site(step, "propagate", reason=reason)
+            return
+        if (plan := backend.plan(step.params["message"])) is None:
             yield site(step, "propagate", reason="the back end is xla")
             return
-        stages = divide(step.params["message"], backend.abilities)
         yield (
             site(step, "propagate", "propagate")
-            if stages.passes
+            if plan.kernels
             else site(step, "propagate", reason=_NO_KERNEL)
         )
-        yield from (site(left, left.name, reason=reason) for left, reason in stages.left.items())
+        yield from (site(left, left.name, reason=reason) for left, reason in plan.left.items())

@@ -13,6 +13,7 @@ import jax
 from jax import Array, lax
 from jax.interpreters import partial_eval
 
+from jgs import _backends
 from jgs._backends.base import Backend
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._primitives import folding
@@ -58,6 +59,9 @@ class _Propagate(TreePrimitive[_Operands]):
 
     def shapes(self, operands: _Operands, **params: Any) -> Shapes:
         return params["message"].result_shapes(operands.edges)
+
+    def choose(self, platform: str, operands: _Operands, **params: Any) -> Backend:
+        return _backends.select_for_messages(params["backend"], platform)
 
     def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
         return backend.propagate(operands.edges, params["message"], operands.arrays)

@@ -7,7 +7,8 @@ from typing import Any
 
 from jax import Array
 
-from pallas_kernels.routes import cache, emitter, triton_call
+from pallas_kernels import cache
+from pallas_kernels.routes import emitter, triton_call
 from pallas_kernels.routes.base import Extreme, Kernel, Launch, Route, select_extreme
 
 

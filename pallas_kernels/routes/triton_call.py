@@ -19,7 +19,7 @@ import jaxlib
 import triton
 from jax import Array
 
-from pallas_kernels.routes import cache
+from pallas_kernels import cache
 from pallas_kernels.routes.base import Launch
 
 # This is what to compile for on a machine with no GPU: an H100.

@@ -131,7 +131,6 @@ def test_hubs_on_a_prepared_graph(name, graph, backend):
 def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, monkeypatch):
     monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES", 64)
     monkeypatch.setattr("jgs._backends.cpu.propagate._TRAFFIC_PER_HELD", 0)
-    monkeypatch.setattr("jgs._backends.gpu.propagate._ROW_MULTIPLE", 64)
     check(*MESSAGES[name], backend, sample_graphs.small(size=(17, 16, 203)), slack=10)
 
 

@@ -10,9 +10,12 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends.base import Backend
-from jgs._backends.cpu import attention, instructions, library, order, propagate, unsorted, visit
+from jgs._backends.cpu import attention, library, order, propagate, unsorted, visit
 from jgs._backends.cpu.calls import call, cast, edge_dot, pad_last, row_operands
 from jgs._backends.cpu.tables import Tables, touched_rows, touched_sources
+from jgs._compiler import build
+from jgs._compiler.message import Message
+from jgs._compiler.plan import Plan, make_plan
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator
 from jgs._structure.operands import Winners
@@ -29,8 +32,6 @@ _FUSED_MATRIX_MOST_BYTES = 256 << 10
 
 
 class Cpu(Backend):
-    abilities = instructions.ABILITIES
-
     def unavailable(self, platform: str) -> str | None:
         if platform != "cpu":
             return f"The C++ kernels run on CPU only, not on {platform}. Use backend='auto'."
@@ -134,7 +135,21 @@ class Cpu(Backend):
     def softmax_derivative(self, edges: Edges, weights: Array, tangent: Array) -> Array:
         return attention.softmax(edges, weights, tangent)
 
-    propagate = staticmethod(propagate.propagate)
+    def cannot_print(self) -> str | None:
+        return build.host_problem()
+
+    def plan(self, message: Message) -> Plan:
+        return make_plan(message, stores_terms=False)
+
+    run_kernel = staticmethod(propagate.run_kernel)
+
+    def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
+        if (tiles := propagate.count_tiles(self.plan(message), edges.num_edges)) == 1:
+            return super().propagate(edges, message, arrays)
+        return propagate.in_tiles(
+            edges, message, make_plan(message, stores_terms=False, in_tiles=True), arrays, tiles
+        )
+
     optimize = staticmethod(visit.optimize)
     attend = staticmethod(attention.attend)
     attend_backward = staticmethod(attention.attend_backward)

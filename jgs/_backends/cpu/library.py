@@ -5,14 +5,16 @@ import importlib.metadata
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib.version
 
 from jgs._backends.requirements import release
+from jgs._compiler import build
 
 FILE_NAME = "libjgs_cpu.so"
-ABI_VERSION = 4  # jgs_abi_version in csrc/library.cc
+ABI_VERSION = 5  # jgs_abi_version in csrc/library.cc
 TARGETS = (
     "jgs_cpu_aggregate",
     "jgs_cpu_edge_dot",
@@ -20,13 +22,21 @@ TARGETS = (
     "jgs_cpu_attend_to_destinations",
     "jgs_cpu_attend_to_sources",
     "jgs_cpu_softmax",
-    "jgs_cpu_propagate",
     "jgs_cpu_sum_unsorted",
     "jgs_cpu_bucket_count",
     "jgs_cpu_bucket_fill",
     "jgs_cpu_order",
     "jgs_cpu_row_bounds",
 )
+# These run printed kernels. Each has its platform, and its handlers for the stages before it runs.
+PRINTED_TARGETS = {
+    "jgs_cpu_propagate": ("cpu", {"instantiate": "jgs_instantiate_for_host"}),
+    "jgs_host_launch": ("cpu", {"instantiate": "jgs_instantiate_for_host"}),
+    "jgs_cuda_launch": (
+        "CUDA",
+        {"instantiate": "jgs_instantiate_for_gpu", "initialize": "jgs_cuda_initialize"},
+    ),
+}
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 # Up to this release, jaxlib accepts the FFI version of every earlier one that jgs supports.
 _NEWEST_KNOWN_JAXLIB = (0, 12, 2)
@@ -82,13 +92,37 @@ def _register(library: ctypes.CDLL) -> ctypes.CDLL:
             jax.devices("cpu")
         for target in TARGETS:
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+        for target, (platform, stages) in PRINTED_TARGETS.items():
+            handlers = {
+                stage: jax.ffi.pycapsule(getattr(library, name))
+                for stage, name in (stages | {"execute": target}).items()
+            }
+            jax.ffi.register_ffi_target(target, handlers, platform=platform)
     except RuntimeError as error:
         raise _Unusable(
             f"The kernels were built against jaxlib {built}, and {installed} does not take them ({error}). "
             "Upgrade jgs, or build them against this jaxlib: in a checkout of jgs, run `pip install "
             "scikit-build-core cmake ninja && pip install --no-build-isolation --force-reinstall --no-deps .`"
         ) from error
+    library.jgs_set_builder(_build_printed)
     return library
+
+
+# C++ reads a failure's text after the call has returned.
+_failures: dict[bytes, bytes] = {}
+
+
+@ctypes.CFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.POINTER(ctypes.c_char_p)
+)
+def _build_printed(source: int, size: int, target: int, message: Any) -> int | None:
+    """`Builder` in csrc/printed.cc. XLA calls it, on any thread."""
+    try:
+        return build.machine_code(ctypes.string_at(source, size).decode(), target, instruction_set())
+    except BaseException as error:  # Nothing can be raised through C++, not even an interrupt.
+        text = f"jgs cannot build a printed kernel: {error!r}".encode()
+        message[0] = _failures.setdefault(text, text)
+        return None
 
 
 def _find() -> Path:

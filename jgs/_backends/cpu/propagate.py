@@ -1,52 +1,84 @@
-"""`Backend.propagate` on a CPU, where the C++ interpreter takes the place of the GPU's row kernels.
+"""`Backend.propagate` on a CPU, where printed C++ runs on the row scheduler.
 
 If XLA has steps to run for each edge, such as matrix products, the edges go through both in tiles. A tile is
-a stretch of consecutive edges, so only one tile's intermediate values are in memory at a time. Nothing is
-sorted, but a `Graph`'s orderings are used where there are no tiles.
+a stretch of consecutive edges, so only one tile's intermediate values are in memory at a time.
 """
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
-from jgs._backends.cpu import instructions
+from jgs._backends.cpu import library
+from jgs._backends.cpu.calls import call, row_operands
+from jgs._compiler import build, cpp, totals
 from jgs._compiler.batch import Batch
-from jgs._compiler.message import ENDS, Message
-from jgs._compiler.stages import Pass, Stages, divide
+from jgs._compiler.kernel import Kernel
+from jgs._compiler.message import ENDS, Message, Place
+from jgs._compiler.plan import Plan
+from jgs._compiler.program import Value
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator
 
-# What a tile's edges pass between XLA and the interpreter takes at most this many bytes. With a fifth of it,
-# two cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size is the same
-# on every machine, and so is the order of the sums.
+# What a tile's edges pass between XLA and the kernels takes at most this many bytes. With a fifth of it, two
+# cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size is the same on
+# every machine, and so is the order of the sums.
 _TILE_BYTES = 20 << 20
 # Unless that is this many times the edges' own operands and results, tiles save little memory. Copying those
 # in and out made a mesh model's message a fifth slower.
 _TRAFFIC_PER_HELD = 4
 _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 
-
-def _edges_per_tile(message: Message, stages: Stages, num_edges: int) -> int:
-    values = [*message.opened.inputs, *message.opened.outputs]
-    places = [*message.inputs.values(), *message.outputs.values()]
-    held = sum(value.aval.size for value, place in zip(values, places, strict=True) if place == "edge")
-    if stages.traffic <= _TRAFFIC_PER_HELD * held:
-        return num_edges
-    return min(max(_TILE_BYTES // (4 * stages.traffic), _FEWEST_EDGES), _MOST_EDGES)
+_SUMMING = totals.Summing(jax.ops.segment_sum)
 
 
-def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
-    num_edges, counts = edges.num_edges, (edges.num_sources, edges.num_destinations)
-    stages = divide(message, instructions.ABILITIES)
-    outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
-    shapes = dict(zip(outputs, message.result_shapes(edges), strict=True))
-    tiles = -(-num_edges // _edges_per_tile(message, stages, num_edges))
+def count_tiles(plan: Plan, num_edges: int) -> int:
+    own = (*plan.analysis.inputs.items(), *plan.analysis.outputs)
+    if plan.traffic <= _TRAFFIC_PER_HELD * sum(value.aval.size for value, place in own if place == "edge"):
+        return 1
+    return -(-num_edges // min(max(_TILE_BYTES // (4 * plan.traffic), _FEWEST_EDGES), _MOST_EDGES))
+
+
+def run_kernel(kernel: Kernel, batch: Batch, edges: Edges) -> None:
+    """On all edges. A kernel that sums nothing is not worth a sort."""
+    own = edges.T if kernel.end == "source" else edges
+    reads_edges = bool(kernel.stores) or "edge" in kernel.places.values()
+    rows = row_operands(own.ordering, reads_edges) if kernel.sums or own.ascends else None
+    _call(kernel, batch, own.destinations, rows or [own.sources], own, None if rows else [])
+
+
+def _call(
+    kernel: Kernel, batch: Batch, own_end: Array, rows: list[Any], sizes: Edges, before: list[Array] | None
+) -> None:
+    """`rows` are an ordering's. With sums to add to, `before`, they are only the other end of each edge."""
+    sums = [
+        ShapeDtypeStruct((sizes.num_destinations, each.value.aval.size), each.value.aval.dtype)
+        for each in kernel.sums
+    ]
+    stores = [ShapeDtypeStruct((len(own_end), each.value.aval.size), each.dtype) for each in kernel.stores]
+    results = call(
+        "propagate",
+        sums + stores,
+        [own_end, *rows, *batch.operands_of(kernel)],
+        dict(enumerate(before or ())),
+        **build.start(cpp.source_of(kernel), build.HOST, library.instruction_set())._asdict(),
+        num_nodes=sizes.num_destinations,
+        num_others=sizes.num_sources,
+        num_inputs=len(kernel.places),
+        num_sums=len(sums),
+        adds=before is not None,
+    )
+    batch.take_results(kernel, results[: len(sums)], results[len(sums) :])
+
+
+def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array], tiles: int) -> list[Array]:
+    analysis, num_edges = plan.analysis, edges.num_edges
     size = -(-num_edges // tiles)
+    shapes = dict(zip(analysis.outputs, message.result_shapes(edges), strict=True))
+    summed = {(each.value, kernel.end) for kernel in plan.kernels for each in kernel.sums}
     # The loop sees flat rows. XLA may lay out an array of more axes differently, and copy it for each tile.
     flat = [_flatten(array) for array in arrays]
 
@@ -56,70 +88,56 @@ def propagate(edges: Edges, message: Message, arrays: Sequence[Array]) -> list[A
         stop = num_edges - (tiles - 1 - number) * size
         start = jnp.maximum(stop - size, 0)
         is_own = lax.iota(jnp.int32, size) < stop - start
-        sources, destinations = ends = [
-            jnp.where(is_own, lax.dynamic_slice_in_dim(each, start, size), -1)  # type: ignore[arg-type]
-            for each in (edges.sources, edges.destinations)
-        ]
+        ends = {
+            end: jnp.where(is_own, lax.dynamic_slice_in_dim(each, start, size), -1)  # type: ignore[arg-type]
+            for end, each in zip(ENDS, (edges.sources, edges.destinations), strict=True)
+        }
         own_arrays = [
             lax.dynamic_slice_in_dim(rows, start, size).reshape(size, *array.shape[1:])
             if place == "edge"
             else rows.reshape(array.shape)
             for place, array, rows in zip(message.inputs.values(), arrays, flat, strict=True)
         ]
-        batch = Batch(message, own_arrays, sources, destinations, widens=True)
-        totals = {key: total.reshape(shapes[key][0]) for key, total in zip(shapes, held, strict=True)}
-        summed = dict[Any, Array]()
-        for own in stages.passes:
-            keys = [(value, own.end) for value in own.sums]
-            order = (
-                _cheapest_order(edges, own, stages, batch)
-                if size == num_edges
-                else (sources, destinations, None)
+        batch, found = Batch(analysis, own_arrays, *ends.values()), dict(zip(shapes, held, strict=True))
+        for kernel in plan.kernels:
+            own, other = (edges.T, "destination") if kernel.end == "source" else (edges, "source")
+            _call(
+                kernel,
+                batch,
+                ends[kernel.end],
+                [ends[other]],
+                own,
+                [found[each.value, kernel.end] for each in kernel.sums],
             )
-            before = [totals[key] for key in keys]
-            sums, stored = instructions.run_pass(stages.operations, own, batch, order, counts, before)
-            summed |= dict(zip(keys, sums, strict=True))
-            for value, array in zip(own.stores, stored, strict=True):
-                batch.provide(value, array)
-
-        for (value, place), total in totals.items():
-            if place == "edge":
+        sums, batch.sums = batch.sums, {}  # These hold earlier tiles too, so no total may start from them.
+        for (value, place), total in found.items():
+            if (value, place) in sums:
+                total = sums[value, place]
+            elif place == "edge":
                 total = lax.dynamic_update_slice_in_dim(
-                    total, batch.per_edge(value).astype(total.dtype), start, 0
+                    total, batch.per_edge(value).reshape(size, -1), start, 0
                 )
             elif place == "shared":
-                total += batch.total(value, jax.ops.segment_sum)
-            elif (value, place) not in summed:
-                rows = total.at[ends[ENDS.index(place)]]
-                total = rows.add(
-                    batch.unmasked(value).astype(total.dtype), mode="drop", wrap_negative_indices=False
-                )
-            totals[value, place] = summed.get((value, place), total)
-        return [_flatten(total) for total in totals.values()]
+                total += totals.total(batch, value, _SUMMING).reshape(total.shape)
+            else:
+                terms = batch.unmasked(value).astype(total.dtype).reshape(size, -1)
+                total = total.at[ends[place]].add(terms, mode="drop", wrap_negative_indices=False)
+            found[value, place] = total
+        return [each.reshape(before.shape) for each, before in zip(found.values(), held, strict=True)]
 
-    held = [
-        _flatten(lax.empty(shape, dtype) if place == "edge" else jnp.zeros(shape, accumulator(dtype)))
-        for (_, place), (shape, dtype) in shapes.items()
-    ]
-    held = (
-        step(jnp.asarray(0, np.int32), held)
-        if tiles == 1
-        else lax.fori_loop(np.int32(0), np.int32(tiles), step, held)
-    )
+    def initial(value: Value, place: Place) -> Array:
+        shape = (shapes[value, place][0][0], value.aval.size) if place != "shared" else value.shape
+        if place == "edge":
+            return lax.empty(shape, value.aval.dtype)
+        return jnp.zeros(
+            shape, value.aval.dtype if (value, place) in summed else accumulator(value.aval.dtype)
+        )
+
+    held = lax.fori_loop(np.int32(0), np.int32(tiles), step, [initial(*key) for key in shapes])
     results = dict(zip(shapes, held, strict=True))
-    return [results[key].reshape(shapes[key][0]).astype(key[0].aval.dtype) for key in outputs]
+    pairs = zip(analysis.outputs, message.result_shapes(edges), strict=True)
+    return [results[key].reshape(shape).astype(dtype) for key, (shape, dtype) in pairs]
 
 
 def _flatten(array: Array) -> Array:
     return lax.collapse(array, 1) if array.ndim > 2 else array
-
-
-def _cheapest_order(edges: Edges, own: Pass, stages: Stages, batch: Batch) -> tuple[Any, Any, Array | None]:
-    """As `Edges.walk`, grouped by the end whose rows are the larger. Those then stay in the cache."""
-    elements = collections.Counter[str]({own.end: 2 * sum(value.aval.size for value in own.sums)})
-    for value in own.inputs(stages.operations):
-        elements[batch.in_memory(value)[0]] += value.aval.size
-    if elements["source"] <= elements["destination"]:
-        return edges.walk()
-    destinations, sources, places = edges.T.walk()
-    return sources, destinations, places

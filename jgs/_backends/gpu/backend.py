@@ -12,13 +12,16 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._backends.base import Backend
-from jgs._backends.gpu import arrays, atomic, schedule
+from jgs._backends.cpu import library
+from jgs._backends.gpu import arrays, atomic, propagate, schedule
 from jgs._backends.gpu.operands import View, with_sorted_weights
-from jgs._backends.gpu.propagate import ABILITIES, run_kernels
-from jgs._backends.requirements import folding_constants
+from jgs._backends.requirements import folding_constants, gpus
 from jgs._backends.xla import Xla
+from jgs._compiler import build, totals
 from jgs._compiler.batch import Batch
+from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import Message
+from jgs._compiler.plan import Plan, make_plan
 from jgs._structure import MAX_COUNT, Edges
 from jgs._structure.dtypes import accumulator
 from jgs._structure.operands import AttentionInputs, LogSumExp, Score, Winners
@@ -44,7 +47,8 @@ _FEWEST_SHARED = 1 << 25
 
 
 class Gpu(Backend):
-    abilities = ABILITIES
+    # Whether printed CUDA runs on the CPU's stand-in for a GPU.
+    on_host = False
 
     @property
     @abc.abstractmethod
@@ -147,17 +151,28 @@ class Gpu(Backend):
         spec, tiles = _spec(x.dtype, reduce), tiling.for_matmul(len(matrix))
         return spmm.spmm_matmul(csr, operands, spec, precision, tiling=tiles, route=self.route)
 
-    def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
-        if edges.ordering is None or edges.reverse_ordering is None:
-            return super().propagate(edges, message, arrays)
-        assert edges.sources is not None
-        batch = Batch(message, arrays, edges.sources, edges.destinations, widens=False)
-        results = self._collect(
-            edges, message, batch, run_kernels(self.route, self.csr, edges, message, batch)
+    def cannot_print(self) -> str | None:
+        # The launcher is part of the CPU's library. Without a GPU, a program is only lowered for another machine.
+        return library.problem() or (
+            build.host_problem() if self.on_host else build.gpu_problem() if gpus() else None
         )
+
+    def plan(self, message: Message) -> Plan:
+        return make_plan(message, stores_terms=True)
+
+    def run_kernel(self, kernel: Kernel, batch: Batch, edges: Edges) -> None:
+        runs = self.csr(edges.T if kernel.end == "source" else edges).schedule
+        propagate.run_kernel(kernel, batch, edges, runs, on_host=self.on_host)
+
+    def summing(self, edges: Edges) -> totals.Summing:
+        return totals.Summing(
+            self._add_rows, functools.partial(propagate.add_outer, edges.destinations, on_host=self.on_host)
+        )
+
+    def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
         # XLA would otherwise put off the products of stored values, and keep those of every layer until the
         # end.
-        return lax.optimization_barrier(results)
+        return lax.optimization_barrier(super().propagate(edges, message, arrays))
 
     def softmax(self, edges: Edges, scores: Array) -> Array:
         if edges.ordering is None:
@@ -241,7 +256,9 @@ class Gpu(Backend):
 
 
 class Interpreted(Gpu):
-    """The kernels as XLA operations on any platform, for tests."""
+    """The kernels as XLA operations on any platform, and printed CUDA on a CPU, for tests."""
+
+    on_host = True
 
     def unavailable(self, platform: str) -> str | None:
         return folding_constants()

@@ -1,151 +1,113 @@
-"""`Backend.propagate` on a GPU: XLA's steps and the row kernels, as `jgs._compiler.stages` divides them."""
+"""The launches of `Backend.propagate` on a GPU: a printed kernel, and the gradient of a shared matrix."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
-from jgs._compiler.batch import Batch, summed_from
-from jgs._compiler.message import Message, Place
-from jgs._compiler.program import Value
-from jgs._compiler.stages import Pass, divide
-from jgs._compiler.vectors import Abilities, Operations
-from jgs._structure import Edges
-from pallas_kernels import propagate, tiling
-from pallas_kernels.csr import Csr
-from pallas_kernels.routes.base import Route
+from jgs._backends.gpu.launch import launch
+from jgs._compiler import cuda
+from jgs._compiler.batch import Batch
+from jgs._compiler.kernel import Kernel
+from jgs._compiler.plan import TUNE
+from jgs._compiler.printing import stored_type
+from jgs._structure import Edges, Schedule
+from jgs._structure.dtypes import is_half
+from pallas_kernels.tiling import WARP, divide_up
 
-_OPERATIONS = """add sub mul div neg max min abs floor ceil exp exp2 expm1 log log1p tanh erf sqrt sin cos
-    eq ne lt le and or select_n convert_element_type round_to"""
-ABILITIES = Abilities(
-    operations=frozenset(_OPERATIONS.split()),
-    types=frozenset(["float16", "bfloat16", "float32", "float64", "int32", "bool"]),
-    most_sums=96,  # Each stays in registers, of which a thread has 255.
-    most_operations=4000,  # A longer kernel takes more than about ten seconds to compile.
-    narrowest=8,
-)
-# XLA splits a product's sum over the edges into equal parts. It first copies an operand whose rows do not
-# divide evenly, so a stored value that goes into such a product gets rows of zeros up to a multiple of this.
-_ROW_MULTIPLE = 4096
+# An H100 has about half this many registers, so each group that it runs at once gets twice the edges of the
+# longest row that is walked whole.
+_REGISTERS_PER_WHOLE_ROW = 1 << 24
+# The merge spreads the columns over at most this many thread blocks, most of which find nothing to do.
+_MOST_MERGE_SLICES = 8
+# An H100 runs this many warps of the outer products' kernel at once, and none gets fewer rows than that.
+_OUTER_WARPS, _FEWEST_OUTER_ROWS = 132 * 8, 256
+_OUTER_TILE, _OUTER_THREADS = 64, 128  # as in outer_sum.h
+# A larger matrix keeps the tensor cores busy rather than the memory, and XLA uses those better.
+_LARGEST_OUTER_SIDE = 256
 
 
-def run_kernels(
-    route: Route, csr_of: Callable[[Edges], Csr], edges: Edges, message: Message, batch: Batch
-) -> dict[tuple[Value, Place], Array]:
-    """Returns the sums that the kernels have made. What they store for each edge is handed to `batch`."""
-    stages, sums = divide(message, ABILITIES), {}
-    outputs = list(zip(message.opened.outputs, message.outputs.values(), strict=True))
-    padded = {
-        each
-        for value, place in outputs
-        if place == "shared"
-        for each in summed_from(value)
-        if each is not value
-    }
-    padded -= {value for value, place in outputs if place == "edge"}
-    padded_rows = edges.num_edges + (
-        -edges.num_edges % _ROW_MULTIPLE if edges.num_edges > _ROW_MULTIPLE else 0
-    )
-    is_void = (jnp.any(edges.in_degree < 0) if edges.promised else jnp.bool_(False)).astype(np.int32)[None]
-    for own in stages.passes:
-        csr = csr_of(edges.T if own.end == "source" else edges)
-        rows = [padded_rows if value in padded else edges.num_edges for value in own.stores]
-        totals, stored = _run_pass(route, csr, stages.operations, own, batch, rows)
-        for value, total in zip(own.sums, totals, strict=True):
-            sums[value, own.end] = total.reshape(-1, *value.shape)
-        for value, array in zip(own.stores, stored, strict=True):
-            array = propagate.fill_unvisited(array, edges.destinations, is_void, route=route)
-            batch.provide(value, array.reshape(-1, *value.shape))
-    return sums
-
-
-def _run_pass(
-    route: Route, csr: Csr, operations: Operations, own: Pass, batch: Batch, stored_rows: list[int]
-) -> tuple[list[Array], list[Array]]:
-    needed, inputs = operations.needed_by(own.results), own.inputs(operations)
-    loads = {number: operations[number].detail for number in needed if operations[number].name == "load"}
-    memory = {value: batch.in_memory(value) for value in inputs}
-    # The kernel calls the end that its rows are at the row, and the other end the source.
-    at: dict[str, Any] = {
-        "source": "source",
-        "destination": "source",
-        "edge": "edge",
-        "shared": "shared",
-        own.end: "row",
-    }
-
-    def parts(outputs: dict[Value, Any]) -> list[propagate.Part]:
-        return [
-            propagate.Part(index, *part) for index, each in enumerate(outputs.values()) for part, _ in each
-        ]
-
-    def compute(loaded: Sequence[Array], sum_features: Callable[[Array], Array], route: Route) -> list[Array]:
-        tiles = {
-            number: tile.astype(operations[number].dtype) for number, tile in zip(loads, loaded, strict=True)
-        }
-        for number in needed:
-            if number not in tiles:
-                operands = [tiles[each] for each in operations[number].operands]
-                tiles[number] = _apply(operations, number, operands, sum_features, route)
-        return [tiles[number] for number in own.results]
-
-    slices = [part for _, part in loads.values()] + parts(own.sums) + parts(own.stores)
-    kernel = propagate.Message(
-        operations.width if any(part.stride for part in slices) else 1,
-        [
-            (at[memory[value][0]], propagate.Part(inputs.index(value), *part))
-            for value, part in loads.values()
-        ],
-        parts(own.sums),
-        parts(own.stores),
-        compute,
-    )
-    tiles, holds_rows = tiling.for_message(
-        csr,
-        kernel.width,
-        max(operations[number].dtype.itemsize for number in needed),
-        sums=len(kernel.sums),
-        loads={
-            name: sum(where == name and part.stride != 0 for where, part in kernel.loads)
-            for name in at.values()
-        },
-        operations=len(needed),
-        whole_width=any(operations[number].name == "sum" for number in needed),
-    )
-    sums = [jax.ShapeDtypeStruct((csr.num_rows, 1, value.aval.size), value.aval.dtype) for value in own.sums]
-    pairs = zip(stored_rows, own.stores, strict=True)
-    stores = [jax.ShapeDtypeStruct((rows, 1, value.aval.size), value.aval.dtype) for rows, value in pairs]
-    # Triton loads no booleans.
-    arrays = [
-        array[:, None].astype(np.int32 if array.dtype == bool else array.dtype)
-        for _, array in memory.values()
+def run_kernel(kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule, *, on_host: bool) -> None:
+    """`schedule` is that of the end that the kernel walks."""
+    printed, own = cuda.print_kernel(kernel), edges.T if kernel.end == "source" else edges
+    assert own.ordering is not None
+    start, stop, *_ = own.ordering.windows or own.ordering
+    reads_edges = kernel.stores or "edge" in kernel.places.values()
+    destinations = edges.ordering and edges.ordering.windows and edges.ordering.windows[2]
+    graph = [
+        *vars(schedule).values(),
+        *(start, stop, own.ordering.source, own.ordering.edge if reads_edges else None),
+        (destinations or edges.destinations) if kernel.stores else None,
+        edges.in_degree if kernel.stores and edges.promised else None,
     ]
-    return propagate.propagate(
-        csr, kernel, arrays, sums, stores, tiling=tiles, holds_rows=holds_rows, route=route
+    slots, cuts = (
+        0 if each is None or not kernel.sums else len(each) for each in (schedule.slot_row, schedule.pieces)
     )
+    results = [
+        *(ShapeDtypeStruct((own.num_destinations, each.value.aval.size), each.dtype) for each in kernel.sums),
+        *(ShapeDtypeStruct((edges.num_edges, each.value.aval.size), each.dtype) for each in kernel.stores),
+        *(ShapeDtypeStruct((slots, each.value.aval.size), each.value.aval.dtype) for each in kernel.sums),
+    ]
+    slices = max(min(printed.merge_tiles, TUNE.get("slices", _MOST_MERGE_SLICES)), 1)
+    merge_blocks = divide_up(cuts, WARP) * slices
+    fill_blocks = divide_up(edges.num_edges, cuda.FINISH_THREADS) if kernel.stores else 0
+    grids = [
+        (divide_up(len(schedule.first), printed.runs_per_block) * printed.parts, printed.block_threads),
+        (merge_blocks + fill_blocks, cuda.FINISH_THREADS),
+    ]
+    longest_whole = (
+        int(edges.num_edges * printed.group_registers * printed.parts * TUNE.get("join", 1))
+        // _REGISTERS_PER_WHOLE_ROW
+    )
+    sizes = (
+        len(schedule.first),
+        cuts,
+        own.num_sources,
+        edges.num_edges,
+        longest_whole * bool(kernel.sums),
+        merge_blocks,
+        slices,
+    )
+    found = launch(
+        printed.source,
+        dict(zip(cuda.NAMES, grids, strict=True)),
+        graph + batch.operands_of(kernel),
+        results,
+        sizes,
+        on_host=on_host,
+    )
+    batch.take_results(kernel, found[: len(kernel.sums)], found[len(kernel.sums) :][: len(kernel.stores)])
 
 
-def _apply(
-    operations: Operations,
-    number: int,
-    operands: list[Array],
-    sum_features: Callable[[Array], Array],
-    route: Route,
-) -> Array:
-    operation = operations[number]
-    name, dtype = operation.name, operation.dtype
-    if name == "constant":
-        return lax.full((1, 1, 1), operations.value_of(number), dtype)
-    if name == "sum":
-        return sum_features(*operands)
-    if name == "round_to":
-        return operands[0].astype(operation.detail).astype(dtype)
-    if name == "convert_element_type":
-        return operands[0].astype(dtype)
-    operands = list(jnp.broadcast_arrays(*operands))
-    if name in ("max", "min"):
-        return route.extreme(*operands, name)  # type: ignore[call-arg, arg-type]
-    return getattr(lax, f"bitwise_{name}" if name in ("and", "or") else name)(*operands)
+def add_outer(
+    destinations: Array, left: Array, right: Array, precision: Any, *, on_host: bool
+) -> Array | None:
+    """`totals.Summing.add_outer`. The kernel multiplies in TF32, which holds the half types exactly."""
+    (num_edges, per_edge, rows), columns = left.shape, right.shape[2]
+    is_default = precision is None or (
+        isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
+    )
+    fits = all(is_half(each.dtype) or (each.dtype == np.float32 and is_default) for each in (left, right))
+    if not fits or min(rows, columns) > _LARGEST_OUTER_SIDE or not TUNE.get("outer", 1):
+        return None
+    source = f"""// The gradient of a [{rows}, {columns}] matrix. jgs has printed it.
+#include "outer_sum.h"
+
+using Arguments = OuterSumArguments<{stored_type(left.dtype)}, {stored_type(right.dtype)}>;
+JGS_KERNEL(jgs_propagate_outer_sum, kOuterSumThreads) {{ OuterSum<{rows}, {columns}, {per_edge}>(a); }}
+JGS_EXPORT(jgs_propagate_outer_sum)
+"""
+    tiles, count = divide_up(rows, _OUTER_TILE) * divide_up(columns, _OUTER_TILE), num_edges * per_edge
+    per_chunk = max(
+        divide_up(count, 16 * max(TUNE.get("outer_warps", _OUTER_WARPS) // tiles, 1)) * 16, _FEWEST_OUTER_ROWS
+    )
+    chunks = divide_up(count, per_chunk)
+    [partial] = launch(
+        source,
+        {"jgs_propagate_outer_sum": (divide_up(chunks * tiles * WARP, _OUTER_THREADS), _OUTER_THREADS)},
+        [destinations, left.reshape(count, rows), right.reshape(count, columns)],
+        [ShapeDtypeStruct((chunks, rows, columns), np.float32)],
+        [count, per_chunk],
+        on_host=on_host,
+    )
+    return partial.sum(0)

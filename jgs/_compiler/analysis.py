@@ -1,0 +1,180 @@
+"""What the plan needs to know about a message's values and steps, whatever the back end."""
+
+import collections
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from jgs._compiler import moves
+from jgs._compiler.message import Message, Place, places_of, varies
+from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES, is_kernel_type, text_of, unknown_parameters
+from jgs._compiler.program import Program, Step, Value
+from jgs._compiler.unrolling import NARROWEST, is_move
+from jgs._compiler.widening import widened
+
+MATRIX_PRODUCT = "a matrix product is faster in XLA"
+# The elements of one value that a kernel computes, and of one constant that is computed beforehand.
+LARGEST_VALUE = 1 << 16
+# A product with a shared matrix is faster on the tensor cores if both its sides are longer than this.
+_LONGEST_SHORT_SIDE = 12
+# A product may become this many operations on vectors, and hold this many vectors of a shared operand.
+_MOST_TERMS, _MOST_SHARED_VECTORS = 2048, 256
+# A constant index may name this many single elements. More are a permutation, which XLA gathers faster.
+_MOST_PICKED = 512
+# A looked-up slice is *bulky* from this many elements on, unless the message's own rows come near it.
+_BULKY, _BULKY_PER_ROW = 1024, 4
+
+
+class Analysis:
+    """`program` is the message as it is computed, with half types widened."""
+
+    def __init__(self, message: Message) -> None:
+        self.program = program = widened(message)
+        self.inputs: dict[Value, Place] = dict(zip(program.inputs, message.inputs.values(), strict=True))
+        self.outputs: list[tuple[Value, Place]] = list(
+            zip(program.outputs, message.outputs.values(), strict=True)
+        )
+        self.varying = {
+            value for value, own in places_of(program, self.inputs.values()).items() if varies(own)
+        }
+        self.constants = _constants(program)
+        self.bulky = self._bulky()
+
+    def place_of(self, value: Value) -> Place:
+        """Where an array of the value has its rows."""
+        return self.inputs.get(value) or ("edge" if value in self.varying else "shared")
+
+    def is_lookup(self, step: Step) -> bool:
+        """Whether it reads or writes a table at indices that are not constants."""
+        is_indexed = step.name in (*moves.READS, *moves.WRITES)
+        return is_indexed and not all(each in self.constants for each in moves.index_operands(step))
+
+    def _bulky(self) -> set[Value]:
+        """The values that must never be stored for all edges, such as the matrix in `x @ weights[kind]`."""
+        rows = [
+            value.aval.size for value, place in (*self.inputs.items(), *self.outputs) if place != "shared"
+        ]
+        least = max(_BULKY, _BULKY_PER_ROW * max(rows, default=0) + 1)
+        sizes = [moves.windows_of(step).aval.size for step in self.program.steps if self.is_lookup(step)]
+        smallest = min((size for size in sizes if size >= least), default=math.inf)
+        return {value for value in self.varying if value.aval.size >= smallest}
+
+    def private(self) -> set[Value]:
+        """The values of which nothing but one step reads each element."""
+        readers = collections.Counter(self.program.outputs * 2)
+        for step in reversed(self.program.steps):
+            passes_on = step.name in moves.MOVES or is_move(step, self.constants)
+            count = max(readers[each] for each in step.outputs) if passes_on else 1
+            for value in step.inputs:
+                readers[value] += count
+        return {value for value, count in readers.items() if count == 1}
+
+    def obstacle(self, step: Step) -> str | None:
+        """Why no kernel can run the step; None if one can."""
+        name, values = step.name, (*step.inputs, *step.outputs)
+        if name not in (
+            *moves.MOVES,
+            *moves.READS,
+            *moves.WRITES,
+            *RULES,
+            *COMPOSED,
+            *REDUCTIONS,
+            "dot_general",
+        ):
+            return f"the kernels have no {name}"
+        if unknown := unknown_parameters(step):
+            return f"the kernels do not know its parameter {unknown[0]}"
+        for value in values:
+            if not is_kernel_type(value.aval.dtype):
+                return f"the kernels do not compute in {value.aval.dtype}"
+        if name in RULES and text_of(name, step.inputs[0].aval.dtype) is None:
+            return f"the kernels have no {name} of {step.inputs[0].aval.dtype}"
+        if name == "dot_general" and self._is_matrix_product(step):
+            return MATRIX_PRODUCT
+        if not self.bulky.isdisjoint(values):
+            return "a matrix for each edge is computed in batches of edges"
+        if self.is_lookup(step):
+            table, values = values[0], values[1:]
+            if name in moves.WRITES or (table in self.varying and table not in self.inputs):
+                return "its index is not constant, and its table is computed for each edge"
+        elif name in (*moves.READS, *moves.WRITES):
+            windows = moves.windows_of(step).aval.size
+            count = max((math.prod(each.shape[:-1]) for each in moves.index_operands(step)), default=1)
+            if count > _MOST_PICKED and windows < count * NARROWEST:
+                return "it picks too many single elements"
+            if name == "scatter" and (
+                step.params["update_jaxpr"] is not None and step.params["update_jaxpr"].eqns
+            ):
+                return "the kernels have no scatter with a function"
+        if not all(0 < value.aval.size <= LARGEST_VALUE for value in values):
+            return "it has an empty array, or one too large for the registers"
+        return None
+
+    def _is_matrix_product(self, step: Step) -> bool:
+        contracted, batch = step.params["dimension_numbers"]
+        batches, terms = (_size(step.inputs[0], axes[0]) for axes in (batch, contracted))
+        sides = [value.aval.size // max(batches * terms, 1) for value in step.inputs]
+        vector, share = max(batches, terms, *sides, 1), 1.0
+        for value, side in zip(step.inputs, sides, strict=True):
+            if value in self.constants and value.aval.size <= LARGEST_VALUE:
+                share = min(share, np.count_nonzero(self.constants[value]) / max(value.aval.size, 1))
+            if value not in self.varying and share > 1 / 4:
+                longest = max(batches, terms, side, 1)
+                if (
+                    min(terms, side) > _LONGEST_SHORT_SIDE and batches < longest
+                ) or value.aval.size > longest * _MOST_SHARED_VECTORS:
+                    return True
+        return batches * terms * math.prod(sides) * share > _MOST_TERMS * vector
+
+
+def _size(value: Value, axes: Iterable[int]) -> int:
+    return math.prod(value.shape[axis] for axis in axes)
+
+
+def _constants(program: Program) -> dict[Value, np.ndarray]:
+    """The message's constants, and what NumPy can compute from them alone, such as an index that is wrapped."""
+    values = [*program.outputs, *(value for step in program.steps for value in step.inputs)]
+    found = {
+        value: np.asarray(value.constant, value.aval.dtype)
+        for value in values
+        if value.constant is not None and is_kernel_type(value.aval.dtype)
+    }
+    for step in program.steps:
+        is_small = step.name == "broadcast_in_dim" or all(
+            each.aval.size <= LARGEST_VALUE for each in step.outputs
+        )
+        is_known = all(each in found for each in step.inputs) and not unknown_parameters(step)
+        if (
+            is_known
+            and is_small
+            and all(
+                is_kernel_type(each.aval.dtype) and each.aval.size for each in (*step.inputs, *step.outputs)
+            )
+        ):
+            with np.errstate(all="ignore"):
+                results = _fold(step, found)
+            for value, result in zip(step.outputs, results, strict=False):
+                found[value] = np.broadcast_to(
+                    np.asarray(result, value.aval.dtype).reshape(value.shape), value.shape
+                )
+    return found
+
+
+def _fold(step: Step, constants: dict[Value, np.ndarray]) -> list[np.ndarray]:
+    """Empty if NumPy's result might not be XLA's."""
+    name, operands = step.name, [constants[each] for each in step.inputs]
+    if name in moves.MOVES:
+        return moves.move(step, operands)
+    if name == "iota":
+        return [np.indices(step.params["shape"])[step.params["dimension"]]]
+    if name == "select_n" and operands[0].dtype == bool and len(operands) == 3:
+        return [np.where(operands[0], operands[2], operands[1])]
+    if name == "convert_element_type" and (
+        operands[0].dtype.kind in "iub" or step.params["new_dtype"].kind not in "iu"
+    ):
+        return [operands[0].astype(step.params["new_dtype"])]
+    if name in moves.READS and ((targets := moves.lookup(step).targets(constants)) >= 0).all():
+        return [operands[0].ravel()[targets]]
+    fold = RULES[name].fold if name in RULES else None
+    return [fold(*operands)] if fold else []

@@ -1,0 +1,133 @@
+"""Chooses how a GPU's threads share a kernel's work, from the kernel alone and never from the graph's size.
+
+A *group* of threads walks one run of edges, and each thread holds a few channels of every vector. Fewer
+threads mean wider loads and less repeated work on scalars, but more registers for each. So a group is as
+small as the registers allow. If a thread for every channel is still too few, the outputs are divided into
+*parts*, each with groups of its own.
+"""
+
+import collections
+import dataclasses
+import itertools
+
+from jgs._compiler.plan import TUNE
+from jgs._compiler.printing import Printer, Write
+
+_SMALLEST_GROUP, WARP, _LARGEST_GROUP = 8, 32, 256
+# A thread has at most 255 registers. With this many, three warps share each of an SM's schedulers.
+_REGISTERS = 168
+# Indices, addresses and scalars take about this many.
+_OVERHEAD = 32
+# What stays in registers for a whole run: the sums, and what is loaded at the row.
+_MOST_RESIDENT = 150
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    threads: int
+
+    def pack(self, width: int) -> int:
+        """How many neighbouring channels a thread holds."""
+        return next(
+            size
+            for size in (4, 2, 1)
+            if size == 1 or (width % size == 0 and width > self.threads * size // 2)
+        )
+
+    def count(self, width: int) -> int:
+        """How many channels a thread holds in all."""
+        return -(-width // (self.threads * self.pack(width))) * self.pack(width)
+
+
+@dataclasses.dataclass
+class Part:
+    writes: list[Write]
+    holds_rows: bool  # Whether what is the same for a row's edges stays in registers, or is loaded for each.
+    registers: int  # An estimate, without those for the next edges' vectors.
+    streamed: int  # The registers that one edge's own vectors take.
+
+
+def choose(printer: Printer) -> tuple[Layout, list[Part]]:
+    operations = printer.operations
+    widths = collections.Counter(operations[number].width for number in printer.needed)
+    widths.update(len(write.elements) for write in printer.writes)
+    usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
+    largest = min(max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP), _LARGEST_GROUP)
+    threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
+    if share := TUNE.get("share"):
+        layout = Layout(max(largest // share, 8))
+        return layout, _split(printer, layout)
+    while threads < largest:
+        whole = _part(printer, Layout(threads), printer.writes, holds_rows=True)
+        if whole.registers <= TUNE.get("registers", _REGISTERS):
+            return Layout(threads), [whole]
+        threads *= 2
+    return Layout(largest), _split(printer, Layout(largest))
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _size(printer: Printer, layout: Layout, number: int) -> int:
+    """The registers of a vector. Scalars come and go, and count as overhead."""
+    operation = printer.operations[number]
+    return (operation.width > 1) * layout.count(operation.width) * max(operation.dtype.itemsize // 4, 1)
+
+
+def _sum_size(layout: Layout, write: Write) -> int:
+    return (
+        write.is_sum
+        * (layout.count(len(write.elements)) if len(write.elements) > 1 else 1)
+        * max(write.output.value.aval.dtype.itemsize // 4, 1)
+    )
+
+
+def _split(printer: Printer, layout: Layout) -> list[Part]:
+    """Each write joins the part before it while that keeps few enough registers for a whole run."""
+    operations, held = printer.operations, dict[int, frozenset[int]]()
+    for number in printer.needed:
+        is_held = (
+            number in printer.fixed and operations[number].name == "load" and operations[number].width > 1
+        )
+        held[number] = frozenset([number] * is_held).union(
+            *(held[each] for each in operations[number].operands)
+        )
+
+    def size(numbers: frozenset[int]) -> int:
+        return sum(_size(printer, layout, number) for number in numbers)
+
+    most = TUNE.get("resident", _MOST_RESIDENT)
+    holds_rows = all(size(held[write.number]) <= most - 16 for write in printer.writes) and TUNE.get(
+        "holds", 1
+    )
+    groups, loads, sums = [list[Write]()], frozenset[int](), 0
+    for write in printer.writes:
+        own = held[write.number] if holds_rows else frozenset[int]()
+        if groups[-1] and sums + _sum_size(layout, write) + size(loads | own) > (
+            most if holds_rows else most * 2 // 3
+        ):
+            groups, loads, sums = [*groups, []], frozenset(), 0
+        groups[-1].append(write)
+        loads, sums = loads | own, sums + _sum_size(layout, write)
+    return [_part(printer, layout, writes, holds_rows=holds_rows) for writes in groups]
+
+
+def _part(printer: Printer, layout: Layout, writes: list[Write], *, holds_rows: bool) -> Part:
+    operations, results = printer.operations, [write.number for write in writes]
+    order = operations.ordered(results, printer.fixed if holds_rows else ())
+    last = {each: position for position, number in enumerate(order) for each in operations[number].operands}
+    held = (last.keys() | set(results)) - set(order)
+    changes = [0] * (len(order) + 1)
+    for position, number in enumerate(order):
+        changes[position] += _size(printer, layout, number)
+        changes[last.get(number, position) + 1] -= _size(printer, layout, number)
+    resident = sum(_sum_size(layout, write) for write in writes) + sum(
+        _size(printer, layout, each) for each in held
+    )
+    streamed = sum(
+        _size(printer, layout, each)
+        for each in order
+        if operations[each].name == "load" and each not in printer.fixed
+    )
+    return Part(writes, holds_rows, _OVERHEAD + resident + max(itertools.accumulate(changes)), streamed)

@@ -1,0 +1,265 @@
+// What a printed GPU kernel needs besides its operations. jgs/_compiler/cuda.py explains such a kernel.
+#pragma once
+
+#include "operations.h"
+
+#ifdef __CUDACC__
+#include "threads_cuda.h"
+#else
+#include "threads_host.h"
+#endif
+
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
+// A loop over the channels `c` of a vector that one thread holds.
+#define EACH(count) UNROLLED(c, count)
+
+// The edges, grouped by the end that the kernel walks. The first six are a `Schedule`, and the next four part
+// of an `Ordering`, both in jgs/_structure.
+struct Graph {
+  const int *first, *count, *target, *slot_row, *cut_slot, *pieces;
+  const int *start, *stop, *others, *edges;
+  const int* destinations;  // in the caller's order, and negative for padding
+  const int* in_degree;     // negative after a false `sorted=True`; null if none was promised
+};
+
+struct Sizes {
+  int64 num_runs, num_cuts, num_others, num_edges;
+  int64 longest_whole;  // a row of at most this length is walked whole, even if the schedule cuts it
+  int64 merge_blocks, merge_slices;
+};
+
+struct Run {
+  int first, count;  // the count is negative after a false `sorted=True`
+  int row;           // -1 if there is nothing to do
+  int slot;          // where a piece leaves its partial sums; -1 for a whole row
+};
+
+JGS_INLINE Run ReadRun(const Graph& graph, const Sizes& sizes, int64 number) {
+  if (number >= sizes.num_runs) return {0, 0, -1, -1};
+  const int first = graph.first[number], count = graph.count[number], target = graph.target[number];
+  if (target >= -1) return {first, count, target, -1};
+  const int slot = -2 - target, row = graph.slot_row[slot];
+  const int start = graph.start[row], length = graph.stop[row] - start;
+  if (length > sizes.longest_whole) return {first, count, row, slot};
+  return {first, length, first == start ? row : -1, -1};
+}
+
+// The edge at a position. `other` is the node at its other end, or -1 for padding.
+struct Link {
+  int other, edge;
+};
+
+JGS_INLINE Link ReadLink(const Graph& graph, const Sizes& sizes, int position) {
+  const int other = graph.others[position], edge = graph.edges ? graph.edges[position] : position;
+  const bool exists = uint32(other) < uint32(sizes.num_others) && uint32(edge) < uint32(sizes.num_edges);
+  return exists ? Link{other, edge} : Link{-1, 0};
+}
+
+template <class T, int kCount>
+struct Vector {
+  T at[kCount];
+  JGS_MEMBER T& operator[](int c) { return at[c]; }
+  JGS_MEMBER const T& operator[](int c) const { return at[c]; }
+};
+
+// What one instruction loads or stores.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  T at[kCount];
+};
+
+// The threads that walk one run together: part of a warp, a warp, or a whole thread block.
+template <int kThreads>
+struct Group {
+  static constexpr int kInWarp = kThreads < 32 ? kThreads : 32, kWarps = kThreads / kInWarp;
+
+  JGS_INLINE int Thread() { return threadIdx.x % kThreads; }
+  JGS_INLINE uint32 Mask() { return ~0u >> (32 - kInWarp) << (threadIdx.x % 32 / kInWarp * kInWarp); }
+
+  JGS_INLINE void Synchronize() {
+    if constexpr (kWarps > 1) {
+      __syncthreads();
+    } else {
+      __syncwarp(Mask());
+    }
+  }
+
+  // Every thread of the warp gets the same bits, since `join` commutes.
+  template <class T, class Join>
+  JGS_INLINE T AcrossWarp(T value, Join join) {
+    _Pragma("unroll") for (int apart = kInWarp / 2; apart; apart /= 2) {
+      value = join(value, T(__shfl_xor_sync(Mask(), +value, apart)));
+    }
+    return value;
+  }
+
+  // Several warps meet in `exchange`, whose halves take turns so that one barrier is enough.
+  template <class T, class Join>
+  JGS_INLINE T Across(T value, Join join, uint64 (*exchange)[kWarps], int& turn) {
+    value = AcrossWarp(value, join);
+    if constexpr (kWarps > 1) {
+      T* const parts = (T*)exchange[turn ^= 1];
+      if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = value;
+      __syncthreads();
+      value = parts[0];
+      UNROLLED(warp, kWarps - 1) value = join(value, parts[warp + 1]);
+    }
+    return value;
+  }
+
+  // Writes the warp's sums of `kCount` values to `sums`. In each step a thread keeps half of its values and
+  // trades the others, so 16 sums take 16 shuffles rather than 80.
+  template <int kCount, int kApart = kInWarp / 2>
+  JGS_INLINE void SumEach(const Vector<float, kCount>& values, float* sums) {
+    if constexpr (kCount == 1) {
+      float sum = values[0];
+      _Pragma("unroll") for (int apart = kApart; apart; apart /= 2) sum += __shfl_xor_sync(Mask(), sum, apart);
+      if (kApart == 0 || (threadIdx.x & (2 * kApart - 1)) == 0) *sums = sum;
+    } else {
+      constexpr int kHalf = kCount / 2;
+      const bool is_upper = threadIdx.x & kApart;
+      Vector<float, kHalf> kept;
+      EACH(kHalf) {
+        const float traded = __shfl_xor_sync(Mask(), is_upper ? values[c] : values[kHalf + c], kApart);
+        kept[c] = (is_upper ? values[kHalf + c] : values[c]) + traded;
+      }
+      SumEach<kHalf, kApart / 2>(kept, sums + (is_upper ? kHalf : 0));
+    }
+  }
+};
+
+// How a group holds a vector of `kWidth` channels. Each thread has `kPack` neighbouring ones, and where that
+// is not enough for the width, as many again further on. Past the end, it has copies of the first ones.
+template <int kWidth, int kThreads, int kPack>
+struct Channels {
+  static constexpr int kRounds = (kWidth + kThreads * kPack - 1) / (kThreads * kPack), kCount = kRounds * kPack;
+
+  JGS_INLINE int Unclipped(int c) { return (c / kPack * kThreads + Group<kThreads>::Thread()) * kPack + c % kPack; }
+  JGS_INLINE bool Owns(int c) { return (c / kPack + 1) * kThreads * kPack <= kWidth || Unclipped(c) < kWidth; }
+  JGS_INLINE int Channel(int c) { return Owns(c) ? Unclipped(c) : c % kPack; }
+
+  // Neighbouring channels lie `kStride` elements apart, and `kAtOnce` of them are one aligned access.
+  template <class T, int kStride, int kAtOnce, Reuse kReuse, class Stored>
+  JGS_INLINE auto Load(const Stored* from) {
+    Vector<T, kCount> values;
+    UNROLLED(i, kCount / kAtOnce) {
+      const auto pack = Read<kReuse>((const Pack<Stored, kAtOnce>*)(from + Channel(i * kAtOnce) * kStride));
+      EACH(kAtOnce) values[i * kAtOnce + c] = Widen(pack.at[c]);
+    }
+    return values;
+  }
+
+  template <int kAtOnce, class Stored>
+  JGS_INLINE void Copy(Stored* to, const Stored* from) {
+    UNROLLED(i, kCount / kAtOnce) {
+      const int at = Channel(i * kAtOnce);
+      if (Owns(i * kAtOnce)) CopyAsync<sizeof(Stored) * kAtOnce>(to + at, from + at);
+    }
+  }
+
+  template <int kStride, int kAtOnce, Reuse kReuse, class Stored, class T>
+  JGS_INLINE void Store(Stored* to, const Vector<T, kCount>& values) {
+    UNROLLED(i, kCount / kAtOnce) {
+      Pack<Stored, kAtOnce> pack;
+      EACH(kAtOnce) Put(pack.at[c], values[i * kAtOnce + c]);
+      if (Owns(i * kAtOnce)) Write<kReuse>((Pack<Stored, kAtOnce>*)(to + Channel(i * kAtOnce) * kStride), pack);
+    }
+  }
+
+  // Reduces the channels that this thread holds.
+  template <class T, class Join>
+  JGS_INLINE T Own(const Vector<T, kCount>& values, T identity, Join join) {
+    T result = Owns(0) ? values[0] : identity;
+    EACH(kCount - 1) result = Owns(c + 1) ? join(result, values[c + 1]) : result;
+    return result;
+  }
+};
+
+// A row's sum starts from this, which is NaN after a false `sorted=True`.
+template <class T>
+JGS_INLINE T Start(const Run& run) {
+  return T(0.5) != 0 && run.count < 0 ? T(FromBits(0x7fc00000u)) : T(0);
+}
+
+// The second launch. Its first blocks merge the pieces of cut rows, and the others fill in the padding.
+constexpr int kFinishThreads = 512, kFinishWarps = kFinishThreads / 32;
+
+// A block takes 32 cut rows, one for each lane of every warp, and one slice of the outputs' columns.
+struct Merge {
+  static constexpr int kHubPieces = 32;
+  int slot = 0, pieces = 0, row = 0;
+  int slice, slices;
+
+  JGS_MEMBER Merge(const Graph& graph, const Sizes& sizes)
+      : slice(blockIdx.x % int(sizes.merge_slices)), slices(sizes.merge_slices) {
+    const int64 cut = blockIdx.x / slices * 32ll + threadIdx.x % 32;
+    if (cut >= sizes.num_cuts) return;
+    slot = graph.cut_slot[cut], pieces = graph.pieces[cut];
+    if (pieces <= 0) return;
+    row = graph.slot_row[slot];
+    if (graph.stop[row] - graph.start[row] <= sizes.longest_whole) pieces = 0;
+  }
+
+  template <int kSize, int kPack, class T>
+  JGS_INLINE Pack<T, kPack> AddPieces(const T* carries, int first, int count, int step) {
+    Pack<T, kPack> sum = {};
+    _Pragma("unroll 8") for (int piece = first; piece < count; piece += step) {
+      const auto part = *(const Pack<T, kPack>*)(carries + int64(piece) * kSize);
+      EACH(kPack) sum.at[c] += part.at[c];
+    }
+    return sum;
+  }
+
+  // A warp adds up a row alone, but all of them share a hub. `tile` counts the column tiles of all outputs.
+  template <int kSize, class T, class Stored>
+  JGS_MEMBER void Output(Stored* out, const T* carries, int first_tile, void* memory) const {
+    constexpr int kPack = kSize % 4 == 0 && sizeof(T) == 4 ? 4 : 1;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const uint32 cut = __ballot_sync(~0u, pieces > 0), hubs = __ballot_sync(~0u, pieces > kHubPieces);
+    const uint32 own = cut & ~hubs & 0x10001u << warp;
+    auto* const parts = (Pack<T, kPack>*)memory;
+    for (int tile = (slice + slices - first_tile % slices) % slices; cut && tile * 32 * kPack < kSize; tile += slices) {
+      const bool inside = (tile * 32 + lane) * kPack < kSize;
+      const int column = inside ? (tile * 32 + lane) * kPack : 0;
+      for (uint32 rest = own | hubs; rest; rest &= rest - 1) {
+        const int which = __ffs(rest) - 1, count = __shfl_sync(~0u, pieces, which);
+        const T* const from = carries + int64(__shfl_sync(~0u, slot, which)) * kSize + column;
+        Stored* const to = out + int64(__shfl_sync(~0u, row, which)) * kSize + column;
+        const bool is_hub = count > kHubPieces;
+        auto sum = AddPieces<kSize, kPack>(from, is_hub ? warp : 0, count, is_hub ? kFinishWarps : 1);
+        if (is_hub) {
+          parts[threadIdx.x] = sum;
+          __syncthreads();
+          for (int other = 1; other < kFinishWarps && warp == 0; ++other) {
+            EACH(kPack) sum.at[c] += parts[other * 32 + lane].at[c];
+          }
+          __syncthreads();
+        }
+        if (inside && (warp == 0 || !is_hub)) EACH(kPack) Put(to[c], sum.at[c]);
+      }
+    }
+  }
+};
+
+// The walk skips padding, which gets zeros here. After a false `sorted=True` it skips all edges, which get NaN.
+struct Fill {
+  int64 first;
+  uint32 skipped, voided;
+
+  JGS_MEMBER Fill(const Graph& graph, const Sizes& sizes) {
+    const int64 edge = (blockIdx.x - sizes.merge_blocks) * kFinishThreads + threadIdx.x;
+    const int destination = edge < sizes.num_edges ? graph.destinations[edge] : -1;
+    first = edge - threadIdx.x % 32;
+    voided = __ballot_sync(~0u, destination >= 0 && graph.in_degree && graph.in_degree[destination] < 0);
+    skipped = voided | __ballot_sync(~0u, destination < 0 && edge < sizes.num_edges);
+  }
+
+  template <int kSize, class Stored>
+  JGS_MEMBER void Output(Stored* out) const {
+    for (uint32 rest = skipped; rest; rest &= rest - 1) {
+      const int which = __ffs(rest) - 1;
+      const auto value = Start<decltype(Widen(*out))>({0, -int(voided >> which & 1)});
+      for (int c = threadIdx.x % 32; c < kSize; c += 32) Put(out[(first + which) * kSize + c], value);
+    }
+  }
+};

@@ -1,0 +1,78 @@
+// The instructions of a GPU that CUDA C++ has no portable name for. threads_host.h stands in for them.
+#pragma once
+
+// Whether memory is read again soon. What is not should leave the caches to what is.
+enum Reuse { kOnce, kAgain, kShared };
+
+template <int kBytes>
+struct Word;
+// clang-format off
+template <> struct Word<1> { using Type = uint8; };
+template <> struct Word<2> { using Type = uint16; };
+template <> struct Word<4> { using Type = uint32; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<16> { using Type = uint4; };
+// clang-format on
+
+template <Reuse kReuse, class T>
+JGS_INLINE T Read(const T* from) {
+  if constexpr (kReuse == kShared) return *from;
+  const auto* word = (const typename Word<sizeof(T)>::Type*)from;
+  const auto loaded = kReuse == kOnce ? __ldcs(word) : __ldg(word);
+  return (const T&)loaded;
+}
+
+template <Reuse kReuse, class T>
+JGS_INLINE void Write(T* to, const T& value) {
+  using Type = typename Word<sizeof(T)>::Type;
+  if constexpr (kReuse == kOnce) {
+    __stcs((Type*)to, (const Type&)value);
+  } else {
+    *to = value;
+  }
+}
+
+JGS_INLINE void PrefetchLine(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+template <int kBytes>
+JGS_INLINE void CopyAsync(void* to, const void* from) {
+  const uint32 address = __cvta_generic_to_shared(to);
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes) : "memory");
+  }
+}
+JGS_INLINE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+JGS_INLINE void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Hides from the compiler that a value is the same for every edge, so that it holds nothing that follows from it.
+JGS_INLINE int64 Opaque(int64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+JGS_INLINE float RoundToTf32(float value) {
+  uint32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
+// A warp's product of a [16, 8] and an [8, 8] matrix in TF32, which is added to `sum`. With g = lane / 4 and
+// t = lane % 4, a thread holds:
+//   a    (g, t), (g + 8, t), (g, t + 4), (g + 8, t + 4)
+//   b    (t, g), (t + 4, g)
+//   sum  (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+JGS_INLINE void MultiplyTiles(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
+#define JGS_KERNEL(name, ...) \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Arguments a)
+#define JGS_EXPORT(...)

@@ -1,0 +1,225 @@
+"""The representation of a kernel: what one edge computes, as operations on scalars and vectors.
+
+Every operation has its own width, which is 1 for a scalar. Its operands are scalars or vectors of that width,
+and it works on each *channel* by itself. So `u[:, None] * v`, with `u` of 3 and `v` of 128, is three
+products of width 128. Only a reduction joins channels.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Collection, Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jgs._compiler.message import Place
+from jgs._compiler.operations import RULES, TO_BOOLEAN
+from jgs._compiler.program import Step, Value
+from jgs._structure.dtypes import is_float, is_half
+
+_BOOL = np.dtype(bool)
+
+
+class Operation(NamedTuple):
+    """Operations are known by their position in a list. `name` is a key of `RULES`, or one of these.
+
+    ========  ===================================================================  =====================
+    name      what it is                                                           `detail`
+    ========  ===================================================================  =====================
+    constant  a scalar                                                             its bytes
+    load      elements of an array's row, further on by its operand if it has one  a `Load`
+    across    the reduction of a vector's channels                                 the joining operation
+    ========  ===================================================================  =====================
+
+    A "mul" has the detail True if an "add" may take it unrounded.
+    """
+
+    name: str
+    operands: tuple[int, ...]
+    dtype: np.dtype  # A half type is held as float32.
+    width: int
+    detail: Any = None
+
+
+class Load(NamedTuple):
+    value: Value
+    elements: range  # In the flattened row.
+    multiple: int = 0  # The operand is always a multiple of this.
+
+
+class Output(NamedTuple):
+    value: Value
+    dtype: np.dtype  # That of its array.
+    pieces: list[tuple[range, int]]  # The elements of the flattened row that each operation gives.
+
+
+@dataclasses.dataclass
+class Kernel:
+    """One walk over the edges, grouped by their node at `end`, which is then called the *row*."""
+
+    operations: Builder
+    end: Place
+    places: dict[Value, Place]  # Where each array that it loads has its rows.
+    sums: list[Output]  # These are added up for each row.
+    stores: list[Output]  # These are kept for each edge.
+
+    def index(self, value: Value) -> str:
+        """Which row of an array an edge reads: "row", "other", "edge" or "shared"."""
+        place = self.places[value]
+        return "row" if place == self.end else place if place in ("edge", "shared") else "other"
+
+
+def results_of(outputs: Iterable[Output]) -> list[int]:
+    return [number for output in outputs for _, number in output.pieces]
+
+
+class Builder:
+    """A growing list of operations. Equal ones are made once, and what is known beforehand is not computed."""
+
+    def __init__(self) -> None:
+        self._list: list[Operation] = []
+        self._numbers: dict[Operation, int] = {}
+        self.step: Step | None = None  # The step that is being unrolled.
+        self.steps: list[Step | None] = []  # The step that made each operation.
+
+    def __getitem__(self, number: int) -> Operation:
+        return self._list[number]
+
+    def __len__(self) -> int:
+        return len(self._list)
+
+    def _add(self, operation: Operation) -> int:
+        number = self._numbers.setdefault(operation, len(self._list))
+        if number == len(self._list):
+            self._list.append(operation)
+            self.steps.append(self.step)
+        return number
+
+    def constant(self, number: Any, dtype: np.dtype) -> int:
+        held = np.asarray(number, dtype).astype(_held(dtype))
+        return self._add(Operation("constant", (), held.dtype, 1, held.tobytes()))
+
+    def value_of(self, number: int) -> Any:
+        """That of a constant; None for any other operation."""
+        operation = self._list[number]
+        return np.frombuffer(operation.detail, operation.dtype)[0] if operation.name == "constant" else None
+
+    def load(self, load: Load, *offset: int) -> int:
+        width = max([len(load.elements), *(self[each].width for each in offset)])
+        return self._add(Operation("load", offset, _held(load.value.aval.dtype), width, load))
+
+    def convert(self, x: int, dtype: np.dtype) -> int:
+        given = self[x].dtype
+        if is_half(dtype):
+            return self(f"to_{dtype.name}", self.convert(x, _held(dtype)))
+        if given == dtype:
+            return x
+        if dtype == _BOOL:
+            return self("ne", x, self.constant(0, given))
+        if is_float(given) and not is_float(dtype):
+            return self("saturate", x, dtype=dtype)
+        known = self.value_of(x)
+        return self("cast", x, dtype=dtype) if known is None else self.constant(known.astype(dtype), dtype)
+
+    def __call__(
+        self, name: str, *operands: int, dtype: np.dtype | None = None, is_private: bool = False
+    ) -> int:
+        """Applies a rule. A product `is_private` if nothing but one sum will read it."""
+        given = [self._list[each] for each in operands]
+        if given[0].dtype == _BOOL:
+            name = {"add": "or", "mul": "and"}.get(name, name)
+        dtype = dtype or (_BOOL if name in TO_BOOLEAN else given[-1].dtype)
+        if any(each.name == "constant" for each in given):
+            known = list(map(self.value_of, operands))
+            if (fold := RULES[name].fold) and all(each is not None for each in known):
+                with np.errstate(all="ignore"):
+                    return self.constant(fold(*known), dtype)
+            if name == "select" and known[0] is not None:
+                return operands[1 + int(known[0])]
+            if name in _NEUTRAL and _NEUTRAL[name] in known:
+                return operands[1 - known.index(_NEUTRAL[name])]
+        if (joined := self._join_reductions(name, operands)) is not None:
+            return joined
+        width = max(each.width for each in given)
+        if name == "add" and is_float(dtype):
+            for product, other in (given[1], operands[0]), (given[0], operands[1]):
+                if product.name == "mul" and product.detail and product.width == width:
+                    return self("fmuladd", *product.operands, other)
+        return self._add(Operation(name, operands, dtype, width, is_private or None))
+
+    def across(self, name: str, x: int) -> int:
+        name = {"add": "or", "mul": "and"}.get(name, name) if self[x].dtype == _BOOL else name
+        return self._add(Operation("across", (x,), self[x].dtype, 1, name))
+
+    def _join_reductions(self, name: str, operands: Sequence[int]) -> int | None:
+        """A reduction costs a GPU five shuffles, so `2 * sum(a) + sum(b)` becomes `sum(2 * a + b)`."""
+        if len(operands) != 2:
+            return None
+        one, other = sorted(operands, key=lambda each: self[each].name != "across")
+        if self[one].name != "across":
+            return None
+        join, inner = self[one].detail, self[one].operands[0]
+        if name == "mul" and join == "add" and (factor := self.value_of(other)) and np.isfinite(factor):
+            return self.across(join, self("mul", inner, other, is_private=True))
+        if name == join and self[other].name == "across" and self[other].detail == join:
+            vector = self[other].operands[0]
+            return (
+                self.across(join, self(join, inner, vector))
+                if self[vector].width == self[inner].width
+                else None
+            )
+        return None
+
+    def needed_by(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The operations that compute `results` from the `known` ones, depth first, each after its operands."""
+        seen, found = set[int](), []
+        waiting = [(number, False) for number in reversed(list(results))]
+        while waiting:
+            number, is_ready = waiting.pop()
+            if is_ready:
+                found.append(number)
+            elif number not in seen and number not in known:
+                seen.add(number)
+                waiting += [(number, True), *((each, False) for each in reversed(self[number].operands))]
+        return found
+
+    def ordered(self, results: Iterable[int], known: Collection[int] = ()) -> list[int]:
+        """`needed_by`, in an order that keeps few vectors alive.
+
+        An operation goes early if it is the last to read a vector. So the sums of a tensor product's gradient
+        all advance path by path, rather than one after another over all paths.
+        """
+        needed, done = self.needed_by(results, known), dict.fromkeys(known)
+        readers, given = collections.defaultdict(set), len(done)
+        plain = set(done)  # These need no vector that is still to come, so they can be computed at any time.
+        for number in needed:
+            for each in self[number].operands:
+                readers[each].add(number)
+            if self[number].width == 1 and plain.issuperset(self[number].operands):
+                plain.add(number)
+
+        def saves_a_register(number: int) -> bool:
+            operands = [each for each in self[number].operands if each not in plain]
+            is_last = not readers[number] or any(len(readers[each]) == 1 for each in operands)
+            return is_last and all(each in done for each in operands)
+
+        for first in (number for number in needed if number not in plain):
+            waiting = [first]
+            while waiting:
+                number = waiting.pop()
+                if number not in done and (number == first or saves_a_register(number)):
+                    done.update(dict.fromkeys(self.needed_by([number], done)))
+                    for each in set(self[number].operands) - plain:
+                        readers[each].discard(number)
+                        waiting += readers[each] if len(readers[each]) == 1 else ()
+                    waiting += sorted(readers[number], reverse=True)
+        return list(done | dict.fromkeys(needed))[given:]
+
+
+_NEUTRAL = {"add": 0, "mul": 1}
+
+
+def _held(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if is_half(dtype) else np.dtype(dtype)

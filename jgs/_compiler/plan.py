@@ -1,0 +1,237 @@
+"""Divides a message between XLA and kernels.
+
+XLA runs the steps that no kernel can, such as large matrix products. All the steps between two of those are
+one *stage*, whose kernels store what XLA needs next. The mesh message
+
+    update = layer_norm(silu(h + x[source]) @ W)
+
+has two: one stores `silu(h + x[source])`, and the other loads the product and sums its norm. A step runs
+either in XLA or in kernels, so a value is never rounded in two ways.
+
+A kernel walks the edges by one end, and can only sum at that end. Sums at the other end take a second kernel,
+which either computes their terms again or loads them. The plan takes whichever moves the fewest bytes.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from jgs._compiler import totals
+from jgs._compiler.analysis import LARGEST_VALUE, Analysis
+from jgs._compiler.kernel import Kernel, Output, results_of
+from jgs._compiler.message import ENDS, Message, Place
+from jgs._compiler.operations import RULES, is_kernel_type
+from jgs._compiler.program import Step, Value, ancestors
+from jgs._compiler.unrolling import TooLong, Unroller, is_move
+
+# What a byte costs by where an edge reads it, against one that streams through memory. A row's own are read
+# once for all its edges, and the other end's mostly come from the last-level cache.
+_BYTE_COST = {"edge": 1.0, "other": 0.45, "row": 0.05, "shared": 0.0}
+# What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
+_INSTRUCTION_COST, _KERNEL_COST = 0.1, 64
+# A GPU keeps each edge's sums over channels in shared memory.
+_MOST_REDUCTIONS = 512
+# After so many steps have turned out too long, XLA gets all the others too.
+_MOST_ATTEMPTS = 6
+_TOO_LONG = "it would take too many operations in a kernel"
+TUNE: dict = {}
+
+
+@dataclasses.dataclass
+class Plan:
+    analysis: Analysis
+    kernels: list[Kernel]  # In the order in which they run.
+    left: dict[Step, str]  # The steps that XLA runs for each edge, with the reason.
+    traffic: int  # The elements of each edge that pass through memory between the kernels and XLA's steps.
+
+
+@functools.lru_cache(256)
+def make_plan(message: Message, *, stores_terms: bool, in_tiles: bool = False) -> Plan:
+    """`stores_terms` allows storing a sum's terms for each edge where nothing else needs them stored.
+
+    `in_tiles` is for a few edges at a time, which must not pass over all nodes to make a total.
+    """
+    analysis = Analysis(message)
+    steps = [step for step in analysis.program.steps if step.outputs[0] in analysis.varying]
+    left = {step: reason for step in steps if (reason := analysis.obstacle(step))}
+    for _ in range(_MOST_ATTEMPTS):
+        try:
+            return _Planner(message, analysis, steps, left).plan(stores_terms, in_tiles)
+        except TooLong as error:
+            if error.args[0] is None:
+                break
+            left[error.args[0]] = _TOO_LONG
+    return _Planner(message, analysis, steps, dict.fromkeys(steps, _TOO_LONG) | left).plan(
+        stores_terms, in_tiles
+    )
+
+
+@dataclasses.dataclass
+class _Stage:
+    """What its kernels have to give. A total is summed over all edges, so either end can begin that sum."""
+
+    sums: dict[Place, list[Value]] = dataclasses.field(default_factory=lambda: {end: [] for end in ENDS})
+    stores: list[Value] = dataclasses.field(default_factory=list)
+    totals: list[Value] = dataclasses.field(default_factory=list)
+
+
+class _Planner:
+    def __init__(
+        self, message: Message, analysis: Analysis, steps: list[Step], left: dict[Step, str]
+    ) -> None:
+        self._analysis, self._left = analysis, left
+        self._inside = set(steps) - left.keys()
+        results = zip(analysis.outputs, message.opened.outputs, strict=True)
+        self._types = {key: result.aval.dtype for key, result in results if analysis.outputs.count(key) == 1}
+        # What kernels must store for XLA to have a value, and the first stage that can compute or load it.
+        self._stored_for = collections.defaultdict[Value, list[Value]](list)
+        self._stage = collections.Counter[Value]()
+        for step in steps:
+            is_inside = step in self._inside
+            stage = max(
+                self._stage[each] + bool(self._stored_for[each] and not is_inside) for each in step.inputs
+            )
+            for value in step.outputs:
+                self._stage[value] = stage
+                self._stored_for[value] = self._to_store(step, value) if is_inside else []
+
+    def _to_store(self, step: Step, value: Value) -> list[Value]:
+        """XLA fuses a move or a cast into the step that reads it, and so the kernel stores what comes before."""
+        before = [each for operand in step.inputs for each in self._stored_for[operand]]
+        moves = is_move(step, self._analysis.constants)
+        if not before and (moves or step.name == "convert_element_type"):
+            return []
+        if (
+            not before
+            and TUNE.get("epilogue")
+            and step.name in ("add", "add_any")
+            and any(each.step in self._left for each in step.inputs)
+            and (value, "edge") in self._analysis.outputs
+            and all(self._analysis.place_of(each) == "edge" for each in step.inputs)
+        ):
+            return []
+        return (
+            before
+            if moves and len(step.inputs) == 1 and value.aval.size >= step.inputs[0].aval.size
+            else [value]
+        )
+
+    def _can_sum(self, value: Value) -> bool:
+        return (
+            is_kernel_type(value.aval.dtype)
+            and value.aval.size <= LARGEST_VALUE
+            and value not in self._analysis.bulky
+        )
+
+    def plan(self, stores_terms: bool, in_tiles: bool) -> Plan:
+        analysis = self._analysis
+        sums = [(value, place) for value, place in analysis.outputs if place in ENDS and self._can_sum(value)]
+        kept = [value for value, place in analysis.outputs if place == "edge"]
+        read = [value for value, place in analysis.outputs if place in ENDS and not self._can_sum(value)]
+        summed = list[Value]()
+        for value in (value for value, place in analysis.outputs if place == "shared"):
+            more = totals.needs(analysis, value)
+            summed, read = summed + more[0], read + more[1]
+        needed = ancestors(analysis.program, [*(value for value, _ in sums), *kept, *read, *summed])
+        left = {step: self._left[step] for step in needed if step in self._left}
+        operands = [each for step in left for value in step.inputs for each in self._stored_for[value]]
+
+        # A stage whose results XLA does not wait for joins the next one.
+        numbers = sorted({self._stage[each] for each in operands} | {max(self._stage.values(), default=0)})
+        stages = {number: _Stage() for number in numbers}
+
+        def stage_of(value: Value) -> _Stage:
+            return stages[next(number for number in numbers if number >= self._stage[value])]
+
+        stores = [*operands, *(each for value in read for each in self._stored_for[value])]
+        for value in dict.fromkeys([*stores, *(value for value in kept if self._stored_for[value])]):
+            stage_of(value).stores.append(value)
+        for value, end in dict.fromkeys(sums):
+            stage_of(value).sums[end].append(value)
+        for value in dict.fromkeys(value for value in summed if self._stored_for[value]):
+            stage = stage_of(value)
+            (stage.stores if in_tiles else stage.totals).append(value)
+            for end in ENDS:
+                self._types.pop((value, end), None)
+
+        kernels, private = list[Kernel](), analysis.private()
+        for stage in stages.values():
+            stored = {output.value for kernel in kernels for output in kernel.stores}
+            unroller = Unroller(self._inside, analysis.constants, stored, private)
+            kernels += min(
+                self._ways(stage, unroller, sums, stores_terms), key=lambda way: sum(map(cost, way))
+            )
+
+        moved = {value for step in left for value in (*step.inputs, *step.outputs)} | {
+            *read,
+            *stores,
+            *(summed if in_tiles else ()),
+        }
+        traffic = sum(value.aval.size for value in moved if value in analysis.varying - analysis.bulky)
+        return Plan(analysis, kernels, left, traffic)
+
+    def _ways(
+        self, stage: _Stage, unroller: Unroller, all_sums: list[tuple[Value, Place]], stores_terms: bool
+    ) -> Iterator[list[Kernel]]:
+        """The kernels for each choice of the end that stores, and of how the other end gets its terms."""
+        pieces = functools.cache(functools.partial(self._pieces, unroller))
+
+        def kernel(end: Place, sums: list[Value], stores: list[Value], loaded: list[Value]) -> Kernel:
+            summed = [
+                Output(
+                    value,
+                    self._types.get((value, end), value.aval.dtype),
+                    unroller.pieces_in_memory(value) if value in loaded else pieces(value),
+                )
+                for value in sums
+            ]
+            stored = [Output(value, value.aval.dtype, pieces(value)) for value in stores]
+            operations = map(
+                unroller.operations.__getitem__, unroller.operations.needed_by(results_of(summed + stored))
+            )
+            names = collections.defaultdict(list)
+            for operation in operations:
+                names[operation.name].append(operation.detail)
+            if len(names["across"]) > _MOST_REDUCTIONS:
+                raise TooLong(None)
+            places = {
+                load.value: "edge" if load.value in loaded else self._analysis.place_of(load.value)
+                for load in names["load"]
+            }
+            return Kernel(unroller.operations, end, places, summed, stored)  # type: ignore[arg-type]
+
+        for main, other in (ENDS[::-1], ENDS):
+            # A total passes through an array on the nodes only if that takes little more memory than the sums do.
+            room = 4 * sum(value.aval.size for value, end in all_sums if end == main)
+            on_nodes = [value for value in stage.totals if value.aval.size <= room and self._can_sum(value)]
+            sums = list(dict.fromkeys(stage.sums[main] + on_nodes))
+            stores = stage.stores + [
+                value for value in stage.totals if value not in (*on_nodes, *stage.sums[other])
+            ]
+            for terms in ([], [value for value in stage.sums[other] if self._stored_for[value]])[
+                : 1 + stores_terms
+            ]:
+                stored = list(dict.fromkeys(stores + terms))
+                kernels = [kernel(main, sums, stored, []), kernel(other, stage.sums[other], [], stored)]
+                yield [each for each in kernels if each.sums or each.stores]
+
+    def _pieces(self, unroller: Unroller, value: Value) -> list[tuple[range, int]]:
+        try:
+            return unroller.pieces(value)
+        except TooLong as error:
+            raise TooLong(error.args[0] or (value.step if value.step in self._inside else None)) from None
+
+
+def cost(kernel: Kernel) -> float:
+    """What one edge takes, in bytes that stream through memory."""
+    total = _KERNEL_COST + sum(output.value.aval.size * output.dtype.itemsize for output in kernel.stores)
+    for operation in map(
+        kernel.operations.__getitem__, kernel.operations.needed_by(results_of(kernel.sums + kernel.stores))
+    ):
+        if operation.name == "load":
+            value = operation.detail.value
+            total += operation.width * value.aval.dtype.itemsize * _BYTE_COST[kernel.index(value)]
+        elif operation.name in RULES:
+            total += operation.width * RULES[operation.name].cost * _INSTRUCTION_COST
+    return total

@@ -1,0 +1,158 @@
+"""What the two printers share: the C++ of types, constants and operations, and the names of the arrays."""
+
+import linecache
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jgs._compiler.kernel import Kernel, Output
+from jgs._compiler.operations import text_of
+from jgs._compiler.program import Step, Value
+from jgs._structure.dtypes import is_float, is_half
+
+_LONGEST_COMMENT = 140
+
+
+class Write(NamedTuple):
+    """One piece of an output."""
+
+    array: str
+    output: Output
+    elements: range
+    number: int  # The operation that gives it.
+    is_sum: bool
+
+
+def stored_type(dtype: np.dtype) -> str:
+    return {"float32": "float", "float64": "double", "bool": "uint8"}.get(dtype.name, dtype.name)
+
+
+def held_type(dtype: np.dtype) -> str:
+    return "Flag" if dtype.kind == "b" else "float" if is_half(dtype) else stored_type(dtype)
+
+
+def literal(value: np.generic) -> str:
+    dtype = value.dtype
+    if dtype.kind == "b":
+        return str(int(value))
+    if not is_float(dtype):
+        number = int(value)
+        return f"{dtype.name}({number if abs(number) < 2**31 else f'{number % 2**64:#x}ull'})"
+    if not np.isfinite(value):
+        return f"FromBits({value.view(f'u{dtype.itemsize}'):#x}{'u' if dtype.itemsize == 4 else 'ull'})"
+    text = str(value) + "f" * (dtype.itemsize == 4)
+    return f"({text})" if text.startswith("-") else text
+
+
+def identity(name: str, dtype: np.dtype) -> str:
+    """The value that changes no result of a reduction."""
+    if name in ("max", "min", "and"):
+        low, high = (
+            (-np.inf, np.inf)
+            if is_float(dtype)
+            else (0, 1)
+            if dtype.kind == "b"
+            else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
+        return literal(dtype.type(~np.zeros((), dtype) if name == "and" else low if name == "max" else high))
+    return literal(dtype.type(name == "mul"))
+
+
+def apply(name: str, dtype: np.dtype, *operands: str, result: np.dtype | None = None) -> str:
+    """`dtype` is that of the first operand."""
+    text = text_of({"add": "or"}.get(name, name) if dtype.kind == "b" else name, dtype)
+    assert text is not None, f"{name} of {dtype}"
+    return text.format(*operands, T=held_type(dtype), R=held_type(result or dtype))
+
+
+def joining(name: str, dtype: np.dtype) -> str:
+    """A function of two values, for a reduction."""
+    kind = held_type(dtype)
+    return f"[]({kind} x, {kind} y) -> {kind} {{ return {apply(name, dtype, 'x', 'y')}; }}"
+
+
+def indented(lines: Iterable[str]) -> str:
+    """Joins lines, indented by their braces."""
+    found, depth = [], 0
+    for line in lines:
+        code = line.partition("//")[0].rstrip()
+        depth -= code.startswith("}")
+        found.append("  " * depth + line if line else "")
+        depth += code.endswith("{")
+    return "\n".join(found) + "\n"
+
+
+class Printer:
+    """The arrays are called after their places, such as `source0`, `sum0` and `stored0`."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.operations = kernel, kernel.operations
+        counts = dict.fromkeys(kernel.places.values(), -1)
+        self.inputs: dict[Value, str] = {}
+        for value, place in kernel.places.items():
+            counts[place] += 1
+            self.inputs[value] = f"{place}{counts[place]}"
+        self.sums = {f"sum{index}": output for index, output in enumerate(kernel.sums)}
+        self.stores = {f"stored{index}": output for index, output in enumerate(kernel.stores)}
+        self.writes = [
+            Write(name, output, *piece, name in self.sums)
+            for name, output in (self.sums | self.stores).items()
+            for piece in output.pieces
+        ]
+        self.needed = self.operations.needed_by(write.number for write in self.writes)
+        # The operations are numbered as they are used, so that equal kernels have equal source.
+        self._names = {number: f"v{index}" for index, number in enumerate(self.needed)}
+        # These are the same for all edges of a row.
+        self.fixed = set[int]()
+        for number in self.needed:
+            operation = self.operations[number]
+            is_fixed = operation.name != "load" or kernel.index(operation.detail.value) in ("row", "shared")
+            if is_fixed and self.fixed.issuperset(operation.operands):
+                self.fixed.add(number)
+
+    def name(self, number: int) -> str:
+        known = self.operations.value_of(number)
+        return self._names[number] if known is None else literal(known)
+
+    def expression(self, number: int, refer: Callable[[int], str]) -> str:
+        """That of an operation in `RULES`. `refer` names an operand's present channel."""
+        operation = self.operations[number]
+        given = self.operations[operation.operands[0]].dtype
+        return apply(operation.name, given, *map(refer, operation.operands), result=operation.dtype)
+
+    def accumulation(self, total: str, number: int, refer: Callable[[int], str], *, fuses: bool) -> str:
+        """With `fuses`, a product goes into the sum unrounded, so its operands must be at hand."""
+        operation = self.operations[number]
+        if fuses and operation.name == "mul" and is_float(operation.dtype):
+            return f"{total} = {apply('fmuladd', operation.dtype, *map(refer, operation.operands), total)};"
+        return f"{total} = {apply('add', operation.dtype, total, refer(number))};"
+
+    def address(self, number: int, index: Callable[[str], str] = str) -> str:
+        """Where a load's first element is in its array, without the load's operand."""
+        value, elements, _ = self.operations[number].detail
+        own = self.kernel.index(value)
+        return offset(None if own == "shared" else index(own), value, elements.start)
+
+    def commented(self, lines: Iterable[tuple[int, str]]) -> Iterator[str]:
+        """Puts the user's source line before the operations that come from it."""
+        last = None
+        for number, line in lines:
+            if (comment := _comment(self.operations.steps[number])) and comment != last:
+                yield (last := comment)
+            yield line
+
+
+def offset(row: str | None, value: Value, start: int) -> str:
+    terms = [f"{row} * {value.aval.size}"] * (row is not None) + [str(start)] * (start != 0 or row is None)
+    return " + ".join(terms)
+
+
+def _comment(step: Step | None) -> str | None:
+    """The user's text stays a comment: it has no line break, and nothing at its end can continue it."""
+    if step is None or not (found := re.fullmatch(r"(.*?):(\d+)(?::\d+)? \(.*", step.source, re.DOTALL)):
+        return None
+    text = f"{os.path.basename(found[1])}:{found[2]}: {linecache.getline(found[1], int(found[2])).strip()}"
+    return "// " + re.sub(r"[^ -~]|\\|\?\?", " ", text)[:_LONGEST_COMMENT].rstrip()
