@@ -17,7 +17,10 @@ import numpy as np
 import jgs
 from bench import timing
 
-_PACKAGES = ("jax", "jaxlib", "numpy", "scipy", "flax", "torch", "torch_geometric", "triton", "jax-triton")
+_PACKAGES = (
+    *("jax", "jaxlib", "numpy", "scipy", "flax"),
+    *("torch", "torch_geometric", "triton", "jax-triton", "e3j"),
+)
 # Far beyond any cache.
 _COPY_BYTES = {"cpu": 1 << 28, "gpu": 1 << 30}
 # The share of the host's memory that one contender may plan on. The system kills a process that takes all.

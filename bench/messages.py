@@ -9,13 +9,18 @@ CPU gets a sixteenth of a generated graph.
   of a loss on the forces.
 - `tensor_product` multiplies 64 channels of each degree up to 2 by spherical harmonics, on all 15 paths, as
   `einsum`s.
+- `mace` multiplies `128x0e + 128x1o` by the harmonics up to degree 3, on the 10 paths that keep the parity
+  of harmonics. Its graph has 4,096 atoms with about 50 neighbours each.
 - `mesh` is a normalised MLP on `[e, x[s], x[d]]`, both summed and kept, on 98,304 points with about 6
   neighbours each.
 - `schnet`, `cgcnn` and `egnn` are those models' messages, which no rule was tuned on.
+
+The two tensor products have a weight for each edge, path and channel. They are also timed forward alone, and
+as `tensor_product_second_order` and `mace_second_order`. Those compute the result, all its gradients, and the
+gradients of these by the operands and the cotangent, as training on forces does.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -27,6 +32,7 @@ import scipy.spatial
 from jax import Array
 
 WIDTH, RADIAL, CHANNELS = 128, 32, 64
+SECOND_ORDER = "_second_order"  # the ending of such an op's name
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -82,44 +88,53 @@ def _generators(degree: int) -> np.ndarray:
     """The three infinitesimal rotations of the real spherical harmonics of one degree."""
     orders = np.arange(-degree, degree + 1)
     up = np.diag(np.sqrt(degree * (degree + 1) - orders[:-1] * orders[1:]), -1)
-    signs = np.diag((-1.0) ** orders)
-    cosines, sines = signs + np.eye(len(orders))[::-1], 1j * (signs - np.eye(len(orders))[::-1])
+    signs, same = np.diag((-1.0) ** orders), np.eye(len(orders))
+    cosines, sines = signs + same[::-1], 1j * (same - signs[::-1])
     to_real = np.where(orders[:, None] < 0, sines, cosines)
     to_real /= np.linalg.norm(to_real, axis=1, keepdims=True)
     rotations = np.stack([1j * (up + up.T) / 2, (up - up.T) / 2, 1j * np.diag(orders)])
     return (to_real @ rotations @ to_real.conj().T).real
 
 
+@functools.cache
 def _coupling(*degrees: int) -> np.ndarray:
-    """The Clebsch-Gordan coefficients, found as the one tensor that no rotation changes."""
+    """The Clebsch-Gordan coefficients, found as the one tensor that no rotation changes.
+
+    Its norm is 1. Where the degrees have an even sum its centre is positive, which makes it e3nn's.
+    """
     ones = [np.eye(2 * degree + 1) for degree in degrees]
     change = [
         sum(functools.reduce(np.kron, [*ones[:at], own, *ones[at + 1 :]]) for at, own in enumerate(rotations))
         for rotations in zip(*map(_generators, degrees), strict=True)
     ]
     table = np.linalg.svd(np.concatenate(change))[2][-1].reshape(*map(len, ones))
-    return table.round(7).astype(np.float32)
+    return (-table if table[degrees] < 0 else table).round(7).astype(np.float32)
 
 
-@functools.cache
-def paths() -> list[tuple[slice, slice, np.ndarray]]:
-    """For each way to couple degrees up to 2, the components of its two inputs and its coefficients."""
+# The degrees of each path's features, harmonics and result. Those of `mace` are in e3j's order.
+TENSOR_PRODUCTS = {
+    "tensor_product": [(a, b, c) for a, b, c in np.ndindex(3, 3, 3) if abs(a - b) <= c <= a + b],
+    "mace": [(a, b, c) for c, a, b in np.ndindex(4, 2, 4) if c in (abs(a - b), a + b)],
+}
+
+
+def paths(name: str) -> list[tuple[slice, slice, np.ndarray]]:
+    """For each path of a tensor product, the components of its two inputs and its coefficients."""
     return [
         (slice(a * a, (a + 1) ** 2), slice(b * b, (b + 1) ** 2), _coupling(a, b, c))
-        for a, b, c in itertools.product(range(3), repeat=3)
-        if abs(a - b) <= c <= a + b
+        for a, b, c in TENSOR_PRODUCTS[name]
     ]
 
 
-def _tensor_product(_: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
+def _tensor_product(name: str, _: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
     """The convolution of NequIP and MACE."""
     return [
         jnp.einsum("if,ik->kf", source["x"][left], jnp.einsum("j,ijk->ik", edge["y"][right], table)) * weight
-        for (left, right, table), weight in zip(paths(), edge["weight"], strict=True)
+        for (left, right, table), weight in zip(paths(name), edge["weight"], strict=True)
     ]
 
 
-def unrolled_tensor_product(_: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
+def unrolled_tensor_product(name: str, _: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
     """The same as a sum of its non-zero terms, which XLA can run faster."""
 
     def component(x: Array, y: Array, table: np.ndarray) -> Array:
@@ -129,7 +144,7 @@ def unrolled_tensor_product(_: Any, source: Any, destination: Any, edge: Any) ->
         jnp.stack(
             [component(source["x"][left], edge["y"][right], own) * weight for own in np.moveaxis(table, 2, 0)]
         )
-        for (left, right, table), weight in zip(paths(), edge["weight"], strict=True)
+        for (left, right, table), weight in zip(paths(name), edge["weight"], strict=True)
     ]
 
 
@@ -145,7 +160,18 @@ MESSAGES = {
         {"radial": (RADIAL,), "direction": (3,)},
     ),
     "tensor_product": Message(
-        _tensor_product, {}, {"x": (9, CHANNELS)}, {}, {"y": (9,), "weight": (15, CHANNELS)}
+        functools.partial(_tensor_product, "tensor_product"),
+        {},
+        {"x": (9, CHANNELS)},
+        {},
+        {"y": (9,), "weight": (15, CHANNELS)},
+    ),
+    "mace": Message(
+        functools.partial(_tensor_product, "mace"),
+        {},
+        {"x": (4, WIDTH)},
+        {},
+        {"y": (16,), "weight": (10, WIDTH)},
     ),
     "mesh": Message(
         _mesh, {"first": (3 * WIDTH, WIDTH), "second": _SQUARE}, _ROW, _ROW, {"e": (WIDTH,)}, ("sum", "none")
@@ -172,14 +198,15 @@ MESSAGES = {
 
 def dataset(op: str, platform: str) -> str:
     """The name of the generated graph that a message is timed on. A CPU gets a sixteenth of it."""
-    count, kind = (98_304, "points") if op == "mesh" else (16_384, "atoms")
+    special = {"mesh": (98_304, "points"), "mace": (4_096, "dense atoms")}
+    count, kind = special.get(op, (16_384, "atoms"))
     return f"{count // (16 if platform == 'cpu' else 1):,} {kind}"
 
 
 def generate(name: str) -> tuple[np.ndarray, np.ndarray]:
     """Random positions at unit density, and the edges between near ones, sorted by destination."""
-    number, kind = name.split()
-    count, neighbours = int(number.replace(",", "")), {"atoms": 40, "points": 6}[kind]
+    number, kind = name.split(maxsplit=1)
+    count, neighbours = int(number.replace(",", "")), {"atoms": 40, "dense atoms": 50, "points": 6}[kind]
     side, radius = count ** (1 / 3), (neighbours / (4 / 3 * math.pi)) ** (1 / 3)
     positions = np.random.default_rng(0).random((count, 3)) * side
     pairs = scipy.spatial.KDTree(positions, boxsize=side).query_pairs(radius, output_type="ndarray").T

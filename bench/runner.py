@@ -138,7 +138,8 @@ class Runner:
 
     def _start_peers(self) -> None:
         """Imports and warms up contenders while the workers compile. An error shows again when one runs."""
-        for module in dict.fromkeys(name for entry in self._entries for name in contenders.find(entry).needs):
+        entries = *self._entries, *self._standalone
+        for module in dict.fromkeys(name for entry in entries for name in contenders.find(entry).needs):
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
         for entry, runner in self._standalone.items():

@@ -11,7 +11,7 @@ A suite uses the core cases and `backend="auto"` unless it says otherwise here.
 - `routes`, on a GPU: `triton` against `pallas` for the sum, the max and the three attentions with gradients,
   on the real graphs.
 - `messages`: those of `bench.messages` through `propagate` against plain JAX, in time and temporary memory;
-  the op `propagate`.
+  on a GPU, `mace` against e3j; the op `propagate`.
 - `matmul`: `auto` against the two separate steps, from F to F and from 128 to 32.
 - `models`: on a GPU, training steps against XLA's scatter and PyG. On github, the time of the first step, on
   a GPU also for `triton`.
@@ -130,7 +130,14 @@ def _messages(platform: str) -> Iterator[Comparison]:
         datasets = REAL if op == "gated" else [messages.dataset(op, platform)]
         width = messages.CHANNELS if op == "tensor_product" else messages.WIDTH
         cases = tuple(Case(op, dataset, width, backward=True) for dataset in datasets)
-        yield _speed("messages", cases, "plain JAX", ("jax",))
+        orders = [cases]
+        if op in messages.TENSOR_PRODUCTS:
+            forward, second = (Case(name, datasets[0], width) for name in (op, op + messages.SECOND_ORDER))
+            orders = [(forward,), cases, (second,)]
+        for own in orders:
+            yield _speed("messages", own, "plain JAX", ("jax",))
+            if op == "mace" and platform == "gpu":
+                yield _speed("messages", own, "e3j", ("e3j",))
         if op == "gated":
             title = f"{cases[0].subject}: temporary bytes over E x F"
             yield Comparison("messages", title, cases, ("jax",), measures.temporary_share, is_cost=True)

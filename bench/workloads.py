@@ -1,9 +1,10 @@
 """Runs the cases that are whole programs with their own data, such as a user's message with its gradients.
 
 A contender of such a case is `function(case) -> Workload`. The results of all others are compared with
-those of the first plain JAX contender that runs.
+those of the first peer that runs, which is plain JAX unless that is left out or fails.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench import contenders, standalone
+from bench import contenders, messages, standalone
 from bench.cases import Case
 from bench.compiling import Compiler
 from bench.contenders.base import Entry, Workload
@@ -21,7 +22,17 @@ from bench.results import Record
 # A GPU multiplies matrices in TF32 by default, which alone changes NequIP's gradient by about 2e-2. On an
 # H100, jaxlib 0.11.2 can also give that model's last matrix a gradient that varies between runs, even without
 # jgs. A wrong program's error is about 1.
-_TOLERANCE = 5e-2
+_MODEL_TOLERANCE = 5e-2
+
+
+def _tolerance(case: Case) -> float:
+    """On an H100, TF32 makes two right forms of a message differ by up to 5e-4."""
+    message = messages.MESSAGES.get(case.op.removesuffix(messages.SECOND_ORDER).removesuffix("_forces"))
+    if message is None:
+        return _MODEL_TOLERANCE
+    if jax.default_backend() == "cpu":
+        return 1e-4
+    return 5e-3 if message.parameters else 1e-3  # Each product with a parameter adds to the difference.
 
 
 def covers(case: Case) -> bool:
@@ -58,21 +69,24 @@ def _error(found: Any, wanted: Any) -> Array:
 def record(entries: Sequence[Entry], compiler: Compiler) -> Record:
     wanted, results = list[Any](), {}
 
-    def error_of(outputs: Any) -> float:
+    def error_of(entry: Entry, outputs: Any) -> float:
+        outputs = _build(entry).comparable(outputs)
         if not wanted:
             wanted.append(outputs)
         return float(_error(outputs, wanted[0]))
 
     for entry in sorted(entries, key=lambda entry: contenders.find(entry).group == "jgs"):
         is_judged = bool(wanted)
+        if not is_judged:
+            judge = entry.name
         results[entry] = standalone.run(
             entry,
             program(entry),
             compiler,
             lambda entry=entry: _build(entry).arguments(),  # type: ignore[misc]
-            error_of,
-            _TOLERANCE,
-            "plain JAX",
+            functools.partial(error_of, entry),
+            _tolerance(entry.case),
+            judge,
         )
         if not is_judged:
             results[entry].pop("error", None)

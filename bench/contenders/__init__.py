@@ -7,8 +7,10 @@ These are the peers, by the groups that `--peers` takes:
 
 - `jax`: `jax-sorted` is `jax.ops.segment_*`, with gathers and scatters told that destinations are sorted.
   `jax-scatter` is `.at[].add`, `.max` and `.min`. `jax-unrolled-sorted` and `jax-unrolled-scatter` write the
-  tensor product as a sum of its non-zero terms, with one scatter for each path. `xla-scatter` is the same
+  tensor products as a sum of its non-zero terms, with one scatter for each path. `xla-scatter` is the same
   model as jgs's with `method="scatter", backend="xla"`, and `jax-unfused` the plain GCN without `jgs.fuse`.
+- `e3j`: `e3j-receiver` and `e3j-sender` are e3j's convolution with its Mosaic GPU kernels, on edges sorted by
+  that end. They run `mace`, on a GPU.
 - `atomic`: `atomic-xla`, `atomic-pallas` and `atomic-triton` are `gather_scatter` on that back end.
 - `kernels` are written in Triton. For the forward sum, `csr-row` gives each program one row, `csr-rows`
   several with no balancing, and `edge-chunks` 32 sorted edges, with atomics only at their ends. `serial` is a

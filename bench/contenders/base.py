@@ -42,6 +42,9 @@ class Workload(NamedTuple):
     call: Callable[..., Any]
     arguments: Callable[[], tuple[Any, ...]]  # It makes the call's arguments, and can be traced.
     graph: dict[str, Any]  # This is the graph's description in a record.
+    comparable: Callable[[Any], Any] = lambda outputs: (
+        outputs
+    )  # It gives results plain JAX's layout, untimed.
 
 
 def _always(case: Case, platform: str) -> bool:

@@ -1,4 +1,4 @@
-"""The messages of `bench.messages` with all their gradients, through `jgs.propagate` and in plain JAX."""
+"""The messages of `bench.messages` through `jgs.propagate`, in plain JAX, and with e3j."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import jgs
 from bench import graphs, messages
 from bench.cases import REAL, Case
 from bench.contenders.base import Contender, Workload
-from bench.messages import MESSAGES, RADIAL, WIDTH
+from bench.messages import MESSAGES, RADIAL, SECOND_ORDER, TENSOR_PRODUCTS, WIDTH
 
 _LAYERS = 3
 
@@ -73,26 +73,44 @@ def _parameters(shapes: Any) -> Any:
     return jax.tree.map(lambda kernel: kernel / len(kernel) ** 0.5, _normal(0, shapes))
 
 
-def _message(case: Case, how: Implementation, function: Callable[..., Any] | None = None) -> Workload:
-    """The results, and the gradients of the parameters and of every operand."""
-    message, (_, edges, graph) = MESSAGES[case.op], _graph(case.dataset)
+def _differentiated(case: Case, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns `forward(edges, operands)` into the timed call, which also takes the cotangents of each order."""
 
-    def forward(edges: Any, parameters: Any, source: Any, destination: Any, edge: Any) -> Any:
-        one_edge = functools.partial(function or message.function, parameters)
-        return how.propagate(
-            one_edge, edges, message.reduce, source=source, destination=destination, edge=edge
-        )
+    def first_order(edges: Any, operands: Any, cotangents: Any) -> Any:
+        outputs, pullback = jax.vjp(functools.partial(forward, edges), operands)
+        return *pullback(cotangents), outputs
 
-    def call(edges: Any, operands: Any, cotangents: list[Array]) -> Any:
+    def second_order(edges: Any, operands: Any, cotangents: Any, of_gradients: Any) -> Any:
+        first = functools.partial(first_order, edges)
+        gradients, pullback, outputs = jax.vjp(first, operands, cotangents, has_aux=True)
+        return gradients, outputs, *pullback(of_gradients)
+
+    if case.op.endswith(SECOND_ORDER):
+        return second_order
+    return first_order if case.backward else lambda edges, operands: (forward(edges, operands),)
+
+
+def _reversed(edges: np.ndarray) -> np.ndarray:
+    """Where each edge's reverse is, in a symmetric graph that is sorted by destination and then by source."""
+    return np.lexsort(edges[::-1])
+
+
+def _message(case: Case, how: Implementation, unrolled: bool = False) -> Workload:
+    """The results, and the gradients of the parameters and of every operand that the case asks for."""
+    name, (_, edges, graph) = case.op.removesuffix(SECOND_ORDER), _graph(case.dataset)
+    message = MESSAGES[name]
+    function = functools.partial(messages.unrolled_tensor_product, name) if unrolled else message.function
+
+    def forward(edges: Any, operands: Any) -> list[Array]:
+        parameters, nodes, edge = operands
         # One table serves both ends where they read the same features.
-        def run(parameters: Any, nodes: Any, edge: Any) -> list[Array]:
-            source, destination = (
-                {name: nodes[name] for name in names} for names in (message.source, message.destination)
-            )
-            return jax.tree.leaves(forward(edges, parameters, source, destination, edge))
-
-        outputs, pullback = jax.vjp(run, *operands)
-        return outputs, pullback(cotangents)
+        source, destination = (
+            {name: nodes[name] for name in names} for names in (message.source, message.destination)
+        )
+        one_edge = functools.partial(function, parameters)
+        return jax.tree.leaves(
+            how.propagate(one_edge, edges, message.reduce, source=source, destination=destination, edge=edge)
+        )
 
     def arguments() -> tuple[Any, ...]:
         on_nodes = {
@@ -101,11 +119,56 @@ def _message(case: Case, how: Implementation, function: Callable[..., Any] | Non
         }
         on_edges = {name: (graph["edges"], *shape) for name, shape in message.edge.items()}
         parameters, nodes, edge = _parameters(message.parameters), _normal(1, on_nodes), _normal(2, on_edges)
-        arranged = how.arrange(edges, graph["nodes"])
-        outputs = jax.tree.leaves(jax.eval_shape(forward, arranged, parameters, nodes, nodes, edge))
-        return arranged, (parameters, nodes, edge), _normal(3, [each.shape for each in outputs])
+        if name == "mace":
+            # As in a real model, reversing an edge only negates its odd harmonics. `e3j-sender` needs that.
+            signs = {"y": np.repeat([1, -1, 1, -1], [1, 3, 5, 7]), "weight": 1}
+            edge = {key: own + signs[key] * own[_reversed(edges)] for key, own in edge.items()}
+        found = how.arrange(edges, graph["nodes"]), (parameters, nodes, edge)
+        if not case.backward and name == case.op:
+            return found
+        cotangents = _normal(3, [each.shape for each in jax.eval_shape(forward, *found)])
+        if case.backward:
+            return *found, cotangents
+        return *found, cotangents, (parameters, _normal(4, on_nodes), _normal(5, on_edges))
 
-    return Workload(call, arguments, graph)
+    return Workload(_differentiated(case, forward), arguments, graph)
+
+
+def e3j_convolution(case: Case, ordering: str, kernel: str = "FUSED_MOSAIC_GPU") -> Workload:
+    """`mace` on plain JAX's numbers, which are put into e3j's layout before the call and back after it."""
+    import e3j
+
+    plain, edges = _message(case, _plain(True)), _graph(case.dataset)[1]
+    harmonics = e3j.O3Space("0e+1o+2e+3o")
+    convolution = e3j.core.Convolution(
+        (e3j.O3Space("0e+1o"), harmonics),
+        harmonics,
+        graph_ordering=ordering,
+        normalization="NONE",
+        config=e3j.utils.Config(convolution=kernel),
+    )
+    starts = np.cumsum([table.shape[2] for *_, table in messages.paths("mace")])[:-1]
+
+    def forward(ends: Any, operands: Any) -> Array:
+        _, nodes, edge = operands
+        return convolution(nodes["x"], edge["y"], edge["weight"], *ends)
+
+    def reorder(operands: Any) -> Any:
+        """Replacing each edge by its reverse sorts them by sender, and doing it again undoes that."""
+        *others, edge = operands
+        order = _reversed(edges) if ordering == "SENDER" else slice(None)
+        return *others, {name: own[order] for name, own in edge.items()}
+
+    # Tuples are shaped like the operands. The rest is shaped like the result, which e3j has as one array.
+    def arguments() -> tuple[Any, ...]:
+        ends, *values = plain.arguments()
+        values = [reorder(own) if isinstance(own, tuple) else jnp.concatenate(own, 1) for own in values]
+        return ends[::-1] if ordering == "SENDER" else ends, *values
+
+    def comparable(outputs: Any) -> Any:
+        return [reorder(own) if isinstance(own, tuple) else jnp.split(own, starts, 1) for own in outputs]
+
+    return Workload(_differentiated(case, forward), arguments, plain.graph, comparable)
 
 
 def _forces(case: Case, how: Implementation) -> Workload:
@@ -152,27 +215,39 @@ def _workload(case: Case, how: Implementation) -> Workload:
     return _forces(case, how) if case.op == "painn_forces" else _message(case, how)
 
 
-def _on_gpu(case: Case, platform: str) -> bool:
-    """XLA on a CPU makes no use of sortedness."""
-    return platform == "gpu"
+def _unsorted_too(case: Case, platform: str) -> bool:
+    """XLA on a CPU makes no use of sortedness. The second order is too slow to compile in both forms.
+
+    On an H100, the tensor product with its gradients is 1 to 2% faster in the sorted form.
+    """
+    return platform == "gpu" and not case.op.endswith(SECOND_ORDER)
 
 
-_OPS = (*MESSAGES, "painn_forces")
-_unrolled = functools.partial(_message, function=messages.unrolled_tensor_product)
+def _unrolled(is_sorted: bool, case: Case) -> Workload:
+    return _message(case, _plain(is_sorted), unrolled=True)
+
+
+_PRODUCTS = tuple(name + ending for name in TENSOR_PRODUCTS for ending in ("", SECOND_ORDER))
+_OPS = (*dict.fromkeys((*MESSAGES, *_PRODUCTS)), "painn_forces")
 
 CONTENDERS = (
     Contender("jgs", "jgs", _OPS, lambda case, backend: _workload(case, _fused(backend)), "own"),
     Contender("jax-sorted", "jax", _OPS, lambda case: _workload(case, _plain(True)), "own"),
-    Contender("jax-scatter", "jax", _OPS, lambda case: _workload(case, _plain(False)), "own", _on_gpu),
+    Contender("jax-scatter", "jax", _OPS, lambda case: _workload(case, _plain(False)), "own", _unsorted_too),
+    Contender("jax-unrolled-sorted", "jax", _PRODUCTS, functools.partial(_unrolled, True), "own"),
     Contender(
-        "jax-unrolled-sorted", "jax", ("tensor_product",), lambda case: _unrolled(case, _plain(True)), "own"
+        "jax-unrolled-scatter", "jax", _PRODUCTS, functools.partial(_unrolled, False), "own", _unsorted_too
     ),
-    Contender(
-        "jax-unrolled-scatter",
-        "jax",
-        ("tensor_product",),
-        lambda case: _unrolled(case, _plain(False)),
-        "own",
-        _on_gpu,
+    *(
+        Contender(
+            f"e3j-{ordering.lower()}",
+            "e3j",
+            ("mace", "mace" + SECOND_ORDER),
+            functools.partial(e3j_convolution, ordering=ordering),
+            "own",
+            lambda case, platform: platform == "gpu",
+            needs=("e3j",),
+        )
+        for ordering in ("RECEIVER", "SENDER")
     ),
 )

@@ -4,44 +4,85 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from scipy.linalg import expm
 
-from bench import command, contenders, messages, results
-from bench.contenders.base import Contender
+from bench import command, contenders, messages, results, suites, workloads
+from bench.cases import Case
+from bench.contenders.base import Contender, Entry
+from bench.contenders.messages import _differentiated, e3j_convolution
 
 
-def test_the_couplings_commute_with_rotations_and_are_sparse():
-    tables = [table for *_, table in messages.paths()]
-    assert (len(tables), sum(map(np.count_nonzero, tables))) == (15, 137)
+@pytest.mark.parametrize(("name", "counts"), [("tensor_product", (15, 137)), ("mace", (10, 86))])
+def test_the_couplings_commute_with_rotations_and_are_sparse(name, counts):
+    tables = [table for *_, table in messages.paths(name)]
+    assert (len(tables), sum(map(np.count_nonzero, tables))) == counts
     for table in tables:
         turns = [expm(np.tensordot([0.3, -1, 2], messages._generators(size // 2), 1)) for size in table.shape]
         np.testing.assert_allclose(np.einsum("ai,bj,ck,ijk->abc", *turns, table), table, atol=1e-6)
 
 
-def test_both_forms_of_the_tensor_product_agree():
-    message, rng = messages.MESSAGES["tensor_product"], np.random.default_rng(0)
+@pytest.mark.parametrize("name", messages.TENSOR_PRODUCTS)
+def test_both_forms_of_a_tensor_product_agree(name):
+    message, rng = messages.MESSAGES[name], np.random.default_rng(0)
     source, edge = (
         {name: rng.normal(size=shape) for name, shape in own.items()}
         for own in (message.source, message.edge)
     )
     found = (
         jax.jit(form)(None, source, None, edge)
-        for form in (message.function, messages.unrolled_tensor_product)
+        for form in (message.function, functools.partial(messages.unrolled_tensor_product, name))
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), *found)
+
+
+def test_the_second_order_differentiates_the_gradient_by_operands_and_cotangent():
+    call = _differentiated(Case("mace_second_order", "", 1), lambda edges, x: x**3)
+    assert call(None, 2.0, 5.0, 7.0) == (3 * 2**2 * 5, 2**3, 6 * 2 * 5 * 7, 3 * 2**2 * 7)
+
+
+def test_e3j_runs_mace_at_each_order_on_a_gpu_only():
+    def timed(platform):
+        requests = suites.requests(
+            [c for c in suites.comparisons(platform) if c.suite == "messages"], platform
+        )
+        entries = (entry for request in requests for entry in contenders.entries(request, platform))
+        return {entry.case.subject for entry in entries if entry.contender.startswith("e3j")}
+
+    assert (timed("gpu"), timed("cpu")) == ({"mace", "mace with gradient", "mace_second_order"}, set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ordering", ["RECEIVER", "SENDER"])
+def test_e3j_computes_the_same_numbers(ordering):
+    pytest.importorskip("e3j")
+    case = Case("mace_second_order", "20 dense atoms", 128)
+    plain, peer = workloads._build(Entry(case, "jax-sorted")), e3j_convolution(case, ordering, "UNFUSED")
+    with jax.default_matmul_precision("highest"):
+        found = [own.comparable(jax.jit(own.call)(*own.arguments())) for own in (peer, plain)]
+    assert workloads._error(*found) < 1e-5
+    ends, (_, _, edge), *_ = peer.arguments()
+    assert np.all(np.diff(ends[ordering == "RECEIVER"]) >= 0)
+    # The fused kernel for edges sorted by sender relies on this symmetry, which the unfused form ignores.
+    place = {pair: at for at, pair in enumerate(zip(*np.asarray(ends), strict=True))}
+    back = np.array([place[b, a] for a, b in place])
+    np.testing.assert_array_equal(edge["weight"][back], edge["weight"])
+    np.testing.assert_array_equal(edge["y"][back], edge["y"] * (-1) ** np.sqrt(np.arange(16)).astype(int))
 
 
 def test_a_message_is_checked_against_plain_jax(monkeypatch, tmp_path):
     atoms = "50 atoms"
 
-    def doubled(case):
+    def scaled(case):
         right = next(
             each for each in contenders.ALL if each.name == "jax-sorted" and case.op in each.ops
         ).function(case)
-        return right._replace(call=lambda *arguments: jax.tree.map(lambda x: 2 * x, right.call(*arguments)))
+        return right._replace(
+            call=lambda *arguments: jax.tree.map(lambda x: 1.001 * x, right.call(*arguments))
+        )
 
     monkeypatch.setattr(
-        contenders, "ALL", (*contenders.ALL, Contender("doubled", "jax", ("painn",), doubled, "own"))
+        contenders, "ALL", (*contenders.ALL, Contender("scaled", "jax", ("painn",), scaled, "own"))
     )
     monkeypatch.setattr(messages, "dataset", lambda op, platform: atoms if op == "painn" else "other")
     path = tmp_path / "results.json"
@@ -50,5 +91,5 @@ def test_a_message_is_checked_against_plain_jax(monkeypatch, tmp_path):
     )
     (record,) = results.read(path)["cases"]
     statuses = {result["name"]: result["status"] for result in record["results"]}
-    assert statuses.items() >= {"jgs": "ok", "jax-sorted": "ok", "doubled": "wrong"}.items()
+    assert statuses.items() >= {"jgs": "ok", "jax-sorted": "ok", "scaled": "wrong"}.items()
     assert results.named(record)["error"] < 1e-4 and record["graph"]["nodes"] == 50
