@@ -1,8 +1,10 @@
-// Launches printed CUDA, on a GPU or on the host's stand-in for one. jgs/_backends/gpu/launch.py calls it.
+// Runs printed CUDA on a GPU or on the host's stand-in for one, and printed C++ on XLA's threads.
+// jgs/_backends/launch.py calls it.
 //
 // The driver is found at run time, so building this needs no CUDA toolkit.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -130,10 +132,11 @@ ffi::Error LaunchOnHost(ffi::RemainingArgs operands, ffi::RemainingRets results,
   using Entry = const char* (*)(int launch, int blocks, int threads, const void* arguments);
   const auto entry = reinterpret_cast<Entry>(const_cast<void*>(FindPrinted(key, source, kForHost)));
   const std::vector<uint64_t> words = PackArguments(operands, results, offsets, sizes);
-  // An element that no thread writes then shows, as NaN.
+  // An element that no thread writes then shows, as NaN, unless the result is an operand that is updated.
   for (size_t index = 0; index < results.size(); ++index) {
     const Buffer result = **results.get<Buffer>(index);
-    if (Size(result)) std::memset(result.untyped_data(), 0xff, result.size_bytes());
+    const bool is_updated = std::count(words.begin(), words.begin() + operands.size(), words[operands.size() + index]);
+    if (Size(result) && !is_updated) std::memset(result.untyped_data(), 0xff, result.size_bytes());
   }
   for (size_t index = 0; 2 * index + 1 < grids.size(); ++index) {
     if (const char* error = entry(index, grids[2 * index], grids[2 * index + 1], words.data())) {
@@ -141,6 +144,18 @@ ffi::Error LaunchOnHost(ffi::RemainingArgs operands, ffi::RemainingRets results,
     }
   }
   return ffi::Error::Success();
+}
+
+// `grids` has the number of tasks and the bytes that each touches.
+ffi::Future LaunchOnCpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                        std::string_view key, std::string_view source, std::string_view, Numbers grids,
+                        Numbers offsets, Numbers sizes) {
+  using Entry = void (*)(const void* arguments, int64_t task);
+  const auto entry = reinterpret_cast<Entry>(const_cast<void*>(FindPrinted(key, source, kForHost)));
+  Require(grids.size() == 2, "the grids");
+  const std::vector<uint64_t> words = PackArguments(operands, results, offsets, sizes);
+  return RunTasks(pool, CountWorkers(pool, grids[0], grids[1]), grids[0], 0,
+                  [=](int64_t task, void*) { entry(words.data(), task); });
 }
 
 }  // namespace
@@ -157,3 +172,4 @@ JGS_BOUND(jgs_cuda_launch, jgs::LaunchOnGpu,
           xla::ffi::Ffi::Bind().Ctx<xla::ffi::PlatformStream<void*>>().JGS_LAUNCH_ARGUMENTS,
           {xla::ffi::Traits::kCmdBufferCompatible});
 JGS_BOUND(jgs_host_launch, jgs::LaunchOnHost, xla::ffi::Ffi::Bind().JGS_LAUNCH_ARGUMENTS);
+JGS_HANDLER(jgs_cpu_launch, jgs::LaunchOnCpu, .JGS_LAUNCH_ARGUMENTS);

@@ -4,6 +4,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from jgs._backends import available_backends
+from jgs._backends import library as _library
 from jgs._backends.export import export_safety_checks
 from jgs._fuse import FusionReport, FusionSite, fuse, fusion_report
 from jgs._graph import Graph, check_edges, optimize, prepare
@@ -22,6 +23,8 @@ from jgs._ops.segments import (
     segment_sum,
 )
 from jgs._sampling import Sample, choose_max_nodes, sample_neighbors
+
+_library.register_early()
 
 __version__ = "0.1.0"
 

@@ -11,7 +11,7 @@ import jax
 
 import jgs
 from jgs import _backends
-from jgs._backends.cpu import library
+from jgs._backends import library
 
 _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "jax-triton", "triton")
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgs._backends.cpu import library as cpu_library
+from jgs._backends import library as cpu_library
 from jgs._backends.cpu.backend import Cpu
 from jgs._structure import Edges, Ordering
 from jgs._structure.operands import AttentionInputs, Score, Winners

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jgs._backends.cpu import library as cpu_library
+from jgs._backends import library as cpu_library
 from jgs._backends.cpu.backend import Cpu
 
 cpu = Cpu()
@@ -44,7 +44,7 @@ def test_bad_settings_are_explained(unloaded, name, value, message):
     ("target", "value", "message"),
     [
         ("jaxlib.version.__version__", "0.9.9", "Upgrade jaxlib"),
-        ("jgs._backends.cpu.library.ABI_VERSION", 0, "another version of jgs"),
+        ("jgs._backends.library.ABI_VERSION", 0, "another version of jgs"),
     ],
 )
 def test_a_library_that_does_not_fit_is_refused(unloaded, target, value, message):
@@ -55,7 +55,7 @@ def test_a_library_that_does_not_fit_is_refused(unloaded, target, value, message
 # The handlers report an FFI version that jaxlib refuses, as a later one will refuse theirs.
 OUTDATED = """
 import ctypes, jax, jaxlib.version, jgs, numpy as np
-from jgs._backends.cpu import library
+from jgs._backends import library
 
 real = library._open(library._find()).jgs_cpu_aggregate
 real.argtypes, real.restype = [ctypes.c_void_p], ctypes.c_void_p

@@ -21,7 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._backends import along_axis
+from jgs._backends import along_axis, products
+from jgs._backends.launch import Target
 from jgs._compiler import totals
 from jgs._compiler.analysis import Analysis
 from jgs._compiler.batch import Batch
@@ -37,6 +38,8 @@ from jgs._structure.reductions import Reduce
 
 
 class Backend(abc.ABC):
+    target: Target | None = None  # Where its printed kernels run, if it has any.
+
     def unavailable(self, platform: str) -> str | None:
         """Why this cannot run on `platform` ("cpu", "cuda", ...), with the remedy; None if it can."""
         return None
@@ -129,9 +132,6 @@ class Backend(abc.ABC):
         """Runs one of the plan's kernels, and hands its results to `batch`."""
         raise NotImplementedError
 
-    def summing(self, edges: Edges) -> totals.Summing:
-        return totals.Summing(self._add_rows)
-
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
         """Applies `message` to every edge, and gives each output summed or kept as its place says.
 
@@ -139,7 +139,12 @@ class Backend(abc.ABC):
         """
         assert edges.sources is not None
         plan = self.plan(message) if edges.ordering and edges.reverse_ordering else None
-        batch = Batch(plan.analysis if plan else Analysis(message), arrays, edges.sources, edges.destinations)
+        summing, clear = totals.Summing(self._add_rows), None
+        if plan and self.target:
+            summing = totals.Summing(self._add_rows, functools.partial(products.add_outer, self.target))
+            clear = functools.partial(products.clear_padding, self.target)
+        analysis = plan.analysis if plan else Analysis(message)
+        batch = Batch(analysis, arrays, edges.sources, edges.destinations, clear)
         for kernel in plan.kernels if plan else ():
             self.run_kernel(kernel, batch, edges)
 
@@ -147,11 +152,7 @@ class Backend(abc.ABC):
             if (value, place) in batch.sums:
                 return batch.sums[value, place]
             if place in ("edge", "shared"):
-                return (
-                    batch.per_edge(value)
-                    if place == "edge"
-                    else totals.total(batch, value, self.summing(edges))
-                )
+                return batch.per_edge(value) if place == "edge" else totals.total(batch, value, summing)
             terms, own = batch.unmasked(value), edges.T if place == "source" else edges
             if jnp.iscomplexobj(terms):
                 return lax.complex(self.reduce_edges(own, terms.real), self.reduce_edges(own, terms.imag))

@@ -10,7 +10,9 @@ def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The custom calls that jgs makes, as `disabled_checks` for `jax.export.export`.
 
     JAX makes no promise that a custom call stays compatible. Load an exported program with the same
-    versions of jgs and JAX, and call `jgs.available_backends("cpu")` first, which registers the kernels.
+    versions of jgs and JAX, after `import jgs`. With a jaxlib above 0.12.2, also call
+    `jgs.available_backends("cpu")` first. A program holds its messages as C++ source, which is compiled and
+    run where it is loaded, so load only programs that you trust.
 
     `serialize()` needs the `flatbuffers` package. A `Graph` can be an argument of a saved program. So can a
     `Batch` or a `PartitionedGraph`, if you import `jgs.loader` or `jgs.distributed` before loading it.
@@ -24,7 +26,7 @@ def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> exported.call(jnp.ones(2)).tolist()
     [2.0]
     """
-    from jgs._backends.cpu.library import PRINTED_TARGETS, TARGETS
+    from jgs._backends.library import PRINTED_TARGETS, TARGETS
 
     return [
         jax.export.DisabledSafetyCheck.custom_call(target)

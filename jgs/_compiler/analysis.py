@@ -13,6 +13,7 @@ from jgs._compiler.program import Program, Step, Value
 from jgs._compiler.unrolling import NARROWEST, is_move
 from jgs._compiler.widening import widened
 
+TUNE: dict = {}
 MATRIX_PRODUCT = "a matrix product is faster in XLA"
 # The elements of one value that a kernel computes, and of one constant that is computed beforehand.
 LARGEST_VALUE = 1 << 16

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._compiler.analysis import Analysis
+from jgs._compiler.analysis import TUNE, Analysis
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import ENDS, Place
 from jgs._compiler.program import Step, Value, ancestors, bind, evaluate
@@ -27,8 +27,15 @@ class Batch:
     """
 
     def __init__(
-        self, analysis: Analysis, arrays: Sequence[Array], sources: Array, destinations: Array
+        self,
+        analysis: Analysis,
+        arrays: Sequence[Array],
+        sources: Array,
+        destinations: Array,
+        clear: Callable[[Array, Array], Array] | None = None,
     ) -> None:
+        """`clear(destinations, rows)` zeroes the padding's rows in place."""
+        self._clear = clear
         self.analysis, self.destinations = analysis, destinations
         self.sums: dict[tuple[Value, Place], Array] = {}  # Those that kernels have made.
         self._arrays = dict(zip(analysis.program.inputs, arrays, strict=True))
@@ -105,6 +112,12 @@ class Batch:
             results = iter(lax.map(*self.for_one_edge(thin), batch_size=max(BULKY_AT_ONCE // max(sizes), 1)))
             return [None if value in bulky else next(results) for value in step.outputs]
         axes = [0 if value in self.analysis.varying else None for value in step.inputs]
-        return (
-            jax.vmap(lambda *rows: bind(step, rows), axes)(*operands) if 0 in axes else bind(step, operands)
-        )
+        if 0 not in axes:
+            return bind(step, operands)
+        results, value = jax.vmap(lambda *rows: bind(step, rows), axes)(*operands), step.outputs[0]
+        # XLA can mask what any other step gives as it writes it, but would copy a product's result.
+        is_product = step.name == "dot_general" or (TUNE.get("epilogue") and step.name in ("add", "add_any"))
+        if self._clear and is_product and (value, "edge") in self.analysis.outputs and value.aval.size:
+            self._masked.add(value)
+            return [self._clear(self.destinations, results[0])]
+        return results

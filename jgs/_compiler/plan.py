@@ -18,7 +18,7 @@ import functools
 from collections.abc import Iterator
 
 from jgs._compiler import totals
-from jgs._compiler.analysis import LARGEST_VALUE, Analysis
+from jgs._compiler.analysis import LARGEST_VALUE, TUNE, Analysis
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.operations import RULES, is_kernel_type
@@ -35,7 +35,6 @@ _MOST_REDUCTIONS = 512
 # After so many steps have turned out too long, XLA gets all the others too.
 _MOST_ATTEMPTS = 6
 _TOO_LONG = "it would take too many operations in a kernel"
-TUNE: dict = {}
 
 
 @dataclasses.dataclass

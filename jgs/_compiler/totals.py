@@ -40,9 +40,9 @@ class Summing(NamedTuple):
 
     # It sums `[count, ...]` by row ids, of which -1 is dropped, into a number of rows.
     add_rows: Callable[[Array, Array, int], Array]
-    # It sums the outer products of the rows of `[edges, K, M]` and `[edges, K, N]` to `[M, N]`, without the
-    # padding, at a precision. It gives None where XLA should do that.
-    add_outer: Callable[[Array, Array, Any], Array | None] = lambda left, right, precision: None
+    # Given the edges' destinations, it sums the outer products of the rows of `[edges, K, M]` and
+    # `[edges, K, N]` to `[M, N]`, without the padding, at a precision. It gives None where XLA should do that.
+    add_outer: Callable[[Array, Array, Array, Any], Array | None] = lambda *arguments: None
 
 
 def _kind(analysis: Analysis, value: Value) -> str:
@@ -120,7 +120,9 @@ def _outer_total(batch: Batch, step: Step, how: Summing) -> Array:
     if not batched[0] and tuple(contracted[0]) == tuple(contracted[1]) == leading:
         count = int(np.prod(step.inputs[0].shape[: len(leading)]))
         rows = [batch.unmasked(each).reshape(-1, count, each.aval.size // count) for each in step.inputs]
-        if (found := how.add_outer(rows[0], rows[1], step.params["precision"])) is not None:
+        if (
+            found := how.add_outer(batch.destinations, rows[0], rows[1], step.params["precision"])
+        ) is not None:
             return found.reshape(result.shape)
     contracted, batched = jax.tree.map(lambda axis: axis + 1, (contracted, batched))
     numbers = tuple((0, *axes) for axes in contracted), batched

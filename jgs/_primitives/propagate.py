@@ -1,7 +1,7 @@
 """One primitive for every message. Its tangent and its transpose are itself, with another `Message`.
 
-So every order of derivative comes from these two rules. Each computes the message again, and nothing is saved
-for each edge.
+So every order of derivative comes from these two rules. Each computes the message again, apart from the
+large matrix products that `_compiler.saving` keeps.
 """
 
 import functools
@@ -15,6 +15,7 @@ from jax.interpreters import partial_eval
 
 from jgs import _backends
 from jgs._backends.base import Backend
+from jgs._compiler import saving
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, map_members
@@ -71,13 +72,21 @@ class _Propagate(TreePrimitive[_Operands]):
     ) -> tuple[Sequence[Array], Sequence[Any]]:
         (edges, arrays), message = operands, params["message"]
         moving = [index for index, tangent in enumerate(tangents.arrays) if tangent is not None]
+        count = len(message.outputs)
+        if products := saving.large_products(message):
+            saved = saving.values_of(products)
+            primal = saving.giving(message, row_types(arrays, message.inputs.values()), saved)
+            results = propagate(edges, primal, arrays, backend=params["backend"])
+            arrays = [*arrays, *results[count:]]
+            rows = row_types(arrays, [*message.inputs.values(), *["edge"] * len(saved)])
+            message = saving.taking(message, rows, products)
+        else:
+            results = list(self.bind(operands, **params))
         tangent = message.tangent(row_types(arrays, message.inputs.values()), moving)
         # An output whose tangent reads no input's tangent is constant.
         moves = tangent.depends_on(range(len(arrays), len(arrays) + len(moving)))
         both = [*arrays, *(tangents.arrays[index] for index in moving)]
-        return self.bind(operands, **params), propagate(
-            edges, tangent, both, moves, backend=params["backend"]
-        )
+        return results[:count], propagate(edges, tangent, both, moves, backend=params["backend"])
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
         message, used = params["message"].only([cotangent is not None for cotangent in cotangents])

@@ -14,8 +14,8 @@ from operations import OPERATIONS, assert_close, each_operation, expected_with_g
 
 import jgs
 from jgs import _backends
+from jgs._backends import library as cpu_library
 from jgs._backends.base import Backend
-from jgs._backends.cpu import library as cpu_library
 from jgs._backends.xla import Xla
 
 GRAPH = sample_graphs.small()

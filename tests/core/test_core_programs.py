@@ -12,7 +12,7 @@ import sample_graphs
 from operations import OPERATIONS, each_operation, with_gradients
 
 import jgs
-from jgs._backends.cpu import library as cpu_library
+from jgs._backends import library as cpu_library
 
 SQUARE = sample_graphs.small(size=(7, 7, 29))
 X = np.ones((7, 4), np.float32)

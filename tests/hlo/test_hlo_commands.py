@@ -11,7 +11,7 @@ import jax
 import pytest
 
 import jgs.__main__
-from jgs._backends.cpu import library as cpu_library
+from jgs._backends import library as cpu_library
 from jgs.hlo import __main__ as command
 
 SMALL = ["--nodes", "50", "--edges", "400", "--features", "16", "--platform", "cpu"]

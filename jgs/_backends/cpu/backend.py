@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from jgs._backends import library
 from jgs._backends.base import Backend
-from jgs._backends.cpu import attention, library, order, propagate, unsorted, visit
+from jgs._backends.cpu import attention, order, propagate, unsorted, visit
 from jgs._backends.cpu.calls import call, cast, edge_dot, pad_last, row_operands
 from jgs._backends.cpu.tables import Tables, touched_rows, touched_sources
 from jgs._compiler import build
@@ -32,6 +33,8 @@ _FUSED_MATRIX_MOST_BYTES = 256 << 10
 
 
 class Cpu(Backend):
+    target = "cpu"
+
     def unavailable(self, platform: str) -> str | None:
         if platform != "cpu":
             return f"The C++ kernels run on CPU only, not on {platform}. Use backend='auto'."

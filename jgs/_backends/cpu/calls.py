@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jgs._backends.cpu import library
+from jgs._backends import library
 from jgs._structure import Ordering, Window
 from jgs._structure.dtypes import is_float
 

@@ -4,6 +4,7 @@ If XLA has steps to run for each edge, such as matrix products, the edges go thr
 a stretch of consecutive edges, so only one tile's intermediate values are in memory at a time.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jgs._backends.cpu import library
+from jgs._backends import library, products
 from jgs._backends.cpu.calls import call, row_operands
 from jgs._compiler import build, cpp, totals
 from jgs._compiler.batch import Batch
@@ -32,7 +33,7 @@ _TILE_BYTES = 20 << 20
 _TRAFFIC_PER_HELD = 4
 _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 
-_SUMMING = totals.Summing(jax.ops.segment_sum)
+_SUMMING = totals.Summing(jax.ops.segment_sum, functools.partial(products.add_outer, "cpu"))
 
 
 def count_tiles(plan: Plan, num_edges: int) -> int:

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jgs._backends import library
 from jgs._backends.base import Backend
-from jgs._backends.cpu import library
 from jgs._backends.gpu import arrays, atomic, propagate, schedule
 from jgs._backends.gpu.operands import View, with_sorted_weights
+from jgs._backends.launch import Target
 from jgs._backends.requirements import folding_constants, gpus
 from jgs._backends.xla import Xla
-from jgs._compiler import build, totals
+from jgs._compiler import build
 from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import Message
@@ -47,8 +48,7 @@ _FEWEST_SHARED = 1 << 25
 
 
 class Gpu(Backend):
-    # Whether printed CUDA runs on the CPU's stand-in for a GPU.
-    on_host = False
+    target: Target = "cuda"
 
     @property
     @abc.abstractmethod
@@ -154,7 +154,7 @@ class Gpu(Backend):
     def cannot_print(self) -> str | None:
         # The launcher is part of the CPU's library. Without a GPU, a program is only lowered for another machine.
         return library.problem() or (
-            build.host_problem() if self.on_host else build.gpu_problem() if gpus() else None
+            build.host_problem() if self.target == "host" else build.gpu_problem() if gpus() else None
         )
 
     def plan(self, message: Message) -> Plan:
@@ -162,12 +162,7 @@ class Gpu(Backend):
 
     def run_kernel(self, kernel: Kernel, batch: Batch, edges: Edges) -> None:
         runs = self.csr(edges.T if kernel.end == "source" else edges).schedule
-        propagate.run_kernel(kernel, batch, edges, runs, on_host=self.on_host)
-
-    def summing(self, edges: Edges) -> totals.Summing:
-        return totals.Summing(
-            self._add_rows, functools.partial(propagate.add_outer, edges.destinations, on_host=self.on_host)
-        )
+        propagate.run_kernel(self.target, kernel, batch, edges, runs)
 
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
         # XLA would otherwise put off the products of stored values, and keep those of every layer until the
@@ -258,7 +253,7 @@ class Gpu(Backend):
 class Interpreted(Gpu):
     """The kernels as XLA operations on any platform, and printed CUDA on a CPU, for tests."""
 
-    on_host = True
+    target = "host"
 
     def unavailable(self, platform: str) -> str | None:
         return folding_constants()

@@ -1,18 +1,13 @@
-"""The launches of `Backend.propagate` on a GPU: a printed kernel, and the gradient of a shared matrix."""
+"""Launches a message's printed kernel on a GPU."""
 
-from typing import Any
+from jax import ShapeDtypeStruct
 
-import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
-
-from jgs._backends.gpu.launch import launch
+from jgs._backends.launch import Target, launch
 from jgs._compiler import cuda
 from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.plan import TUNE
-from jgs._compiler.printing import stored_type
 from jgs._structure import Edges, Schedule
-from jgs._structure.dtypes import is_half
 from pallas_kernels.tiling import WARP, divide_up
 
 # An H100 has about half this many registers, so each group that it runs at once gets twice the edges of the
@@ -20,14 +15,9 @@ from pallas_kernels.tiling import WARP, divide_up
 _REGISTERS_PER_WHOLE_ROW = 1 << 24
 # The merge spreads the columns over at most this many thread blocks, most of which find nothing to do.
 _MOST_MERGE_SLICES = 8
-# An H100 runs this many warps of the outer products' kernel at once, and none gets fewer rows than that.
-_OUTER_WARPS, _FEWEST_OUTER_ROWS = 132 * 8, 256
-_OUTER_TILE, _OUTER_THREADS = 64, 128  # as in outer_sum.h
-# A larger matrix keeps the tensor cores busy rather than the memory, and XLA uses those better.
-_LARGEST_OUTER_SIDE = 256
 
 
-def run_kernel(kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule, *, on_host: bool) -> None:
+def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule) -> None:
     """`schedule` is that of the end that the kernel walks."""
     printed, own = cuda.print_kernel(kernel), edges.T if kernel.end == "source" else edges
     assert own.ordering is not None
@@ -69,45 +59,11 @@ def run_kernel(kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule, *
         slices,
     )
     found = launch(
+        target,
         printed.source,
         dict(zip(cuda.NAMES, grids, strict=True)),
         graph + batch.operands_of(kernel),
         results,
         sizes,
-        on_host=on_host,
     )
     batch.take_results(kernel, found[: len(kernel.sums)], found[len(kernel.sums) :][: len(kernel.stores)])
-
-
-def add_outer(
-    destinations: Array, left: Array, right: Array, precision: Any, *, on_host: bool
-) -> Array | None:
-    """`totals.Summing.add_outer`. The kernel multiplies in TF32, which holds the half types exactly."""
-    (num_edges, per_edge, rows), columns = left.shape, right.shape[2]
-    is_default = precision is None or (
-        isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
-    )
-    fits = all(is_half(each.dtype) or (each.dtype == np.float32 and is_default) for each in (left, right))
-    if not fits or min(rows, columns) > _LARGEST_OUTER_SIDE or not TUNE.get("outer", 1):
-        return None
-    source = f"""// The gradient of a [{rows}, {columns}] matrix. jgs has printed it.
-#include "outer_sum.h"
-
-using Arguments = OuterSumArguments<{stored_type(left.dtype)}, {stored_type(right.dtype)}>;
-JGS_KERNEL(jgs_propagate_outer_sum, kOuterSumThreads) {{ OuterSum<{rows}, {columns}, {per_edge}>(a); }}
-JGS_EXPORT(jgs_propagate_outer_sum)
-"""
-    tiles, count = divide_up(rows, _OUTER_TILE) * divide_up(columns, _OUTER_TILE), num_edges * per_edge
-    per_chunk = max(
-        divide_up(count, 16 * max(TUNE.get("outer_warps", _OUTER_WARPS) // tiles, 1)) * 16, _FEWEST_OUTER_ROWS
-    )
-    chunks = divide_up(count, per_chunk)
-    [partial] = launch(
-        source,
-        {"jgs_propagate_outer_sum": (divide_up(chunks * tiles * WARP, _OUTER_THREADS), _OUTER_THREADS)},
-        [destinations, left.reshape(count, rows), right.reshape(count, columns)],
-        [ShapeDtypeStruct((chunks, rows, columns), np.float32)],
-        [count, per_chunk],
-        on_host=on_host,
-    )
-    return partial.sum(0)

@@ -1,4 +1,7 @@
-"""Finds the compiled CPU kernels, checks that they fit this jaxlib, and registers them with XLA."""
+"""Finds the C++ library, checks that it fits this jaxlib, and registers its handlers with XLA.
+
+It has the fixed CPU kernels, and the launchers of printed kernels on every platform.
+"""
 
 import ctypes
 import importlib.metadata
@@ -31,6 +34,7 @@ TARGETS = (
 # These run printed kernels. Each has its platform, and its handlers for the stages before it runs.
 PRINTED_TARGETS = {
     "jgs_cpu_propagate": ("cpu", {"instantiate": "jgs_instantiate_for_host"}),
+    "jgs_cpu_launch": ("cpu", {"instantiate": "jgs_instantiate_for_host"}),
     "jgs_host_launch": ("cpu", {"instantiate": "jgs_instantiate_for_host"}),
     "jgs_cuda_launch": (
         "CUDA",
@@ -62,6 +66,13 @@ def load() -> ctypes.CDLL:
     if isinstance(outcome, str):
         raise RuntimeError(outcome)
     return outcome
+
+
+def register_early() -> None:
+    """Lets a saved program run after `import jgs`. It starts none of JAX's back ends, and keeps no failure."""
+    global _outcome
+    if release(jaxlib.version.__version__) <= _NEWEST_KNOWN_JAXLIB and problem():
+        _outcome = None
 
 
 def instruction_set() -> str:
@@ -130,13 +141,12 @@ def _find() -> Path:
         if not Path(override).is_file():
             raise _Unusable(f"JGS_CPU_LIBRARY is {override!r}, which is not a file. Correct it or unset it.")
         return Path(override).resolve()
-    # In an editable install, or when a checkout shadows an install, the library is not beside this file.
-    candidates = [Path(__file__).parents[2] / FILE_NAME]
+    if (beside := Path(__file__).parents[1] / FILE_NAME).is_file():
+        return beside.resolve()
+    # In an editable install, or when a checkout shadows an install, the library is elsewhere.
     for distribution in importlib.metadata.distributions(name="jgs"):
-        candidates.append(Path(str(distribution.locate_file(f"jgs/{FILE_NAME}"))))
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate.resolve()
+        if (installed := Path(str(distribution.locate_file(f"jgs/{FILE_NAME}")))).is_file():
+            return installed.resolve()
     raise _Unusable(
         "The C++ kernels were not built: jgs was installed without a working C++ compiler, or is run from a "
         f"checkout that was never installed. On Linux or macOS, install GCC or Clang and {_REINSTALL}."

@@ -1,39 +1,43 @@
-"""Launches CUDA source from a jitted function, through `csrc/launch_handler.cc`."""
+"""Runs printed source from a jitted function, through `csrc/launch_handler.cc`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jgs._backends.cpu import library
+from jgs._backends import library
 from jgs._compiler import build
 from jgs._structure import Window
+
+# CUDA on a GPU, CUDA on the CPU's stand-in for one, or C++ on XLA's threads.
+Target = Literal["cuda", "host", "cpu"]
 
 _ABSENT = np.zeros(0, np.int32)
 
 
 def launch(
+    target: Target,
     source: str,
     grids: dict[str, tuple[int, int]],
     operands: Sequence[Any],
     results: Sequence[ShapeDtypeStruct],
     sizes: Sequence[int],
-    *,
-    on_host: bool,
+    aliases: Mapping[int, int] | None = None,
 ) -> Sequence[Array]:
     """Runs each named kernel in turn, with its number of thread blocks and their size.
 
     All take one struct, with a pointer to each operand and result and then the `sizes`. An operand may be
-    None or a `Window`. `on_host` runs them on the CPU's stand-in for a GPU.
+    None or a `Window`. C++ has one kernel, whose pair is its number of tasks and the bytes that each touches.
     """
-    code = build.start(source, build.HOST if on_host else build.FIRST_GPU, library.instruction_set())
+    library.load()
+    code = build.start(source, build.FIRST_GPU if target == "cuda" else build.HOST, library.instruction_set())
     offsets = [4 * each.offset if isinstance(each, Window) else 0 for each in operands]
     buffers = [
         each.buffer if isinstance(each, Window) else _ABSENT if each is None else each for each in operands
     ]
-    return jax.ffi.ffi_call("jgs_host_launch" if on_host else "jgs_cuda_launch", list(results))(
+    return jax.ffi.ffi_call(f"jgs_{target}_launch", list(results), input_output_aliases=dict(aliases or {}))(
         *buffers,
         **code._asdict(),
         names=" ".join(grids),

@@ -8,14 +8,12 @@
 // thread loads four neighbouring columns, and no data moves between threads.
 #pragma once
 
-#include "cuda.h"
-
-template <class Left, class Right>
+template <class Left, class Right, class Sum>
 struct OuterSumArguments {
   const int* destinations;  // negative for padding
   const Left* left;
   const Right* right;
-  float* partial;  // [chunks, left's columns, right's columns]
+  Sum* partial;  // [chunks, left's columns, right's columns]
   int64 num_rows, rows_per_chunk;
 };
 

@@ -1,0 +1,74 @@
+// The gradient of a matrix that all edges share: the sum of the outer products of the rows of `left` and `right`.
+//
+// XLA would copy both operands to zero the padding, and its bits depend on the number of threads. Here the rows
+// are divided into chunks, and the result into tiles of up to 128 x 128. A task sums one tile over one chunk.
+#pragma once
+
+#ifdef __clang__
+#pragma clang fp contract(fast)
+#else
+#pragma GCC optimize("fp-contract=fast")
+#endif
+
+template <class Left, class Right, class Sum>
+struct OuterSumArguments {
+  const int* destinations;  // negative for padding
+  const Left* left;
+  const Right* right;
+  Sum* partial;  // [chunks, left's columns, right's columns]
+  int64 num_rows, rows_per_chunk;
+};
+
+// The sums of 4 rows by this many vectors fill half of the registers.
+#ifdef __AVX512F__
+constexpr int kVectorBytes = 64, kMostVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kMostVectors = 2;
+#else
+constexpr int kVectorBytes = 16, kMostVectors = 2;
+#endif
+
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
+
+// Copies the columns from `first` on, with zeros past the last one.
+template <int kColumns, int kCount, class T, class Stored>
+JGS_INLINE void CopyColumns(T (&to)[kCount], const Stored* row, int first) {
+  const int count = kColumns % kCount == 0 || first + kCount <= kColumns ? kCount : kColumns - first;
+  EACH(count) to[c] = Widen(row[first + c]);
+}
+
+// Each edge has `kRowsPerEdge` rows.
+template <int kLeft, int kRight, int kRowsPerEdge, class Left, class Right, class T>
+static void OuterSum(const OuterSumArguments<Left, Right, T>& a, int64 task) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes)));
+  constexpr int kTile = 128, kBlock = 32, kDown = 4, kLanes = kVectorBytes / sizeof(T);
+  constexpr int kVectors = kRight > 2 * kLanes ? kMostVectors : 2, kAcross = kVectors * kLanes;
+  constexpr int kHeight = kLeft < kTile ? (kLeft + kDown - 1) / kDown * kDown : kTile;
+  constexpr int kWidth = kRight < kTile ? (kRight + kAcross - 1) / kAcross * kAcross : kTile;
+  constexpr int kTilesAcross = (kRight + kTile - 1) / kTile, kTiles = (kLeft + kTile - 1) / kTile * kTilesAcross;
+  const int top = task % kTiles / kTilesAcross * kTile, side = task % kTilesAcross * kTile;
+  const int height = kLeft - top < kTile ? kLeft - top : kTile, width = kRight - side < kTile ? kRight - side : kTile;
+  const int64 chunk = task / kTiles, last = (chunk + 1) * a.rows_per_chunk;
+
+  alignas(64) T sums[kHeight][kWidth] = {}, left[kBlock][kHeight] = {}, right[kBlock][kWidth] = {};
+  for (int64 row = chunk * a.rows_per_chunk; row < last && row < a.num_rows;) {
+    int count = 0;
+    for (; count < kBlock && row < last && row < a.num_rows; ++row) {
+      if (a.destinations[row / kRowsPerEdge] < 0) continue;
+      CopyColumns<kLeft>(left[count], a.left + row * kLeft, top);
+      CopyColumns<kRight>(right[count++], a.right + row * kRight, side);
+    }
+    int64 later = row;
+    for (int j = 0; j < width; j += kAcross) {
+      for (int i = 0; i < height; i += kDown, ++later) {
+        if (later < row + kBlock) PrefetchRow<kLeft>(a.left, later), PrefetchRow<kRight>(a.right, later);
+        Vector block[kDown][kVectors] = {};
+        for (int k = 0; k < count; ++k) {
+          UNROLLED(m, kDown) UNROLLED(n, kVectors) block[m][n] += left[k][i + m] * ((Vector*)&right[k][j])[n];
+        }
+        UNROLLED(m, kDown) UNROLLED(n, kVectors)((Vector*)&sums[i + m][j])[n] += block[m][n];
+      }
+    }
+  }
+  for (int i = 0; i < height; ++i) EACH(width) a.partial[(chunk * kLeft + top + i) * kRight + side + c] = sums[i][c];
+}

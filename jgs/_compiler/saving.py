@@ -1,0 +1,83 @@
+"""Saves a message's large matrix products for its derivatives, which compute all else again.
+
+    message:  out = norm(silu(a) @ W)
+    primal:   h = silu(a);  p = h @ W;  out = norm(p)      # h and p are further outputs, for each edge
+    tangent:  dp = silu'(a) * da @ W + h @ dW;  dout = norm'(p) * dp      # they are further inputs
+
+They are ordinary outputs and inputs, so this holds at every order, and `jax.checkpoint` undoes it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgs._compiler.message import Message, places_of, varies
+from jgs._compiler.program import Step, Value, bind, evaluate
+
+# A matrix with a shorter side turns a few features into many or the reverse. Computing that again is cheap.
+_LONGEST_SHORT_SIDE = 64
+
+
+def large_products(message: Message) -> dict[Step, list[Value]]:
+    """What is saved of each: its result, and its operand unless the message is given that."""
+    places, found = places_of(message.program, message.inputs.values()), {}
+    for step in message.program.steps:
+        if step.name != "dot_general" or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact):
+            continue
+        own = [value for value in step.inputs if varies(places[value])]
+        for matrix, *axes in zip(step.inputs, *step.params["dimension_numbers"], strict=True):
+            terms, batches = (math.prod(matrix.shape[axis] for axis in each) for each in axes)
+            is_large = min(terms, matrix.aval.size // max(terms * batches, 1)) > _LONGEST_SHORT_SIDE
+            if own and matrix not in own and is_large:
+                found[step] = [step.outputs[0], *(value for value in own if value.step)]
+    return found
+
+
+def giving(message: Message, rows: Sequence[Any], saved: Sequence[Value]) -> Message:
+    """The message with the `saved` values as further outputs."""
+    program = message.program
+
+    def function(*given: Any) -> list[Any]:
+        return evaluate(program, [*program.outputs, *saved], dict(zip(program.inputs, given, strict=True)))
+
+    outputs = [*message.outputs.values(), *["edge"] * len(saved)]
+    return Message.trace(function, rows, [*message.inputs.values()], outputs)  # type: ignore[arg-type]
+
+
+def taking(message: Message, rows: Sequence[Any], products: dict[Step, list[Value]]) -> Message:
+    """The message with what is saved of the `products` as further inputs, whose types end `rows`."""
+    program, saved = message.program, values_of(products)
+
+    def function(*given: Any) -> list[Any]:
+        held = dict(zip(saved, given[len(program.inputs) :], strict=True))
+
+        def replaced(step: Step, values: list[Value], arrays: Sequence[Any]) -> list[Any]:
+            pairs = zip(values, arrays, strict=True)
+            return [
+                _known(each, held[value]) if value in products.get(step, ()) else each
+                for value, each in pairs
+            ]
+
+        def run(step: Step, operands: list[Any]) -> list[Any]:
+            return replaced(step, step.outputs, bind(step, replaced(step, step.inputs, operands)))
+
+        return evaluate(program, program.outputs, dict(zip(program.inputs, given, strict=False)), run)
+
+    inputs = [*message.inputs.values(), *["edge"] * len(saved)]
+    return Message.trace(function, rows, inputs, [*message.outputs.values()])  # type: ignore[arg-type]
+
+
+def values_of(products: dict[Step, list[Value]]) -> list[Value]:
+    return list(dict.fromkeys(value for own in products.values() for value in own))
+
+
+@jax.custom_jvp
+def _known(computed: Any, saved: Any) -> Any:
+    """The two are equal. The value is read from one, and the tangent from the other."""
+    return saved
+
+
+_known.defjvp(lambda values, tangents: (values[1], tangents[0]))
