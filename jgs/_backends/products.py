@@ -7,7 +7,6 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends.launch import Target, launch
 from jgs._compiler.operations import is_kernel_type
-from jgs._compiler.plan import TUNE
 from jgs._compiler.printing import stored_type
 from jgs._structure.dtypes import accumulator, is_float, is_half
 
@@ -45,7 +44,7 @@ def add_outer(target: Target, destinations: Array, left: Array, right: Array, pr
             isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
         )
         fits = all(is_half(each.dtype) or (each.dtype == np.float32 and is_default) for each in (left, right))
-        if not fits or min(rows, columns) > _LARGEST_GPU_SIDE or not TUNE.get("outer", 1):
+        if not fits or min(rows, columns) > _LARGEST_GPU_SIDE:
             return None
     wide = np.promote_types(accumulator(left.dtype), accumulator(right.dtype))
     source = _source(
@@ -57,11 +56,11 @@ def add_outer(target: Target, destinations: Array, left: Array, right: Array, pr
         f"OuterSum<{rows}, {columns}, {per_edge}>",
         _GPU_THREADS,
     )
-    tile, tasks = (
-        (_CPU_TILE, _CPU_TASKS) if target == "cpu" else (_GPU_TILE, TUNE.get("outer_warps", _GPU_TASKS))
-    )
+    tile, tasks = (_CPU_TILE, _CPU_TASKS) if target == "cpu" else (_GPU_TILE, _GPU_TASKS)
     tiles, count = _divide_up(rows, tile) * _divide_up(columns, tile), num_edges * per_edge
-    per_chunk = max(_divide_up(count, 16 * max(tasks // tiles, 1)) * 16, _FEWEST_ROWS)
+    per_chunk = (
+        max(_divide_up(num_edges, max(tasks // tiles, 1)), _divide_up(_FEWEST_ROWS, per_edge)) * per_edge
+    )
     chunks = _divide_up(count, per_chunk)
     if target == "cpu":
         grid = chunks * tiles, per_chunk * min(rows, tile) * min(columns, tile) // 8

@@ -13,7 +13,6 @@ from jgs._compiler.program import Program, Step, Value
 from jgs._compiler.unrolling import NARROWEST, is_move
 from jgs._compiler.widening import widened
 
-TUNE: dict = {}
 MATRIX_PRODUCT = "a matrix product is faster in XLA"
 # The elements of one value that a kernel computes, and of one constant that is computed beforehand.
 LARGEST_VALUE = 1 << 16
@@ -93,6 +92,8 @@ class Analysis:
             return f"the kernels have no {name} of {step.inputs[0].aval.dtype}"
         if name == "dot_general" and self._is_matrix_product(step):
             return MATRIX_PRODUCT
+        if self.ends_product(step):
+            return "XLA adds to a matrix product as it writes it"
         if not self.bulky.isdisjoint(values):
             return "a matrix for each edge is computed in batches of edges"
         if self.is_lookup(step):
@@ -111,6 +112,25 @@ class Analysis:
         if not all(0 < value.aval.size <= LARGEST_VALUE for value in values):
             return "it has an empty array, or one too large for the registers"
         return None
+
+    def ends_product(self, step: Step) -> bool:
+        """Whether the step gives an output for each edge that comes straight from a matrix product.
+
+        That is the product, or its sum with an array on edges, as in the gradient of a residual connection.
+        """
+
+        def is_product(value: Value) -> bool:
+            return bool(value.made_by("dot_general") and value.step and self._is_matrix_product(value.step))
+
+        if (result := step.outputs[0], "edge") not in self.outputs or not result.aval.size:
+            return False
+        terms = step.inputs if step.name in ("add", "add_any") else [result]
+        stored = [each for each in terms if is_product(each) or self.inputs.get(each) == "edge"]
+        return (
+            any(map(is_product, terms))
+            and stored == terms
+            and all(each.shape == result.shape for each in terms)
+        )
 
     def _is_matrix_product(self, step: Step) -> bool:
         contracted, batch = step.params["dimension_numbers"]

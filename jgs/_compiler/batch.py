@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._compiler.analysis import TUNE, Analysis
+from jgs._compiler.analysis import Analysis
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import ENDS, Place
 from jgs._compiler.program import Step, Value, ancestors, bind, evaluate
@@ -116,8 +116,7 @@ class Batch:
             return bind(step, operands)
         results, value = jax.vmap(lambda *rows: bind(step, rows), axes)(*operands), step.outputs[0]
         # XLA can mask what any other step gives as it writes it, but would copy a product's result.
-        is_product = step.name == "dot_general" or (TUNE.get("epilogue") and step.name in ("add", "add_any"))
-        if self._clear and is_product and (value, "edge") in self.analysis.outputs and value.aval.size:
+        if self._clear and self.analysis.ends_product(step):
             self._masked.add(value)
             return [self._clear(self.destinations, results[0])]
         return results

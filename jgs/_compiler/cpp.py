@@ -179,7 +179,7 @@ class _CppPrinter(Printer):
             )
 
         def body() -> Iterator[tuple[int, str]]:
-            for number in operations.ordered(results, outside):
+            for number in self.ordered(results, outside):
                 yield (
                     number,
                     f"const {held_type(operations[number].dtype)} {self.name(number)} = {self._compute(number, refer)};",

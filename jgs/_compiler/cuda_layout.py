@@ -10,21 +10,34 @@ import collections
 import dataclasses
 import itertools
 
-from jgs._compiler.plan import TUNE
 from jgs._compiler.printing import Printer, Write
 
-_SMALLEST_GROUP, WARP, _LARGEST_GROUP = 8, 32, 256
+_SMALLEST_GROUP, WARP, _LARGEST_GROUP, _BLOCK_THREADS = 8, 32, 256, 128
 # A thread has at most 255 registers. With this many, three warps share each of an SM's schedulers.
 _REGISTERS = 168
 # Indices, addresses and scalars take about this many.
 _OVERHEAD = 32
 # What stays in registers for a whole run: the sums, and what is loaded at the row.
 _MOST_RESIDENT = 150
+# With more registers than this, an SM has too few warps to hide the memory's latency. On an H200, fetching the
+# next edge's rows into the L2 cache then gained a fifth. It cost lighter kernels up to as much.
+_FEWEST_TO_PREFETCH = 110
+# Such a kernel that also stores vectors gained another sixth from loading the next edge's into registers.
+_MOST_WITH_NEXT_EDGE = 190
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     threads: int
+
+    @property
+    def warps(self) -> int:
+        return max(self.threads // WARP, 1)
+
+    @property
+    def groups(self) -> int:
+        """Those of a thread block. A group of several warps needs the block's barrier for itself."""
+        return _BLOCK_THREADS // self.threads if self.threads <= WARP else 1
 
     def pack(self, width: int) -> int:
         """How many neighbouring channels a thread holds."""
@@ -43,8 +56,9 @@ class Layout:
 class Part:
     writes: list[Write]
     holds_rows: bool  # Whether what is the same for a row's edges stays in registers, or is loaded for each.
-    registers: int  # An estimate, without those for the next edges' vectors.
-    streamed: int  # The registers that one edge's own vectors take.
+    registers: int  # An estimate, without those for the next edge's vectors.
+    prefetches: bool
+    loads_ahead: bool
 
 
 def choose(printer: Printer) -> tuple[Layout, list[Part]]:
@@ -54,12 +68,9 @@ def choose(printer: Printer) -> tuple[Layout, list[Part]]:
     usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
     largest = min(max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP), _LARGEST_GROUP)
     threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
-    if share := TUNE.get("share"):
-        layout = Layout(max(largest // share, 8))
-        return layout, _split(printer, layout)
     while threads < largest:
         whole = _part(printer, Layout(threads), printer.writes, holds_rows=True)
-        if whole.registers <= TUNE.get("registers", _REGISTERS):
+        if whole.registers <= _REGISTERS:
             return Layout(threads), [whole]
         threads *= 2
     return Layout(largest), _split(printer, Layout(largest))
@@ -97,16 +108,12 @@ def _split(printer: Printer, layout: Layout) -> list[Part]:
     def size(numbers: frozenset[int]) -> int:
         return sum(_size(printer, layout, number) for number in numbers)
 
-    most = TUNE.get("resident", _MOST_RESIDENT)
-    holds_rows = all(size(held[write.number]) <= most - 16 for write in printer.writes) and TUNE.get(
-        "holds", 1
-    )
+    holds_rows = all(size(held[write.number]) <= _MOST_RESIDENT - 16 for write in printer.writes)
+    most = _MOST_RESIDENT if holds_rows else _MOST_RESIDENT * 2 // 3
     groups, loads, sums = [list[Write]()], frozenset[int](), 0
     for write in printer.writes:
         own = held[write.number] if holds_rows else frozenset[int]()
-        if groups[-1] and sums + _sum_size(layout, write) + size(loads | own) > (
-            most if holds_rows else most * 2 // 3
-        ):
+        if groups[-1] and sums + _sum_size(layout, write) + size(loads | own) > most:
             groups, loads, sums = [*groups, []], frozenset(), 0
         groups[-1].append(write)
         loads, sums = loads | own, sums + _sum_size(layout, write)
@@ -115,7 +122,7 @@ def _split(printer: Printer, layout: Layout) -> list[Part]:
 
 def _part(printer: Printer, layout: Layout, writes: list[Write], *, holds_rows: bool) -> Part:
     operations, results = printer.operations, [write.number for write in writes]
-    order = operations.ordered(results, printer.fixed if holds_rows else ())
+    order = printer.ordered(results, printer.fixed if holds_rows else ())
     last = {each: position for position, number in enumerate(order) for each in operations[number].operands}
     held = (last.keys() | set(results)) - set(order)
     changes = [0] * (len(order) + 1)
@@ -130,4 +137,8 @@ def _part(printer: Printer, layout: Layout, writes: list[Write], *, holds_rows: 
         for each in order
         if operations[each].name == "load" and each not in printer.fixed
     )
-    return Part(writes, holds_rows, _OVERHEAD + resident + max(itertools.accumulate(changes)), streamed)
+    registers = _OVERHEAD + resident + max(itertools.accumulate(changes))
+    stores = any(not write.is_sum and len(write.elements) > 1 for write in writes)
+    prefetches = registers > _FEWEST_TO_PREFETCH
+    loads_ahead = prefetches and stores and registers + streamed <= _MOST_WITH_NEXT_EDGE
+    return Part(writes, holds_rows, registers, prefetches, loads_ahead)

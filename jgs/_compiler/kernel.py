@@ -7,9 +7,8 @@ products of width 128. Only a reduction joins channels.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +63,7 @@ class Kernel:
     places: dict[Value, Place]  # Where each array that it loads has its rows.
     sums: list[Output]  # These are added up for each row.
     stores: list[Output]  # These are kept for each edge.
+    order: list[int] = dataclasses.field(default_factory=list)  # In which to compute the operations.
 
     def index(self, value: Value) -> str:
         """Which row of an array an edge reads: "row", "other", "edge" or "shared"."""
@@ -184,38 +184,6 @@ class Builder:
                 seen.add(number)
                 waiting += [(number, True), *((each, False) for each in reversed(self[number].operands))]
         return found
-
-    def ordered(self, results: Iterable[int], known: Collection[int] = ()) -> list[int]:
-        """`needed_by`, in an order that keeps few vectors alive.
-
-        An operation goes early if it is the last to read a vector. So the sums of a tensor product's gradient
-        all advance path by path, rather than one after another over all paths.
-        """
-        needed, done = self.needed_by(results, known), dict.fromkeys(known)
-        readers, given = collections.defaultdict(set), len(done)
-        plain = set(done)  # These need no vector that is still to come, so they can be computed at any time.
-        for number in needed:
-            for each in self[number].operands:
-                readers[each].add(number)
-            if self[number].width == 1 and plain.issuperset(self[number].operands):
-                plain.add(number)
-
-        def saves_a_register(number: int) -> bool:
-            operands = [each for each in self[number].operands if each not in plain]
-            is_last = not readers[number] or any(len(readers[each]) == 1 for each in operands)
-            return is_last and all(each in done for each in operands)
-
-        for first in (number for number in needed if number not in plain):
-            waiting = [first]
-            while waiting:
-                number = waiting.pop()
-                if number not in done and (number == first or saves_a_register(number)):
-                    done.update(dict.fromkeys(self.needed_by([number], done)))
-                    for each in set(self[number].operands) - plain:
-                        readers[each].discard(number)
-                        waiting += readers[each] if len(readers[each]) == 1 else ()
-                    waiting += sorted(readers[number], reverse=True)
-        return list(done | dict.fromkeys(needed))[given:]
 
 
 _NEUTRAL = {"add": 0, "mul": 1}

@@ -18,16 +18,19 @@ import functools
 from collections.abc import Iterator
 
 from jgs._compiler import totals
-from jgs._compiler.analysis import LARGEST_VALUE, TUNE, Analysis
+from jgs._compiler.analysis import LARGEST_VALUE, Analysis
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.operations import RULES, is_kernel_type
 from jgs._compiler.program import Step, Value, ancestors
+from jgs._compiler.scheduling import scheduled
 from jgs._compiler.unrolling import TooLong, Unroller, is_move
 
 # What a byte costs by where an edge reads it, against one that streams through memory. A row's own are read
-# once for all its edges, and the other end's mostly come from the last-level cache.
-_BYTE_COST = {"edge": 1.0, "other": 0.45, "row": 0.05, "shared": 0.0}
+# once for all its edges, and the other end's come from the last-level cache in part.
+_BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0}
+# Edges tend to be listed by destination, and their own rows are then read in order.
+_END_COST = {"destination": 1.0, "source": 1.02}
 # What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
 _INSTRUCTION_COST, _KERNEL_COST = 0.1, 64
 # A GPU keeps each edge's sums over channels in shared memory.
@@ -101,15 +104,6 @@ class _Planner:
         moves = is_move(step, self._analysis.constants)
         if not before and (moves or step.name == "convert_element_type"):
             return []
-        if (
-            not before
-            and TUNE.get("epilogue")
-            and step.name in ("add", "add_any")
-            and any(each.step in self._left for each in step.inputs)
-            and (value, "edge") in self._analysis.outputs
-            and all(self._analysis.place_of(each) == "edge" for each in step.inputs)
-        ):
-            return []
         return (
             before
             if moves and len(step.inputs) == 1 and value.aval.size >= step.inputs[0].aval.size
@@ -158,9 +152,8 @@ class _Planner:
         for stage in stages.values():
             stored = {output.value for kernel in kernels for output in kernel.stores}
             unroller = Unroller(self._inside, analysis.constants, stored, private)
-            kernels += min(
-                self._ways(stage, unroller, sums, stores_terms), key=lambda way: sum(map(cost, way))
-            )
+            ways = self._ways(stage, unroller, sums, stores_terms)
+            kernels += map(scheduled, min(ways, key=lambda way: sum(map(cost, way))))
 
         moved = {value for step in left for value in (*step.inputs, *step.outputs)} | {
             *read,
@@ -233,4 +226,4 @@ def cost(kernel: Kernel) -> float:
             total += operation.width * value.aval.dtype.itemsize * _BYTE_COST[kernel.index(value)]
         elif operation.name in RULES:
             total += operation.width * RULES[operation.name].cost * _INSTRUCTION_COST
-    return total
+    return total * _END_COST[kernel.end]

@@ -3,7 +3,7 @@
 import linecache
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -102,9 +102,9 @@ class Printer:
             for name, output in (self.sums | self.stores).items()
             for piece in output.pieces
         ]
-        self.needed = self.operations.needed_by(write.number for write in self.writes)
+        self.needed = kernel.order
         # The operations are numbered as they are used, so that equal kernels have equal source.
-        self._names = {number: f"v{index}" for index, number in enumerate(self.needed)}
+        self._ranks = {number: index for index, number in enumerate(self.needed)}
         # These are the same for all edges of a row.
         self.fixed = set[int]()
         for number in self.needed:
@@ -113,9 +113,13 @@ class Printer:
             if is_fixed and self.fixed.issuperset(operation.operands):
                 self.fixed.add(number)
 
+    def ordered(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The operations that compute `results` from the `known` ones, in the kernel's order."""
+        return sorted(self.operations.needed_by(results, known), key=self._ranks.__getitem__)
+
     def name(self, number: int) -> str:
         known = self.operations.value_of(number)
-        return self._names[number] if known is None else literal(known)
+        return f"v{self._ranks[number]}" if known is None else literal(known)
 
     def expression(self, number: int, refer: Callable[[int], str]) -> str:
         """That of an operation in `RULES`. `refer` names an operand's present channel."""

@@ -6,21 +6,23 @@ from jgs._backends.launch import Target, launch
 from jgs._compiler import cuda
 from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
-from jgs._compiler.plan import TUNE
 from jgs._structure import Edges, Schedule
 from pallas_kernels.tiling import WARP, divide_up
 
+# With sums of this many elements, writing and merging the pieces of a row costs more than uneven runs do.
+_WIDE_SUMS = 1024
 # An H100 has about half this many registers, so each group that it runs at once gets twice the edges of the
-# longest row that is walked whole.
+# longest row that is then walked whole.
 _REGISTERS_PER_WHOLE_ROW = 1 << 24
 # The merge spreads the columns over at most this many thread blocks, most of which find nothing to do.
 _MOST_MERGE_SLICES = 8
 
 
 def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule) -> None:
-    """`schedule` is that of the end that the kernel walks."""
+    """`schedule` is that of the end that the kernel walks. The structs in `include/cuda.h` name the arguments."""
     printed, own = cuda.print_kernel(kernel), edges.T if kernel.end == "source" else edges
     assert own.ordering is not None
+    layout, num_edges, num_runs = printed.layout, edges.num_edges, len(schedule.first)
     start, stop, *_ = own.ordering.windows or own.ordering
     reads_edges = kernel.stores or "edge" in kernel.places.values()
     destinations = edges.ordering and edges.ordering.windows and edges.ordering.windows[2]
@@ -33,37 +35,26 @@ def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, sched
     slots, cuts = (
         0 if each is None or not kernel.sums else len(each) for each in (schedule.slot_row, schedule.pieces)
     )
-    results = [
-        *(ShapeDtypeStruct((own.num_destinations, each.value.aval.size), each.dtype) for each in kernel.sums),
-        *(ShapeDtypeStruct((edges.num_edges, each.value.aval.size), each.dtype) for each in kernel.stores),
-        *(ShapeDtypeStruct((slots, each.value.aval.size), each.value.aval.dtype) for each in kernel.sums),
+    sums = [
+        ShapeDtypeStruct((own.num_destinations, each.value.aval.size), each.dtype) for each in kernel.sums
     ]
-    slices = max(min(printed.merge_tiles, TUNE.get("slices", _MOST_MERGE_SLICES)), 1)
+    stores = [ShapeDtypeStruct((num_edges, each.value.aval.size), each.dtype) for each in kernel.stores]
+    pieces = [ShapeDtypeStruct((slots, each.value.aval.size), each.value.aval.dtype) for each in kernel.sums]
+
+    slices = max(min(printed.merge_tiles, _MOST_MERGE_SLICES), 1)
     merge_blocks = divide_up(cuts, WARP) * slices
-    fill_blocks = divide_up(edges.num_edges, cuda.FINISH_THREADS) if kernel.stores else 0
-    grids = [
-        (divide_up(len(schedule.first), printed.runs_per_block) * printed.parts, printed.block_threads),
-        (merge_blocks + fill_blocks, cuda.FINISH_THREADS),
-    ]
-    longest_whole = (
-        int(edges.num_edges * printed.group_registers * printed.parts * TUNE.get("join", 1))
-        // _REGISTERS_PER_WHOLE_ROW
-    )
-    sizes = (
-        len(schedule.first),
-        cuts,
-        own.num_sources,
-        edges.num_edges,
-        longest_whole * bool(kernel.sums),
-        merge_blocks,
-        slices,
-    )
+    fill_blocks = divide_up(num_edges, cuda.FINISH_THREADS) if kernel.stores else 0
+    grids = {
+        cuda.NAMES[0]: (divide_up(num_runs, layout.groups) * printed.parts, layout.groups * layout.threads),
+        cuda.NAMES[1]: (merge_blocks + fill_blocks, cuda.FINISH_THREADS),
+    }
+    longest_whole = 0
+    if sum(each.shape[1] for each in sums) >= _WIDE_SUMS:
+        longest_whole = (
+            num_edges * printed.parts * layout.threads * printed.registers // _REGISTERS_PER_WHOLE_ROW
+        )
+    sizes = num_runs, cuts, own.num_sources, num_edges, longest_whole, merge_blocks, slices
     found = launch(
-        target,
-        printed.source,
-        dict(zip(cuda.NAMES, grids, strict=True)),
-        graph + batch.operands_of(kernel),
-        results,
-        sizes,
+        target, printed.source, grids, graph + batch.operands_of(kernel), sums + stores + pieces, sizes
     )
-    batch.take_results(kernel, found[: len(kernel.sums)], found[len(kernel.sums) :][: len(kernel.stores)])
+    batch.take_results(kernel, found[: len(sums)], found[len(sums) :][: len(stores)])

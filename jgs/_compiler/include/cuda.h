@@ -39,17 +39,20 @@ JGS_INLINE Run ReadRun(const Graph& graph, const Sizes& sizes, int64 number) {
   const int first = graph.first[number], count = graph.count[number], target = graph.target[number];
   if (target >= -1) return {first, count, target, -1};
   const int slot = -2 - target, row = graph.slot_row[slot];
+  if (!sizes.longest_whole) return {first, count, row, slot};
   const int start = graph.start[row], length = graph.stop[row] - start;
   if (length > sizes.longest_whole) return {first, count, row, slot};
   return {first, length, first == start ? row : -1, -1};
 }
 
-// The edge at a position. `other` is the node at its other end, or -1 for padding.
+// The edge that a thread takes. `other` is the node at its other end, or -1 for padding.
 struct Link {
   int other, edge;
 };
 
-JGS_INLINE Link ReadLink(const Graph& graph, const Sizes& sizes, int position) {
+JGS_INLINE Link ReadLink(const Graph& graph, const Sizes& sizes, int first, int thread, int count) {
+  if (thread >= count) return {-1, 0};
+  const int position = first + thread;
   const int other = graph.others[position], edge = graph.edges ? graph.edges[position] : position;
   const bool exists = uint32(other) < uint32(sizes.num_others) && uint32(edge) < uint32(sizes.num_edges);
   return exists ? Link{other, edge} : Link{-1, 0};
@@ -81,6 +84,15 @@ struct Group {
       __syncthreads();
     } else {
       __syncwarp(Mask());
+    }
+  }
+
+  // Fetches a row into the L2 cache, which takes no registers.
+  template <int kSize, class T>
+  JGS_INLINE void Prefetch(const T* row) {
+    constexpr int kLine = 128 / sizeof(T);
+    UNROLLED(i, (kSize + kThreads * kLine - 1) / (kThreads * kLine)) {
+      if (const int at = (i * kThreads + Thread()) * kLine; at < kSize) PrefetchLine(row + at);
     }
   }
 
@@ -139,30 +151,22 @@ struct Channels {
   JGS_INLINE int Channel(int c) { return Owns(c) ? Unclipped(c) : c % kPack; }
 
   // Neighbouring channels lie `kStride` elements apart, and `kAtOnce` of them are one aligned access.
-  template <class T, int kStride, int kAtOnce, Reuse kReuse, class Stored>
+  template <class T, int kStride, int kAtOnce, class Stored>
   JGS_INLINE auto Load(const Stored* from) {
     Vector<T, kCount> values;
     UNROLLED(i, kCount / kAtOnce) {
-      const auto pack = Read<kReuse>((const Pack<Stored, kAtOnce>*)(from + Channel(i * kAtOnce) * kStride));
+      const auto pack = Read((const Pack<Stored, kAtOnce>*)(from + Channel(i * kAtOnce) * kStride));
       EACH(kAtOnce) values[i * kAtOnce + c] = Widen(pack.at[c]);
     }
     return values;
   }
 
-  template <int kAtOnce, class Stored>
-  JGS_INLINE void Copy(Stored* to, const Stored* from) {
-    UNROLLED(i, kCount / kAtOnce) {
-      const int at = Channel(i * kAtOnce);
-      if (Owns(i * kAtOnce)) CopyAsync<sizeof(Stored) * kAtOnce>(to + at, from + at);
-    }
-  }
-
-  template <int kStride, int kAtOnce, Reuse kReuse, class Stored, class T>
+  template <int kStride, int kAtOnce, class Stored, class T>
   JGS_INLINE void Store(Stored* to, const Vector<T, kCount>& values) {
     UNROLLED(i, kCount / kAtOnce) {
       Pack<Stored, kAtOnce> pack;
       EACH(kAtOnce) Put(pack.at[c], values[i * kAtOnce + c]);
-      if (Owns(i * kAtOnce)) Write<kReuse>((Pack<Stored, kAtOnce>*)(to + Channel(i * kAtOnce) * kStride), pack);
+      if (Owns(i * kAtOnce)) Write((Pack<Stored, kAtOnce>*)(to + Channel(i * kAtOnce) * kStride), pack);
     }
   }
 
@@ -186,7 +190,7 @@ constexpr int kFinishThreads = 512, kFinishWarps = kFinishThreads / 32;
 
 // A block takes 32 cut rows, one for each lane of every warp, and one slice of the outputs' columns.
 struct Merge {
-  static constexpr int kHubPieces = 32;
+  static constexpr int kHubPieces = 32, kAtOnce = 8;
   int slot = 0, pieces = 0, row = 0;
   int slice, slices;
 
@@ -197,15 +201,18 @@ struct Merge {
     slot = graph.cut_slot[cut], pieces = graph.pieces[cut];
     if (pieces <= 0) return;
     row = graph.slot_row[slot];
-    if (graph.stop[row] - graph.start[row] <= sizes.longest_whole) pieces = 0;
+    if (sizes.longest_whole && graph.stop[row] - graph.start[row] <= sizes.longest_whole) pieces = 0;
   }
 
   template <int kSize, int kPack, class T>
   JGS_INLINE Pack<T, kPack> AddPieces(const T* carries, int first, int count, int step) {
     Pack<T, kPack> sum = {};
-    _Pragma("unroll 8") for (int piece = first; piece < count; piece += step) {
-      const auto part = *(const Pack<T, kPack>*)(carries + int64(piece) * kSize);
-      EACH(kPack) sum.at[c] += part.at[c];
+    for (; first < count; first += kAtOnce * step) {
+      Pack<T, kPack> parts[kAtOnce] = {};
+      UNROLLED(i, kAtOnce) {
+        if (first + i * step < count) parts[i] = *(const Pack<T, kPack>*)(carries + int64(first + i * step) * kSize);
+      }
+      UNROLLED(i, kAtOnce) EACH(kPack) sum.at[c] += parts[i].at[c];
     }
     return sum;
   }

@@ -5,6 +5,7 @@
 #define JGS_INLINE static JGS_MEMBER
 
 JGS_INLINE float FromBits(uint32 bits) { return __uint_as_float(bits); }
+JGS_INLINE uint32 Bits(float x) { return __float_as_uint(x); }
 JGS_INLINE double FromBits(uint64 bits) { return __longlong_as_double(bits); }
 
 JGS_INLINE float Widen(float16 stored) {

@@ -19,62 +19,70 @@ struct OuterSumArguments {
 
 constexpr int kOuterSumThreads = 128;
 
-// A thread's part of 8 rows and of `32 * kBlocks` columns: `at[h][i]` starts at row `t + 4h`, column `32i + 4g`.
-template <int kColumns, int kBlocks>
-struct Fragment {
-  float at[2][kBlocks][4];
+// The rows of this many steps are on their way into registers.
+constexpr int kSteps = 2;
 
-  template <class Stored>
-  JGS_MEMBER void Load(int half, const Stored* row, int first_column, bool is_inside) {
-    constexpr int kAtOnce = kColumns % 4 ? 1 : 4;
+// A thread's part of 8 rows and of `32 * kBlocks` columns: `at[h][i]` starts at row `t + 4h`, column `32i + 4g`.
+// Past the last column it has the first ones, whose sums are dropped.
+template <int kColumns, int kBlocks, class Stored>
+struct Fragment {
+  static constexpr int kAtOnce = kColumns % 4 ? 1 : 4;
+  Pack<Stored, kAtOnce> at[2][4 * kBlocks / kAtOnce];
+
+  JGS_MEMBER void Load(int half, const Stored* row, int first_column) {
     UNROLLED(i, 4 * kBlocks / kAtOnce) {
-      const int block = i * kAtOnce / 4, within = i * kAtOnce % 4;
-      const int column = first_column + 32 * block + threadIdx.x % 32 / 4 * 4 + within;
-      Pack<Stored, kAtOnce> pack = {};
-      if (is_inside && column < kColumns) pack = Read<kAgain>((const Pack<Stored, kAtOnce>*)(row + column));
-      EACH(kAtOnce) at[half][block][within + c] = Widen(pack.at[c]);
+      const int column = first_column + i * kAtOnce / 4 * 32 + threadIdx.x % 32 / 4 * 4 + i * kAtOnce % 4;
+      const bool is_inside = kColumns % (32 * kBlocks) == 0 || column < kColumns;
+      at[half][i] = Read((const Pack<Stored, kAtOnce>*)(row + (is_inside ? column : 0)));
     }
   }
 
-  JGS_MEMBER void Round(int half, bool exists) {
-    UNROLLED(i, kBlocks) EACH(4) at[half][i][c] = exists ? RoundToTf32(at[half][i][c]) : 0;
+  // Adds half of TF32's last place, so that the tensor cores' truncation rounds to nearest.
+  JGS_MEMBER float Rounded(int half, int column, bool exists) const {
+    const float value = Widen(at[half][column / kAtOnce].at[column % kAtOnce]);
+    return exists ? Fma(FromBits(Bits(value) & 0xff800000), 1.f / 2048, value) : 0;
   }
 };
 
-// Each edge has `kRowsPerEdge` rows.
-template <int kLeft, int kRight, int kRowsPerEdge, class Arguments>
-JGS_INLINE void OuterSum(const Arguments& a) {
-  constexpr int kDown = kLeft > 32 ? 2 : 1, kAcross = kRight > 32 ? 2 : 1, kSteps = 2;
+// Each edge has `kRowsPerEdge` rows, which are in one chunk.
+template <int kLeft, int kRight, int kRowsPerEdge, class Left, class Right>
+JGS_INLINE void OuterSum(const OuterSumArguments<Left, Right, float>& a) {
+  constexpr int kDown = kLeft > 32 ? 2 : 1, kAcross = kRight > 32 ? 2 : 1;
   constexpr int kTilesAcross = (kRight + 63) / 64, kTiles = (kLeft + 63) / 64 * kTilesAcross;
   const int64 warp = (int64(blockIdx.x) * kOuterSumThreads + threadIdx.x) / 32, chunk = warp / kTiles;
   const int top = warp % kTiles / kTilesAcross * 64, side = warp % kTilesAcross * 64;
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int64 begin = chunk * a.rows_per_chunk;
-  const int64 end = begin + a.rows_per_chunk < a.num_rows ? begin + a.rows_per_chunk : a.num_rows;
-  if (begin >= end) return;
+  if (begin >= a.num_rows) return;
+  const int end = begin + a.rows_per_chunk < a.num_rows ? a.rows_per_chunk : a.num_rows - begin;
+  const int* const ends = a.destinations + begin / kRowsPerEdge;
+  const Left* const lefts = a.left + begin * kLeft;
+  const Right* const rights = a.right + begin * kRight;
+
+  Fragment<kLeft, kDown, Left> left[kSteps];
+  Fragment<kRight, kAcross, Right> right[kSteps];
+  int destinations[kSteps][2];
+  const auto fetch = [&](int step, int first) {
+    UNROLLED(half, 2) {
+      const int row = first + 4 * half + t < end ? first + 4 * half + t : 0;
+      destinations[step][half] = Read(ends + row / kRowsPerEdge);
+      left[step].Load(half, lefts + int64(row) * kLeft, top);
+      right[step].Load(half, rights + int64(row) * kRight, side);
+    }
+  };
+  UNROLLED(step, kSteps) fetch(step, 8 * step);
 
   float sums[2 * kDown][4 * kAcross][4] = {};
-  for (int64 first = begin; first < end; first += 8 * kSteps) {
-    Fragment<kLeft, kDown> left[kSteps];
-    Fragment<kRight, kAcross> right[kSteps];
-    int destinations[2 * kSteps];
-    UNROLLED(i, 2 * kSteps) {
-      const int64 row = first + 4 * i + t;
-      destinations[i] = row < end ? Read<kAgain>(a.destinations + row / kRowsPerEdge) : -1;
-      left[i / 2].Load(i % 2, a.left + row * kLeft, top, row < end);
-      right[i / 2].Load(i % 2, a.right + row * kRight, side, row < end);
+  _Pragma("unroll 1") for (int first = 0; first < end;) UNROLLED(step, kSteps) {
+    float rows[2 * kDown][4], columns[4 * kAcross][2];
+    UNROLLED(half, 2) {
+      const bool exists = (destinations[step][half] >= 0) & (first + 4 * half + t < end);
+      EACH(4 * kDown) rows[c / 2][2 * half + c % 2] = left[step].Rounded(half, c, exists);
+      EACH(4 * kAcross) columns[c][half] = right[step].Rounded(half, c, exists);
     }
-    UNROLLED(step, kSteps) {
-      UNROLLED(half, 2) {
-        left[step].Round(half, destinations[2 * step + half] >= 0);
-        right[step].Round(half, destinations[2 * step + half] >= 0);
-      }
-      UNROLLED(m, 2 * kDown) UNROLLED(n, 4 * kAcross) {
-        const float *early = left[step].at[0][m / 2] + m % 2 * 2, *late = left[step].at[1][m / 2] + m % 2 * 2;
-        MultiplyTiles(sums[m][n], {early[0], early[1], late[0], late[1]},
-                      {right[step].at[0][n / 4][n % 4], right[step].at[1][n / 4][n % 4]});
-      }
-    }
+    fetch(step, first + 8 * kSteps);
+    UNROLLED(m, 2 * kDown) UNROLLED(n, 4 * kAcross) MultiplyTiles(sums[m][n], rows[m], columns[n]);
+    first += 8;
   }
   UNROLLED(m, 2 * kDown) UNROLLED(i, 4) UNROLLED(block, kAcross) {
     const int row = top + m / 2 * 32 + 4 * g + m % 2 * 2 + i / 2, column = side + 32 * block + 8 * t + i % 2 * 4;
@@ -84,7 +92,7 @@ JGS_INLINE void OuterSum(const Arguments& a) {
     if constexpr (kRight % 4) {
       EACH(4) if (row < kLeft && column + c < kRight) to[c] = pack.at[c];
     } else if (row < kLeft && column < kRight) {
-      Write<kAgain>((Pack<float, 4>*)to, pack);
+      Write((Pack<float, 4>*)to, pack);
     }
   }
 }

@@ -1,9 +1,6 @@
 // The instructions of a GPU that CUDA C++ has no portable name for. threads_host.h stands in for them.
 #pragma once
 
-// Whether memory is read again soon. What is not should leave the caches to what is.
-enum Reuse { kOnce, kAgain, kShared };
-
 template <int kBytes>
 struct Word;
 // clang-format off
@@ -14,40 +11,18 @@ template <> struct Word<8> { using Type = uint2; };
 template <> struct Word<16> { using Type = uint4; };
 // clang-format on
 
-template <Reuse kReuse, class T>
+// Each of these is one access. No kernel writes what it reads, so a load can take the read-only path.
+template <class T>
 JGS_INLINE T Read(const T* from) {
-  if constexpr (kReuse == kShared) return *from;
-  const auto* word = (const typename Word<sizeof(T)>::Type*)from;
-  const auto loaded = kReuse == kOnce ? __ldcs(word) : __ldg(word);
-  return (const T&)loaded;
+  const auto word = __ldg((const typename Word<sizeof(T)>::Type*)from);
+  return *reinterpret_cast<const T*>(&word);
 }
-
-template <Reuse kReuse, class T>
+template <class T>
 JGS_INLINE void Write(T* to, const T& value) {
-  using Type = typename Word<sizeof(T)>::Type;
-  if constexpr (kReuse == kOnce) {
-    __stcs((Type*)to, (const Type&)value);
-  } else {
-    *to = value;
-  }
+  *to = value;
 }
 
 JGS_INLINE void PrefetchLine(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
-template <int kBytes>
-JGS_INLINE void CopyAsync(void* to, const void* from) {
-  const uint32 address = __cvta_generic_to_shared(to);
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes) : "memory");
-  }
-}
-JGS_INLINE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int kPending>
-JGS_INLINE void AwaitCopies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
 
 // Hides from the compiler that a value is the same for every edge, so that it holds nothing that follows from it.
 JGS_INLINE int64 Opaque(int64 value) {
@@ -55,13 +30,8 @@ JGS_INLINE int64 Opaque(int64 value) {
   return value;
 }
 
-JGS_INLINE float RoundToTf32(float value) {
-  uint32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return __uint_as_float(bits);
-}
-
-// A warp's product of a [16, 8] and an [8, 8] matrix in TF32, which is added to `sum`. With g = lane / 4 and
+// A warp's product of a [16, 8] and an [8, 8] matrix in TF32, which is added to `sum`.
+// The tensor cores ignore the last 13 bits of each operand. With g = lane / 4 and
 // t = lane % 4, a thread holds:
 //   a    (g, t), (g + 8, t), (g, t + 4), (g + 8, t + 4)
 //   b    (t, g), (t + 4, g)

@@ -137,43 +137,31 @@ static uint32 __ballot_sync(uint32 mask, bool vote) {
 
 // The rest is as in threads_cuda.h.
 
-enum Reuse { kOnce, kAgain, kShared };
-
 // A GPU faults on an access that is not aligned to its size.
 static void RequireAligned(const void* at, uint64 bytes) {
   if (uint64(at) % bytes == 0) return;
   fputs("jgs: a printed kernel made a misaligned access\n", stderr);
   abort();
 }
-template <Reuse, class T>
+template <class T>
 static T Read(const T* from) {
   RequireAligned(from, sizeof(T));
   return *from;
 }
-template <Reuse, class T>
+template <class T>
 static void Write(T* to, const T& value) {
   RequireAligned(to, sizeof(T));
   *to = value;
 }
 
 static void PrefetchLine(const void*) {}
-template <int kBytes>
-static void CopyAsync(void* to, const void* from) {
-  RequireAligned(to, kBytes), RequireAligned(from, kBytes);
-  __builtin_memcpy(to, from, kBytes);
-}
-static void CommitCopies() {}
-template <int>
-static void AwaitCopies() {}
 
 static int64 Opaque(int64 value) { return value; }
-
-static float RoundToTf32(float value) { return value != value ? value : FromBits((Bits(value) + 0x1000) & ~0x1fffu); }
 
 static void MultiplyTiles(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
   const int lane = threadIdx.x % 32;
   float(*const tiles)[6] = host::block->tiles + (threadIdx.x - lane);
-  for (int i = 0; i < 6; ++i) tiles[lane][i] = i < 4 ? a[i] : b[i - 4];
+  for (int i = 0; i < 6; ++i) tiles[lane][i] = FromBits(Bits(i < 4 ? a[i] : b[i - 4]) & ~0x1fffu);
   __syncwarp(~0u);
   for (int i = 0; i < 4; ++i) {
     for (int k = 0; k < 8; ++k) {

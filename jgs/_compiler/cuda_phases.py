@@ -1,0 +1,106 @@
+"""Assigns each operation of a GPU kernel to one of the three phases that `cuda` describes.
+
+In `out = (w * cos(r)) * x[source]` with a scalar `r`, phase 1 computes `cos(r)` and *stages* it, and phase 2
+the products. The gradient of `r` is `-sin(r) * sum(g * w * x[source])`: phase 2 leaves that sum for each
+warp, and phase 3 finishes it.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from jgs._compiler.cuda_layout import WARP, Layout, Part
+from jgs._compiler.operations import RULES
+from jgs._compiler.printing import Printer
+
+# More shared memory for each warp would leave an SM fewer warps than its registers do.
+_SHARED_PER_WARP, _SHARED_PER_BLOCK = 6 << 10, 40 << 10
+# Reading a staged scalar takes about as long as this many instructions.
+_STAGING_COST = 2
+# More scalars of the row than this are loaded for each edge, so that they take no registers.
+_MOST_HELD_SCALARS = 32
+
+
+@dataclasses.dataclass
+class Phases:
+    held: set[int]  # These are computed once for the run.
+    staged: list[int]  # Phase 1 leaves these scalars in shared memory.
+    middle: list[int]  # Phase 2 computes these, in this order.
+    summed: list[list[int]]  # It leaves these sums over channels, in batches that share their shuffles.
+    passed: list[int]  # It leaves these other scalars.
+    late: list[int]  # Phase 3 computes these.
+    chunk: int  # So many edges go through the phases together.
+
+
+def padded(batch: list[int]) -> int:
+    return 1 << (len(batch) - 1).bit_length()
+
+
+def divide(printer: Printer, layout: Layout, part: Part) -> Phases:
+    operations = printer.operations
+    needed = printer.ordered(write.number for write in part.writes)
+    held = _held(printer, part, needed)
+    vectors = [each for each in needed if operations[each].width > 1]
+    shared = set(vectors)  # One thread alone cannot compute these.
+    for number in needed:
+        if not shared.isdisjoint(operations[number].operands):
+            shared.add(number)
+
+    # A float32 sum over channels that no vector reads is only added up within each warp.
+    written = [write.number for write in part.writes if len(write.elements) > 1]
+    for_vectors = set(operations.needed_by(written + vectors, held))
+    reductions = [
+        each for each in needed if operations[each].name == "across" and each not in for_vectors | held
+    ]
+    sums = [
+        each
+        for each in reductions
+        if operations[each].detail == "add" and operations[each].dtype == np.float32
+    ]
+    size = min(layout.threads, WARP)
+    summed = [sums[first : first + size] for first in range(0, len(sums), size)]
+
+    scalars = [write.number for write in part.writes if len(write.elements) == 1]
+    known = {*reductions} | (for_vectors & shared)
+    late = operations.needed_by(scalars, known | held)
+    read = dict.fromkeys(scalars + [each for number in late for each in operations[number].operands])
+    passed = [each for each in read if each in known and each not in sums]
+    results = written + passed + [operations[each].operands[0] for each in sums]
+
+    edge_bytes = 8 + 8 * len(passed) + 4 * sum(map(padded, summed)) * layout.warps
+    staged = _staged(printer, results, held, shared, _SHARED_PER_BLOCK // layout.groups - edge_bytes)
+    edge_bytes += sum(max(operations[each].dtype.itemsize, 4) for each in staged)
+    fitting = max(_SHARED_PER_WARP * layout.threads // WARP // edge_bytes, 1)
+    chunk = min(1 << fitting.bit_length() - 1, size)
+    return Phases(held, staged, printer.ordered(results, held | {*staged}), summed, passed, late, chunk)
+
+
+def _held(printer: Printer, part: Part, needed: list[int]) -> set[int]:
+    fixed = {each: printer.operations[each] for each in needed if each in printer.fixed}
+    constants = {each for each, operation in fixed.items() if operation.name == "constant"}
+    loads = {each: operation for each, operation in fixed.items() if operation.name == "load"}
+    if not part.holds_rows:
+        return constants
+    if sum(operation.width == 1 for operation in loads.values()) <= _MOST_HELD_SCALARS:
+        return set(fixed)
+    return constants | {
+        each for each, operation in loads.items() if operation.width > 1 and not operation.operands
+    }
+
+
+def _staged(printer: Printer, results: list[int], held: set[int], shared: set[int], room: int) -> list[int]:
+    """The scalars that the vectors read, or the loads behind those if they are far fewer, or none."""
+    operations = printer.operations
+    needed = printer.ordered(results, held)
+    early = [each for each in needed if each not in shared]
+    read = {
+        *results,
+        *(each for number in needed if number in shared for each in operations[number].operands),
+    }
+    instructions = sum(RULES[operations[each].name].cost for each in early if operations[each].name in RULES)
+    ways = [
+        ([each for each in early if each in read], 0),
+        ([each for each in early if operations[each].name == "load"], instructions),
+    ]
+    fitting = [way for way in ways if 8 * len(way[0]) <= room]
+    return min(fitting, key=lambda way: _STAGING_COST * len(way[0]) + way[1], default=([], 0))[0]

@@ -1,0 +1,261 @@
+"""Prints the function with which a group of threads walks one run, in the phases that `cuda` describes."""
+
+import collections
+import math
+from collections.abc import Collection, Iterator
+
+from jgs._compiler import cuda_phases
+from jgs._compiler.cuda_layout import Layout, Part
+from jgs._compiler.printing import Printer, Write, held_type, identity, joining, offset
+from jgs._compiler.program import Value
+
+_INDICES = "const int64 other = link.other, edge = link.edge;"
+
+
+class Walk:
+    """It computes one part of the outputs."""
+
+    def __init__(self, printer: Printer, layout: Layout, part: Part) -> None:
+        self._printer, self._layout, self._part = printer, layout, part
+        self._operations, self._name = printer.operations, printer.name
+        self._phases = cuda_phases.divide(printer, layout, part)
+        self._vector_writes = [write for write in part.writes if len(write.elements) > 1]
+        self._scalar_writes = [write for write in part.writes if len(write.elements) == 1]
+        loads = [each for each in self._phases.middle if self._operations[each][:2] == ("load", ())]
+        self._streamed = [
+            each for each in loads if self._operations[each].width > 1 and each not in printer.fixed
+        ]
+
+    def lines(self) -> Iterator[str]:
+        phases, chunk = self._phases, self._phases.chunk
+        yield "struct Memory {"
+        alignment = 16 if phases.staged else 8
+        yield f"struct alignas({alignment}) {{ Link link;{self._fields(phases.staged)} }} staged[{chunk}];"
+        if phases.passed:
+            yield f"struct {{{self._fields(phases.passed)} }} passed[{chunk}];"
+        if phases.summed:
+            yield f"float sums[{chunk}][Threads::kWarps][{sum(map(cuda_phases.padded, phases.summed)) | 1}];"
+        yield "uint64 exchange[2][Threads::kWarps];"
+        yield "};"
+        yield ""
+        yield "JGS_INLINE void Walk(const Arguments& a, const Run& run, Memory& memory) {"
+        yield "const int thread = Threads::Thread();"
+        yield "const int64 row = run.row;"
+        yield "int turn = 0;"
+        yield from self._compute(self._printer.ordered(phases.held))
+        for write in (each for each in self._part.writes if each.is_sum):
+            kind, width = held_type(write.output.value.aval.dtype), len(write.elements)
+            yield f"{self._type(kind, width)} {_total(write)};"
+            yield f"{self._each(width)}{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run);"
+        yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
+        yield f"const int count = run.count - first < {chunk} ? run.count - first : {chunk};"
+        yield "const Link link = ReadLink(a.graph, a.sizes, run.first + first, thread, count);"
+        if self._vector_writes or phases.passed or phases.summed:
+            yield from self._first_phase()
+            yield "Threads::Synchronize();"
+            yield from self._second_phase()
+            yield "Threads::Synchronize();"
+        if self._scalar_writes:
+            yield from self._third_phase()
+        yield "}"
+        yield from self._finish()
+        yield "}"
+
+    def _first_phase(self) -> Iterator[str]:
+        yield "if (thread < count) memory.staged[thread].link = link;"
+        if staged := self._phases.staged:
+            yield "if (link.other >= 0) {"
+            yield _INDICES
+            yield from self._compute(self._printer.ordered(staged, self._phases.held))
+            yield from (f"memory.staged[thread].{name} = {name};" for name in map(self._name, staged))
+            yield "}"
+
+    def _second_phase(self) -> Iterator[str]:
+        phases, index = self._phases, self._printer.kernel.index
+        ahead = self._streamed if self._part.loads_ahead else []
+        arrays = dict.fromkeys(self._operations[each].detail.value for each in self._streamed)
+        prefetched = [each for each in arrays if self._part.prefetches and (ahead or index(each) == "edge")]
+        if ahead:
+            yield f"struct {{{self._fields(ahead)} }} next;"
+            yield from self._for_later_edge(
+                "load", [f"next.{self._name(each)} = {self._load(each)};" for each in ahead]
+            )
+            yield "load(0);"
+        if prefetched:
+            starts = (
+                f"a.{self._printer.inputs[each]} + {index(each)} * {each.aval.size}" for each in prefetched
+            )
+            calls = [
+                f"Threads::Prefetch<{each.aval.size}>({at});"
+                for each, at in zip(prefetched, starts, strict=True)
+            ]
+            yield from self._for_later_edge("prefetch", calls)
+            yield f"prefetch({bool(ahead):d});"
+        yield '_Pragma("unroll 1") for (int k = 0; k < count; ++k) {'
+        if prefetched:
+            yield f"prefetch(k + {1 + bool(ahead)});"
+        if ahead:
+            yield "const auto loaded = next;"
+            yield "load(k + 1);"
+        yield "const auto& staged = memory.staged[k];"
+        yield "const int64 other = staged.link.other, edge = staged.link.edge;"
+        yield "if (other < 0) continue;"
+        if not self._part.holds_rows:
+            yield "const int64 row = Opaque(run.row), again = Opaque(0);"
+        yield from (f"const auto {name} = staged.{name};" for name in map(self._name, phases.staged))
+        yield from self._compute(phases.middle, self._vector_writes, ahead)
+        for number, batch in enumerate(phases.summed):
+            terms, to = (
+                ", ".join(map(self._own, batch)),
+                f"memory.sums[k][thread / 32] + {number * len(phases.summed[0])}",
+            )
+            yield f"Threads::SumEach<{cuda_phases.padded(batch)}>({{{{{terms}}}}}, {to});"
+        yield from (
+            f"if (thread == 0) memory.passed[k].{name} = {name};" for name in map(self._name, phases.passed)
+        )
+        yield "}"
+
+    def _for_later_edge(self, name: str, lines: list[str]) -> Iterator[str]:
+        yield f"const auto {name} = [&](int k) {{"
+        yield "if (k >= count) return;"
+        yield "const Link link = memory.staged[k].link;"
+        yield "const int64 other = link.other < 0 ? 0 : link.other, edge = link.edge;"
+        yield from lines
+        yield "};"
+
+    def _third_phase(self) -> Iterator[str]:
+        phases = self._phases
+        yield "if (link.other >= 0) {"
+        yield _INDICES
+        yield from (
+            f"const auto {name} = memory.passed[thread].{name};" for name in map(self._name, phases.passed)
+        )
+        for index, number in enumerate(each for batch in phases.summed for each in batch):
+            terms = (f"memory.sums[thread][{warp}][{index}]" for warp in range(self._layout.warps))
+            yield f"const float {self._name(number)} = {' + '.join(terms)};"
+        yield from self._compute(phases.late, self._scalar_writes)
+        yield "}"
+
+    def _finish(self) -> Iterator[str]:
+        """A whole row's sums go to the output, and a piece's to its slot."""
+        sums = [write for write in self._part.writes if write.is_sum]
+        for write in (each for each in sums if len(each.elements) == 1):
+            join = joining("add", write.output.value.aval.dtype)
+            yield f"{_total(write)} = Threads::AcrossWarp({_total(write)}, {join});"
+        if not sums:
+            return
+        for start, ending, row in (
+            ("if (run.slot < 0) {", "", "row"),
+            ("} else {", "_pieces", "int64(run.slot)"),
+        ):
+            yield start
+            for write in sums:
+                guard = "if (thread == 0) " * (len(write.elements) == 1)
+                yield guard + self._store(write, write.array + ending, row, _total(write))
+        yield "}"
+
+    def _compute(
+        self, numbers: list[int], writes: Collection[Write] = (), loaded: Collection[int] = ()
+    ) -> Iterator[str]:
+        """Each write comes as soon as its value exists."""
+        waiting = collections.defaultdict(list)
+        for write in writes:
+            waiting[write.number].append(write)
+
+        def lines() -> Iterator[tuple[int, str]]:
+            for number in (each for each in numbers if self._operations[each].name != "constant"):
+                name = self._name(number)
+                yield (
+                    number,
+                    f"const auto {name} = loaded.{name};" if number in loaded else self._define(number),
+                )
+                yield from ((number, self._write(write, fuses=True)) for write in waiting.pop(number, ()))
+            for rest in waiting.values():
+                yield from ((write.number, self._write(write, fuses=False)) for write in rest)
+
+        return self._printer.commented(lines())
+
+    def _define(self, number: int) -> str:
+        operation, name = self._operations[number], self._name(number)
+        kind, width = held_type(operation.dtype), operation.width
+        if operation.name == "across":
+            join = joining(operation.detail, operation.dtype)
+            text = f"Threads::Across({self._own(number)}, {join}, memory.exchange, turn)"
+        elif operation.name != "load":
+            text = self._printer.expression(number, self._refer)
+        elif width > 1 and all(self._operations[each].width == 1 for each in operation.operands):
+            return f"const auto {name} = {self._load(number)};"
+        else:
+            elements = operation.detail.elements
+            channel = f" + Width{len(elements)}::Channel(c) * {elements.step}" * (len(elements) > 1)
+            text = f"Widen(Read({self._pointer(number)}{channel}))"
+        if width == 1:
+            return f"const {kind} {name} = {text};"
+        return f"{self._type(kind, width)} {name}; {self._each(width)}{name}[c] = {text};"
+
+    def _own(self, number: int) -> str:
+        """A thread's own share of a reduction."""
+        _, [vector], dtype, _, join = self._operations[number]
+        arguments = self._name(vector), identity(join, dtype), joining(join, dtype)
+        return f"Width{self._operations[vector].width}::Own({', '.join(arguments)})"
+
+    def _pointer(self, number: int) -> str:
+        operation = self._operations[number]
+        array = operation.detail.value
+        terms = [
+            f"a.{self._printer.inputs[array]}",
+            self._printer.address(number),
+            *map(self._refer, operation.operands),
+        ]
+        is_repeated = self._printer.kernel.index(array) == "shared" and not self._part.holds_rows
+        return " + ".join(terms + ["again"] * (is_repeated and operation.width > 1))
+
+    def _load(self, number: int) -> str:
+        operation = self._operations[number]
+        value, elements, multiple = operation.detail
+        options = f"{held_type(operation.dtype)}, {elements.step}, {self._at_once(value, elements, multiple)}"
+        return f"Width{operation.width}::Load<{options}>({self._pointer(number)})"
+
+    def _at_once(self, value: Value, elements: range, multiple: int = 0) -> int:
+        """How many neighbouring channels are always one aligned access."""
+        most = min(self._layout.pack(len(elements)), 16 // value.aval.dtype.itemsize)
+        return math.gcd(most, elements.start, value.aval.size, multiple) if elements.step == 1 else 1
+
+    def _write(self, write: Write, *, fuses: bool) -> str:
+        width, name = len(write.elements), self._name(write.number)
+        if write.is_sum:
+            total = _total(write) + "[c]" * (width > 1)
+            return self._each(width) + self._printer.accumulation(
+                total, write.number, self._refer, fuses=fuses
+            )
+        if width > self._operations[write.number].width:
+            kind = self._type(held_type(self._operations[write.number].dtype), width)
+            return f"{{ {kind} all; {self._each(width)}all[c] = {name}; {self._store(write, write.array, 'edge', 'all')} }}"
+        return self._store(write, write.array, "edge", name)
+
+    def _store(self, write: Write, array: str, row: str, text: str) -> str:
+        elements, value = write.elements, write.output.value
+        at = offset(row, value, elements.start)
+        if len(elements) == 1:
+            return f"Put(a.{array}[{at}], {text});"
+        return f"Width{len(elements)}::Store<{elements.step}, {self._at_once(value, elements)}>(a.{array} + {at}, {text});"
+
+    def _fields(self, numbers: list[int]) -> str:
+        types = (
+            self._type(held_type(each.dtype), each.width)
+            for each in map(self._operations.__getitem__, numbers)
+        )
+        return "".join(f" {kind} {self._name(each)};" for kind, each in zip(types, numbers, strict=True))
+
+    def _refer(self, number: int) -> str:
+        return self._name(number) + "[c]" * (self._operations[number].width > 1)
+
+    def _type(self, kind: str, width: int) -> str:
+        return f"Vector<{kind}, {self._layout.count(width)}>" if width > 1 else kind
+
+    def _each(self, width: int) -> str:
+        return f"EACH({self._layout.count(width)}) " * (width > 1)
+
+
+def _total(write: Write) -> str:
+    return f"{write.array}_{write.elements.start}"
