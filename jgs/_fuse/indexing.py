@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import GatherScatterMode
 
-from jgs._compiler.program import Program, Step, Value
+from jgs._compiler.program import Program, Step, Value, ancestors
 from jgs._structure import MAX_COUNT
-from jgs._structure.dtypes import KERNEL_FLOATS
+from jgs._structure.dtypes import KERNEL_FLOATS, is_float
 from jgs._structure.reductions import Reduce
 
 REDUCTIONS: dict[str, Reduce] = {
@@ -235,8 +235,30 @@ def is_index_arithmetic(step: Step) -> bool:
     return all(kind in ("i", "u", "b") for kind in kinds) and is_array and is_pure
 
 
-def merge_equal_indices(program: Program) -> None:
-    """Makes one value of indices that are computed twice, as `edge_index[0]` is in every layer."""
+def _is_arithmetic(step: Step) -> bool:
+    """Whether two such steps on the same operands are interchangeable, also in their derivatives."""
+    is_pure = not step.equation.effects and not step.has_body and step.name != "rng_uniform"
+    return is_pure and not any(map(unfit, (*step.inputs, *step.outputs)))
+
+
+def compared(program: Program) -> set[Value]:
+    """The floats that are compared with more than a constant, where the last bit can decide."""
+    return {
+        value
+        for step in program.steps
+        if step.name in ("eq", "ne", "lt", "le", "gt", "ge")
+        and all(each.constant is None for each in step.inputs)
+        for value in step.inputs
+        if is_float(value.aval.dtype)
+    }
+
+
+def merge_equal_values(program: Program) -> None:
+    """Makes one value of indices that are computed twice, as `edge_index[0]` is in every layer.
+
+    It does the same for the floats behind a comparison, which a kernel and XLA could round differently.
+    """
+    behind = {step for step in ancestors(program, compared(program)) if _is_arithmetic(step)}
     first: dict[Any, Any] = {}
     merged: dict[Value, Value] = {}
 
@@ -245,15 +267,15 @@ def merge_equal_indices(program: Program) -> None:
         if (
             constant is not None
             and value not in merged
-            and getattr(value.aval.dtype, "kind", "") in ("i", "u")
+            and (getattr(value.aval.dtype, "kind", "") in ("i", "u") or _is_number(constant))
         ):
-            on_host = isinstance(constant, (int, np.generic, np.ndarray))
+            on_host = isinstance(constant, (int, float, np.generic, np.ndarray))
             content = np.asarray(constant).tobytes() if on_host else id(constant)
             merged[value] = first.setdefault((value.aval, content), value)
         return merged.get(value, value)
 
     for step in program.steps:
         step.inputs = list(map(representative, step.inputs))
-        if is_index_arithmetic(step):
+        if is_index_arithmetic(step) or step in behind:
             equal = first.setdefault((step.name, *step.params.items(), *step.inputs), step)
             merged.update(zip(step.outputs, equal.outputs, strict=True))

@@ -13,9 +13,10 @@ import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jgs import _backends
+from jgs._compiler.parameters import UnknownStep, rename_unknown
 from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse import replacements, tuned
-from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, merge_equal_indices, read_rows
+from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, merge_equal_values, read_rows
 from jgs._fuse.messages import as_message
 from jgs._fuse.one_edge import Follower
 from jgs._fuse.products import move_products
@@ -90,10 +91,11 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     """Each kind of replacement takes what the earlier ones have left."""
     if not any(is_indexing(step.equation) for step in program.steps):
         return Plan(program, settings, _needed(program.steps, program.outputs), {}, [], changes=False)
-    merge_equal_indices(program)
+    rename_unknown(program)
+    merge_equal_values(program)
     gathers, moved = move_products(program, settings.least_moved)
     if moved:
-        merge_equal_indices(program)
+        merge_equal_values(program)
     chosen, reasons = settings.chosen, dict[Step, str]()
 
     def attempt(item: Item, match: Callable[[Rows], Replacement | None]) -> Item:
@@ -115,9 +117,8 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         match = functools.partial(match, **options)
         return _needed([attempt(item, match) if item in steps else item for item in items], program.outputs)
 
-    compared = {value for step in program.steps if step.name == "eq" for value in step.inputs}
     weighted = functools.partial(
-        tuned.weighted_reduction, learned=_learned(program), compared=compared, chosen=chosen
+        tuned.weighted_reduction, learned=_learned(program), compared=compared(program), chosen=chosen
     )
     items = [_as_dot_product(step, settings) for step in program.steps]
     items = replace(items, REDUCTIONS, weighted, takes_wide=False)
@@ -129,7 +130,9 @@ def make_plan(program: Program, settings: Settings) -> Plan:
 
     steps = [item for item in items if isinstance(item, Step)]
     for step in steps:
-        if step.name.startswith("scatter") and step.name not in REDUCTIONS:
+        if isinstance(step, UnknownStep):
+            reasons[step] = "jgs does not know that parameter"
+        elif step.name.startswith("scatter") and step.name not in REDUCTIONS:
             reasons[step] = "only scatters that add or take a max or a min have a kernel"
         elif step.name not in BODIES and _holds_indexing(step.equation):
             reasons[step] = f"fuse does not look inside {step.name}"

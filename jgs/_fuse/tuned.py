@@ -110,7 +110,7 @@ def weighted_reduction(
 ) -> Replacement | None:
     """For a scatter of `x[s]` and its factors.
 
-    `learned` has the values that can have a gradient, `compared` those that are tested for equality, and
+    `learned` has the values that can have a gradient, `compared` those that are compared, and
     `chosen` is the back end. Without `takes_wide`, a weight with an entry for each feature is left for a
     region, which need not compute or expand it in memory.
     """

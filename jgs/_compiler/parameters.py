@@ -1,0 +1,49 @@
+"""The parameters that jgs knows, for each primitive that it looks for in a pattern.
+
+A JAX release can add a parameter that changes a primitive's meaning, as `out_dtype` does for `mul`. A step
+that sets one must match no pattern, since the replacement would ignore it.
+"""
+
+from jgs._compiler.program import Program, Step
+
+_INDEXING = "dimension_numbers indices_are_sorted unique_indices mode"
+_KNOWN = {
+    **dict.fromkeys(("add", "div", "lt", "mul", "select_n"), ""),
+    **{f"reduce_{how}": "axes" for how in ("sum", "prod", "max", "min", "and", "or")},
+    **{f"scatter-{how}": f"{_INDEXING} update_jaxpr update_consts" for how in ("add", "sub", "max", "min")},
+    "broadcast_in_dim": "shape broadcast_dimensions",
+    "concatenate": "dimension",
+    "convert_element_type": "new_dtype weak_type",
+    "dot_general": "dimension_numbers precision preferred_element_type",
+    "gather": f"{_INDEXING} slice_sizes fill_value",
+    "reshape": "new_sizes dimensions",
+    "slice": "start_indices limit_indices strides",
+    "squeeze": "dimensions",
+    "stack": "axis",
+    "transpose": "permutation",
+}
+
+
+def unknown_parameters(step: Step) -> list[str]:
+    """Those that are set. A sharding also shows in the result's type, which is where jgs reads it."""
+    if step.equation.primitive.name not in _KNOWN:
+        return []
+    known = "sharding", "out_sharding", *_KNOWN[step.equation.primitive.name].split()
+    return [name for name, value in step.params.items() if value is not None and name not in known]
+
+
+class UnknownStep(Step):
+    """It runs as it was written, under a name that no pattern looks for."""
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} with {', '.join(unknown_parameters(self))}"
+
+
+def rename_unknown(program: Program) -> None:
+    """Replaces each step that has an unknown parameter by an `UnknownStep`."""
+    for place, step in enumerate(program.steps):
+        if unknown_parameters(step):
+            program.steps[place] = renamed = UnknownStep(**vars(step))
+            for value in step.outputs:
+                value.step = renamed
