@@ -7,24 +7,36 @@ import jax
 import numpy as np
 from jax import Array
 
+from jgs._compiler import snapshots
 from jgs._compiler.message import Message, Place
-from jgs._compiler.program import Value
+from jgs._compiler.parameters import unknown_parameters
+from jgs._compiler.program import Value, ancestors
+from jgs._sharding import mesh
 
 # A closed-over array of at most this many elements, at least half of them 0, is a table such as one of
 # Clebsch-Gordan coefficients. It stays a constant, so that its zeros cost nothing.
 _LARGEST_TABLE = 1 << 14
+# So does an array of at most this many integers or booleans, so that a kernel can unroll `x[indices]`.
+_MOST_INDICES = 1 << 12
 
 
 def trace(
     function: Callable[..., Any], rows: Sequence[Any], places: Sequence[Place]
 ) -> tuple[Message, list[Array], Any]:
     """The message, the arrays that it closes over, which are its last inputs, and its outputs' shapes."""
-    # A new function each time, since JAX would otherwise remember what the old one closed over.
-    closed, shapes = jax.make_jaxpr(lambda *given: function(given), return_shape=True)(*rows)
-    shared = {index: constant for index, constant in enumerate(closed.consts) if not is_table(constant)}
+    closed, shapes = snapshots.trace(lambda *given: function(given), *rows)
+    arrays = closed.consts
+    lengths = {length for each in arrays if _is_indices(each) and each.dtype != bool for length in each.shape}
+
+    def is_constant(array: Any) -> bool:
+        """A NumPy array with a number for each index has coefficients, as in `x[indices] * coefficients`."""
+        has_coefficients = isinstance(array, np.ndarray) and array.size in lengths
+        return is_table(array) or _is_indices(array) or has_coefficients
+
+    shared = {index: array for index, array in enumerate(arrays) if not is_constant(array)}
 
     def with_shared(*given: Any) -> list[Any]:
-        constants = dict(enumerate(closed.consts)) | dict(zip(shared, given[len(rows) :], strict=True))
+        constants = dict(enumerate(arrays)) | dict(zip(shared, given[len(rows) :], strict=True))
         return jax.core.eval_jaxpr(closed.jaxpr, list(constants.values()), *given[: len(rows)])
 
     types = [*rows, *map(jax.typeof, shared.values())]
@@ -36,10 +48,24 @@ def trace(
     )
 
 
-def is_table(constant: Any) -> bool:
-    if isinstance(constant, jax.core.Tracer) or not jax.numpy.issubdtype(constant.dtype, np.number):
+def _is_readable(array: Any) -> bool:
+    """Whether the values are known while tracing, and are not split between devices."""
+    if isinstance(array, (jax.core.Tracer, jax.Ref)) or not isinstance(array.dtype, np.dtype):
         return False
-    return constant.size <= _LARGEST_TABLE and 2 * np.count_nonzero(np.asarray(constant)) <= constant.size
+    return getattr(array, "is_fully_addressable", True) and not mesh.is_split(array)
+
+
+def is_table(array: Any) -> bool:
+    if not _is_readable(array) or not jax.numpy.issubdtype(array.dtype, np.number):
+        return False
+    return array.size <= _LARGEST_TABLE and 2 * np.count_nonzero(np.asarray(array)) <= array.size
+
+
+def _is_indices(array: Any) -> bool:
+    """A scalar, or a JAX array of uint32, is likely a counter or a key, and new in every call."""
+    if not _is_readable(array) or not array.ndim or (isinstance(array, Array) and array.dtype == np.uint32):
+        return False
+    return array.dtype.kind in "iub" and array.size <= _MOST_INDICES
 
 
 def weighted_source(
@@ -49,6 +75,8 @@ def weighted_source(
     program = message.program
     given = dict(zip(program.inputs, zip(message.inputs.values(), arrays, strict=True), strict=True))
     result = program.outputs[output]
+    if any(map(unknown_parameters, ancestors(program, [result]))):
+        return None
 
     def operand(value: Value, place: Place) -> Array | None:
         """The operand at that place, with axes of size 1 where `value` repeats it."""
@@ -58,6 +86,8 @@ def weighted_source(
                 step.inputs[0],
                 dict(zip(step.params["broadcast_dimensions"], step.inputs[0].shape, strict=True)),
             )
+            if list(sizes) != sorted(sizes):  # It also transposes.
+                return None
             shape = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
         while (step := value.made_by("reshape", "squeeze", "pvary")) and (
             step.name != "reshape" or not step.params["dimensions"]

@@ -50,9 +50,9 @@ class OneEdge:
 def is_built_in(value: Value) -> bool:
     """Whether the value is a constant that a kernel should know, so that its zeros and ones cost nothing."""
     constant = value.constant
-    if constant is None or isinstance(constant, jax.core.Tracer):
+    if constant is None or isinstance(constant, (jax.core.Tracer, jax.Ref)):
         return False
-    return value.aval.size == 1 or (getattr(constant, "is_fully_addressable", True) and is_table(constant))
+    return value.aval.size == 1 or is_table(constant)
 
 
 class Follower:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgs import _backends
+from jgs._compiler import snapshots
 from jgs._compiler.modules import creates_parameters, refusing_updates
 from jgs._fuse.calls import FlatCall, check_callable, is_array
 from jgs._fuse.evaluate import evaluate
@@ -49,7 +50,7 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
         if creates_parameters() or _is_in_jet(call.arrays):
             return fn(*args, **kwargs)
         with refusing_updates("fn", "but fuse traces it. Put fuse around the module's apply instead."):
-            jaxpr = jax.make_jaxpr(call.function)(*call.arrays)
+            jaxpr, _ = snapshots.trace(call.function, *call.arrays)
         plan = plan_function(jaxpr, backend, is_eager=all(map(_has_value, call.arrays)))
         return call.finish(list(map(_as_array, evaluate(plan, call.arrays))))
 
@@ -91,4 +92,4 @@ def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fusio
     if any(fused is fn for fused in _fused):
         fn, backend = fn.__wrapped__, fn._jgs_backend  # type: ignore[attr-defined]
     call = FlatCall(fn, args, kwargs)
-    return make_report(plan_function(jax.make_jaxpr(call.function)(*call.arrays), backend))
+    return make_report(plan_function(snapshots.trace(call.function, *call.arrays)[0], backend))
