@@ -1,11 +1,18 @@
 """Moves steps out of a message: those that all edges share, and costly ones that read one end only.
 
 This happens once, before any derivative is taken. JAX then differentiates the moved steps as ordinary code.
+
+    before:  for each edge:  h = tanh(source);  where(h == h.max(), destination, 0)
+    after:   for each node:  h = tanh(x);  top = h.max()
+             for each edge:  where(h == top, destination, 0)
+
+`tanh` is cheap, but it moves with the max that reads it. A kernel would round it otherwise than XLA does, and
+no feature might equal the max.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +20,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jgs._compiler.invariants import has_own_backward
 from jgs._compiler.message import ENDS, Message, Place, places_of, varies
+from jgs._compiler.parameters import unknown_parameters
 from jgs._compiler.program import Program, Step, Value, ancestors, bind, evaluate, flatten
+from jgs._sharding import mesh
 from jgs._structure.dtypes import accumulator
 
 # These cost more than reading their result back for each edge does.
 _COSTLY = {"dot_general", "conv_general_dilated", "sort", "top_k", "scan", "while", "cumsum", "fft"}
 _COSTLY |= {"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"}
+# These only copy or choose numbers, so they give the same bits wherever they run.
+_EXACT = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "rev", "gather"}
+_EXACT |= {"concatenate", "stack", "pad", "tile", "select_n", "max", "min", "neg", "abs"}
+_EXACT |= {"stop_gradient", "copy", "pvary"}
 
 
 def hoist(
@@ -31,52 +45,103 @@ def hoist(
     """
     places = list(message.inputs.values())
     program = _split_products(message.program, places)
-    depends = places_of(program, places)
-    given = dict(zip(program.inputs, arrays, strict=True))
-    shared = {index: array for index, array in enumerate(arrays) if places[index] == "shared"}
-    moved: dict[Value, Place] = dict(zip(program.inputs, places, strict=True))
-    for step in program.steps:
-        own = depends[step.outputs[0]]
-        if own == {"shared"}:
-            moved.update(dict.fromkeys(step.outputs, "shared"))
-        for end in degrees:
-            if own - {"shared"} == {end} and step.name in _COSTLY and not _grows(step):
-                moved.update(dict.fromkeys(step.outputs, end))
+    moved = _choose(program, places, degrees)
+    inputs = [value for value in _read(program, program.outputs, moved) if value in moved]
 
-    read = [value for step in ancestors(program, program.outputs, moved) for value in step.inputs]
-    inputs = [value for value in dict.fromkeys(read + program.outputs) if value in moved]
-    new = {
-        place: [value for value in inputs if moved[value] == place and value not in given]
-        for place in {*places}
-    }
-    new_shared = new.get("shared", [])
-    found = given | dict(zip(new_shared, _from_inputs(program, new_shared, {}, shared), strict=True))
+    # `found` keeps each shared value, so that the edges and both ends read one result of each shared step.
+    found = dict(zip(program.inputs, arrays, strict=True))
+    evaluate(program, [value for value in inputs if moved[value] == "shared"], found)
     for end in ENDS:
-        if wanted := new.get(end):
-            tables = {index: array for index, array in enumerate(arrays) if places[index] == end}
+        if wanted := [value for value in inputs if moved[value] == end and value.step]:
+            given = {value for value, place in moved.items() if place == "shared" or not value.step}
+            read = [value for value in _read(program, wanted, given) if value in given]
+            rows, shared = ([value for value in read if moved[value] == place] for place in (end, "shared"))
             results = on_rows_in_use(
-                functools.partial(_from_inputs, program, wanted), degrees[end] != 0, tables, shared
+                functools.partial(_of_one_node, program, wanted, rows + shared),
+                degrees[end] != 0,
+                [found[value] for value in rows],
+                evaluate(program, shared, found),
             )
-            found |= dict(zip(wanted, results, strict=True))
+            found.update(zip(wanted, results, strict=True))
 
     def rest(*rows: Any) -> list[Any]:
         return evaluate(program, program.outputs, dict(zip(inputs, rows, strict=True)))
 
-    rows = [value.aval for value in inputs]
-    rest_message = Message.trace(rest, rows, [moved[value] for value in inputs], [*message.outputs.values()])
+    types = [value.aval for value in inputs]
+    rest_message = Message.trace(rest, types, [moved[value] for value in inputs], [*message.outputs.values()])
     return rest_message, [found[value] for value in inputs]
 
 
-def _from_inputs(
-    program: Program, wanted: list[Value], rows: dict[int, Any], shared: dict[int, Any]
+def _choose(program: Program, places: Sequence[Place], ends: Container[Place]) -> dict[Value, Place]:
+    """The values that the new message can take as inputs, with their places."""
+    depends = places_of(program, places)
+    moved: dict[Value, Place] = dict(zip(program.inputs, places, strict=True))
+    movable: dict[Step, Place] = {}
+    # On a node, a `custom_vjp` rule would get the sum of its edges' cotangents. So it stays, with all that
+    # follows it. One that reads only shared values gets that sum under `vmap` too.
+    staying = set[Value]()
+    for step in program.steps:
+        own = depends[step.outputs[0]]
+        at = [place for place in own if place != "shared"]
+        if own == {"shared"}:
+            moved.update(dict.fromkeys(step.outputs, "shared"))
+        elif len(at) == 1 and at[0] in ends:
+            if has_own_backward(step) or not staying.isdisjoint(step.inputs):
+                staying.update(step.outputs)
+            else:
+                movable[step] = at[0]
+    for step, end in movable.items():
+        if step.name in _COSTLY and not _grows(step):
+            moved.update(dict.fromkeys(step.outputs, end))
+
+    # A step that rounds must not run both for the nodes and for the edges, even if it is written twice.
+    numbers = _number_steps(program)
+    read = [value for value in _read(program, program.outputs, moved) if moved.get(value) in ENDS]
+    on_nodes = {numbers[step] for step in ancestors(program, read)}
+    for step, end in movable.items():
+        if numbers[step] in on_nodes and _rounds(step):
+            moved.update(dict.fromkeys(step.outputs, end))
+    return moved
+
+
+def _number_steps(program: Program) -> dict[Step, int]:
+    """Steps that compute the same get the same number. So may some that differ in a constant or a body."""
+    numbers: dict[Step, int] = {}
+    seen: dict[Any, int] = {}
+
+    def name(value: Value) -> Any:
+        if value.step:
+            return numbers[value.step], value.step.outputs.index(value)
+        return value if value.constant is None else value.shape
+
+    for step in program.steps:
+        key = step.name, None if step.has_body else repr(step.params), *map(name, step.inputs)
+        numbers[step] = seen.setdefault(key, len(seen))
+    return numbers
+
+
+def _rounds(step: Step) -> bool:
+    types = [value.aval.dtype for value in step.outputs]
+    if step.name == "convert_element_type" and step.inputs[0].aval.dtype.itemsize <= types[0].itemsize:
+        return False
+    return step.name not in _EXACT and any(jnp.issubdtype(dtype, jnp.inexact) for dtype in types)
+
+
+def _read(program: Program, values: list[Value], known: Container[Value]) -> list[Value]:
+    """The `values`, and all that is read to compute them from the `known` ones."""
+    read = [value for step in ancestors(program, values, known) for value in step.inputs]
+    return list(dict.fromkeys(read + values))
+
+
+def _of_one_node(
+    program: Program, wanted: list[Value], given: list[Value], rows: list[Array], shared: list[Array]
 ) -> list[Any]:
-    """Computes `wanted` from some of the inputs, which are given by their indices."""
-    return evaluate(
-        program, wanted, {program.inputs[index]: array for index, array in (rows | shared).items()}
-    )
+    return evaluate(program, wanted, dict(zip(given, rows + shared, strict=True)))
 
 
-def on_rows_in_use(function: Callable[[Any, Any], Any], in_use: Array, rows: Any, shared: Any) -> Any:
+def on_rows_in_use(
+    function: Callable[[Any, Any], Any], in_use: Array, rows: Sequence[Array], shared: Sequence[Any]
+) -> Any:
     """Maps `function(row, shared)` over rows, of which only those `in_use` reach a gradient.
 
     The cotangent of another row's result is 0, but that row may hold NaN, or be 0 where the function divides
@@ -87,12 +152,19 @@ def on_rows_in_use(function: Callable[[Any, Any], Any], in_use: Array, rows: Any
     def borrow(array: Array) -> Array:
         if first is None:
             return array
-        lent = lax.stop_gradient(lax.dynamic_slice_in_dim(array, first, 1))
-        return jnp.where(lax.expand_dims(in_use, range(1, array.ndim)), array, lent)
+        if (split := mesh.split_axes(array))[0]:  # JAX cannot slice an axis that is split between devices.
+            sharding = jax.typeof(array).sharding.update(spec=mesh.spec([(), *split[1:]]))
+            lent = array.at[first[None]].get(out_sharding=sharding)
+        else:
+            lent = lax.dynamic_slice_in_dim(array, first, 1)
+        return jnp.where(lax.expand_dims(in_use, range(1, array.ndim)), array, lax.stop_gradient(lent))
 
     # Where no row is in use there is none to borrow, and the shared arrays must get no gradient at all.
-    shared = jax.tree.map(lambda array: jnp.where(in_use.any(), array, lax.stop_gradient(array)), shared)
-    return jax.vmap(function, (0, None), axis_size=in_use.shape[0])(jax.tree.map(borrow, rows), shared)
+    own = [
+        each if isinstance(each, jax.Ref) else jnp.where(in_use.any(), each, lax.stop_gradient(each))
+        for each in shared
+    ]
+    return jax.vmap(lambda row: function(row, own), axis_size=in_use.shape[0])(list(map(borrow, rows)))
 
 
 def _grows(step: Step) -> bool:
@@ -112,6 +184,7 @@ def _split_products(program: Program, places: Sequence[Place]) -> Program:
             if (
                 joined
                 and not batch[0]
+                and not (unknown_parameters(step) or unknown_parameters(joined))
                 and not varies(depends[step.inputs[1 - side]])
                 and tuple(contracted[side]) == (joined.params["dimension"],)
             ):

@@ -1,6 +1,6 @@
 """Asks Linen and Haiku what they are doing, since their modules keep state outside the message's arguments.
 
-Neither library is imported here. NNX and Equinox need no such care.
+No library is imported here. NNX refuses an update by itself, and Equinox has no hidden state.
 """
 
 import contextlib
@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+from jgs._compiler.invariants import KEY_FOR_EACH_EDGE
 
 _ONE_EDGE = (
     "but it sees only one edge. Apply that module outside propagate, or make it use its running averages."
@@ -21,27 +23,68 @@ def _linen_scope() -> Any:
     return None if module is None else module.scope
 
 
+def _ask_haiku(function: str) -> Any:
+    """The result of one of Haiku's functions, or None outside `haiku.transform`."""
+    haiku = sys.modules.get("haiku")
+    try:
+        return haiku and getattr(haiku, function)()
+    except ValueError:
+        return None
+
+
 def creates_parameters() -> bool:
     """Whether a model is being initialised. A parameter made while tracing a message would leak."""
-    scope, haiku = _linen_scope(), sys.modules.get("haiku")
+    scope = _linen_scope()
     if scope is not None and scope.is_mutable_collection("params"):
-        return True
-    try:
-        return bool(haiku and haiku.running_init())
-    except ValueError:  # This is outside `haiku.transform`.
-        return False
+        # `apply(..., mutable=True)` can make none without a key for them.
+        return scope.get_flag("initializing", False) or scope.has_rng("params")
+    return bool(_ask_haiku("running_init"))
+
+
+def haiku_keys() -> Any:
+    """The state behind `haiku.next_rng_key`, or None. A trace that draws a key leaves its tracers there."""
+    return _ask_haiku("maybe_get_rng_sequence_state")
+
+
+def haiku_keys_if_changed(before: Any) -> Any:
+    now = haiku_keys()
+    return None if [*map(id, jax.tree.leaves(now))] == [*map(id, jax.tree.leaves(before))] else now
+
+
+def set_haiku_keys(keys: Any) -> None:
+    sys.modules["haiku"].replace_rng_sequence_state(keys)
 
 
 @contextlib.contextmanager
-def refusing_updates(who: str = "The message", advice: str = _ONE_EDGE) -> Iterator[None]:
-    """Raises if a Linen variable is set inside. Linen itself would let one edge's value escape."""
+def refusing_updates(who: str, advice: str) -> Iterator[None]:
+    """Raises if a Linen variable or Haiku's state is set inside. Both would let a tracer escape."""
     scope = _linen_scope()
 
     def variables() -> dict[Any, Any]:
-        return dict(jax.tree.leaves_with_path({} if scope is None else scope.root.mutable_variables()))
+        linen = None if scope is None else scope.root.mutable_variables()
+        trees = linen, _ask_haiku("get_current_state")
+        return dict(pair for tree in trees for pair in jax.tree.leaves_with_path(tree))
 
     before = variables()
     yield
     for path, value in variables().items():
         if value is not before.get(path):
             raise ValueError(f"{who} sets the variable {jax.tree_util.keystr(path)}, {advice}")
+
+
+@contextlib.contextmanager
+def tracing_message() -> Iterator[None]:
+    """Keeps one edge's values out of every library's state."""
+    keys = haiku_keys()
+    try:
+        with refusing_updates("The message", _ONE_EDGE):
+            yield
+    except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:
+        if "RngCount" in str(error):
+            raise ValueError(
+                f"The message draws from an nnx.Rngs that all edges share. {KEY_FOR_EACH_EDGE}"
+            ) from error
+        raise ValueError(f"The message updates an NNX module, {_ONE_EDGE}") from error
+    if haiku_keys_if_changed(keys):
+        # Later keys come from a branch of the old one that no split inside can have reached.
+        set_haiku_keys((jax.random.fold_in(keys[0], 2**31 - 1), ()))

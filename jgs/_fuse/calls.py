@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jgs._compiler import modules
+
 
 def check_callable(fn: Any) -> None:
     if not callable(fn):
@@ -22,28 +24,35 @@ def is_array(leaf: Any) -> bool:
 class FlatCall:
     """`function(*arrays)` makes the call, with all that is not an array held static, and returns arrays.
 
-    Those include the new values of Flax NNX variables that the call updates in place.
+    Those include the new values of Flax NNX variables that are updated in place, and Haiku's keys.
     """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._arguments = args, kwargs
-        self.arrays, rebuild_arguments = _take_arrays(self._arguments)
+        self._fn, self._arguments = fn, (args, kwargs)
+        self.arrays, self._rebuild_arguments = _take_arrays(self._arguments)
+
+    @property
+    def function(self) -> Callable[..., list[Any]]:
+        """A new one each time. If it were kept, the cycle would keep `fn` and its traces alive."""
 
         def function(*arrays: Any) -> list[Any]:
-            own_args, own_kwargs = own = _share_like(self._arguments, rebuild_arguments(arrays))
+            own_args, own_kwargs = own = _share_like(self._arguments, self._rebuild_arguments(arrays))
             before = [(variable, variable.get_raw_value()) for variable in _variables(own)]
-            result = fn(*own_args, **own_kwargs)
+            keys = modules.haiku_keys()
+            result = self._fn(*own_args, **own_kwargs)
             updates = {
                 place: variable.get_raw_value()
                 for place, (variable, value) in enumerate(before)
                 if variable.get_raw_value() is not value
             }
+            if new_keys := modules.haiku_keys_if_changed(keys):
+                modules.set_haiku_keys(keys)
             self._adds_variables = len(_variables(own)) != len(before)
-            results, self._rebuild_results = _take_arrays((result, updates))
+            results, self._rebuild_results = _take_arrays((result, updates, new_keys))
             return results
 
-        function.__name__ = function.__qualname__ = getattr(fn, "__name__", "fn")
-        self.function = function
+        function.__name__ = function.__qualname__ = getattr(self._fn, "__name__", "fn")
+        return function
 
     def finish(self, results: Sequence[Any]) -> Any:
         """What the call returns, given what `function` does. Updates the caller's variables."""
@@ -52,7 +61,9 @@ class FlatCall:
                 "fn adds or removes Flax variables of its arguments, which fuse cannot pass on. Return those "
                 "values instead."
             )
-        result, updates = self._rebuild_results(results)
+        result, updates, keys = self._rebuild_results(results)
+        if keys:
+            modules.set_haiku_keys(keys)
         variables = _variables(self._arguments)
         for place, value in updates.items():
             variables[place].set_raw_value(value)

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._compiler import capture, modules
+from jgs._compiler import capture, invariants, modules
 from jgs._compiler.hoisting import hoist, on_rows_in_use
 from jgs._compiler.message import Message, Place
+from jgs._compiler.program import Program, bind, evaluate, flatten
 from jgs._graph import Graph
 from jgs._ops import arguments
 from jgs._ops.message_passing import gather_segment_reduce
@@ -26,6 +27,10 @@ from jgs._structure.reductions import finish
 SCOPE = "jgs_propagate"
 # The places of `source`, `destination` and `edge`.
 PLACES: tuple[Place, ...] = ("source", "destination", "edge")
+
+
+class SplitLikeEdges(ValueError):
+    """Inside `shard_map`, the message closes over an array of which each device has only a part."""
 
 
 def on_one_device(
@@ -48,26 +53,42 @@ def on_one_device(
         return jax.tree.map(jnp.asarray, function(*jax.tree.unflatten(tree, rows)))
 
     with jax.named_scope(SCOPE):
-        if not fuses or modules.creates_parameters():
-            outputs = _by_vmap(of_rows, graph, leaves, places, None, options["backend"])
+        if modules.creates_parameters():
+            outputs = _by_vmap(of_rows, graph, leaves, places, [], options["backend"])
         else:
             leaves = mesh.vary_alike([edges.destinations, *leaves])[1:]
-            with modules.refusing_updates():
-                message, shared, outputs = capture.trace(of_rows, row_types(leaves, places), places)
+            with modules.tracing_message():
+                message, shared, outputs = capture.trace(of_rows, list(map(_row_type, leaves)), places)
+            invariants.refuse_shared_draws(message)
+            invariants.refuse_writes(message)
+            if fuses and any(
+                {*axes} & {*edges.split_over} for each in shared for axes in mesh.split_axes(each)
+            ):
+                raise SplitLikeEdges(
+                    "The message closes over an array that is split over the same mesh axis as the edges. "
+                    "Use jax.reshard to give each device all of it."
+                )
             results = jax.tree.structure(outputs)
-            if not message.jaxpr.effects:
+            if fuses and not mesh.is_split(shared) and not invariants.needs_vmap(message):
                 return jax.tree.unflatten(
                     results, _fused(message, graph, leaves + shared, _names(reduce, outputs), options)
                 )
-            whole = functools.partial(jax.core.eval_jaxpr, message.jaxpr.jaxpr, message.jaxpr.consts)
-            found = _by_vmap(
-                lambda rows, own: whole(*rows, *own), graph, leaves, places, shared, options["backend"]
-            )
+            whole = functools.partial(_as_written, flatten(message.jaxpr))
+            found = _by_vmap(whole, graph, leaves, places, shared, options["backend"])
+            if jax.sharding.get_abstract_mesh().manual_axes:
+                # To reduce split features would take a `shard_map` inside this one, which XLA refuses.
+                found = [jax.reshard(each, jax.P()) if mesh.is_split(each) else each for each in found]
             outputs = jax.tree.unflatten(results, found)
         pairs = zip(jax.tree.leaves(outputs), _names(reduce, outputs), strict=True)
         return jax.tree.unflatten(
             jax.tree.structure(outputs), [_reduce(*pair, graph, options) for pair in pairs]
         )
+
+
+def _row_type(array: Array) -> Any:
+    """Its features are split between devices as the array's are."""
+    own, split = jax.typeof(array), mesh.split_axes(array)[1:]
+    return own.update(shape=own.shape[1:], sharding=own.sharding.update(spec=mesh.spec(split)))
 
 
 def _names(reduce: Any, outputs: Any) -> list[str]:
@@ -90,7 +111,7 @@ def _by_vmap(
     graph: Graph,
     leaves: Sequence[Array],
     places: Sequence[Place],
-    shared: Any,
+    shared: Sequence[Any],
     backend: str,
 ) -> Any:
     """The messages of all edges, with nothing fused."""
@@ -105,6 +126,24 @@ def _by_vmap(
         return array.at[own.receivers].get(mode="clip", out_sharding=sharding)
 
     return on_rows_in_use(function, graph.receivers >= 0, list(map(at_edges, leaves, places)), shared)
+
+
+def _as_written(program: Program, rows: list[Array], shared: list[Any]) -> list[Any]:
+    """Runs every step, with its side effects and its sharding.
+
+    Under `shard_map` the shared arrays already vary between devices, unlike in the trace.
+    """
+    known = dict(zip(program.inputs, rows + shared, strict=True))
+    for step in program.steps:
+        operands = [known[value] if value.constant is None else value.constant for value in step.inputs]
+        if step.name == "pvary":
+            missing = {*step.params["axes"]} - jax.typeof(operands[0]).manual_axis_type.varying
+            known[step.outputs[0]] = lax.pcast(operands[0], tuple(sorted(missing, key=str)), to="varying")
+        elif step.name == "reshard":
+            known[step.outputs[0]] = step.equation.primitive.bind(*operands, **step.params)
+        else:
+            known.update(zip(step.outputs, bind(step, operands, **step.params), strict=True))
+    return evaluate(program, program.outputs, known)
 
 
 def _reduce(per_edge: Array, name: str, graph: Graph, options: dict[str, Any]) -> Array:

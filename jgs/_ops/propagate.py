@@ -12,7 +12,7 @@ from jgs._compiler.message import Place
 from jgs._graph import EdgeIndex, Graph, Partitioned, read_edges
 from jgs._graph.build import build
 from jgs._ops import arguments
-from jgs._ops.one_device import PLACES, on_one_device
+from jgs._ops.one_device import PLACES, SplitLikeEdges, on_one_device
 from jgs._sharding import explicit, mesh
 from jgs._structure import Edges
 
@@ -131,14 +131,17 @@ def _on_mesh(run: Callable[..., Any], reduce: Any, edges: Any, operands: tuple[A
             "source or destination is split on its node axis, but an edge may need any node. Use "
             "jgs.distributed.partition to split the nodes, or jax.reshard to give each device all of them."
         )
-    if any(any(mesh.split_axes(leaf)[1:]) for leaf in leaves):
-        return run(explicit.on_each_device(_build, edges), operands, fuses=False)
     out_specs = jax.tree.map(lambda name: jax.P(axes) if name == "none" else jax.P(), reduce)
-    return explicit.per_shard(
-        lambda own, *local: run(build(own), jax.tree.unflatten(tree, local)),
-        edges,
-        axes,
-        leaves,
-        specs,
-        out_specs,
-    )
+
+    def on_shard(own: Any, *local: Any) -> Any:
+        return run(build(own), jax.tree.unflatten(tree, local))
+
+    if not any(any(mesh.split_axes(leaf)[1:]) for leaf in leaves):
+        try:
+            return explicit.per_shard(on_shard, edges, axes, leaves, specs, out_specs)
+        except ValueError as error:
+            # Inside `shard_map`, JAX refuses a step such as `matrix[0]` that reads only closed-over arrays of
+            # the mesh outside. Those arrays cannot be passed in, since only a trace can find them.
+            if not isinstance(error, SplitLikeEdges) and "context mesh" not in str(error):
+                raise
+    return run(explicit.on_each_device(_build, edges), operands, fuses=False)
