@@ -139,10 +139,9 @@ def bind(step: Step, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
     params = (
         step.params | {name: None for name in ("sharding", "out_sharding") if name in step.params} | changes
     )
+    alike = vary_alike(operands) if not step.has_body else _varying_as_traced(step, operands)
     with source_info_util.user_context(step.source_info.traceback):
-        results = primitive.bind(
-            *(operands if step.has_body else vary_alike(operands)), **primitive.get_bind_params(params)
-        )
+        results = primitive.bind(*alike, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 
 
@@ -160,6 +159,13 @@ def evaluate(
     for step in ancestors(program, values, known):
         known.update(zip(step.outputs, run(step, list(map(read, step.inputs))), strict=True))
     return list(map(read, values))
+
+
+def _varying_as_traced(step: Step, operands: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, a body needs each operand to vary that did so in the trace, also a constant."""
+    places = [place for place, value in enumerate(step.inputs) if value.aval.manual_axis_type.varying]
+    varying = dict(zip(places, vary_alike([operands[place] for place in places]), strict=True))
+    return [varying.get(place, operand) for place, operand in enumerate(operands)]
 
 
 def _without_mesh(literal: Any) -> Any:
