@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jgs._compiler.message import Message, places_of, varies
@@ -31,11 +32,14 @@ KEY_FOR_EACH_EDGE = (
 
 
 def refuse_shared_draws(message: Message) -> None:
+    outer, source = set(message.program.steps), ""
     for step, varying in _visits(message, message.program.steps):
+        if step in outer:  # The steps inside JAX's own functions may not know the user's line.
+            source = source_info_util.summarize(step.origin.source_info)
         has_key = step.name.startswith(("random_", "rng_")) and step.name not in _MAKE_KEYS
         if (has_key and not varying[0]) or (step.name == "threefry2x32" and not any(varying)):
             raise ValueError(
-                f"The message draws random numbers at {step.source} from a key that all edges share, so "
+                f"The message draws random numbers at {source} from a key that all edges share, so "
                 f"every edge would get the same ones. {KEY_FOR_EACH_EDGE}"
             )
 

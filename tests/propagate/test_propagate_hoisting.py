@@ -55,7 +55,9 @@ WINNERS = {
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", WINNERS)
 def test_each_edge_finds_the_maximum_of_its_source(name, backend):
-    found = jax.jit(lambda x: ours(lambda s, d, e: jnp.where(WINNERS[name](s), d, 0), x, backend))(X)
+    # Without optimisations, XLA's CPU code fuses a multiply and an add in some of its loops only.
+    jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
+    found = jit(lambda x: ours(lambda s, d, e: jnp.where(WINNERS[name](s), d, 0), x, backend))(X)
     np.testing.assert_array_equal(found, np.where(WINNERS[name](X)[SOURCES], X[DESTINATIONS], 0))
     assert (np.count_nonzero(found, 1) == 1).all()
 
