@@ -29,8 +29,16 @@ SCOPE = "jgs_propagate"
 PLACES: tuple[Place, ...] = ("source", "destination", "edge")
 
 
-class SplitLikeEdges(ValueError):
-    """Inside `shard_map`, the message closes over an array of which each device has only a part."""
+def trace_message(function: Callable[..., Any], operands: Any) -> tuple[Message, list[Array], Any]:
+    """As `capture.trace`. It refuses a message that needs more than one edge."""
+    leaves, tree = jax.tree.flatten(operands)
+    with modules.tracing_message():
+        traced = capture.trace(
+            functools.partial(_of_rows, function, tree), list(map(_row_type, leaves)), _places(operands)
+        )
+    invariants.refuse_shared_draws(traced[0])
+    invariants.refuse_writes(traced[0])
+    return traced
 
 
 def on_one_device(
@@ -44,27 +52,18 @@ def on_one_device(
 ) -> Any:
     """`options` are `empty_value` and `backend`."""
     leaves, tree = jax.tree.flatten(operands)
-    places = [
-        place for place, operand in zip(PLACES, operands, strict=True) for _ in jax.tree.leaves(operand)
-    ]
-    graph = Graph(edges)
-
-    def of_rows(rows: Sequence[Array], shared: Any = None) -> Any:
-        return jax.tree.map(jnp.asarray, function(*jax.tree.unflatten(tree, rows)))
-
+    places, graph = _places(operands), Graph(edges)
     with jax.named_scope(SCOPE):
         if modules.creates_parameters():
+            of_rows = functools.partial(_of_rows, function, tree)
             outputs = _by_vmap(of_rows, graph, leaves, places, [], options["backend"])
         else:
             leaves = mesh.vary_alike([edges.destinations, *leaves])[1:]
-            with modules.tracing_message():
-                message, shared, outputs = capture.trace(of_rows, list(map(_row_type, leaves)), places)
-            invariants.refuse_shared_draws(message)
-            invariants.refuse_writes(message)
+            message, shared, outputs = trace_message(function, jax.tree.unflatten(tree, leaves))
             if fuses and any(
                 {*axes} & {*edges.split_over} for each in shared for axes in mesh.split_axes(each)
             ):
-                raise SplitLikeEdges(
+                raise ValueError(
                     "The message closes over an array that is split over the same mesh axis as the edges. "
                     "Use jax.reshard to give each device all of it."
                 )
@@ -83,6 +82,14 @@ def on_one_device(
         return jax.tree.unflatten(
             jax.tree.structure(outputs), [_reduce(*pair, graph, options) for pair in pairs]
         )
+
+
+def _places(operands: Any) -> list[Place]:
+    return [place for place, operand in zip(PLACES, operands, strict=True) for _ in jax.tree.leaves(operand)]
+
+
+def _of_rows(function: Callable[..., Any], tree: Any, rows: Sequence[Array], shared: Any = None) -> Any:
+    return jax.tree.map(jnp.asarray, function(*jax.tree.unflatten(tree, rows)))
 
 
 def _row_type(array: Array) -> Any:

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from jgs import _backends
+from jgs._compiler import modules
 from jgs._compiler.message import Place
+from jgs._compiler.replay import can_replay, replay
 from jgs._graph import EdgeIndex, Graph, Partitioned, read_edges
 from jgs._graph.build import build
 from jgs._ops import arguments
-from jgs._ops.one_device import PLACES, SplitLikeEdges, on_one_device
+from jgs._ops.one_device import PLACES, on_one_device, trace_message
 from jgs._sharding import explicit, mesh
 from jgs._structure import Edges
 
@@ -79,7 +82,8 @@ def propagate(
         is_leaf=lambda name: name is None,
     )
     operands = tuple(map(_as_arrays, PLACES, (source, destination, edge)))
-    run = functools.partial(on_one_device, message, reduce, empty_value=empty_value, backend=backend)
+    options: dict[str, Any] = {"empty_value": empty_value, "backend": backend}
+    run = functools.partial(on_one_device, message, reduce, **options)
     if isinstance(edge_index, Partitioned):
         return edge_index._propagate(run, reduce, operands, num_segments, backend)
 
@@ -89,7 +93,7 @@ def propagate(
         _check_lengths(place, operand, count)
     if not explicit.is_split(edges, operands):
         return run(edges if isinstance(edges, Edges) else _build(edges), operands)
-    return _on_mesh(run, reduce, edges, operands)
+    return _on_mesh(message, reduce, edges, operands, **options)
 
 
 def _as_arrays(place: Place, operand: Any) -> Any:
@@ -119,7 +123,9 @@ def _check_lengths(place: Place, operand: Any, count: int) -> None:
             raise ValueError(f"{name} has {leaf.shape[0]} rows, but there are {count} {place}s.")
 
 
-def _on_mesh(run: Callable[..., Any], reduce: Any, edges: Any, operands: tuple[Any, ...]) -> Any:
+def _on_mesh(
+    function: Callable[..., Any], reduce: Any, edges: Any, operands: tuple[Any, ...], **options: Any
+) -> Any:
     """Each device takes its own edges. The message may read all of a row, so rows must be whole."""
     axes = explicit.edge_axes(edges) or max(
         (mesh.split_axes(leaf)[0] for leaf in jax.tree.leaves(operands[2])), key=len, default=()
@@ -131,17 +137,28 @@ def _on_mesh(run: Callable[..., Any], reduce: Any, edges: Any, operands: tuple[A
             "source or destination is split on its node axis, but an edge may need any node. Use "
             "jgs.distributed.partition to split the nodes, or jax.reshard to give each device all of them."
         )
-    out_specs = jax.tree.map(lambda name: jax.P(axes) if name == "none" else jax.P(), reduce)
+
+    def unfused(function: Callable[..., Any]) -> Any:
+        built = explicit.on_each_device(_build, edges)
+        return on_one_device(function, reduce, built, operands, fuses=False, **options)
+
+    if modules.creates_parameters() or any(any(mesh.split_axes(leaf)[1:]) for leaf in leaves):
+        return unfused(function)
+    # This is the only call of `function`. A second one would make new Linen or Haiku modules.
+    message, shared, outputs = trace_message(function, operands)
+
+    def as_function(run: Callable[..., Any], shared: Sequence[Any]) -> Callable[..., Any]:
+        return lambda *rows: jax.tree.structure(outputs).unflatten(run(*jax.tree.leaves(rows), *shared))
+
+    if message.jaxpr.effects or mesh.is_split(shared) or not can_replay(message.program):
+        return unfused(as_function(jaxpr_as_fun(message.jaxpr), shared))
+    replayed = functools.partial(replay, message.program, jax.sharding.get_abstract_mesh())
 
     def on_shard(own: Any, *local: Any) -> Any:
-        return run(build(own), jax.tree.unflatten(tree, local))
+        own_function, own_operands = as_function(replayed, local[len(leaves) :]), local[: len(leaves)]
+        return on_one_device(own_function, reduce, build(own), tree.unflatten(own_operands), **options)
 
-    if not any(any(mesh.split_axes(leaf)[1:]) for leaf in leaves):
-        try:
-            return explicit.per_shard(on_shard, edges, axes, leaves, specs, out_specs)
-        except ValueError as error:
-            # Inside `shard_map`, JAX refuses a step such as `matrix[0]` that reads only closed-over arrays of
-            # the mesh outside. Those arrays cannot be passed in, since only a trace can find them.
-            if not isinstance(error, SplitLikeEdges) and "context mesh" not in str(error):
-                raise
-    return run(explicit.on_each_device(_build, edges), operands, fuses=False)
+    out_specs = jax.tree.map(lambda name: jax.P(axes) if name == "none" else jax.P(), reduce)
+    return explicit.per_shard(
+        on_shard, edges, axes, leaves + shared, specs + [jax.P()] * len(shared), out_specs
+    )

@@ -109,7 +109,7 @@ DRAWS = {
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_key_that_all_edges_share_is_refused(name):
     for call in (lambda run: run(KEY), lambda run: jax.jit(run)(KEY), lambda run: run(None)):
-        with pytest.raises(ValueError, match=REMEDY):
+        with pytest.raises(ValueError, match=rf"at \S*test_propagate_capture.py:\d+.*{REMEDY}"):
             call(lambda key: ours(lambda s, d, e: DRAWS[name](random.key(1) if key is None else key, s)))
 
 
@@ -317,6 +317,50 @@ def test_a_parameter_on_several_devices(edges, columns, use, reduce):
         split, index = jax.device_put((sparse, np.array(INDEX)), (jax.P(None, columns), jax.P(None, edges)))
         assert_close(jax.jit(jax.value_and_grad(loss, (0, 1)))(split, X, index), expected, slack=10)
         assert_close(jax.jit(functools.partial(loss, split))(X, index), expected[0], slack=10)
+
+
+ACTIVATIONS = {
+    "softplus": jax.nn.softplus,
+    "relu": lambda h: jax.nn.relu(h) ** 2,
+    "scatter": lambda h: jnp.tanh(h).at[np.array([0, 0, 2])].add(h[:3]),
+    "gather": lambda h: jnp.tanh(h)[np.arange(WIDTH) // 2],
+    "loop": lambda h: lax.scan(lambda own, _: (jnp.tanh(own), None), h, length=2)[0],
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_linen_parameters_that_every_device_has(name):
+    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x, run):
+            def message(source, destination, edge):
+                scale = jax.nn.softplus(self.param("scale", linen.initializers.ones, (WIDTH,)))
+                return ACTIVATIONS[name](linen.Dense(WIDTH)(source * destination)) * scale
+
+            return run(message, x)
+
+    def loss(variables, x, index=None):
+        def energy(x):
+            return (
+                Model()
+                .apply(variables, x, by_vmap if index is None else functools.partial(ours, index=index))
+                .mean()
+            )
+
+        return (jax.grad(energy)(x) ** 2).sum()
+
+    variables = jax.device_get(jax.jit(lambda x: Model().init(KEY, x, by_vmap))(X))
+    expected = jax.device_get(jax.jit(jax.value_and_grad(loss))(variables, X))
+    with jax.set_mesh(
+        jax.make_mesh((4,), ("edges",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:4])
+    ):
+        variables, index = jax.device_put((variables, np.array(INDEX)), (jax.P(), jax.P(None, "edges")))
+        traced = jax.jit(jax.value_and_grad(loss)).trace(variables, X, index)
+        assert_close(traced.lower().compile()(variables, X, index), expected, slack=10)
+        assert_close(jax.jit(functools.partial(loss, variables))(X, index), expected[0], slack=10)
+    assert ("message=" in str(traced.jaxpr)) == (name != "loop")
 
 
 def test_a_shared_key_is_refused_with_split_features_too():
