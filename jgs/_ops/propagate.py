@@ -82,8 +82,7 @@ def propagate(
         is_leaf=lambda name: name is None,
     )
     operands = tuple(map(_as_arrays, PLACES, (source, destination, edge)))
-    options: dict[str, Any] = {"empty_value": empty_value, "backend": backend}
-    run = functools.partial(on_one_device, message, reduce, **options)
+    run = functools.partial(on_one_device, message, reduce, empty_value=empty_value, backend=backend)
     if isinstance(edge_index, Partitioned):
         return edge_index._propagate(run, reduce, operands, num_segments, backend)
 
@@ -93,7 +92,7 @@ def propagate(
         _check_lengths(place, operand, count)
     if not explicit.is_split(edges, operands):
         return run(edges if isinstance(edges, Edges) else _build(edges), operands)
-    return _on_mesh(message, reduce, edges, operands, **options)
+    return _on_mesh(message, reduce, edges, operands, empty_value=empty_value, backend=backend)
 
 
 def _as_arrays(place: Place, operand: Any) -> Any:
@@ -148,7 +147,9 @@ def _on_mesh(
     message, shared, outputs = trace_message(function, operands)
 
     def as_function(run: Callable[..., Any], shared: Sequence[Any]) -> Callable[..., Any]:
-        return lambda *rows: jax.tree.structure(outputs).unflatten(run(*jax.tree.leaves(rows), *shared))
+        return lambda *rows: jax.tree.unflatten(
+            jax.tree.structure(outputs), run(*jax.tree.leaves(rows), *shared)
+        )
 
     if message.jaxpr.effects or mesh.is_split(shared) or not can_replay(message.program):
         return unfused(as_function(jaxpr_as_fun(message.jaxpr), shared))
@@ -156,7 +157,9 @@ def _on_mesh(
 
     def on_shard(own: Any, *local: Any) -> Any:
         own_function, own_operands = as_function(replayed, local[len(leaves) :]), local[: len(leaves)]
-        return on_one_device(own_function, reduce, build(own), tree.unflatten(own_operands), **options)
+        return on_one_device(
+            own_function, reduce, build(own), jax.tree.unflatten(tree, own_operands), **options
+        )
 
     out_specs = jax.tree.map(lambda name: jax.P(axes) if name == "none" else jax.P(), reduce)
     return explicit.per_shard(
