@@ -149,11 +149,15 @@ def _interpret(kernel, grid, arrays, constants):
             return interpreter.TensorHandle(source.data.astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
         return original(source, wanted)
 
-    def dot(left, right, *rest, original=builder.create_dot):
-        """The interpreter would multiply the bits of bfloat16 as integers."""
-        return original(
-            *(cast(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (left, right)), *rest
-        )
+    def dot(left, right, total, precision, *rest, original=builder.create_dot):
+        """The interpreter would multiply the bits of bfloat16 as integers, and keep bits that TF32 lacks."""
+
+        def as_read(x):
+            if x.dtype.scalar == tl.float32 and precision.name == "TF32":
+                return interpreter.TensorHandle((x.data.view(np.int32) & -0x2000).view(np.float32), x.dtype)
+            return cast(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x
+
+        return original(as_read(left), as_read(right), total, precision, *rest)
 
     def in_numpy(name):
         """The interpreter has none of the functions of CUDA's library."""

@@ -205,9 +205,21 @@ def _dot(printer: Printer, equation: Any, left: str, right: str) -> list[str]:
     if equation.params["dimension_numbers"] != (((1,), (0,)), ((), ())):
         raise _unsupported("a dot_general other than the product of two matrices")
     precision = "ieee" if lax.Precision.HIGHEST in (equation.params["precision"] or ()) else "tf32"
+    if precision == "tf32" and equation.invars[0].aval.dtype == np.float32:
+        left, right = _round_to_tf32(printer, left), _round_to_tf32(printer, right)
     return printer.define(
         f"tl.dot({left}, {right}, input_precision={precision!r}).to({_type(equation.outvars[0].aval)})"
     )
+
+
+def _round_to_tf32(printer: Printer, value: str) -> str:
+    """Tensor cores ignore the last 13 bits of a float32, which would shrink every product.
+
+    Adding half of the last bit that they keep makes that a rounding to nearest. The sum could turn a NaN
+    into zero and the largest numbers into infinity, so those stay as they are.
+    """
+    rounded = f"({value}.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)"
+    return printer.define(f"tl.where(tl.abs({value}) < 3.4e38, {rounded}, {value})")[0]
 
 
 def _inline(printer: Printer, equation: Any, *operands: str) -> list[Any]:

@@ -58,6 +58,20 @@ def test_printed_source_computes_what_jax_does(function, backend):
     np.testing.assert_array_equal(run(function), function(jnp.asarray(X)))
 
 
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_product_in_tf32_rounds_both_operands_to_nearest(backend):
+    step = 2.0**-10  # between neighbours in TF32, from 1 to 2
+    given = np.float32([1 + 0.75 * step, 1 + 0.25 * step, -1 - 0.75 * step, 2 - 0.25 * step, np.inf, 0])
+    given.view(np.int32)[-1] = 0x7FFFFFFF  # the NaN that a GPU makes
+    x, kernel = np.zeros((6, 16), np.float32), np.zeros((16, 16), np.float32)
+    x[:, 0], kernel[0, 0] = given, 1 + 0.75 * step
+    with jax.default_matmul_precision("default"):
+        loops = np.tile(np.arange(6), (2, 1))
+        found = jgs.gather_segment_matmul(x, kernel, loops, strategy="fused", backend=backend)
+    rounded = np.array([1 + step, 1, -1 - step, 2, np.inf, np.nan])
+    np.testing.assert_array_equal(found[:, 0], rounded * (1 + step))
+
+
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="only the interpreter checks addresses")
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_the_interpreter_notices_an_access_out_of_bounds(backend):
