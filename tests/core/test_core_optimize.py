@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import programs
 import pytest
+import scipy.sparse
 from numpy.testing import assert_array_equal
 from operations import OPERATIONS, assert_close, expected_with_gradients, with_gradients
 from reference import EdgeList
@@ -23,6 +24,7 @@ ON_GPU = ("pallas", "pallas_interpret", "triton")
 @pytest.fixture(autouse=True)
 def small_graphs_share_their_sources(monkeypatch):
     monkeypatch.setattr(gpu, "_FEWEST_SHARED", 0)
+    monkeypatch.setattr(sharing, "_ROW_COST", 4)
 
 
 def shuffled(senders, receivers, counts):
@@ -134,6 +136,15 @@ def test_a_mesh_is_put_in_order_and_a_random_graph_is_left():
         for name in ("first", "count", "target"):
             was, now = (as_array(getattr(each.schedule, name)) for each in (old, new))
             np.testing.assert_array_equal(now, was[is_run])
+
+
+@pytest.mark.parametrize(("unknowns", "is_shared"), [(5, False), (16, True)])
+def test_short_rows_share_no_sources_however_alike_they_are(unknowns, is_shared, monkeypatch):
+    """A finite-element mesh of quadrilaterals has nine edges in a row for each unknown of a point."""
+    monkeypatch.undo()
+    line = scipy.sparse.diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(16, 16))
+    mesh = scipy.sparse.kron(scipy.sparse.kron(line, line, "csr"), np.ones((unknowns, unknowns)), "csr")
+    assert (sharing.plan(mesh.astype(bool), None) is not None) == is_shared
 
 
 @pytest.mark.parametrize("backend", ["cpu", "pallas_interpret"], indirect=True)

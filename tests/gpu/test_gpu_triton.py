@@ -202,11 +202,11 @@ def test_the_other_kernels_compile(capability):
 @each_gpu
 def test_shared_sources_go_through_the_tensor_cores(capability, monkeypatch):
     monkeypatch.setattr("jgs._backends.gpu.backend._FEWEST_SHARED", 0)
-    graph = jgs.optimize(jgs.prepare(np.indices((40, 40)).reshape(2, -1), 40), backend="triton")
+    graph = jgs.optimize(jgs.prepare(np.indices((64, 64)).reshape(2, -1), 64), backend="triton")
     function = jax.tree_util.Partial(
         lambda graph, x: jgs.gather_segment_reduce(x, graph, backend="triton"), graph
     )
-    kernels = compiled(function, np.ones((40, 48), np.float32), capability=capability)
+    kernels = compiled(function, np.ones((64, 48), np.float32), capability=capability)
     assert_built(kernels, "shared_sources", capability)
     assert any(re.search(r"mma\S*bf16", kernel.asm["ptx"]) for kernel in kernels)
 

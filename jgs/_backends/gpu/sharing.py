@@ -12,10 +12,11 @@ _GROUP = SharedSources.GROUP
 # The costs and the runs below were tuned on an H100, on graphs of mean degree 76 to 500.
 # A column costs about as much as this many edges of the usual kernel, so it needs more rows than that.
 _COLUMN_COST = 3
-# The work must shrink to this share. The rest pays for one more launch, and for merging nearly every row.
+# A row costs about this many edges more than usual, as its partial sums are stored, read again and merged.
+# That outweighs the gain on finite-element meshes, whose rows share nearly all of their 40 to 70 sources.
+_ROW_COST = 16
+# The work must shrink to this share. The rest pays for two more launches.
 _WORTHWHILE = 0.5
-# Below this mean degree, the partial sums of each row cost more than sharing can save.
-_SPARSEST = 32
 # A group is chosen among this many consecutive rows, which keeps the search linear in the rows.
 CANDIDATES = 1 << 14
 # The columns are cut into about this many runs, which fills an H100, of a length within these bounds.
@@ -25,7 +26,7 @@ _RUNS, _SHORTEST_RUN, _LONGEST_RUN = 1024, 64, 512
 def plan(matrix: Any, order: np.ndarray | None) -> SharedSources | None:
     """None unless it pays. `matrix` is a `locality.adjacency`, and `order` puts like rows near each other."""
     num_rows = matrix.shape[0]
-    if matrix.nnz < _SPARSEST * num_rows:
+    if _ROW_COST * num_rows >= _WORTHWHILE * matrix.nnz:
         return None
     rows = np.arange(num_rows) if order is None else order
     stretches = np.array_split(rows, -(-num_rows // CANDIDATES))
@@ -75,7 +76,12 @@ class _Columns:
 
 
 def _pays(columns: _Columns) -> bool:
-    return _COLUMN_COST * len(columns.source) + len(columns.left_rows) < _WORTHWHILE * columns.num_edges
+    return _work(columns) < _WORTHWHILE * columns.num_edges
+
+
+def _work(columns: _Columns) -> int:
+    """The cost of a sum with shared sources, in edges of the usual kernel."""
+    return _COLUMN_COST * len(columns.source) + len(columns.left_rows) + _ROW_COST * len(columns.rows)
 
 
 def _lay_out(columns: _Columns) -> SharedSources:
