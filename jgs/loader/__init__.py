@@ -2,7 +2,7 @@
 
 from jgs.loader._batch import Batch
 from jgs.loader._collate import collate
-from jgs.loader._dense import to_dense
+from jgs.loader._dense import from_dense, to_dense
 from jgs.loader._loader import DataLoader
 
-__all__ = ["Batch", "DataLoader", "collate", "to_dense"]
+__all__ = ["Batch", "DataLoader", "collate", "from_dense", "to_dense"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -89,6 +89,8 @@ class Batch:
         public = (f"{name}={jax.tree.map(describe, v)}" for name, v in vars(self).items() if name[0] != "_")
         return f"Batch({', '.join(public)})"
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"This Batch has no {name!r}. If the graphs have it, name it in node_fields, edge_fields, "
+            f"graph_fields or index_fields of DataLoader or collate, as in node_fields=({name!r},)."
+        )

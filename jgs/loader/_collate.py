@@ -16,7 +16,7 @@ class Collection:
 
     def __init__(self, graphs: Sequence[Any], fields: Fields) -> None:
         self._fields = fields
-        self._columns, self.counts = read(graphs, fields)
+        self._columns, self._structures, self.counts = read(graphs, fields)
         self._starts = {axis: counts.cumsum() - counts for axis, counts in self.counts.items()}
 
     def batch(self, chosen: np.ndarray, sizes: Mapping[str, int]) -> Batch:
@@ -27,9 +27,9 @@ class Collection:
         for axis, count in counts.items():
             rows[axis] = (self._starts[axis][chosen] - offsets[axis]).repeat(count) + np.arange(count.sum())
 
-        fields: dict[str, Any] = {}
-        for key, column in self._columns.items():
-            axis, is_index = self._fields.axes[key[0]], key[0] in self._fields.indices
+        leaves: dict[str, list[np.ndarray]] = {}
+        for (name, _), column in self._columns.items():
+            axis, is_index = self._fields.axes[name], name in self._fields.indices
             padded = np.empty((sizes[axis], *column.shape[1:]), column.dtype)
             real, padding = padded[: len(rows[axis])], padded[len(rows[axis]) :]
             column.take(rows[axis], axis=0, out=real, mode="clip")  # The default mode copies twice.
@@ -37,10 +37,12 @@ class Collection:
             if is_index and real.size:
                 flat = real.reshape(-1)
                 flat += offsets[NODES].astype(np.int32).repeat(counts[axis] * real[0].size) * (flat >= 0)
-            parent = fields
-            for name in key[:-1]:
-                parent = parent.setdefault(name, {})
-            parent[key[-1]] = np.ascontiguousarray(padded.T) if self._fields.is_transposed(key[0]) else padded
+            padded = np.ascontiguousarray(padded.T) if self._fields.is_transposed(name) else padded
+            leaves.setdefault(name, []).append(padded)
+        fields = {
+            name: self._structures[name].unflatten(arrays) if name in self._structures else arrays[0]
+            for name, arrays in leaves.items()
+        }
 
         batch = np.full(sizes[NODES], -1, np.int32)
         batch[: len(rows[NODES])] = np.arange(len(chosen), dtype=np.int32).repeat(counts[NODES])
@@ -69,7 +71,10 @@ def collate(
 
     A graph is a mapping or an object with `edge_index`, and `x` or `num_nodes`: a dict, a `Dataset` or PyG's
     `Data`. A jraph `GraphsTuple` of one graph gives its `nodes`, `edges` and `globals` as `x`, `edge_attr`
-    and `y`. A field is an array or a dictionary of arrays, and one that is None is absent.
+    and `y`. A batch of several graphs, from any of these libraries, is refused.
+
+    A field that is None is absent. One that is a dictionary, a tuple or another pytree of arrays is batched
+    leaf by leaf. Nested numbers are one array, and so is a list of rows, except in a `GraphsTuple`.
 
     `x` and `pos` are on nodes, `edge_attr` and `edge_weight` on edges, and `y` on graphs. Other fields are
     left out unless they are named. Data keep their types, on which empty arrays have no effect. A graph

@@ -1,15 +1,12 @@
 """`DataLoader`: passes over a collection of graphs, in batches of few shapes that are made ahead."""
 
-import collections
-import itertools
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from jgs._graph.indices import as_count
+from jgs.loader._ahead import Ahead
 from jgs.loader._batch import Batch
 from jgs.loader._collate import Collection
 from jgs.loader._reading import GRAPHS, Fields
@@ -19,8 +16,6 @@ from jgs.loader._shapes import choose_shapes, first_fit
 # After k trials, one or two later shuffles in k have a batch that no shape holds, and are drawn again.
 _TRIAL_SHUFFLES = (8, 64)  # The fewest and the most.
 _TRIAL_BATCHES = 1 << 16  # Within those bounds, the trials have about this many batches in all.
-# The thread makes this many batches before they are asked for.
-_AHEAD = 2
 
 
 class DataLoader:
@@ -35,8 +30,8 @@ class DataLoader:
     the few percent of orders with the most extreme batches. Every batch has `batch_size` rows for graphs, and
     `graph_mask` marks those that the last one fills.
 
-    A thread works two batches ahead. It ends when the pass is finished or its iterator is dropped, and its
-    errors are raised in the caller's loop.
+    A thread makes the next few batches and then ends, so an iterator can be dropped, interrupted or forked at
+    any time. Errors are raised in the caller's loop.
 
     Args:
         graphs: a sequence of graphs, as for `collate`.
@@ -103,34 +98,25 @@ class DataLoader:
         if start > len(self):
             raise ValueError(f"start is {start}, but a pass has {len(self)} batches.")
         self._passes = number + 1
-        return self._batches(number, start)
-
-    def _batches(self, number: int, start: int) -> Iterator[Batch]:
-        thread, pending = ThreadPoolExecutor(1, "jgs-loader"), collections.deque[Future[Batch]]()
-        is_exiting = sys.is_finalizing  # Globals may be gone when Python drops this generator at its exit.
-        try:
-            for chosen, sizes in itertools.islice(self._plan(number), start, None):
-                pending.append(thread.submit(self._graphs.batch, chosen, sizes))
-                if len(pending) > _AHEAD:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:  # Closing or dropping the generator also leads here.
-            thread.shutdown(wait=not is_exiting())
-
-    def _plan(self, number: int) -> Iterator[tuple[np.ndarray, dict[str, int]]]:
-        """The graphs and the padded sizes of each batch of a pass."""
         if not self._used:
-            return
+            return iter(())
+        order, shapes = self._plan(number)
+
+        def batch(position: int) -> Batch:
+            sizes = dict(zip(self._axes, shapes[position].tolist(), strict=True))
+            chosen = order[position * self._batch_size :][: self._batch_size]
+            return self._graphs.batch(chosen, sizes | {GRAPHS: self._batch_size})
+
+        return Ahead(batch, range(start, len(self)))
+
+    def _plan(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The order of the graphs in a pass, and the shape of each of its batches."""
         random = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(number,)))
         while True:
             order = self._order(random)
             fits = first_fit(self._shapes, self._needs(order))
             if fits.max() < len(self._shapes):
-                break
-        for start, shape in zip(range(0, self._used, self._batch_size), self._shapes[fits], strict=True):
-            sizes = dict(zip(self._axes, shape.tolist(), strict=True))
-            yield order[start : start + self._batch_size], sizes | {GRAPHS: self._batch_size}
+                return order, self._shapes[fits]
 
     def _order(self, random: np.random.Generator) -> np.ndarray:
         return (random.permutation(self._count) if self._shuffle else np.arange(self._count))[: self._used]

@@ -2,23 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jgs._graph.indices import as_count
+from jgs._structure.tensors import from_torch
 from jgs.loader._batch import RESERVED
 
-# A field's name, then the keys that lead to an array if the field is a dictionary.
-Key = tuple[str, ...]
+# A field's name, and the path to one of its arrays if the field is a pytree, as in `("x", "['h'][0]")`.
+Key = tuple[str, str]
+# A graph's arrays. A field that is a pytree has one for each leaf.
+Record = dict[Key, np.ndarray]
+# The structure of each field that is a pytree, by the field's name.
+Structures = dict[str, Any]
 
 # A field's *axis* is what its rows count. It is one of these three, or else the field's own name, for an
 # index field of any length, such as a mesh's faces.
 NODES, EDGES, GRAPHS = "num_nodes", "num_edges", "num_graphs"
 _DEFAULT_AXES = {"x": NODES, "pos": NODES, "edge_attr": EDGES, "edge_weight": EDGES, "y": GRAPHS}
-_EDGE_INDEX = ("edge_index",)
+_EDGE_INDEX = ("edge_index", "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,16 +60,16 @@ def _names(names: Iterable[str]) -> Iterable[str]:
     return (names,) if isinstance(names, str) else names
 
 
-def read(graphs: Any, fields: Fields) -> tuple[dict[Key, np.ndarray], dict[str, np.ndarray]]:
-    """Returns each field's rows for all graphs, and for each axis the number of rows of each graph.
+def read(graphs: Any, fields: Fields) -> tuple[Record, Structures, dict[str, np.ndarray]]:
+    """Returns each field's rows for all graphs, the structures, and each graph's number of rows on each axis.
 
     Indices are int32 and count within their graph. An edge that is padding has -1 at both ends.
     """
-    records, sizes = [], []
+    records, sizes, structures = [], [], Structures()
     for position in range(len(graphs)):
         graph = graphs[position]
         try:
-            record, size = _read_one(graph, fields)
+            record, size = _read_one(graph, fields, structures)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"Cannot batch graph {position}: {error}") from None
@@ -78,13 +84,19 @@ def read(graphs: Any, fields: Fields) -> tuple[dict[Key, np.ndarray], dict[str, 
     for key in keys:
         if key[0] in fields.indices:
             columns[key] = _checked_indices(key, columns[key], counts[fields.axes[key[0]]], counts[NODES])
-    return columns, counts
+    return columns, structures, counts
 
 
-def _read_one(graph: Any, fields: Fields) -> tuple[dict[Key, np.ndarray], dict[str, int]]:
-    """A graph's arrays with their rows along the first axis, and the length of each axis."""
+def _read_one(graph: Any, fields: Fields, structures: Structures) -> tuple[Record, dict[str, int]]:
+    """A graph's arrays with their rows along the first axis, and the length of each axis.
+
+    The first graph that has a pytree in a field adds its structure to `structures`.
+    """
     get = _getter(graph)
-    record: dict[Key, np.ndarray] = {}
+    _refuse_batch(get)
+    # Elsewhere, a list of arrays is the rows of one array.
+    containers = (tuple, list) if _is_jraph(graph) else (tuple,)
+    record: Record = {}
     size = {GRAPHS: 1}
     if (num_nodes := get("num_nodes")) is not None:
         size[NODES] = as_count(num_nodes, "num_nodes")
@@ -93,7 +105,10 @@ def _read_one(graph: Any, fields: Fields) -> tuple[dict[Key, np.ndarray], dict[s
             if name in fields.required:
                 raise ValueError(f"this {type(graph).__name__} has no {name}.")
             continue
-        for key, array in _arrays((name,), value):
+        # Node numbers are often written as `(senders, receivers)`, which is one array.
+        for key, array in _leaves(name, value, () if name in fields.indices else containers, structures):
+            if array.size and not _is_numeric(array.dtype):
+                raise TypeError(f"{_label(key)} must be an array of numbers, got {array.dtype}.")
             if name in fields.indices and array.size and array.dtype.kind not in "iu":
                 raise TypeError(f"{_label(key)} must hold integers, got {array.dtype}.")
             record[key] = rows = _as_rows(key, array, fields)
@@ -111,14 +126,31 @@ def _getter(graph: Any) -> Callable[[str], Any]:
     """A function from a field's name to its value, or to None."""
     if isinstance(graph, Mapping):
         return graph.get
-    if isinstance(graph, tuple) and hasattr(graph, "n_node"):
+    if _is_jraph(graph):
         return _from_jraph(graph).get
     return lambda name: getattr(graph, name, None)
+
+
+def _is_jraph(graph: Any) -> bool:
+    return isinstance(graph, tuple) and hasattr(graph, "n_node")
+
+
+def _refuse_batch(get: Callable[[str], Any]) -> None:
+    """The graphs of a `Batch`, ours or PyG's, would merge into one, and its padding would become real."""
+    if (batch := get("batch")) is None or np.ndim(batch := from_torch(batch)) != 1:
+        return
+    if np.any(batch) or get("num_graphs") not in (None, 1):
+        raise ValueError(
+            "it is a batch already, as its field `batch` shows. Pass the graphs that it was made from, which "
+            "PyG's to_data_list() returns. If that field means something else, rename it."
+        )
 
 
 def _from_jraph(graph: Any) -> dict[str, Any]:
     if np.size(graph.n_node) != 1:
         raise ValueError(f"this GraphsTuple holds {np.size(graph.n_node)} graphs. Use jraph.unbatch first.")
+    if graph.senders is not None and graph.n_edge is not None and np.sum(graph.n_edge) != len(graph.senders):
+        raise ValueError(f"n_edge is {np.sum(graph.n_edge)}, but there are {len(graph.senders)} senders.")
     return {
         "edge_index": () if graph.senders is None else (graph.senders, graph.receivers),
         "num_nodes": np.asarray(graph.n_node).item(),
@@ -128,16 +160,37 @@ def _from_jraph(graph: Any) -> dict[str, Any]:
     }
 
 
-def _arrays(key: Key, value: Any) -> Iterator[tuple[Key, np.ndarray]]:
-    if not isinstance(value, np.ndarray):
-        if isinstance(value, Mapping) and key != _EDGE_INDEX:
-            for name, inner in value.items():
-                yield from () if inner is None else _arrays((*key, name), inner)
-            return
-        value = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    if value.size and not _is_numeric(value.dtype):
-        raise TypeError(f"{_label(key)} must be an array of numbers, got {value.dtype}.")
-    yield key, value
+def _leaves(
+    name: str, value: Any, containers: tuple[type, ...], structures: Structures
+) -> list[tuple[Key, np.ndarray]]:
+    """A field's arrays, in the order of its pytree's leaves."""
+    if isinstance(value, np.ndarray) or hasattr(value, "detach") or name == "edge_index":
+        return [((name, ""), np.asarray(from_torch(value)))]
+    leaves, structure = jax.tree.flatten_with_path(_as_tree(value, containers))
+    if leaves and leaves[0][0] and structures.setdefault(name, structure) != structure:
+        raise ValueError(f"its {name} is {structure}, but that of earlier graphs is {structures[name]}.")
+    return [((name, jax.tree_util.keystr(path)), leaf) for path, leaf in leaves]
+
+
+def _as_tree(value: Any, containers: tuple[type, ...]) -> Any:
+    """Returns a pytree of NumPy arrays. A sequence is one array, unless it is a container of arrays."""
+
+    def is_leaf(node: Any) -> bool:
+        if not isinstance(node, (tuple, list)):
+            return isinstance(node, Mapping)
+        has_dictionary = bool(node) and isinstance(node[0], Mapping)
+        return not has_dictionary and not (isinstance(node, containers) and _holds_arrays(node))
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):
+            return {key: _as_tree(inner, containers) for key, inner in leaf.items() if inner is not None}
+        return np.asarray(from_torch(leaf))
+
+    return jax.tree.map(convert, value, is_leaf=is_leaf)
+
+
+def _holds_arrays(tree: Any) -> bool:
+    return any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(tree))
 
 
 @functools.cache
@@ -162,7 +215,7 @@ def _as_rows(key: Key, array: np.ndarray, fields: Fields) -> np.ndarray:
     return array
 
 
-def _join(key: Key, records: list[dict[Key, np.ndarray]], fields: Fields) -> np.ndarray:
+def _join(key: Key, records: list[Record], fields: Fields) -> np.ndarray:
     """Concatenates one field. Empty arrays do not affect its shape or type, unless all are empty."""
     arrays = {position: record[key] for position, record in enumerate(records) if key in record}
     if len(arrays) < len(records):
@@ -185,11 +238,11 @@ def _join(key: Key, records: list[dict[Key, np.ndarray]], fields: Fields) -> np.
     return np.concatenate(list(filled.values()), dtype=dtype, casting="unsafe")
 
 
-def _mark_padding(columns: dict[Key, np.ndarray], fields: Fields) -> None:
+def _mark_padding(columns: Record, fields: Fields) -> None:
     """Gives each edge with an end of -1 the values that padding has."""
     sources, destinations = columns[_EDGE_INDEX].T
     [padding] = np.nonzero((sources == -1) | (destinations == -1))
-    for (name, *_), column in columns.items():
+    for (name, _), column in columns.items():
         if fields.axes[name] == EDGES:
             column[padding] = -1 if name in fields.indices else 0
 
@@ -207,4 +260,4 @@ def _checked_indices(key: Key, indices: np.ndarray, rows: np.ndarray, nodes: np.
 
 
 def _label(key: Key) -> str:
-    return key[0] + "".join(f"[{name!r}]" for name in key[1:])
+    return "".join(key)

@@ -1,5 +1,7 @@
 """`collate`, `Batch` and `to_dense`."""
 
+import collections
+import pickle
 import types
 
 import jax
@@ -12,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jgs
 from jgs.datasets import Dataset
-from jgs.loader import collate, to_dense
+from jgs.loader import collate, from_dense, to_dense
 
 PAIR = {"x": np.ones((2, 3), np.float32), "edge_index": np.array([[0], [1]]), "y": 1}
 
@@ -120,6 +122,62 @@ def test_objects_and_jraph_are_read_like_dictionaries():
     assert_same(collate(nested).x, {"h": collate(graphs).x})
     with pytest.raises(ValueError, match="graph 0: this GraphsTuple holds 2 graphs"):
         collate([jraph.batch_np([as_tuple(graphs[0])] * 2)])
+
+
+Parts = collections.namedtuple("Parts", "scalars vectors")
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [lambda *arrays: arrays, Parts, lambda a, b: {"p": (a, {"q": b}, None)}, lambda a, b: [{"p": a}, b]],
+)
+def test_a_pytree_is_batched_leaf_by_leaf(pack):
+    a, b = np.float32([[1], [2]]), np.int8([[3], [4]])  # as many leaves as nodes
+    batch = collate([PAIR | {"x": pack(a, b)}, PAIR | {"x": pack(-a, -b)}], num_nodes=5)
+    assert_same(batch.x, pack(np.float32([[1], [2], [-1], [-2], [0]]), np.int8([[3], [4], [-3], [-4], [0]])))
+    with pytest.raises(ValueError, match=r"graph 1: its x is .* but that of earlier graphs"):
+        collate([PAIR | {"x": pack(a, b)}, PAIR | {"x": (a, b, b)}])
+
+
+def test_numbers_and_lists_of_rows_are_one_array():
+    ends = np.array([0]), np.array([1])
+    graph = {"x": [np.ones(3), np.zeros(3)], "edge_index": ends, "pairs": ends, "y": (1, np.float32(2))}
+    batch = collate([graph, graph], index_fields="pairs")
+    assert batch.x.shape == (4, 3) and batch.y.tolist() == [[1, 2]] * 2
+    assert batch.pairs.tolist() == batch.edge_index.tolist() == [[0, 2], [1, 3]]
+
+
+def test_a_list_in_a_graphs_tuple_is_a_pytree():
+    jraph = pytest.importorskip("jraph")
+    nodes, one = [np.array([1, 2]), np.array([3, 4])], np.array([1])
+    graph = jraph.GraphsTuple(nodes, None, one, one - 1, None, 2 * one, one)
+    assert_same(collate([graph, graph]).x, [np.array([1, 2, 1, 2]), np.array([3, 4, 3, 4])])
+    with pytest.raises(ValueError, match="n_edge is 0, but there are 1 senders"):
+        collate([graph._replace(n_edge=one - 1)])
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(2, {}), (1, {"num_nodes": 3}), (1, {"num_graphs": 2})])
+def test_a_batch_is_not_taken_for_a_graph(count, sizes):
+    with pytest.raises(ValueError, match="graph 1: it is a batch already"):
+        collate([PAIR, collate([PAIR] * count, **sizes)])
+
+
+def test_a_field_that_was_left_out_names_the_remedy():
+    batch = pickle.loads(pickle.dumps(collate([PAIR | {"forces": np.ones((2, 3))}])))
+    with pytest.raises(AttributeError, match=r"node_fields=\('forces',\)"):
+        _ = batch.forces
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float16"])
+def test_tensors_keep_their_type(dtype):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([[1.5], [-3]], dtype=getattr(torch, dtype), requires_grad=True)
+    wanted = np.array([[1.5], [-3]], jnp.dtype(dtype))
+    assert_same(collate([PAIR | {"x": x, "pos": (x, x)}]).pos, (wanted, wanted))
+    assert_array_equal(collate([PAIR | {"x": x}]).x, wanted, strict=True)
+    assert_array_equal(to_dense(x, [0, 0], 1, 2)[0][0], wanted, strict=True)
+    if dtype == "bfloat16":
+        assert_array_equal(jgs.gather(x, [1, 0]), wanted[::-1], strict=True)
 
 
 def test_named_fields():
@@ -240,18 +298,42 @@ def test_to_dense():
     assert_array_equal(mask, dense[..., 0] > 0)
     with pytest.raises(ValueError, match="Graph 0 has 3 nodes, but max_nodes is 2"):
         to_dense(x, ids, 4, 2)
-    cut = jax.jit(lambda x, ids: to_dense(x, ids, 4, 2)[0])
-    assert cut(x, ids)[..., 0].tolist() == [[2, 4], [0, 0], [1, 6], [0, 0]]
-    assert jax.grad(lambda x: cut(x, ids).sum())(x)[:, 0].tolist() == [1, 1, 0, 1, 0, 1, 0]
+    assert jax.grad(lambda x: to_dense(x, ids, 4, 3)[0].sum())(x)[:, 0].tolist() == [1, 1, 0, 1, 1, 1, 0]
     assert not to_dense(x[:0], ids[:0], 2, 2)[1].any()
+
+
+def test_from_dense():
+    dense, ids = np.arange(1.0, 13.0).reshape(4, 3, 1), np.array([2, 0, -1, 0, 0, 2, 4])
+    assert from_dense(dense, ids)[:, 0].tolist() == [7, 1, 0, 2, 3, 8, 0]
+    gradient = jax.grad(lambda dense: from_dense(dense, ids).sum())(dense)
+    assert gradient[..., 0].tolist() == [[1, 1, 1], [0, 0, 0], [1, 1, 0], [0, 0, 0]]
+    assert from_dense(dense, ids[:0]).shape == (0, 1)
+    with pytest.raises(ValueError, match="Graph 0 has 3 nodes, but max_nodes is 2"):
+        from_dense(dense[:, :2], ids)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_under_jit_a_graph_that_is_too_large_is_not_cut_off(is_sorted):
+    @jax.jit
+    def both_ways(x, ids):
+        dense, mask = to_dense(x, ids, 3, 2, sorted=is_sorted)
+        return dense, mask, from_dense(jnp.ones_like(dense), ids, sorted=is_sorted)
+
+    x, ids, nan = np.arange(1, 6), np.array([0, 2, 2, 2, -1]), np.nan
+    dense, mask, back = both_ways(np.float32(x), ids)
+    assert_array_equal(dense, [[1, 0], [0, 0], [nan, nan]])
+    assert_array_equal(back, [1, nan, nan, nan, 0])
+    assert mask.sum(1).tolist() == [1, 0, 2]  # A masked mean must not hide the NaN.
+    dense, mask, back = both_ways(x, ids)
+    assert mask.sum(1).tolist() == [1, 0, 0] and not dense[2].any() and back.tolist() == [1, 0, 0, 0, 0]
 
 
 def test_to_dense_of_a_sorted_batch_sorts_nothing():
     def dense(x, ids):
-        return to_dense(x, ids, 4, 2, sorted=True)
+        return to_dense(x, ids, 4, 3, sorted=True)
 
     x, ids = np.arange(1.0, 7.0), np.array([0, 0, 0, 2, -1, -1])
-    assert jax.jit(dense)(x, ids)[0].tolist() == [[1, 2], [0, 0], [4, 0], [0, 0]]
+    assert jax.jit(dense)(x, ids)[0].tolist() == [[1, 2, 3], [0, 0, 0], [4, 0, 0], [0, 0, 0]]
     assert programs.count_edge_sorts(dense, x, ids, num_edges=6) == 0
     with pytest.raises(ValueError, match="batch is said to be sorted"):
         dense(x, ids[::-1])
@@ -273,6 +355,8 @@ def test_against_pyg():
     batch, wanted = collate(graphs), pyg.data.Batch.from_data_list(graphs)
     for name in ("x", "edge_index", "edge_attr", "y", "batch"):
         assert_array_equal(getattr(batch, name), wanted[name].numpy())
+    with pytest.raises(ValueError, match="graph 0: it is a batch already"):
+        collate([wanted])
     dense = pyg.utils.to_dense_batch(wanted.x, wanted.batch, max_num_nodes=9, batch_size=12)
     for got, expected in zip(to_dense(batch.x, batch.batch, 12, 9), dense, strict=True):
         assert_array_equal(got, expected.numpy())

@@ -1,6 +1,8 @@
 """`DataLoader`, and `collate` in other loaders."""
 
+import gc
 import logging
+import multiprocessing
 import os
 import re
 import runpy
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,6 +20,7 @@ from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose
 
 import jgs
+from jgs._graph.host import prepare_on_host
 from jgs.loader import DataLoader, _collate
 
 GRAPHS = small_graphs.make(50)
@@ -123,31 +127,82 @@ def test_padding_on_nci109(tu):
     assert max(padding(DataLoader(jgs.datasets.load_graphs(tu / "NCI109"), 128, shuffle=True), 5)) < 0.05
 
 
-def test_batches_are_made_ahead_and_a_dropped_pass_ends_its_thread(monkeypatch):
-    made, threads, prepare = threading.Semaphore(0), set(), _collate.prepare_on_host
+@pytest.fixture
+def held_up(monkeypatch):
+    """Holds the loader's threads in their first batch until the event is set. The list gets the threads."""
+    threads, arrived, released = [], threading.Event(), threading.Event()
+    prepare = _collate.prepare_on_host
 
-    def counting(*arguments):
-        threads.add(threading.current_thread())
-        made.release()
+    def waiting(*arguments):
+        if threading.current_thread().name == "jgs-loader":
+            threads.append(threading.current_thread())
+            arrived.set()
+            assert released.wait(60)
         return prepare(*arguments)
 
-    monkeypatch.setattr(_collate, "prepare_on_host", counting)
-    batches = iter(DataLoader(GRAPHS, 2))
-    next(batches)
-    assert made.acquire(timeout=60) and made.acquire(timeout=60)
-    [thread] = threads
-    assert thread.is_alive() and thread is not threading.current_thread()
-    del batches
+    def start(batches):
+        next(batches)
+        assert arrived.wait(60)
+        return threads[0], released
+
+    monkeypatch.setattr(_collate, "prepare_on_host", waiting)
+    yield start
+    released.set()
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda loader: (yield from loader)], ids=["plain", "in a generator"])
+def test_the_collector_does_not_wait_for_the_thread(held_up, wrap):
+    cycle = [wrap(DataLoader(GRAPHS, 2))]
+    cycle.append(cycle)
+    thread, released = held_up(cycle[0])
+    del cycle
+    gc.collect()
+    assert thread.is_alive()
+    released.set()
+    thread.join(60)
     assert not thread.is_alive()
 
 
-def test_an_error_in_the_thread_reaches_the_caller(monkeypatch):
-    def failing(*arguments):
-        raise MemoryError("no room")
+def test_a_pass_that_rests_has_no_thread(held_up):
+    batches = iter(DataLoader(GRAPHS, 2))
+    thread, released = held_up(batches)
+    released.set()
+    thread.join(60)
+    assert not thread.is_alive()
+    assert positions(batches) == np.arange(2, 50).reshape(-1, 2).tolist()
 
-    monkeypatch.setattr(_collate, "prepare_on_host", failing)
+
+def test_an_interrupted_pass_goes_on_where_it_was():
+    batches = iter(DataLoader(GRAPHS, 2))
+    next(batches)
+    with mock.patch("threading.Thread.join", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert positions(batches) == np.arange(2, 50).reshape(-1, 2).tolist()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_finishes_the_pass(held_up):
+    batches, wanted = iter(DataLoader(GRAPHS, 2)), np.arange(2, 50).reshape(-1, 2).tolist()
+    _, released = held_up(batches)
+
+    def finish():
+        _collate.prepare_on_host = prepare_on_host
+        assert positions(batches) == wanted
+
+    child = multiprocessing.get_context("fork").Process(target=finish, daemon=True)
+    child.start()
+    child.join(60)
+    released.set()
+    assert child.exitcode == 0 and positions(batches) == wanted
+
+
+def test_an_error_in_the_thread_reaches_the_caller(monkeypatch):
+    batches = iter(DataLoader(GRAPHS, 2))
+    next(batches)
+    monkeypatch.setattr(_collate, "prepare_on_host", mock.Mock(side_effect=MemoryError("no room")))
     with pytest.raises(MemoryError, match="no room"):
-        list(DataLoader(GRAPHS, 2))
+        list(batches)
 
 
 WORKERS = """
