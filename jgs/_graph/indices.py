@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jgs._structure import MAX_COUNT, exceeds, is_symbolic
+from jgs._structure.tensors import from_torch
 
 # A NumPy array, a JAX array or a tracer.
 Indices = Any
@@ -44,8 +45,7 @@ def as_node_counts(num_nodes: Any) -> tuple[int, int]:
 def as_indices(value: Any, name: str) -> Indices:
     """An integer array of any shape. What is not a JAX array becomes a NumPy array, of unchanged width."""
     if not isinstance(value, jax.Array):
-        if hasattr(value, "detach"):  # a PyTorch tensor, on any device
-            value = value.detach().cpu()
+        value = from_torch(value)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
             value = jax.numpy.asarray(value)
         else:
@@ -120,39 +120,62 @@ def is_concrete(indices: Indices) -> bool:
     return not isinstance(indices, jax.core.Tracer) and getattr(indices, "is_fully_addressable", True)
 
 
-def narrow(indices: Indices, count: int | None, name: str) -> Indices:
-    """Refuses concrete values that int32 would wrap, and warns of NumPy values that look like mistakes.
-
-    JAX arrays of 32 bits or less are left on their device, unread.
-    """
+def narrow(indices: Indices, name: str) -> Indices:
+    """Refuses concrete values that int32 would wrap, and makes a NumPy array int32."""
     on_host = isinstance(indices, np.ndarray)
-    if not is_concrete(indices) or (not on_host and np.can_cast(indices.dtype, np.int32)):
-        return indices
-    values = np.asarray(indices)
-    lowest, highest = int(values.min(initial=0)), int(values.max(initial=0))
-    if lowest < -MAX_COUNT - 1 or highest > MAX_COUNT:
-        raise ValueError(
-            f"{name} holds {highest if highest > MAX_COUNT else lowest}, which does not fit int32. "
-            "Number the nodes from 0, and mark padding with -1."
-        )
-    if on_host and count is not None and not is_symbolic(count) and (lowest < -1 or highest > count):
-        warnings.warn(
-            f"{name} holds {lowest if lowest < -1 else highest}, out of range for {count} nodes, and that "
-            f"is taken as padding. Mark padding with -1 or {count} if it is meant.",
-            stacklevel=_caller_level(),
-        )
-    return values.astype(np.int32, copy=False) if on_host else indices
+    if is_concrete(indices) and not np.can_cast(indices.dtype, np.int32):
+        values = np.asarray(indices)
+        lowest, highest = int(values.min(initial=0)), int(values.max(initial=0))
+        if lowest < -MAX_COUNT - 1 or highest > MAX_COUNT:
+            raise ValueError(
+                f"{name} holds {highest if highest > MAX_COUNT else lowest}, which does not fit int32. "
+                "Number the nodes from 0, and mark padding with -1."
+            )
+    return indices.astype(np.int32, copy=False) if on_host else indices
 
 
-def warn_if_one_based(ends: Sequence[Indices], counts: Sequence[int], name: str) -> None:
-    """Warns of NumPy ids, with one end or two, that run from 1 to the count and not from 0.
+def warn_of_lost_ids(ends: Indices | tuple[Indices, ...], counts: Sequence[int], name: str) -> None:
+    """Warns of concrete ids that are taken as padding, but do not look like it.
+
+    `ends` has a row of ids for each of the one or two `counts`.
+    """
+    leaves = jax.tree.leaves(ends)
+    if is_symbolic(*counts) or not all(is_concrete(leaf) and leaf.size for leaf in leaves):
+        return
+    if any(map(_is_on_accelerator, leaves)):  # A few numbers spare sound ids the copy to the host.
+        extremes = _extremes(ends)
+        if is_concrete(extremes[0][0]):
+            lowest, highest = np.array(jax.device_get(extremes), np.int64)
+            if lowest.min() >= -1 and (highest < np.add(counts, lowest.min() != 1)).all():
+                return
+    ends = jax.device_get(ends)
+    for end, count in zip(ends, counts, strict=True):
+        if (lowest := end.min()) < -1 or end.max() > count:
+            warnings.warn(
+                f"{name} holds {lowest if lowest < -1 else end.max()}, out of range for {count} nodes, and "
+                f"that is taken as padding. Mark padding with -1 or {count} if it is meant.",
+                stacklevel=_caller_level(),
+            )
+            return
+    _warn_if_one_based(ends, counts, name)
+
+
+def _is_on_accelerator(indices: Indices) -> bool:
+    return isinstance(indices, jax.Array) and next(iter(indices.devices())).platform != "cpu"
+
+
+@jax.jit
+def _extremes(ends: Any) -> tuple[list[Any], list[Any]]:
+    return [end.min() for end in ends], [end.max() for end in ends]
+
+
+def _warn_if_one_based(ends: Sequence[np.ndarray], counts: Sequence[int], name: str) -> None:
+    """Warns of ids, none of them above its count, that run from 1 to the count and not from 0.
 
     The count is also the usual padding. So the lowest id must be 1, and the count must stand where padding
     does not: at only one end of an edge, or among ids with one end, before a real one or as the successor of
     the last node.
     """
-    if is_symbolic(*counts) or not all(isinstance(end, np.ndarray) and end.size for end in ends):
-        return
     if min(end.min() for end in ends) != 1:
         return
     at_count = [end == count for end, count in zip(ends, counts, strict=True)]
@@ -160,7 +183,7 @@ def warn_if_one_based(ends: Sequence[Indices], counts: Sequence[int], name: str)
         is_node = at_count[0] != at_count[1]
     else:
         is_node = at_count[0] & ((ends[0] == counts[0] - 1).any() | np.append(~at_count[0][1:], False))
-    if is_node.any() and all(end.max() <= count for end, count in zip(ends, counts, strict=True)):
+    if is_node.any():
         count = counts[0] if at_count[0][is_node].any() else counts[-1]
         warnings.warn(
             f"{name} holds {count}, out of range for {count} nodes, and that is taken as padding. Its lowest "

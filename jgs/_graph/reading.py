@@ -19,11 +19,11 @@ from jgs._graph.indices import (
     is_concrete,
     matrix_ends,
     narrow,
-    warn_if_one_based,
+    warn_of_lost_ids,
 )
 from jgs._graph.packing import PackedEdges
 from jgs._sharding import explicit, mesh
-from jgs._structure import Edges, RawEdges, is_symbolic
+from jgs._structure import Edges, RawEdges
 
 
 @functools.partial(jax.jit, static_argnames="packs")
@@ -70,31 +70,11 @@ def prepare(
     graph = edge_index
     if isinstance(edges, RawEdges):
         graph = _build(dataclasses.replace(edges, prepared=True), packs=axis_name is None)
-        _warn_of_device_ids(edges, is_eager=is_concrete(jax.tree.leaves(graph)[0]))
     if isinstance(graph._stored, PackedEdges) and axis_name is None:
         return graph
     split_over = tuple(dict.fromkeys(mesh.mapped_axes(axis_name) + graph._edges.split_over))
     edges = dataclasses.replace(graph._edges, prepared=True, split_over=split_over)
     return Graph(edges) if split_over else Graph(edges, graph._running_counts)._packed()
-
-
-def _warn_of_device_ids(raw: RawEdges, *, is_eager: bool) -> None:
-    """Gives concrete JAX arrays the warnings that NumPy arrays get. It waits for the device."""
-    leaves, counts = jax.tree.leaves(raw.ends), (raw.num_sources, raw.num_destinations)
-    if not all(map(is_concrete, leaves)) or is_symbolic(*counts) or not raw.num_edges:
-        return
-    if all(isinstance(leaf, np.ndarray) for leaf in leaves):
-        return
-    if is_eager:  # four numbers spare sound edges the copy to the host
-        lowest, highest = np.array(jax.device_get(_extremes(raw.ends)), np.int64)
-        if lowest.min() >= -1 and (highest < np.add(counts, lowest.min() != 1)).all():
-            return
-    read_edges(jax.device_get(raw.ends), *counts)
-
-
-@jax.jit
-def _extremes(ends: Any) -> tuple[list[Any], list[Any]]:
-    return [end.min() for end in ends], [end.max() for end in ends]
 
 
 def as_graph(
@@ -165,24 +145,22 @@ def read_edges(
         edges = edge_index._single("edge_index")
         if num_sources != edges.num_sources or num_destinations not in (None, edges.num_destinations):
             wanted = "" if num_destinations is None else f" and {num_destinations} destinations"
+            remedy = "Call jgs.prepare with the matching num_nodes."
+            if edges.num_sources != edges.num_destinations:
+                remedy = (
+                    "A bipartite Graph needs a row for each node of each side. Sampled blocks go in the "
+                    "order of sample.blocks, starting with a row for each of sample.nodes."
+                )
             raise ValueError(
                 f"edge_index is a {edge_index}, but the other arguments have {num_sources} sources{wanted}. "
-                "Call jgs.prepare with the matching num_nodes."
+                + remedy
             )
         return dataclasses.replace(edges, ordering=None, reverse_ordering=None) if atomic else edges
 
     refuse_partitioned(edge_index, "edge_index")
     num_destinations = num_sources if num_destinations is None else num_destinations
-    ends = as_ends(edge_index)
-    if isinstance(ends, tuple):
-        sources, destinations = ends
-        ends = (
-            narrow(sources, num_sources, "edge_index"),
-            narrow(destinations, num_destinations, "edge_index"),
-        )
-        warn_if_one_based(ends, (num_sources, num_destinations), "edge_index")
-    else:
-        ends = narrow(ends, None, "edge_index")
+    ends = jax.tree.map(lambda end: narrow(end, "edge_index"), as_ends(edge_index))
+    warn_of_lost_ids(ends, (num_sources, num_destinations), "edge_index")
     last = ends[1] if isinstance(ends, tuple) else ends
     if sorted and is_concrete(last):
         check_sorted(np.atleast_2d(np.asarray(last))[-1], num_destinations, "edge_index")
@@ -212,12 +190,11 @@ def read_segments(
         return edges
 
     refuse_partitioned(segment_ids, name)
-    ids = as_indices(segment_ids, name)
-    ids = narrow(ids, num_segments, name)
+    ids = narrow(as_indices(segment_ids, name), name)
     if num_segments is None:
         num_segments = count_segments(ids, name)
     else:
-        warn_if_one_based([ids], [num_segments], name)
+        warn_of_lost_ids((ids,), (num_segments,), name)
     if sorted and is_concrete(ids):
         check_sorted(np.asarray(ids), num_segments, name)
     return RawEdges((None, ids), 0, num_segments, bool(sorted), ordered=backend != "xla")

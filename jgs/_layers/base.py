@@ -21,6 +21,7 @@ from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._sharding import explicit
 from jgs._structure import RawEdges
 from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.tensors import from_torch
 from jgs.distributed import PartitionedGraph
 
 # `[N, F]`, dense or BCOO, or a pair (sources, destinations) for a bipartite graph.
@@ -30,6 +31,10 @@ Initializer = Callable[..., Any]
 _GLOROT = jax.nn.initializers.glorot_uniform()
 # No formula reads these fields, and as functions they would make equal layers compile separately.
 _INITIALIZERS = ("kernel_init", "bias_init")
+_BIPARTITE_LAYERS = (
+    "Use a layer that takes x as a pair (sources, destinations), such as SAGEConv or GATConv. On a sampled "
+    "block, call it as layer((h, h[: block.num_destinations]), block)."
+)
 
 
 class Widths(NamedTuple):
@@ -113,7 +118,7 @@ class Layer:
             nodes = as_matrix(x, "x")
             return nodes, nodes, Widths(nodes.shape[1], nodes.shape[1], paired=False)
         if not self._takes_pairs:
-            raise TypeError(f"x is a tuple, but {name} takes no bipartite input. Use SAGEConv or GATConv.")
+            raise TypeError(f"x is a tuple, but {name} takes no bipartite input. {_BIPARTITE_LAYERS}")
         if len(x) != 2:
             raise ValueError(f"x as a tuple must be (sources, destinations), got {len(x)} items.")
         source = as_matrix(x[0], "x[0]")
@@ -260,6 +265,17 @@ class Layer:
                 "x[1] is None, so the number of destinations is unknown. "
                 "Pass jgs.prepare(edge_index, (sources, destinations)) as edge_index."
             )
+        if isinstance(edge_index, Graph) and edge_index.num_sources != edge_index.num_destinations:
+            if not self._takes_pairs:
+                raise ValueError(
+                    f"edge_index is a {edge_index}, but {type(self).__name__} takes no bipartite graph, such "
+                    f"as a sampled block. {_BIPARTITE_LAYERS}"
+                )
+            if destination is source and source.shape[0] == edge_index.num_sources:
+                raise ValueError(
+                    f"edge_index is a {edge_index}, so x must be a pair (sources, destinations). On a "
+                    "sampled block, pass (h, h[: block.num_destinations])."
+                )
         atomic = self.method == "scatter"
         num_destinations = None if destination is None else destination.shape[0]
         return read_edges(edge_index, source.shape[0], num_destinations, backend=self.backend, atomic=atomic)
@@ -306,6 +322,7 @@ def as_static(value: Any) -> Any:
 
 def _as_operand(value: Any, dtype: DTypeLike) -> Any:
     """Converts host data to `dtype` in NumPy, which compiles nothing. `jit` would truncate int64 first."""
+    value = from_torch(value)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value, dtype) if isinstance(value, (list, tuple)) else value
     return value if is_sparse(value) else np.asarray(value, dtype)

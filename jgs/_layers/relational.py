@@ -60,7 +60,7 @@ class RGCN(LayerWithKernels):
         return shapes | ({"bias": (self.out_features,)} if self.use_bias else {})
 
     def _read_edge_data(self, edge_data: ArrayLike, dtype: DTypeLike) -> Any:
-        return narrow(as_indices(edge_data, "edge_type"), None, "edge_type")
+        return narrow(as_indices(edge_data, "edge_type"), "edge_type")
 
     def _cast_edge_data(self, edge_data: Array, dtype: DTypeLike) -> Array:
         """Returns int32, with -1 for types out of range. They are compared first, so none wraps around."""

@@ -19,6 +19,7 @@ from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, is_tall
 from jgs._structure.dtypes import KERNEL_FLOATS, accumulator, is_float
 from jgs._structure.reductions import Reduce
+from jgs._structure.tensors import from_torch
 
 _REDUCTIONS: dict[str, Reduce] = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
 
@@ -51,6 +52,7 @@ def as_reduce(reduce: Any) -> Reduce:
 
 def as_data(value: Any, name: str) -> Array:
     """An array with at least one axis. NumPy arrays are left for `jit` to move."""
+    value = from_torch(value)
     try:
         array: Any = value if isinstance(value, (jax.Array, np.ndarray)) else jnp.asarray(value)
     except (TypeError, ValueError) as error:

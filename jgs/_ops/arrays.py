@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -52,12 +51,6 @@ def scatter_add(
     >>> jgs.scatter_add(jnp.zeros(3, int), jnp.array([0, -1, 0, 7]), 1).tolist()
     [2, 0, 1]
     """
-    if type(updates) is int and updates == 0:
-        warnings.warn(
-            "scatter_add(operand, indices, 0) adds 0, and so returns operand unchanged. For torch_scatter's "
-            "scatter_add(src, index, 0), call jgs.segment_sum(src, index, num_segments).",
-            stacklevel=2,
-        )
     return _update(_scatter_add, operand, indices, updates, axis, backend)
 
 
@@ -124,6 +117,12 @@ def _update(
     _backends.check_name(backend, atomic=True)
     operand, indices = arguments.as_data(operand, "operand"), _as_indices(indices)
     axis = _as_axis(axis, operand, "operand")
+    if type(updates) is int and updates == axis == 0 and indices.shape[:1] == operand.shape[:1]:
+        raise ValueError(
+            "This looks like torch_scatter's call (src, index, 0), in which 0 is the axis. Here it would be "
+            "the update. Call jgs.segment_sum(src, index, num_segments) or jgs.segment_reduce, or if an "
+            "update of zero is meant, pass jnp.zeros((), operand.dtype)."
+        )
     dtype, updates = _read_updates(operand, updates)
     given = indices.shape
     if indices.ndim == 1:
@@ -164,7 +163,7 @@ def _read_updates(operand: Array, updates: Any) -> tuple[np.dtype, Array]:
 
 
 def _as_indices(indices: Any) -> Array:
-    return narrow(as_indices(indices, "indices"), None, "indices")
+    return narrow(as_indices(indices, "indices"), "indices")
 
 
 def _as_axis(axis: Any, array: Array, name: str) -> int:

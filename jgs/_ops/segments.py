@@ -108,7 +108,7 @@ def _clipped(segment_ids: SegmentIds, num_segments: int | None) -> tuple[Any, in
     """The ids of `mode="clip"`, and the number of segments."""
     if isinstance(segment_ids, Graph):
         raise ValueError("mode='clip' needs an array of ids, since a Graph has dropped those out of range.")
-    ids = narrow(_flat_ids(segment_ids, "segment_ids")[0], None, "segment_ids")
+    ids = narrow(_flat_ids(segment_ids, "segment_ids")[0], "segment_ids")
     count = (
         count_segments(ids, "segment_ids") if num_segments is None else as_count(num_segments, "num_segments")
     )

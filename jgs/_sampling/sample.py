@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jgs._graph import Graph, refuse_partitioned
 from jgs._graph.build import in_range
-from jgs._graph.indices import as_count, as_indices, narrow
+from jgs._graph.indices import as_count, as_indices, narrow, warn_of_lost_ids
 from jgs._sampling.blocks import add_rows, as_block
 from jgs._sampling.drawing import IncomingEdges
 from jgs._sharding import explicit
@@ -171,7 +171,9 @@ def _as_ids(value: Any, count: int, name: str) -> Any:
     ids = as_indices(value, name)
     if ids.ndim != 1:
         raise ValueError(f"{name} must be a 1-D array of ids, got shape {ids.shape}.")
-    return narrow(ids, count, name)
+    ids = narrow(ids, name)
+    warn_of_lost_ids((ids,), (count,), name)
+    return ids
 
 
 def _for_each_hop(values: Any, name: str) -> list[int]:

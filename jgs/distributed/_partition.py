@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jgs._graph import EdgeIndex, Graph
 from jgs._graph.build import build
-from jgs._graph.indices import as_count, as_ends, as_indices, is_concrete, narrow, warn_if_one_based
+from jgs._graph.indices import as_count, as_ends, as_indices, is_concrete, narrow, warn_of_lost_ids
 from jgs._sharding.mesh import Axes, as_axes, per_shard
 from jgs._structure import Edges, RawEdges
 from jgs.distributed._exchange import Plan, default_plan
@@ -118,8 +118,8 @@ def _read_ends(edge_index: EdgeIndex, num_nodes: int) -> tuple[np.ndarray, np.nd
         edge_index = edge_index.senders, edge_index.receivers
     ends = as_ends(edge_index)
     _check_readable(ends, "edge_index")
-    sources, destinations = (narrow(end, num_nodes, "edge_index") for end in jax.device_get(ends))
-    warn_if_one_based((sources, destinations), (num_nodes, num_nodes), "edge_index")
+    sources, destinations = (narrow(end, "edge_index") for end in jax.device_get(ends))
+    warn_of_lost_ids((sources, destinations), (num_nodes, num_nodes), "edge_index")
     return sources, destinations
 
 

@@ -178,16 +178,18 @@ def test_the_largest_counts_are_taken():
     ],
     ids=["destinations", "sources", "prepare", "segment_sum", "softmax", "gather", "edge_dot", "attention"],
 )
-def test_numpy_indices_beyond_the_usual_pads_warn_at_the_callers_line(call):
+@pytest.mark.parametrize("as_array", [np.int32, jnp.int32], ids=["numpy", "jax"])
+def test_concrete_indices_beyond_the_usual_pads_warn_at_the_callers_line(call, as_array):
     for index in (-2, 4):
+        ids = as_array(np.int32([0, 1, index, 2]))
         with pytest.warns(UserWarning, match=f"holds {index}, out of range for 3 nodes") as caught:
-            jax.eval_shape(lambda index=index: call(np.int32([0, 1, index, 2])))
+            jax.eval_shape(lambda ids=ids: call(ids))
         assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
         jax.eval_shape(lambda: call(np.int32([0, -1, 3, 2])))
 
 
-@pytest.mark.parametrize("as_array", [np.int32, jnp.int32], ids=["numpy", "jax"])
+@pytest.mark.parametrize("place", ["numpy", "jax", "accelerator"])
 @pytest.mark.parametrize(
     "edges, message",
     [
@@ -200,9 +202,15 @@ def test_numpy_indices_beyond_the_usual_pads_warn_at_the_callers_line(call):
         ([[1, -1], [3, -1]], None),
     ],
 )
-def test_prepare_warns_of_concrete_ids_that_look_wrong(edges, message, as_array):
-    edges = as_array(np.int32(edges))
-    for call in (lambda: jgs.prepare(edges, 3), lambda: jax.eval_shape(lambda: jgs.prepare(edges, 3))):
+def test_concrete_ids_that_look_wrong_get_a_warning(edges, message, place, monkeypatch):
+    if place == "accelerator":  # There, the extremes are found before anything is copied to the host.
+        monkeypatch.setattr("jgs._graph.indices._is_on_accelerator", lambda _: True)
+    edges = np.int32(edges) if place == "numpy" else jnp.array(edges)
+    for call in (
+        lambda: jgs.prepare(edges, 3),
+        lambda: reduce(X, edges),
+        lambda: jax.eval_shape(lambda: jgs.prepare(edges, 3)),
+    ):
         with warnings.catch_warnings(record=True, action="always") as caught:
             call()
         assert {warning.filename for warning in caught} == ({__file__} if message else set())
@@ -221,9 +229,9 @@ def test_numpy_ids_from_one_are_told_from_padding():
             jax.eval_shape(lambda ids=ids: jgs.segment_sum(DATA, np.int32(ids), 3))
 
 
-def test_scatter_add_as_torch_scatter_writes_it_warns():
-    with pytest.warns(UserWarning, match="torch_scatter.*segment_sum") as caught:
-        jax.eval_shape(lambda: jgs.scatter_add(DATA, IDS, 0))
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(lambda: (jgs.scatter_add(DATA, IDS, 1), jgs.scatter(DATA, IDS, 0)))
+@pytest.mark.parametrize("function", [jgs.scatter, jgs.scatter_add])
+def test_a_call_as_torch_scatter_writes_it_is_refused(function):
+    with pytest.raises(ValueError, match=r"torch_scatter.*segment_sum.*jnp\.zeros"):
+        function(DATA, IDS, 0)
+    for arguments in ((IDS, 1), (IDS, jnp.zeros((), DATA.dtype)), (IDS[:2], 0)):
+        assert jax.eval_shape(lambda arguments=arguments: function(DATA, *arguments)).shape == DATA.shape

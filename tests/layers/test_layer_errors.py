@@ -57,7 +57,12 @@ REFUSALS = {
     "number of destinations is unknown": lambda: build(nn.SAGEConv)((X, None), EDGES),
     "needs the features of the destinations": lambda: build(nn.GATv2Conv)((X, None), EDGES),
     "Project them to one width": lambda: nn.GINConv(nnx.relu)((X, X[:, :1]), EDGES),
-    "matching num_nodes": lambda: build(nn.SAGEConv)(X, jgs.prepare(EDGES, (3, 4))),
+    "matching num_nodes": lambda: build(nn.SAGEConv)(X, jgs.prepare(EDGES, 4)),
+    "x must be a pair": lambda: build(nn.SAGEConv)(X, jgs.prepare(EDGES, (3, 4))),
+    "GCNConv takes no bipartite graph, such as a sampled block. Use .* SAGEConv": lambda: build(nn.GCNConv)(
+        X, jgs.prepare(EDGES, (3, 4))
+    ),
+    "in the order of sample.blocks": lambda: build(nn.SAGEConv)((X, X), jgs.prepare(EDGES, (4, 3))),
     r"edge_weight must have shape \(2,\)": lambda: build(nn.GCNConv)(X, EDGES, X[:2]),
     "has no edge_dim": lambda: build(nn.GATConv)(X, EDGES, X[:2]),
     "needs edge_attr": lambda: build(nn.GATConv, edge_dim=4)(X, EDGES),
