@@ -154,7 +154,7 @@ def warn_of_lost_ids(ends: Indices | tuple[Indices, ...], counts: Sequence[int],
             warnings.warn(
                 f"{name} holds {lowest if lowest < -1 else end.max()}, out of range for {count} nodes, and "
                 f"that is taken as padding. Mark padding with -1 or {count} if it is meant.",
-                stacklevel=_caller_level(),
+                stacklevel=caller_level(),
             )
             return
     _warn_if_one_based(ends, counts, name)
@@ -188,11 +188,11 @@ def _warn_if_one_based(ends: Sequence[np.ndarray], counts: Sequence[int], name: 
         warnings.warn(
             f"{name} holds {count}, out of range for {count} nodes, and that is taken as padding. Its lowest "
             "id is 1, so subtract 1 if the nodes are numbered from 1. Mark padding with -1 if it is meant.",
-            stacklevel=_caller_level(),
+            stacklevel=caller_level(),
         )
 
 
-def _caller_level() -> int:
+def caller_level() -> int:
     """The `stacklevel` of the nearest caller outside jgs."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jgs":

@@ -1,6 +1,6 @@
 """Graphs as NumPy arrays: the benchmark suite, generators, graph files and collections of graphs.
 
-Edge lists need pandas and downloads need pooch. The `datasets` extra installs both.
+Text files and downloads need the `datasets` extra.
 """
 
 from jgs.datasets._collections import load_graphs

@@ -1,11 +1,14 @@
-"""What the readers and generators share: limits on sizes, float32 weights, and the sorting of edges."""
+"""What the readers and generators share: limits on sizes, weights, warnings and the sorting of edges."""
 
 import importlib
 import os
 import warnings
+from collections.abc import Iterable
 from types import ModuleType
 
 import numpy as np
+
+from jgs._graph.indices import caller_level
 
 # Node and edge counts stay below this, so that every index fits int32.
 COUNT_LIMIT = 2**31
@@ -17,27 +20,31 @@ def check_count(count: int, what: str) -> None:
         raise ValueError(f"{what} is {count:,}, but jgs takes node and edge counts from 0 to 2^31 - 1.")
 
 
-def as_weights(values: np.ndarray, path: os.PathLike[str], remedy: str) -> np.ndarray:
+def as_weights(values: np.ndarray) -> np.ndarray:
     """Returns float32 weights, infinite where a value is too large; callers refuse those.
 
-    Any weight may be rounded to float32's seven digits. That gets a warning where the weights look
-    like counts or times: if whole numbers change, or if large values that differ become equal.
+    Counts and times keep 64 bits: if whole numbers would change, or large values that differ become equal.
     """
     with np.errstate(over="ignore"):
         weights = values.astype(np.float32)
     is_large = (abs(weights) >= 2**24) & (abs(weights) < 2**63)
     large, rounded = values[is_large], weights[is_large]
-    changed = rounded.astype(large.dtype) != large
-    if changed.any() and (
-        (values == values.round()).all() or len(np.unique(rounded)) < len(np.unique(large))
-    ):
-        before, after = str(large[changed][0]).removesuffix(".0"), int(rounded[changed][0])
-        warnings.warn(
-            f"{path}: float32 rounds the weight {before} to {after}, so weights that differ in their "
-            f"last digits, as times do, can become equal. {remedy}",
-            stacklevel=2,
-        )
+    if not np.isfinite(weights).all() or (rounded.astype(large.dtype) == large).all():
+        return weights
+    if (values == values.round()).all() or len(np.unique(rounded)) < len(np.unique(large)):
+        return values.astype(np.float64) if abs(large).max() <= 2**53 else values.copy()
     return weights
+
+
+def warn(path: os.PathLike[str], message: str) -> None:
+    """Warns about a file or folder, at the line of the user's program."""
+    warnings.warn(f"{path}: {message}", stacklevel=caller_level())
+
+
+def warn_unread(path: os.PathLike[str], unread: Iterable[str], remedy: str) -> None:
+    """Names what a file or folder holds and the result lacks, if there is anything."""
+    if names := ", ".join(unread):
+        warn(path, f"jgs leaves out {names}. {remedy}")
 
 
 def sorted_edges(sources: np.ndarray, destinations: np.ndarray, *, unique: bool = False) -> np.ndarray:

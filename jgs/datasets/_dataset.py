@@ -13,7 +13,7 @@ class Dataset:
       edge_index: int32 `[2, E]`; row 0 holds sources, row 1 destinations.
       num_nodes: the number of nodes, N.
       x: `[N, F]` node features, as the source has them (not normalised).
-      y: `[N]` labels; -1 where a node has none. From `load_graphs`, the graph's label: `[1]` or `[1, T]`.
+      y: `[N]` or `[N, T]` labels; -1 where a node has none. A graph's own label is `[1]` or `[1, T]`.
       train_mask: bool `[N]`, the training nodes.
       val_mask: bool `[N]`, the validation nodes.
       test_mask: bool `[N]`, the test nodes.

@@ -3,24 +3,26 @@
 import decimal
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jgs.datasets._common import COUNT_LIMIT, as_weights, check_count
+from jgs.datasets._common import COUNT_LIMIT, as_weights, check_count, warn_unread
 from jgs.datasets._dataset import Dataset
-from jgs.datasets._layout import TRIPLES_HINT, Options, find_layout, names_both_ends
+from jgs.datasets._layout import TRIPLES_HINT, Layout, Options, find_layout, names_both_ends
 from jgs.datasets._rows import SPREADSHEET_ERROR, as_row, is_number, without_filler, without_first_lines
 from jgs.datasets._table import Table
 from jgs.datasets._text import HEAD_BYTES, NUMBER, fault, line_at
 
 # SNAP's `# Nodes: N Edges: E`, and KONECT's `% E N N` below its line such as `% sym unweighted`.
 _SIZES = re.compile(rb"(?m)^#\s*Nodes:\s*(\d+)\s+Edges:\s*(\d+)|^% *(?:a?sym|bip)\b.*\n% *(\d+) +\d+")
+_SYMMETRIC = re.compile(rb"(?m)^[ \t]*%[ \t]*sym\b")
 _BIPARTITE = re.compile(rb"(?m)^[ \t]*%[ \t]*bip\b")
 # Weights with a decimal point and with a decimal comma, thousands grouped or not.
 _WITH_POINT = re.compile(rf"{NUMBER}|[-+]?[1-9]\d{{0,2}}(?:,\d{{3}})+(?:\.\d*)?")
 _WITH_COMMA = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)(?:,\d+)?(?:[eE][-+]?\d+)?")
+_NO_ID = "has no node id. The line is incomplete, or the file truncated."
 _NAMES_HINT = "Correct it, or pass ids='names' if ids are text."
 
 
@@ -31,21 +33,24 @@ def read_edge_list(original: bytes, path: Path, options: Options) -> Dataset:
     claimed_nodes, claimed_edges = _claimed_sizes(original, path)
     text = without_filler(original, "#%" if options.comments is None else options.comments)
     layout = find_layout(text, original, path, options)
-    table = Table(text, path, layout)
+    text = without_first_lines(text, layout.first_row.line - 1)
+    table = Table(text, path, layout.delimiter, as_text=layout.columns[:2] if layout.named else ())
+    if max(layout.columns) >= table.frame.shape[1]:
+        raise table.fault(0, f"has no field at position {max(layout.columns)}. Correct it, or columns=.")
 
-    edge_index, node_ids = _named_nodes(table) if layout.named else _numbered_nodes(table, options.ids)
+    edge_index, node_ids = _named_nodes(table, layout) if layout.named else _numbered(table, layout, options)
     # Where lines start with a number, one that starts with a comment mark is no edge.
     if options.comments is None and (layout.named or not is_number(layout.first_row.filled[0])):
-        _check_comments_are_not_edges(original, table, () if node_ids is None else node_ids)
+        _check_comments_are_not_edges(original, path, layout, () if node_ids is None else node_ids)
     if bipartite and np.isin(*edge_index).any():  # the sources are numbered first, then the destinations
         if options.ids == "indices":
             raise ValueError(f"{path} is bipartite (`% bip`), and its two sides share ids. Pass ids='auto'.")
         ids = np.arange(edge_index.max() + 1) if node_ids is None else node_ids
         edge_index, kept = _relabel(edge_index + np.array([[0], [len(ids)]]), table)
         node_ids = np.tile(ids, 2)[kept]
-    # If only the first row lacks a weight, the layout has no weight column, but the table shows one.
-    weights = layout.columns[2:] or (() if options.columns else table.stray_numbers())
-    edge_weight = _weights(table, weights[0]) if weights else None
+    weights = layout.columns[2:] if options.columns else _weight_among_the_rest(table, layout)
+    leave_out = f"To leave weights out, pass columns={layout.columns[:2]}."
+    edge_weight = _weights(table, weights[0], leave_out) if weights else None
     num_edges = edge_index.shape[1]
     check_count(num_edges, f"{path}: the number of edges")
     if num_edges < claimed_edges:
@@ -53,7 +58,27 @@ def read_edge_list(original: bytes, path: Path, options: Options) -> Dataset:
         remedy = "It is truncated: copy it again, or correct the comment."
         raise fault(path, table.row(num_edges - 1).line, f"{cause} {remedy}")
     num_nodes = max(int(edge_index.max()) + 1, claimed_nodes if options.ids == "indices" else 0)
+    if num_nodes < claimed_nodes:
+        isolated = f"{claimed_nodes - num_nodes:,} nodes that its comment counts and that have no edge"
+        warn_unread(path, [isolated], "If the ids count from 0, pass ids='indices' to keep them.")
+    if _SYMMETRIC.search(original, 0, HEAD_BYTES):
+        warn_unread(path, ["the reverse edges that `% sym` implies"], "Append edge_index[::-1] for them.")
     return Dataset(edge_index=edge_index, num_nodes=num_nodes, edge_weight=edge_weight, node_ids=node_ids)
+
+
+def _weight_among_the_rest(table: Table, layout: Layout) -> Sequence[int]:
+    """Returns the column of weights, if there is one, and names any others that hold data."""
+    frame, header, weights = table.frame, layout.header, layout.columns[2:]
+    rest = [i for i in frame if i not in layout.columns and any(str(x).strip() for x in frame[i])]
+    if 0 in rest and any(np.array_equal(frame[0], frame.index + first) for first in (0, 1)):
+        rest.remove(0)  # It only numbers the rows.
+    # If only the first row lacks a weight, the layout has no weight column, but the table shows one.
+    for i in rest:
+        if not weights and i >= len((header or layout.first_row).fields):
+            weights = (i,) if any(re.match(r"[-+.]*\d", str(x)) for x in frame[i].unique()) else ()
+    unread = (f"column {(header and header.field(i)) or i!r}" for i in rest if i not in weights)
+    warn_unread(table.path, unread, "Pass columns=(source, destination), and a weight if any.")
+    return weights
 
 
 def _claimed_sizes(text: bytes, path: Path) -> tuple[int, int]:
@@ -66,9 +91,9 @@ def _claimed_sizes(text: bytes, path: Path) -> tuple[int, int]:
     return nodes, edges
 
 
-def _check_comments_are_not_edges(text: bytes, table: Table, node_ids: Iterable[object]) -> None:
+def _check_comments_are_not_edges(text: bytes, path: Path, layout: Layout, names: Iterable[object]) -> None:
     """Refuses to drop a line that may be an edge from a node such as `#jax`, `##ing` or `%`."""
-    layout, nodes = table.layout, functools.cache(lambda: set(node_ids))
+    nodes = functools.cache(lambda: set(names))
     for match in re.finditer(rf"\n[ \t]*([#%](?!{SPREADSHEET_ERROR}).*)".encode(), b"\n" + text):
         row = as_row(0, match[1], layout.delimiter)
         source, destination, *weight = map(row.field, layout.columns)
@@ -79,17 +104,16 @@ def _check_comments_are_not_edges(text: bytes, table: Table, node_ids: Iterable[
         may_be_edge = (fits or known) if as_name else (fits and known and not "".join(weight).isalpha())
         if may_be_edge and not names_both_ends(row.fields):
             cause = "may be a comment or an edge. Pass comments='#%' for a comment, comments='' for an edge."
-            raise fault(table.path, line_at(text, match.start()), f"{row.quoted} {cause}")
+            raise fault(path, line_at(text, match.start()), f"{row.quoted} {cause}")
 
 
-def _named_nodes(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    header, columns = table.layout.header, table.layout.columns[:2]
-    ends = [(codes, table.convert(codes, fields, _name)) for codes, fields in map(table.spellings, columns)]
+def _named_nodes(table: Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    header, columns = layout.header, layout.columns[:2]
+    ends = [(end[0], table.convert(*end, _name, _NO_ID)) for end in map(table.spellings, columns)]
     nodes = {name: node for node, name in enumerate(sorted({name for _, names in ends for name in names}))}
     edge_index = np.stack([np.fromiter(map(nodes.get, names), np.int32)[codes] for codes, names in ends])
-    headings = [[nodes.get(header.field(column), -1)] for column in columns] if header else []
-    if header and (repeated := (edge_index == headings).all(axis=0)).any():
-        raise table.fault(int(repeated.argmax()), "repeats the header, as in joined files. Remove it.")
+    headings = [[nodes.get(header.field(column), -1) if header else -1] for column in columns]
+    table.refuse((edge_index == headings).all(axis=0), "repeats the header, as in joined files. Remove it.")
     return edge_index, np.array(list(nodes))
 
 
@@ -99,14 +123,19 @@ def _name(field: str) -> str:
     return field
 
 
-def _numbered_nodes(table: Table, ids: str) -> tuple[np.ndarray, np.ndarray | None]:
-    ends = np.stack([_integers(table, column) for column in table.layout.columns[:2]])
-    if ids != "indices":
+def _numbered(table: Table, layout: Layout, options: Options) -> tuple[np.ndarray, np.ndarray | None]:
+    ends = np.stack([_integers(table, column) for column in layout.columns[:2]])
+    # Many tools start a file with `nodes edges`, and a matrix with `rows columns entries`.
+    counts = re.fullmatch(rf"(\d+) (?:\1 )?{ends.shape[1] - 1}", " ".join(layout.first_row.filled))
+    if counts and ends.shape[1] > 2 and options.header is layout.header is None and not options.skip_rows:
+        remedy = f"Pass skip_rows={layout.first_row.line} or header=False."
+        if int(counts[1]) - int(ends[:, 1:].max()) in (0, 1):
+            raise table.fault(0, f"may be the numbers of nodes and edges, or an edge. {remedy}")
+    if options.ids != "indices":
         edge_index, node_ids = _relabel(ends, table)
         return edge_index, None if (node_ids[0], node_ids[-1]) == (0, len(node_ids) - 1) else node_ids
-    if ends.min() < 0 or ends.max() >= COUNT_LIMIT - 1:
-        outside = ((ends < 0) | (ends >= COUNT_LIMIT - 1)).any(axis=0)
-        raise table.fault(int(outside.argmax()), "has an id outside 0 to 2^31 - 2. Pass ids='auto'.")
+    outside = (ends < 0) | (ends >= COUNT_LIMIT - 1)
+    table.refuse(outside.T, "has an id outside 0 to 2^31 - 2. Pass ids='auto'.")
     return ends.astype(np.int32), None
 
 
@@ -126,7 +155,7 @@ def _integers(table: Table, column: int) -> np.ndarray:
         return values
     codes, fields = table.spellings(column)
     integer = functools.partial(_integer, all_floats=all("." in field for field in fields))
-    return np.array(table.convert(codes, fields, integer), np.int64)[codes]
+    return np.array(table.convert(codes, fields, integer, _NO_ID), np.int64)[codes]
 
 
 def _integer(field: str, all_floats: bool) -> int:
@@ -141,17 +170,14 @@ def _integer(field: str, all_floats: bool) -> int:
     return int(value)
 
 
-def _weights(table: Table, column: int) -> np.ndarray:
-    leave_out = f"To leave weights out, pass columns={table.layout.columns[:2]}."
+def _weights(table: Table, column: int, leave_out: str) -> np.ndarray:
     values = table.numbers(column, "iuf")
     # In locales that delimit by semicolons, 1.250 means 1250. A weight between 0 and 1 rules that out.
-    may_be_grouped = table.layout.delimiter == ";" and values is not None and values.dtype.kind == "f"
+    may_be_grouped = table.delimiter == ";" and values is not None and values.dtype.kind == "f"
     if values is None or (may_be_grouped and not (abs(values[values != 0]) < 1).any()):
         values = _weights_from_spelling(table, column, leave_out)
-    weights = as_weights(values, table.path, f"Subtract the smallest in the file. {leave_out}")
-    finite = np.isfinite(weights)
-    if not finite.all():
-        raise table.fault(int(finite.argmin()), f"has a weight that is not a finite float32. {leave_out}")
+    weights = as_weights(values)
+    table.refuse(~np.isfinite(weights), f"has a weight that is not a finite float32. {leave_out}")
     return weights
 
 
@@ -166,7 +192,7 @@ def _weights_from_spelling(table: Table, column: int, leave_out: str) -> np.ndar
             raise ValueError(f"has the weight {field!r}, which is no number. {TRIPLES_HINT} {leave_out}")
         if comma and not point:
             return float(field.replace(".", "").replace(" ", "").replace(",", "."))
-        if not point and ("," in field or ("." in field and table.layout.delimiter == ";")):
+        if not point and ("," in field or ("." in field and table.delimiter == ";")):
             remedy = "Export weights with no thousands separator, and not with exactly three decimals."
             raise ValueError(f"has {field!r}, whose separator may mark thousands or decimals. {remedy}")
         return float(field.replace(",", ""))

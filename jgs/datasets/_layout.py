@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from jgs.datasets._common import warn_unread
 from jgs.datasets._rows import WHITESPACE, Row, count_numbered, is_number, sample_rows, split
 from jgs.datasets._text import fault
 
@@ -19,8 +20,8 @@ from jgs.datasets._text import fault
 _END = r"(?:node|vertex)?(?:{})(?:node|vertex|n)?(?:id|name|index)?"
 _SOURCE = re.compile(_END.format("source|src|from|sender|origin|start|u|v1|node1|nodea|id1"))
 _DESTINATION = re.compile(_END.format("target|tgt|destination|dest|dst|to|receiver|end|v|v2|node2|nodeb|id2"))
-_WEIGHT = re.compile(r"(?:edge)?weights?")
-_WEIGHT_BY_ANOTHER_NAME = re.compile(r"w|value|strength|count|score|rating|cost|distance|length")
+# The first of these that any heading matches picks the weight.
+_WEIGHTS = ("(?:edge)?weights?", "w|value|strength|count|score|rating|cost|distance|length", "sign")
 # More lines of words than this above the first pair of numbers are edges between named nodes.
 _MOST_TITLE_LINES = 10
 _COLUMNS = "(source, destination) or (source, destination, weight), as headings or positions from 0"
@@ -74,6 +75,10 @@ def find_layout(text: bytes, original: bytes, path: Path, options: Options) -> L
         line = rows[-1].line if rows else original.count(b"\n")
         cause = "It is empty or truncated, unless edges start with # or %: then pass comments=''."
         raise fault(path, line, f"the file ends before its first edge. {cause}")
+    titles = rows[: rows.index(header or edges[0])]
+    if len(titles) > _MOST_TITLE_LINES or any(len(row.filled) == len(edges[0].filled) for row in titles):
+        unread = f"lines {titles[0].line} to {titles[-1].line}, which start with {titles[0].quoted}"
+        warn_unread(path, [unread], f"If they are titles, pass skip_rows={titles[-1].line}.")
     header = header or _commented_header(original, edges[0], delimiter, options)
     if options.columns is not None:
         columns = tuple(_position(column, header, edges[0], path) for column in options.columns)
@@ -187,7 +192,8 @@ def _columns_by_heading(header: Row, path: Path) -> tuple[int, ...]:
 
 
 def _weight_columns(header: Row) -> list[int]:
-    return _headed(header.fields, _WEIGHT) or _headed(header.fields, _WEIGHT_BY_ANOTHER_NAME)
+    names = _WEIGHTS if len(header.fields) > 2 else _WEIGHTS[:-1]  # Of two columns, "sign" names nodes.
+    return next(filter(None, (_headed(header.fields, re.compile(each)) for each in names)), [])
 
 
 def _columns_by_position(edges: list[Row], path: Path) -> tuple[int, ...]:

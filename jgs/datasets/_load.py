@@ -44,65 +44,11 @@ def load(
     skip_rows: int = 0,
     ids: Literal["auto", "indices", "names"] = "auto",
 ) -> Dataset:
-    """Loads a graph by name, or from a file. docs/datasets.md lists the named graphs and their sources.
+    """Loads a graph by name, or from an edge list, a Matrix Market file, a METIS file or an `.npz`.
 
-    **Formats.** A file may be any of these:
-
-    - An edge list (SNAP, KONECT, NetworkX, CSV, TSV) has one directed edge on each line. The edges keep the
-      file's order, duplicates included.
-    - Matrix Market, in `coordinate` form and of any type but `complex`, gives an edge from row to column for
-      each entry. Symmetric and skew-symmetric matrices are expanded. The sizes may stand in a comment.
-    - METIS, named `.graph` or `.metis`, gives both directions of each edge, with its weight. Node sizes and
-      node weights are left out.
-    - An `.npz` from `scipy.sparse.save_npz` gives an edge from row to column for each stored entry, except
-      for `False` and for the zeros that pad BSR and DIA.
-    - An `.npz` with an `edge_index` has arrays that are named as the fields of `Dataset`. `num_nodes` is
-      optional, and other arrays are ignored.
-    - An `.npz` may instead have `edges` of shape `[E, 2]`, or a CSR matrix as `adj_data`, `adj_indices`,
-      `adj_indptr` and `adj_shape`. `x` may be called `node_features`, `features` or `attr_*`, and `y` may be
-      called `node_labels`, `labels` or `target`. `train_masks` and the like, of shape `[splits, N]`, become
-      masks of shape `[N, splits]`.
-
-    DIMACS files are refused with the options that read them. GML, GraphML, GEXF, Pajek, NetworkX's adjacency
-    lists and dense or complex Matrix Market files are refused with a line of code that converts them.
-
-    Text may be compressed with gzip, bzip2, xz or Zstandard, and is held in memory while it is parsed.
-    Matrices must be square. Their edges, and those of METIS, come sorted by destination, then source. A
-    header that claims 2^31 nodes or edges, or more data than the file has, is refused before arrays of that
-    size are allocated.
-
-    Weights from text are float32, and weights from `.npz` keep their type. There is a warning if float32
-    changes whole-number weights or makes different large ones equal, as it does with Unix times.
-
-    **Edge lists.** Titles, a header, comments, blank rows, quotes, any line ending, a byte-order mark,
-    UTF-16, Windows-1252 and decimal commas need no options. A file in another one-byte encoding gives the
-    right graph, but with misspelt names: save it as UTF-8.
-
-    - Without a header, the columns are source, destination and, if there is a third, weight. A header picks
-      them by name (`source`, `from`, `src`; `target`, `to`, `dst`; `weight`, `value`, `count`; and the like),
-      and other columns are then ignored.
-    - Ids that are exactly 0 to N - 1 are kept. Others, whether sparse, counted from 1 or names, are
-      relabelled in sorted order, and `node_ids` holds the originals. Names are trimmed and brought to Unicode
-      NFC; case matters.
-    - No edge is added, even if a comment such as KONECT's `% sym` calls the graph undirected.
-    - Under KONECT's first line `% bip`, source 1 and destination 1 are different nodes. If the two sides
-      share ids, all sources are numbered first and the destinations after them, and `node_ids` holds each
-      node's id on its own side.
-    - NetworkX's attributes, as in `0 1 {'weight': 4}`, give the weight. If only some edges have one, the
-      others get 1, as in NetworkX.
-
-    **Files that cannot be told from a valid edge list** load without an error:
-
-    - A plain file that is cut off but still ends in a well-formed edge gives a smaller graph. SNAP's
-      `# Nodes: N Edges: E` or KONECT's line of counts makes that an error.
-    - A first line of numbers, such as counts or pandas' default headings `0,1`, is read as an edge. Pass
-      `skip_rows=1`.
-    - Triples whose head, relation and tail are all integers give edges from head to relation, with the tail
-      as weight. Pass `columns=(0, 2)`.
-    - If users and items are numbered separately, user 1 and item 1 become one node. Put `% bip` on the first
-      line.
-
-    The keywords are for edge lists. Apart from those cases, they are needed only where an error asks for one.
+    docs/datasets.md lists the named graphs and the rules of each format. Whatever a file holds and the result
+    lacks is named in a warning. The keywords are for edge lists, and are needed only where a message asks for
+    one, or for the few files that cannot be told from another valid edge list.
 
     Args:
         name_or_path: one of `names()`, or a file. A `Path` is always a file.

@@ -73,7 +73,7 @@ def read_matrix_market(text: bytes, path: Path) -> Dataset:
         raise entry_fault(int(reported[1]) - header.count("\n") - 2, cause) from error
 
     # The file's entries come first, in its order, and then their mirror images.
-    matrix.data = as_weights(matrix.data, path, "For the exact values, call scipy.io.mmread.")
+    matrix.data = as_weights(matrix.data)
     if not np.isfinite(matrix.data).all():
         raise entry_fault(int(np.isfinite(matrix.data).argmin()), "does not fit float32. Rescale the values.")
     if symmetry != "general":

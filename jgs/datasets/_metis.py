@@ -26,7 +26,7 @@ def read_if_metis(text: bytes, path: Path, suffix: str) -> Dataset | None:
     if suffix not in _SUFFIXES and text.count(b"\n", header.end()) != int(header[1]):
         return None
     try:
-        graph = _parse(header, text, path)
+        graph = _parse(header, text)
     except (ValueError, OverflowError) as error:
         if suffix not in _SUFFIXES or _is_table(text):
             return None
@@ -47,7 +47,7 @@ def _is_table(text: bytes) -> bool:
     return len({len(line.split()) for line in lines} - {0}) <= 1
 
 
-def _parse(header: re.Match[bytes], text: bytes, path: Path) -> Dataset:
+def _parse(header: re.Match[bytes], text: bytes) -> Dataset:
     num_nodes, num_edges = int(header[1]), int(header[2])
     has_size, has_node_weights, weighted = (digit == "1" for digit in (header[3] or b"").decode().zfill(3))
     leading = has_size + has_node_weights * int(header[4] or 1)
@@ -57,6 +57,7 @@ def _parse(header: re.Match[bytes], text: bytes, path: Path) -> Dataset:
     if len(lines) != num_nodes or rest.strip():
         raise ValueError(f"it does not have one line for each of its {num_nodes:,} nodes")
     rows = [line.split()[leading:] for line in lines]
+    x = np.array([line.split()[:leading] for line in lines], np.int64) if leading else None
     counts, odd = np.divmod(np.array([len(row) for row in rows], np.int64), 1 + weighted)
     if odd.any() or counts.sum() != 2 * num_edges or not num_edges:
         raise ValueError(f"it lists {counts.sum():,} neighbours, but {num_edges:,} edges need twice as many")
@@ -67,5 +68,5 @@ def _parse(header: re.Match[bytes], text: bytes, path: Path) -> Dataset:
     in_range = neighbours.min() >= 0 and neighbours.max() < num_nodes
     if not in_range or (keys[order] != np.sort(pack_edges(neighbours, nodes))).any():
         raise ValueError(f"each edge must be listed at both its ends, with ids from 1 to {num_nodes:,}")
-    weights = as_weights(fields[order, 1], path, "Rescale them in the file.") if weighted else None
-    return Dataset(edge_index=unpack_edges(keys[order]), num_nodes=num_nodes, edge_weight=weights)
+    weights = as_weights(fields[order, 1]) if weighted else None
+    return Dataset(edge_index=unpack_edges(keys[order]), num_nodes=num_nodes, edge_weight=weights, x=x)

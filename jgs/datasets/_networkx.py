@@ -8,6 +8,7 @@ import dataclasses
 import re
 from pathlib import Path
 
+from jgs.datasets._common import warn_unread
 from jgs.datasets._layout import Options
 from jgs.datasets._rows import split, without_filler, without_first_lines
 from jgs.datasets._text import HEAD_BYTES, NUMBER, fault, line_at
@@ -25,6 +26,10 @@ def without_attributes(text: bytes, path: Path, options: Options) -> tuple[bytes
     if ends > 2 and options.columns is None:
         cause = "the names hold the delimiter. Pass delimiter='\\t' to networkx.write_edgelist."
         raise fault(path, line_at(head, first.start(1)), cause)
+    if options.columns is None and (other := re.search(rb"': (?<!'weight': )", text)):
+        name = text[text.rfind(b"'", 0, other.start()) : other.start() + 1].decode()
+        unread = f"attributes other than the weight, such as {name} on line {line_at(text, other.start())}"
+        warn_unread(path, [unread], "Read those with networkx.read_edgelist, or pass columns=.")
     columns = options.columns or ((0, 1, 2) if b"'weight': " in text else (0, 1))
     delimiter = options.delimiter or first[2].decode()
     options = dataclasses.replace(options, header=bool(options.header), columns=columns, delimiter=delimiter)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jgs.datasets._common import check_count
+from jgs.datasets._common import check_count, warn_unread
 from jgs.datasets._dataset import Dataset
 from jgs.datasets._sparse import check_square, from_matrix
 
@@ -29,6 +29,7 @@ _OTHER_NAMES = {
 _TRANSPOSED = ("edges", *(f"{mask}s" for mask in _MASKS))
 # Others store a CSR matrix as four arrays, such as adj_data, adj_indices, adj_indptr and adj_shape.
 _CSR_PARTS = ("data", "indices", "indptr", "shape")
+_SCIPY_NAMES = {*_CSR_PARTS, "format", "row", "col", "coords", "offsets", "_is_array"}
 _CSR_PREFIXES = {"edge_index": ("adj_", "adj_matrix."), "x": ("attr_", "attr_matrix."), "y": ("labels_",)}
 
 
@@ -36,16 +37,10 @@ def read_npz(path: Path) -> Dataset:
     """Reads any of the layouts, checking the sizes that the file claims before any array is loaded."""
     try:
         with zipfile.ZipFile(path) as archive:
-            stored = _checked_names(archive, path)
+            _check_sizes(archive, path)
         with np.load(path, allow_pickle=False) as arrays:
-            if "edge_index" in stored:
-                return _from_fields(
-                    {name: _array(arrays, name, path) for name in _FIELDS if name in stored}, path
-                )
-            if {"format", "shape", "data"} <= stored:
-                matrix = _matrix(arrays, "", path)
-                return from_matrix(matrix, path, weighted=matrix.dtype != bool)
-            fields = _benchmark_fields(arrays, path)
+            stored = set(arrays)
+            fields, used = _find_fields(arrays, path)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
     if "edge_index" not in fields:
@@ -53,12 +48,13 @@ def read_npz(path: Path) -> Dataset:
             f"{path} holds the arrays {sorted(stored)}, but no edge_index. Save it with "
             "numpy.savez(path, edge_index=..., num_nodes=...) or scipy.sparse.save_npz."
         )
-    return _from_fields(fields, path)
+    graph = _from_fields(fields, path)
+    warn_unread(path, sorted(stored - used), "Read those with numpy.load, or name them as fields of Dataset.")
+    return graph
 
 
-def _checked_names(archive: zipfile.ZipFile, path: Path) -> set[str]:
-    """Returns the names of the arrays, after checking the shape that each one's header claims."""
-    names = set()
+def _check_sizes(archive: zipfile.ZipFile, path: Path) -> None:
+    """Checks the shape that each array's header claims."""
     for member in archive.infolist():
         if not member.filename.endswith(".npy"):
             continue
@@ -71,8 +67,6 @@ def _checked_names(archive: zipfile.ZipFile, path: Path) -> set[str]:
         check_count(max(shape, default=0), f"{path}: the length of {name}")
         if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
             raise EOFError(f"{name} claims the shape {list(shape)} but has {member.file_size} bytes")
-        names.add(name)
-    return names
 
 
 def _array(arrays: Mapping[str, np.ndarray], name: str, path: Path) -> np.ndarray:
@@ -85,14 +79,19 @@ def _array(arrays: Mapping[str, np.ndarray], name: str, path: Path) -> np.ndarra
         ) from error
 
 
-def _benchmark_fields(arrays: Mapping[str, np.ndarray], path: Path) -> dict[str, Any]:
-    """Returns the fields of a file without an `edge_index`, under their names in `Dataset`."""
-    stored, fields = set(arrays), dict[str, Any]()
+def _find_fields(arrays: Mapping[str, np.ndarray], path: Path) -> tuple[dict[str, Any], set[str]]:
+    """Returns the fields under their names in `Dataset`, and the names of the arrays that they come from."""
+    stored, fields, used = set(arrays), dict[str, Any](), set[str]()
+    if "edge_index" in stored:
+        return {name: _array(arrays, name, path) for name in _FIELDS if name in stored}, set(_FIELDS)
+    if {"format", "shape", "data"} <= stored:
+        return _edges_of(_matrix(arrays, "", path), path), _SCIPY_NAMES
     for field in _FIELDS:
         names = [name for name in (field, *_OTHER_NAMES.get(field, ())) if name in stored]
         prefixes = [start for start in _CSR_PREFIXES.get(field, ()) if f"{start}indptr" in stored]
         if len(names + prefixes) > 1:
             raise ValueError(f"{path}: each of {names + prefixes} may be {field}. Save only one of them.")
+        used.update(names, (prefix + part for prefix in prefixes for part in _CSR_PARTS))
         if names:
             array = _array(arrays, names[0], path)
             if names == ["edges"] and (array.shape[1:] != (2,) or array.dtype.kind not in "iu"):
@@ -105,15 +104,15 @@ def _benchmark_fields(arrays: Mapping[str, np.ndarray], path: Path) -> dict[str,
             fields[field] = _matrix(arrays, prefixes[0], path, square=field == "edge_index")
     matrix: Any = fields.get("edge_index")
     if scipy.sparse.issparse(matrix):
-        if "edge_weight" in fields:
-            raise ValueError(f"{path} has a matrix and separate weights. Save them as the matrix's data.")
-        if "edge_attr" in fields:
-            raise ValueError(
-                f"{path} has a matrix and edge_attr. Save an edge_index in the order of edge_attr."
-            )
-        graph = from_matrix(matrix, path, weighted=matrix.dtype != bool)
-        fields |= {name: value for name in _FIELDS if (value := getattr(graph, name)) is not None}
-    return fields
+        if separate := [name for name in _EDGE_ARRAYS if name in fields]:
+            raise ValueError(f"{path} has a matrix and {separate[0]}. Save an edge_index in the same order.")
+        fields |= _edges_of(matrix, path)
+    return fields, used
+
+
+def _edges_of(matrix: Any, path: Path) -> dict[str, Any]:
+    graph = from_matrix(matrix, path, weighted=matrix.dtype != bool)
+    return {name: value for name in _FIELDS if (value := getattr(graph, name)) is not None}
 
 
 def _from_fields(fields: dict[str, Any], path: Path) -> Dataset:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jgs.datasets._common import sorted_edges
+from jgs.datasets._common import sorted_edges, warn_unread
 from jgs.datasets._dataset import Dataset
 from jgs.datasets._download import download
 
@@ -59,9 +59,10 @@ def load_planetoid(name: str, data_folder: Path | None) -> Dataset:
         folder = download([f"ind.{name}.{part}" for part in parts])
 
     neighbours = _read_part(folder, name, "graph")
-    node_parts = {}
-    if _has_parts(folder, name, _NODE_PARTS):
-        node_parts = {part: _read_part(folder, name, part) for part in _NODE_PARTS}
+    missing = [f"ind.{name}.{part}" for part in _NODE_PARTS if not _has_parts(folder, name, (part,))]
+    node_parts = {} if missing else {part: _read_part(folder, name, part) for part in _NODE_PARTS}
+    if 0 < len(missing) < len(_NODE_PARTS):
+        warn_unread(folder, [f"the features, labels and masks of {name}"], f"Add {', '.join(missing)}.")
     try:
         graph = Dataset(edge_index=_edges(neighbours), num_nodes=len(neighbours), name=name)
         return _with_node_data(graph, node_parts) if node_parts else graph

@@ -4,6 +4,8 @@ import io
 import unicodedata
 from pathlib import Path
 
+from jgs.datasets._common import import_extra
+
 # A few names are too little to tell one-byte encodings apart, so only the Western ones are offered.
 # Any of them keeps different names different, so a file in another one still gives its graph.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "latin-1")
@@ -45,8 +47,7 @@ def fault(path: Path, line: int, cause: str) -> ValueError:
 
 
 def _decompressed(path: Path) -> bytes:
-    from xopen import xopen
-
+    xopen = import_extra("xopen", f"Reading {path.name}").xopen
     stored = io.BytesIO(path.read_bytes())  # Given no file name, xopen detects the format by content.
     try:
         with xopen(stored, "rb", threads=0) as file:
@@ -57,8 +58,7 @@ def _decompressed(path: Path) -> bytes:
 
 
 def _decoded(data: bytes, path: Path) -> str:
-    from chardet import detect
-
+    detect = import_extra("chardet", f"Reading {path.name}").detect
     # Without the added byte, chardet would take UTF-8 that is cut off within a character for Windows-1252.
     sample = data.translate(_CONTROLS_TO_TABS) + b" "
     encoding = detect(sample, max_bytes=max(len(data), 1), include_encodings=_ENCODINGS)["encoding"]

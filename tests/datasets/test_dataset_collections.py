@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -28,12 +29,20 @@ OGB = {
     "edge-feat.csv": "1\n2\n3\n",
     "graph-label.csv": "1.0,\n,\n,0.0\n",
 }
+NODE_TASK = {
+    "num-node-list.csv": "3\n",
+    "num-edge-list.csv": "2\n",
+    "edge.csv": "0,1\n2,1\n",
+    "node-label.csv": "4\n0\n7\n",
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*jgs leaves out (2 self-loops|T_...._attributes)")
 
 
 @pytest.fixture
 def folder(tmp_path):
-    def write(files, suffix="", encode=str.encode):
-        raw = tmp_path / "T" / "raw"
+    def write(files, suffix="", encode=str.encode, called="T"):
+        raw = tmp_path / called / "raw"
         raw.mkdir(parents=True)
         for name, text in files.items():
             if text is not None:
@@ -95,13 +104,60 @@ def test_ogb(folder):
     assert load_graphs(path, add_reverse_edges=False)[0].edge_index.tolist() == [[0, 2], [1, 1]]
 
 
+@pytest.mark.parametrize(
+    ("called", "labels", "num_edges", "is_guess"),
+    [
+        ("ogbn_arxiv", True, 2, False),
+        ("products", True, 4, False),
+        ("T", True, 2, True),
+        ("ogbl_citation2", False, 2, False),
+        ("ogbl-ddi", False, 4, False),
+        ("T", False, 4, True),
+    ],
+)
+def test_ogb_with_one_graph(folder, called, labels, num_edges, is_guess):
+    path = folder(NODE_TASK | ({} if labels else {"node-label.csv": None}), called=called)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        [graph] = load_graphs(path)
+        assert load_graphs(path, add_reverse_edges=False)[0].edge_index.tolist() == [[0, 2], [1, 1]]
+    assert graph.edge_index.shape[1] == num_edges
+    assert graph.y.tolist() == [4, 0, 7] if labels else graph.y is None
+    assert ["add_reverse_edges" in str(warning.message) for warning in caught] == [True] * is_guess
+
+
+def test_ogb_with_several_labels_for_each_node(folder):
+    [graph] = load_graphs(folder(NODE_TASK | {"node-label.csv": "1,0\n0,\n1,1\n"}, called="ogbn_proteins"))
+    assert_array_equal(graph.y, [[1, 0], [0, np.nan], [1, 1]])
+
+
+def test_the_case_of_a_files_name_does_not_matter(folder):
+    files = {name.replace("labels.txt", "Labels.TXT").replace("indi", "INDI"): TU[name] for name in TU}
+    graphs = load_graphs(folder(files))
+    assert [(g.y.tolist(), g.x.shape[1], g.name) for g in graphs] == [([y], 3, "T") for y in (1, 0, 1)]
+
+
+def test_what_the_graphs_lack_is_named(folder):
+    others = dict.fromkeys(("T_graph_attributes.txt", "T_node_label.txt", "README.txt", ".DS_Store"), "1\n")
+    path = folder(TU | others)
+    (path / "split").mkdir()
+    (path / "processed").mkdir()
+    with pytest.warns(UserWarning) as caught:
+        load_graphs(path, use_edge_attr=False)
+    assert {warning.filename for warning in caught} == {__file__}
+    assert [str(warning.message).split("leaves out ")[1].split(". ")[0] for warning in caught] == [
+        "T_node_attributes.txt",
+        "2 self-loops and repeated edges",
+        "raw/T_graph_attributes.txt, raw/T_node_label.txt, split",
+    ]
+
+
 def test_ogb_warns_of_a_comma_after_every_label(folder):
     with pytest.warns(UserWarning, match="graph-label.csv: every row ends with a comma"):
         graphs = load_graphs(folder(OGB | {"graph-label.csv": "1,\n0,\n1, \n"}))
     assert_array_equal(graphs[1].y, [[0, np.nan]])
 
 
-@pytest.mark.parametrize("gap", ["", '""', "nan"])
+@pytest.mark.parametrize("gap", ["", '""', "nan", "-NAN "])
 def test_ogb_with_a_gap_in_its_only_label(folder, gap):
     graphs = load_graphs(folder(OGB | {"graph-label.csv": f"1\n{gap}\n0\n"}))
     assert_array_equal([g.y[0, 0] for g in graphs], [1, np.nan, 0])
@@ -112,9 +168,10 @@ def test_ogb_with_a_gap_in_its_only_label(folder, gap):
     [
         ("T_A.txt", "1, 2\n\n0, 1\n", "line 3: '0, 1' names a node outside 1 to 7"),
         ("T_A.txt", "1, 2\n3, 4\n", "line 2: '3, 4' joins nodes of two different graphs"),
-        ("T_A.txt", "1, 2\n3\n", "line 2: '3' has 1 fields, but line 1 has 2"),
+        ("T_A.txt", "1, 2\n3\n", "line 2: '3' is not a row of numbers.* as many as in the first row"),
         ("T_A.txt", "1, 2, 3\n", "line 1: '1, 2, 3' must have 2 field"),
         ("T_A.txt", "1, 2.5\n", "line 1: '1, 2.5' must hold whole numbers"),
+        ("T_A.txt", "1, 2\n1, 2, 3\n", "line 2: '1, 2, 3' has 3 fields, but line 1 has 2"),
         ("T_A.txt", "", "is empty"),
         ("T_A.txt", "1;2\n", "line 1: '1;2' is not a row of numbers"),
         ("T_graph_indicator.txt", "1\n2\n1\n", "line 3: '1' is out of order"),
@@ -125,8 +182,10 @@ def test_ogb_with_a_gap_in_its_only_label(folder, gap):
         ("edge.csv", "0,1\n", "has 1 rows, but there are 3 edges"),
         ("edge-feat.csv", "1,1\n2,\n3,1\n", "line 2: '2,' is not a row of numbers"),
         ("edge-feat.csv", "1\n1e60\n3\n", "line 2: .* too large for float32"),
+        ("edge-feat.csv", "True\nFalse\nTrue\n", "line 1: 'True' is not a row of numbers"),
+        ("edge-feat.csv", f"1\n{2**63}\n3\n", f"line 2: '{2**63}' is not a row of numbers"),
         ("num-node-list.csv", "3\n-1\n2\n", "line 2: '-1' is not a count"),
-        ("graph-label.csv", "1,0\n1,0\n1\n", "line 3: '1' has 1 fields"),
+        ("graph-label.csv", "1,0\n1,0\n1\n", "line 3: '1' is not a row of numbers"),
     ],
 )
 def test_a_damaged_file_is_named(folder, name, text, message):

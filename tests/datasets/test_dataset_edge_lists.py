@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import warnings
 
 import numpy as np
 import pytest
@@ -52,7 +53,10 @@ def edges(graph):
 
 @pytest.mark.parametrize("form", SAME_GRAPH)
 def test_every_form_gives_the_clean_graph(write, form):
-    graph = load(write(SAME_GRAPH[form]))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        graph = load(write(SAME_GRAPH[form]))
+    has_more = form in ("note beside a row", "konect", "networkx", "other columns")
+    assert sum(warning.category is UserWarning for warning in caught) == has_more
     assert graph.edge_index.tolist() == [[0, 2, 1], [1, 0, 2]] and graph.edge_index.dtype == np.int32
     assert graph.num_nodes == 3 and graph.node_ids is None and graph.edge_weight is None
 
@@ -63,6 +67,7 @@ def test_every_form_gives_the_clean_graph(write, form):
         ("0 1 0.5\n1 0 -2e3\n", [0.5, -2000]),
         ("Weight (kg),from,to\n3,0,1\n4,1,0\n", [3, 4]),
         ("a;b;value\n0;1;0,5\n1;0;1.250,25\n", [0.5, 1250.25]),
+        ("id1,id2,sign\n0,1,1.0\n1,0,-1.0\n", [1, -1]),
         ("0;1;1.250\n1;0;2.5\n", [1.25, 2.5]),
         ('0,1,"1,250.25"\n1,0,"2,000"\n', [1250.25, 2000]),
         ("0,1,1.250\n1,0,2\n", [1.25, 2]),
@@ -73,7 +78,7 @@ def test_every_form_gives_the_clean_graph(write, form):
         ("0,1,{'a': 'b, c', 'weight': np.float64(0.5)}\n1,0,{'a': {'weight': 9}}\n", [0.5, 1]),
     ],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*attributes other than the weight")
 def test_weights(write, content, weights):
     graph = load(write(content))
     assert edges(graph) == [[0, 1], [1, 0]]
@@ -232,6 +237,9 @@ NUMBERED, NAMED = [[7, 12], [12, 30]], [["a", "b"], ["b", "c"]]
         ("#a #b {'weight': 2}\n#b #a {}\n", {}, {"comments": ""}, [["#a", "#b"], ["#b", "#a"]]),
         ("#a,b\n#a,c\n", {}, {"comments": ""}, [["#a", "b"], ["#a", "c"]]),
         ("red,7,12\n#f00,12,30\n", {"columns": (1, 2)}, {"comments": ""}, NUMBERED),
+        ("30 2\n7 12\n12 30\n", {}, {"skip_rows": 1}, NUMBERED),
+        ("31 31 2\n7 12 1\n12 30 1\n", {}, {"skip_rows": 1}, NUMBERED),
+        ("30 2\n7 12\n12 30\n", {}, {"header": False}, [[30, 2], *NUMBERED]),
         ("2\n7 12\n12 30\n", {}, {"skip_rows": 1}, NUMBERED),
         ("7 12\n12 x\n", {}, {"ids": "names"}, [["7", "12"], ["12", "x"]]),
         ("a,b\nb,c\n1,2\n", {}, {"ids": "names", "header": False}, [*NAMED, ["1", "2"]]),
@@ -284,10 +292,31 @@ def test_the_sides_of_a_bipartite_graph_stay_apart(write, content, options, weig
 @pytest.mark.parametrize(
     "weights", [(1700000001, 1700000031), (16777217, 1), (1289241911.7, 1289241912.5), (2**60 + 1, 2**60)]
 )
-def test_weights_that_float32_confuses_get_a_warning(write, weights):
-    with pytest.warns(UserWarning, match=r"float32 rounds the weight .*columns=\(0, 1\)"):
-        graph = load(write("0 1 {}\n1 2 {}\n".format(*weights)))
-    assert graph.edge_weight.tolist() == np.float32(weights).tolist()
+def test_weights_that_float32_would_confuse_keep_64_bits(write, weights):
+    graph = load(write("0 1 {}\n1 2 {}\n".format(*weights)))
+    assert graph.edge_weight.tolist() == list(weights)
+
+
+@pytest.mark.parametrize(
+    ("content", "unread", "options"),
+    [
+        ("kind,src,dst,time\nroad,0,1,5\nrail,1,0,\n", "column 'kind', column 'time'.*columns=", (1, 2)),
+        ("id,src,dst\n5,0,1\n9,1,0\n", "column 'id'", (1, 2)),
+        ("src,dst,rating,sign\n0,1,5,1\n1,0,2,-1\n", "column 'sign'", (0, 1, 3)),
+        ("0,1,\n1,0,check this\n", "column 2", (0, 1)),
+        ("0 1 {'weight': 2}\n1 0 {'sign': -1}\n", "attributes .* such as 'sign' on line 2", (0, 1, 2)),
+        ("ann,bob\nfrom,to\n0,1\n1,0\n", "lines 1 to 1, .*'ann,bob'.*skip_rows=1", {"skip_rows": 1}),
+        ("# Nodes: 5 Edges: 2\n0 1\n1 0\n", "3 nodes .*ids='indices'", {"ids": "indices"}),
+        ("% sym unweighted\n0 1\n1 0\n", "the reverse edges", {"skip_rows": 1}),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_what_the_graph_lacks_is_named(write, content, unread, options):
+    with pytest.warns(UserWarning, match=rf"graph\.txt: jgs leaves out {unread}") as caught:
+        assert edges(load(write(content))) == [[0, 1], [1, 0]]
+    assert [warning.filename for warning in caught] == [__file__]
+    options = options if isinstance(options, dict) else {"columns": options}
+    assert edges(load(write(content), **options)) == [[0, 1], [1, 0]]
 
 
 def test_a_fault_far_below_the_first_rows_is_found(write):

@@ -72,6 +72,7 @@ def test_bad_matrix_market_gets_the_line_and_the_cause(write, content, message):
 
 @pytest.mark.parametrize("dtype", [float, bool])
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_scipy_npz_gives_only_the_true_entries(tmp_path, layout, dtype):
     matrix = scipy.sparse.coo_array(MATRIX.astype(dtype))
     scipy.sparse.save_npz(
@@ -105,9 +106,8 @@ def test_dense_and_complex_matrices_get_a_conversion_that_works(tmp_path, matrix
     np.testing.assert_array_equal(dense(load(new_path)), abs(MATRIX))
 
 
-def test_large_integers_in_matrix_market_get_a_warning(write):
-    with pytest.warns(UserWarning, match="rounds the weight 16777217 to 16777216"):
-        load(write(market("2 2 1\n1 2 16777217\n", "integer general")))
+def test_large_integers_in_matrix_market_stay_exact(write):
+    assert load(write(market("2 2 1\n1 2 16777217\n", "integer general"))).edge_weight.tolist() == [16777217]
 
 
 def test_npz_of_arrays(tmp_path):
@@ -144,13 +144,21 @@ def test_npz_with_a_row_for_each_edge(tmp_path, x, y):
     assert graph.y[graph.train_mask[:, 1]].tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("edges", [EDGE, CSR])
+def test_arrays_that_are_not_read_are_named(tmp_path, edges):
+    np.savez(tmp_path / "g.npz", **edges, labels=[0, 1], time=[5])
+    with pytest.warns(UserWarning, match=r"leaves out labels, time\. "):
+        assert load(tmp_path / "g.npz").y is None
+
+
 @pytest.mark.parametrize("style", ["_", "_matrix."])
 def test_npz_with_csr_arrays_under_a_prefix(tmp_path, style):
     x = scipy.sparse.csr_array(MATRIX[:, :2])
     arrays = {f"attr{style}{part}": getattr(x, part) for part in ("data", "indices", "indptr", "shape")}
     arrays |= {name.replace("_", style): array for name, array in ADJ.items()}
     np.savez(tmp_path / "g.npz", labels=[0, 1, 0], idx_to_node={0: "ignored"}, **arrays)
-    graph = load(tmp_path / "g.npz")
+    with pytest.warns(UserWarning, match=r"leaves out idx_to_node\. "):
+        graph = load(tmp_path / "g.npz")
     assert dense(graph).tolist() == [[0, 5, 0], [0, 0, 6], [7, 0, 0]]
     assert graph.x.tolist() == MATRIX[:, :2].tolist() and graph.y.tolist() == [0, 1, 0]
 
@@ -166,7 +174,7 @@ def test_npz_with_csr_arrays_under_a_prefix(tmp_path, style):
         (ADJ | {"adj_indices": [1, 2, 9]}, "not a valid sparse matrix"),
         (ADJ | {"adj_shape": [3, 4]}, "square"),
         (ADJ | {"labels": [0, 1]}, "needs 3 rows"),
-        (ADJ | {"weights": [1, 2, 3]}, "separate weights"),
+        (ADJ | {"weights": [1, 2, 3]}, "has a matrix and edge_weight"),
         ({"adj_indptr": [0], "adj_indices": [0], "adj_data": [1]}, "lacks adj_shape"),
         ({"edge_index": np.zeros((3, 2), int)}, "transpose"),
         ({"edge_index": [[0.0], [1.0]]}, "float64"),

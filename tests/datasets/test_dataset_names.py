@@ -106,7 +106,8 @@ def test_test_rows_go_to_their_nodes(planetoid, name):
 
 def test_pubmed_without_its_features_is_a_graph(planetoid):
     (planetoid / "ind.pubmed.allx").unlink()
-    graph = datasets.load("pubmed")
+    with pytest.warns(UserWarning, match=r"features, labels and masks of pubmed\. Add ind\.pubmed\.allx"):
+        graph = datasets.load("pubmed")
     assert graph.num_nodes == 7 and graph.x is None and graph.y is None and graph.train_mask is None
 
 
@@ -171,6 +172,13 @@ def test_a_missing_extra_is_named(monkeypatch, write):
     with pytest.raises(ImportError, match=r"needs pooch.*`datasets` extra.*JGS_DATA"):
         datasets.load("cora")
     with pytest.raises(ImportError, match=r"needs pandas.*`datasets` extra"):
+        datasets.load(write("0 1\n"))
+
+
+@pytest.mark.parametrize("package", ["chardet", "xopen"])
+def test_text_needs_the_extra(monkeypatch, write, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=rf"Reading graph\.txt needs {package}.*`datasets` extra"):
         datasets.load(write("0 1\n"))
 
 

@@ -24,6 +24,10 @@ def test_metis(write, content, nodes, edges, weights):
     assert (graph.edge_weight if weights is None else graph.edge_weight.tolist()) == weights
 
 
+def test_the_node_sizes_and_weights_of_metis_are_features(write):
+    assert load(write("2 1 111 2\n7 8 9 2 5\n4 3 6 1 5\n", "g.graph")).x.tolist() == [[7, 8, 9], [4, 3, 6]]
+
+
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
@@ -46,6 +50,7 @@ def test_an_edge_list_that_starts_like_metis_is_an_edge_list(write, name):
 
 
 @pytest.mark.parametrize("form", ["adjlist", "gml", "graphml", "gexf", "pajek"])
+@pytest.mark.filterwarnings("ignore:.*attributes other than the weight")
 def test_formats_of_networkx_get_a_conversion_that_works(tmp_path, form):
     networkx = pytest.importorskip("networkx")
     path, new_path = tmp_path / "g.txt", tmp_path / "new.txt"
