@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ class Table:
             raise self._misshapen_row("a quoted field spans lines")
 
     def _parse(self, as_text: Sequence[int], nan: Sequence[str] = ()) -> Any:
+        # Before 3.1, pandas keeps 17 digits and counts leading zeros among them, unless it is told not to.
+        is_tiny = self.pandas.__version__ < "3.1" and re.search(rb"\.(?<![1-9]\.)0{6,}[1-9]", self.text)
         try:
             return self.pandas.read_csv(
                 io.BytesIO(self.text),
@@ -38,6 +41,7 @@ class Table:
                 keep_default_na=False,
                 skipinitialspace=True,
                 low_memory=False,
+                **({"float_precision": "round_trip"} if is_tiny else {}),
             )
         except self.pandas.errors.EmptyDataError:
             return self.pandas.DataFrame()

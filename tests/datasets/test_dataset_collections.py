@@ -130,6 +130,12 @@ def test_ogb_with_several_labels_for_each_node(folder):
     assert_array_equal(graph.y, [[1, 0], [0, np.nan], [1, 1]])
 
 
+def test_leading_zeros_cost_a_number_no_digits(folder):
+    tiny = ["0.00000000000000000012345", "0.000000000001234567891", "2"]
+    graphs = load_graphs(folder(OGB | {"graph-label.csv": "\n".join(tiny)}))
+    assert_array_equal([graph.y[0, 0] for graph in graphs], np.float32(list(map(float, tiny))))
+
+
 def test_the_case_of_a_files_name_does_not_matter(folder):
     files = {name.replace("labels.txt", "Labels.TXT").replace("indi", "INDI"): TU[name] for name in TU}
     graphs = load_graphs(folder(files))
