@@ -140,10 +140,8 @@ def _tu_features(files: _Files, name: str, kind: str, count: int, use: bool | No
             warn_unread(files.folder, [file.name], f"Pass use_{kind}_attr=True to read it, or False.")
     if file := files.find(f"{name}_{kind}_labels.txt"):
         for labels in Numbers(file, rows).integers().T:
-            one_hot = np.zeros((count, np.ptp(labels) + 1), np.float32)
-            one_hot[np.arange(count), labels - labels.min()] = 1
-            parts.append(one_hot)
-    return np.concatenate(parts, axis=1) if parts else None
+            parts.append(labels[:, None] == np.arange(labels.min(), labels.max() + 1))
+    return np.concatenate(parts, axis=1, dtype=np.float32) if parts else None
 
 
 def _read_ogb(files: _Files, add_reverse_edges: bool | None) -> list[Dataset]:

@@ -63,12 +63,12 @@ def unpack_edges(keys: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(keys.astype("<i8", copy=False).view("<i4").reshape(-1, 2).T, np.int32)
 
 
-def import_extra(package: str, purpose: str) -> ModuleType:
+def import_extra(package: str, purpose: str, alternative: str = "") -> ModuleType:
     """Imports a package of the `datasets` extra, or says how to get it."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
             f"{purpose} needs {package}, which cannot be imported. "
-            f"Install jgs with its `datasets` extra, or run `pip install {package}`."
+            f"Install jgs with its `datasets` extra, or run `pip install {package}`.{alternative}"
         ) from error

@@ -35,10 +35,7 @@ def download(files: Sequence[str]) -> Path:
         f"Put {', '.join(files)} from {BASE_URL} in a folder named planetoid, "
         "and set JGS_DATA to the folder that holds it."
     )
-    try:
-        pooch = import_extra("pooch", "Downloading a dataset")
-    except ImportError as error:
-        raise ImportError(f"{error} Or do without: {remedy}") from error
+    pooch = import_extra("pooch", "Downloading a dataset", f" Or do without: {remedy}")
     folder = Path(pooch.os_cache("jgs")) / "planetoid"
     cache = pooch.create(path=folder, base_url=BASE_URL, registry=SHA256)
     for file in files:

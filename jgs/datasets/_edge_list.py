@@ -69,7 +69,7 @@ def read_edge_list(original: bytes, path: Path, options: Options) -> Dataset:
 def _weight_among_the_rest(table: Table, layout: Layout) -> Sequence[int]:
     """Returns the column of weights, if there is one, and names any others that hold data."""
     frame, header, weights = table.frame, layout.header, layout.columns[2:]
-    rest = [i for i in frame if i not in layout.columns and any(str(x).strip() for x in frame[i])]
+    rest = [i for i in frame if i not in layout.columns and frame[i].ne("").any()]
     if 0 in rest and any(np.array_equal(frame[0], frame.index + first) for first in (0, 1)):
         rest.remove(0)  # It only numbers the rows.
     # If only the first row lacks a weight, the layout has no weight column, but the table shows one.

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import scipy.io
 
-from jgs.datasets._common import as_weights, check_count
+from jgs.datasets._common import as_weights, check_count, pack_edges
 from jgs.datasets._dataset import Dataset
 from jgs.datasets._sparse import check_square, from_matrix
 from jgs.datasets._text import HEAD_BYTES, NUMBER, fault, line_at
@@ -76,11 +76,12 @@ def read_matrix_market(text: bytes, path: Path) -> Dataset:
     matrix.data = as_weights(matrix.data)
     if not np.isfinite(matrix.data).all():
         raise entry_fault(int(np.isfinite(matrix.data).argmin()), "does not fit float32. Rescale the values.")
-    if symmetry != "general":
-        mirrored = _first_mirrored(matrix.row[:claimed], matrix.col[:claimed], rows)
-        if mirrored is not None:
+    row, column = matrix.row[:claimed], matrix.col[:claimed]
+    if symmetry != "general" and (upper := row < column).any() and (lower := row > column).any():
+        twice = np.isin(pack_edges(row[upper], column[upper]), pack_edges(column[lower], row[lower]))
+        if twice.any():
             cause = f"is also listed the other way round. Keep one triangle, or write general for {symmetry}."
-            raise entry_fault(mirrored, cause)
+            raise entry_fault(int(np.flatnonzero(upper)[twice.argmax()]), cause)
     return from_matrix(matrix, path, weighted=field != "pattern")
 
 
@@ -120,13 +121,3 @@ def _find_sizes(text: bytes, path: Path) -> re.Match[bytes]:
         return sizes
     remedy = "Add that line above the entries." if first else "The file is truncated; copy it again."
     raise fault(path, line_at(text, start), f"expected the sizes, as `rows columns entries`. {remedy}")
-
-
-def _first_mirrored(rows: np.ndarray, columns: np.ndarray, size: int) -> int | None:
-    """Returns the first entry above the diagonal whose mirror image is listed too."""
-    upper, lower = np.flatnonzero(rows < columns), np.flatnonzero(rows > columns)
-    if not len(upper) or not len(lower):
-        return None
-    size64 = np.int64(size)
-    twice = np.isin(rows[upper] * size64 + columns[upper], columns[lower] * size64 + rows[lower])
-    return int(upper[twice.argmax()]) if twice.any() else None

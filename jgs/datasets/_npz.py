@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.lib.format as npy
 import scipy.sparse
 
 from jgs.datasets._common import check_count, warn_unread
@@ -60,23 +61,29 @@ def _check_sizes(archive: zipfile.ZipFile, path: Path) -> None:
             continue
         name = member.filename.removesuffix(".npy")
         with archive.open(member) as file:
-            if np.lib.format.read_magic(file) == (1, 0):
-                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-            else:
-                shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+            is_short = npy.read_magic(file) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(file)
         check_count(max(shape, default=0), f"{path}: the length of {name}")
         if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
             raise EOFError(f"{name} claims the shape {list(shape)} but has {member.file_size} bytes")
 
 
 def _array(arrays: Mapping[str, np.ndarray], name: str, path: Path) -> np.ndarray:
+    """Returns a stored array, with its axes as `Dataset` has them."""
     try:
-        return arrays[name]
+        array = arrays[name]
     except ValueError as error:
         raise ValueError(
             f"{path}: {name} is damaged or holds pickled Python objects, which jgs does not load ({error}). "
             "Save it as numbers or strings, or leave it out."
         ) from error
+    read = array.T if name in _TRANSPOSED else array
+    if name in ("edge_index", "edges") and (read.shape[:-1] != (2,) or read.dtype.kind not in "iu"):
+        raise ValueError(
+            f"{path}: {name} is {array.dtype} {list(array.shape)}. Save integers of shape [2, E] under the "
+            "name edge_index, or their transpose under the name edges."
+        )
+    return read
 
 
 def _find_fields(arrays: Mapping[str, np.ndarray], path: Path) -> tuple[dict[str, Any], set[str]]:
@@ -85,7 +92,7 @@ def _find_fields(arrays: Mapping[str, np.ndarray], path: Path) -> tuple[dict[str
     if "edge_index" in stored:
         return {name: _array(arrays, name, path) for name in _FIELDS if name in stored}, set(_FIELDS)
     if {"format", "shape", "data"} <= stored:
-        return _edges_of(_matrix(arrays, "", path), path), _SCIPY_NAMES
+        return {"edge_index": _matrix(arrays, "", path)}, _SCIPY_NAMES
     for field in _FIELDS:
         names = [name for name in (field, *_OTHER_NAMES.get(field, ())) if name in stored]
         prefixes = [start for start in _CSR_PREFIXES.get(field, ()) if f"{start}indptr" in stored]
@@ -93,35 +100,19 @@ def _find_fields(arrays: Mapping[str, np.ndarray], path: Path) -> tuple[dict[str
             raise ValueError(f"{path}: each of {names + prefixes} may be {field}. Save only one of them.")
         used.update(names, (prefix + part for prefix in prefixes for part in _CSR_PARTS))
         if names:
-            array = _array(arrays, names[0], path)
-            if names == ["edges"] and (array.shape[1:] != (2,) or array.dtype.kind not in "iu"):
-                raise ValueError(
-                    f"{path}: edges is {array.dtype} {list(array.shape)}. "
-                    "Save integers of shape [E, 2], or of shape [2, E] under the name edge_index."
-                )
-            fields[field] = array.T if names[0] in _TRANSPOSED else array
+            fields[field] = _array(arrays, names[0], path)
         elif prefixes:
             fields[field] = _matrix(arrays, prefixes[0], path, square=field == "edge_index")
-    matrix: Any = fields.get("edge_index")
-    if scipy.sparse.issparse(matrix):
-        if separate := [name for name in _EDGE_ARRAYS if name in fields]:
-            raise ValueError(f"{path} has a matrix and {separate[0]}. Save an edge_index in the same order.")
-        fields |= _edges_of(matrix, path)
     return fields, used
 
 
-def _edges_of(matrix: Any, path: Path) -> dict[str, Any]:
-    graph = from_matrix(matrix, path, weighted=matrix.dtype != bool)
-    return {name: value for name in _FIELDS if (value := getattr(graph, name)) is not None}
-
-
 def _from_fields(fields: dict[str, Any], path: Path) -> Dataset:
+    if scipy.sparse.issparse(matrix := fields["edge_index"]):
+        if other := [name for name in _EDGE_ARRAYS if name in fields]:
+            raise ValueError(f"{path} has a matrix and {other[0]}. Save an edge_index in the same order.")
+        graph = from_matrix(matrix, path, weighted=matrix.dtype != bool)
+        fields = fields | {name: value for name, value in vars(graph).items() if value is not None}
     edge_index = fields["edge_index"]
-    if edge_index.ndim != 2 or len(edge_index) != 2 or edge_index.dtype.kind not in "iu":
-        raise ValueError(
-            f"{path}: edge_index is {edge_index.dtype} {list(edge_index.shape)}. "
-            "Save integers of shape [2, E]; transpose an [E, 2] array."
-        )
     lowest, highest = (int(edge_index.min()), int(edge_index.max())) if edge_index.size else (0, -1)
     node_counts = [fields[name].shape[0] for name in _NODE_ARRAYS if name in fields and fields[name].ndim]
     if "num_nodes" in fields:
@@ -164,11 +155,8 @@ def _matrix(arrays: Mapping[str, np.ndarray], prefix: str, path: Path, *, square
     if square:
         check_square(rows, columns, str(path))
     try:
-        if prefix:
-            parts = tuple(arrays[f"{prefix}{part}"] for part in _CSR_PARTS[:3])
-            matrix = scipy.sparse.csr_array(parts, shape=(rows, columns))
-        else:
-            matrix = scipy.sparse.load_npz(path)
+        parts = tuple(arrays[prefix + part] for part in _CSR_PARTS[:3] if prefix)
+        matrix = scipy.sparse.csr_array(parts, (rows, columns)) if prefix else scipy.sparse.load_npz(path)
         if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices
             matrix.check_format(full_check=True)
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:

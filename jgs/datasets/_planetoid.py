@@ -55,11 +55,12 @@ def load_planetoid(name: str, data_folder: Path | None) -> Dataset:
     """Loads from `data_folder / "planetoid"` if the files are there, and otherwise downloads them."""
     parts = ("graph",) if name == "pubmed" else ("graph", *_NODE_PARTS)
     folder = data_folder / "planetoid" if data_folder else None
-    if folder is None or not _has_parts(folder, name, parts):
-        folder = download([f"ind.{name}.{part}" for part in parts])
+    files = [f"ind.{name}.{part}" for part in parts]
+    if folder is None or not all((folder / file).is_file() for file in files):
+        folder = download(files)
 
     neighbours = _read_part(folder, name, "graph")
-    missing = [f"ind.{name}.{part}" for part in _NODE_PARTS if not _has_parts(folder, name, (part,))]
+    missing = [file for part in _NODE_PARTS if not (folder / (file := f"ind.{name}.{part}")).is_file()]
     node_parts = {} if missing else {part: _read_part(folder, name, part) for part in _NODE_PARTS}
     if 0 < len(missing) < len(_NODE_PARTS):
         warn_unread(folder, [f"the features, labels and masks of {name}"], f"Add {', '.join(missing)}.")
@@ -70,10 +71,6 @@ def load_planetoid(name: str, data_folder: Path | None) -> Dataset:
         raise ValueError(
             f"The files ind.{name}.* in {folder} do not fit together ({error}). Download them again."
         ) from error
-
-
-def _has_parts(folder: Path, name: str, parts: tuple[str, ...]) -> bool:
-    return all((folder / f"ind.{name}.{part}").is_file() for part in parts)
 
 
 def _read_part(folder: Path, name: str, part: str) -> Any:
@@ -108,12 +105,6 @@ def _with_node_data(graph: Dataset, parts: dict[str, np.ndarray]) -> Dataset:
     y[described] = np.concatenate([parts["ally"], parts["ty"]]).argmax(axis=1)
 
     nodes = np.arange(graph.num_nodes)
-    num_train = len(parts["y"])
-    return dataclasses.replace(
-        graph,
-        x=x,
-        y=y,
-        train_mask=nodes < num_train,
-        val_mask=(nodes >= num_train) & (nodes < num_train + _VALIDATION_NODES),
-        test_mask=np.isin(nodes, test_nodes),
-    )
+    train, test = nodes < len(parts["y"]), np.isin(nodes, test_nodes)
+    validation = ~train & (nodes < len(parts["y"]) + _VALIDATION_NODES)
+    return dataclasses.replace(graph, x=x, y=y, train_mask=train, val_mask=validation, test_mask=test)

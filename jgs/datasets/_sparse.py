@@ -25,10 +25,8 @@ def from_matrix(matrix: Any, path: Path, *, weighted: bool) -> Dataset:
     """Makes an edge of each of the `true_entries`, sorted by destination, then source."""
     rows, columns, values = true_entries(matrix)
     check_count(len(rows), f"{path}: the number of edges")
-    keys = pack_edges(rows, columns)
+    keys, num_nodes = pack_edges(rows, columns), int(matrix.shape[0])
     if not weighted:
-        return Dataset(edge_index=unpack_edges(np.sort(keys)), num_nodes=int(matrix.shape[0]))
+        return Dataset(edge_index=unpack_edges(np.sort(keys)), num_nodes=num_nodes)
     order = np.argsort(keys, kind="stable")
-    return Dataset(
-        edge_index=unpack_edges(keys[order]), num_nodes=int(matrix.shape[0]), edge_weight=values[order]
-    )
+    return Dataset(edge_index=unpack_edges(keys[order]), num_nodes=num_nodes, edge_weight=values[order])
