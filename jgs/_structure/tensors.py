@@ -6,7 +6,9 @@ import jax.numpy as jnp
 
 
 def from_torch(value: Any) -> Any:
-    """Returns a tensor on any device as a NumPy array of the same type, and anything else as it is."""
+    """Turns a tensor on any device, or each of a list's, into a NumPy array of the same type."""
+    if isinstance(value, (list, tuple)) and value and hasattr(value[0], "detach"):
+        return [from_torch(row) for row in value]
     if not hasattr(value, "detach"):
         return value
     tensor = value.detach().cpu()

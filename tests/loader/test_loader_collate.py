@@ -176,6 +176,7 @@ def test_tensors_keep_their_type(dtype):
     assert_same(collate([PAIR | {"x": x, "pos": (x, x)}]).pos, (wanted, wanted))
     assert_array_equal(collate([PAIR | {"x": x}]).x, wanted, strict=True)
     assert_array_equal(to_dense(x, [0, 0], 1, 2)[0][0], wanted, strict=True)
+    assert_array_equal(collate([PAIR | {"x": list(x)}]).x, wanted, strict=True)
     if dtype == "bfloat16":
         assert_array_equal(jgs.gather(x, [1, 0]), wanted[::-1], strict=True)
 
