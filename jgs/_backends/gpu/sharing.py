@@ -97,6 +97,6 @@ def _lay_out(columns: _Columns) -> SharedSources:
     slot, by_row = np.full((len(first), _GROUP), -1), np.argsort(row, kind="stable")
     slot[run[by_row], member[by_row]] = spare
     # A kernel cannot take an empty array.
-    arrays = columns.source, columns.members, first, count, slot.ravel(), np.append(columns.left_sources, -1)
+    arrays = columns.source, columns.members, first, count, slot.ravel(), np.r_[columns.left_sources, -1]
     parts: list[Any] = [array.astype(np.int32) for array in arrays]
     return SharedSources(*parts, schedule=runs)  # type: ignore[misc]
