@@ -101,7 +101,8 @@ def as_row(number: int, line: bytes, delimiter: str) -> Row:
 def sample_rows(text: bytes, delimiter: str | None) -> tuple[str, list[Row]]:
     """Returns the delimiter, guessed unless it is given, and the first rows."""
     first_lines = list(itertools.islice(lines(text), _SAMPLE_LINES))
-    samples = {each: [as_row(*line, each) for line in first_lines] for each in delimiter or _DELIMITERS}
+    possible = (each for each in _DELIMITERS if each.isspace() or each.encode() in text)
+    samples = {each: [as_row(*line, each) for line in first_lines] for each in delimiter or possible}
 
     def merit(candidate: str) -> tuple[int, float]:
         rows = samples[candidate]
