@@ -26,6 +26,8 @@ HOST, FIRST_GPU = 0, 1  # csrc/printed.h has the same. Any other target is a com
 
 _COMMON_FLAGS = "-std=c++17 -shared -fPIC -w -ffp-contract=off -fwrapv -fno-strict-aliasing"
 _FAST_FLAGS = "-O2 -fopenmp-simd -fno-math-errno -fno-trapping-math"
+# These passes turn a chain of selections, as in `softplus`, into a form that GCC cannot vectorise.
+_GCC_FLAGS = "-fno-tree-pre -fno-thread-jumps"
 _AVX2 = "-mavx2 -mfma -mf16c"
 _INSTRUCTION_SETS = {
     "portable": "",
@@ -147,6 +149,7 @@ def _version(*command: str) -> str:
 
 def _load_library(source: str, flags: list[str]) -> Any:
     compiler = _compiler()
+    flags = flags + _GCC_FLAGS.split() * ("Free Software Foundation" in _version(*compiler))
     with tempfile.TemporaryDirectory(prefix="jgs-") as folder:
         # Its name is new each time, since the loader takes a path that it has seen for the same library.
         path = Path(folder, f"{_digest(source, folder)}.so")

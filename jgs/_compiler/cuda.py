@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jgs._compiler import cuda_layout
-from jgs._compiler.cuda_layout import WARP, Layout
+from jgs._compiler.cuda_layout import WARP, Layout, Part
 from jgs._compiler.cuda_walk import Walk
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.printing import Printer, indented, stored_type
@@ -51,7 +51,7 @@ def print_kernel(kernel: Kernel) -> Printed:
             yield f"using Width{width} = Channels<{width}, {layout.threads}, {layout.pack(width)}>;"
         for index, part in enumerate(parts):
             yield from ("", f"struct Part{index} {{", *Walk(printer, layout, part).lines(), "};")
-        yield from ("", *_first_launch(layout, len(parts)), "", *_second_launch(printer), "")
+        yield from ("", *_first_launch(layout, parts), "", *_second_launch(printer), "")
         yield f"JGS_EXPORT({', '.join(NAMES)})"
 
     tiles = sum(_merge_tiles(output.value) for output in kernel.sums)
@@ -71,9 +71,10 @@ def _arguments(printer: Printer) -> Iterator[str]:
     yield "};"
 
 
-def _first_launch(layout: Layout, parts: int) -> Iterator[str]:
+def _first_launch(layout: Layout, own: list[Part]) -> Iterator[str]:
+    parts, blocks = len(own), cuda_layout.fewest_blocks(layout, own)
     members = " ".join(f"Part{index}::Memory part{index};" for index in range(parts))
-    yield f"JGS_KERNEL({NAMES[0]}, {layout.groups * layout.threads}, 1) {{"
+    yield f"JGS_KERNEL({NAMES[0]}, {layout.groups * layout.threads}, {blocks}) {{"
     yield f"__shared__ union {{ {members} }} memory[{layout.groups}];"
     yield f"const int group = threadIdx.x / {layout.threads};"
     yield f"const Run run = ReadRun(a.graph, a.sizes, blockIdx.x / {parts} * {layout.groups}ll + group);"

@@ -14,7 +14,9 @@ from jgs._compiler.printing import Printer, Write
 
 _SMALLEST_GROUP, WARP, _LARGEST_GROUP, _BLOCK_THREADS = 8, 32, 256, 128
 # A thread has at most 255 registers. With this many, three warps share each of an SM's schedulers.
-_REGISTERS = 168
+_REGISTERS, _SM_REGISTERS = 168, 1 << 16
+# A kernel with at most this estimate fits them without spilling.
+_MOST_TO_BOUND = 128
 # Indices, addresses and scalars take about this many.
 _OVERHEAD = 32
 # What stays in registers for a whole run: the sums, and what is loaded at the row.
@@ -74,6 +76,14 @@ def choose(printer: Printer) -> tuple[Layout, list[Part]]:
             return Layout(threads), [whole]
         threads *= 2
     return Layout(largest), _split(printer, Layout(largest))
+
+
+def fewest_blocks(layout: Layout, parts: list[Part]) -> int:
+    """How many thread blocks must fit an SM. The compiler would spend registers that a third warp could use."""
+    is_close = all(
+        _FEWEST_TO_PREFETCH < part.registers <= _MOST_TO_BOUND and not part.loads_ahead for part in parts
+    )
+    return _SM_REGISTERS // (_REGISTERS * layout.groups * layout.threads) if is_close else 1
 
 
 def _power_of_two(number: int) -> int:
