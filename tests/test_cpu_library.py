@@ -54,7 +54,9 @@ def test_a_library_that_does_not_fit_is_refused(unloaded, target, value, message
 
 # The handlers report an FFI version that jaxlib refuses, as a later one will refuse theirs.
 OUTDATED = """
-import ctypes, jax, jaxlib.version, jgs, numpy as np
+import ctypes, jax, jaxlib.version, numpy as np
+jaxlib.version.__version__ = "9.0.0"
+import jgs
 from jgs._backends import library
 
 real = library._open(library._find()).jgs_cpu_aggregate
@@ -70,7 +72,6 @@ def handler(frame):
 
 capsule = jax.ffi.pycapsule(handler)
 jax.ffi.pycapsule = lambda function: capsule
-jaxlib.version.__version__ = "9.0.0"
 assert "cpu" not in jgs.available_backends("cpu")
 print(jgs.segment_sum(np.float32([1, 2, 4]), np.int32([0, 0, 1]), 2).tolist())
 """

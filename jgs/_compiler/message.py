@@ -88,6 +88,21 @@ class Message:
                 reached.update(step.outputs)
         return [value in reached for value in self.program.outputs]
 
+    def primal(self, rows: Sequence[Any], moving: Sequence[int]) -> Message:
+        """The message as it runs beside its tangent, where a custom rule gives the value too.
+
+        That matters to the next derivative, which follows the rule's own code, as it does in plain JAX.
+        """
+        if not any(step.has_body for step in self.program.steps):
+            return self
+
+        def function(*given: Any) -> list[Any]:
+            return jax.linearize(
+                self._varying(dict(enumerate(given)), moving), *(given[index] for index in moving)
+            )[0]
+
+        return Message.trace(function, rows, [*self.inputs.values()], [*self.outputs.values()])
+
     def tangent(self, rows: Sequence[Any], moving: Sequence[int]) -> Message:
         """Takes the inputs and then a tangent for each `moving` one, and gives the outputs' tangents."""
 

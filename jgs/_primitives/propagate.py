@@ -62,6 +62,8 @@ class _Propagate(TreePrimitive[_Operands]):
         return params["message"].result_shapes(operands.edges)
 
     def choose(self, platform: str, operands: _Operands, **params: Any) -> Backend:
+        if operands.edges.ordering is None:  # The caller has asked for scatters.
+            return _backends.load("xla")
         return _backends.select_for_messages(params["backend"], platform)
 
     def run(self, backend: Backend, operands: _Operands, /, **params: Any) -> Sequence[Array]:
@@ -72,17 +74,17 @@ class _Propagate(TreePrimitive[_Operands]):
     ) -> tuple[Sequence[Array], Sequence[Any]]:
         (edges, arrays), message = operands, params["message"]
         moving = [index for index, tangent in enumerate(tangents.arrays) if tangent is not None]
-        count = len(message.outputs)
-        if products := saving.large_products(message):
-            saved = saving.values_of(products)
-            primal = saving.giving(message, row_types(arrays, message.inputs.values()), saved)
-            results = propagate(edges, primal, arrays, backend=params["backend"])
-            arrays = [*arrays, *results[count:]]
-            rows = row_types(arrays, [*message.inputs.values(), *["edge"] * len(saved)])
+        count, rows = len(message.outputs), row_types(arrays, message.inputs.values())
+        saved = saving.values_of(products := saving.large_products(message))
+        primal = saving.giving(message, rows, saved) if saved else message
+        results = propagate(edges, primal.primal(rows, moving), arrays, backend=params["backend"])
+        if saved:
+            arrays, rows = (
+                [*arrays, *results[count:]],
+                rows + row_types(results[count:], ["edge"] * len(saved)),
+            )
             message = saving.taking(message, rows, products)
-        else:
-            results = list(self.bind(operands, **params))
-        tangent = message.tangent(row_types(arrays, message.inputs.values()), moving)
+        tangent = message.tangent(rows, moving)
         # An output whose tangent reads no input's tangent is constant.
         moves = tangent.depends_on(range(len(arrays), len(arrays) + len(moving)))
         both = [*arrays, *(tangents.arrays[index] for index in moving)]

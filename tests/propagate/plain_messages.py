@@ -32,6 +32,27 @@ def plain(message, graph, reduce="sum", *, source=None, destination=None, edge=N
     )
 
 
+def assert_rows_close(actual, expected, nearby, tolerance):
+    """Checks each row at its own scale, so that a wrong row does not hide behind a large one.
+
+    `nearby` are the results for operands that differ by `tolerance`, in proportion. They show how far a row
+    can move whose terms cancel.
+    """
+    for (path, got), want, *others in zip(
+        jax.tree.leaves_with_path(actual), *map(jax.tree.leaves, (expected, *nearby)), strict=True
+    ):
+        features = tuple(range(1, want.ndim))
+        scale, moved = (
+            each.max(features, keepdims=True, initial=0, where=np.isfinite(each))
+            for each in (abs(want), np.max([abs(other - want) for other in others], 0))
+        )
+        bound = tolerance * (scale + 1e-2 * np.median(scale)) + moved
+        is_close = (abs(np.asarray(got, float) - want) <= bound) | np.isnan(want)
+        assert is_close.all(), (
+            f"{jax.tree_util.keystr(path)} differs at {np.argwhere(~is_close)[:3].tolist()}"
+        )
+
+
 def draw(graph, rng, **shapes):
     """float64 operands from dictionaries of row shapes. Those of padding edges are NaN."""
     counts = {"source": graph.num_sources, "destination": graph.num_destinations, "edge": len(graph.senders)}
@@ -67,6 +88,27 @@ _UNARY += [
 _BINARY = [jnp.add, jnp.multiply, jnp.subtract, jnp.maximum, lambda x, y: x / (2 + y * y)]
 
 
+@jax.custom_jvp
+def _steep(x):
+    """Its rule is not its derivative, so a test sees whether the rule was followed."""
+    return jnp.sin(x)
+
+
+_steep.defjvp(lambda values, tangents: (_steep(*values), (2 + jnp.cos(*values)) * tangents[0]))
+
+
+@jax.custom_vjp
+def _squashed(x):
+    return x
+
+
+_squashed.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(cotangent),))
+
+
+def _narrow(x, dtype):
+    return jax.lax.stop_gradient(x).astype(dtype)
+
+
 def random_message(seed):
     """The operands' shapes, `message(shared, source, destination, edge)`, and each output's reduction."""
     rng = np.random.default_rng(seed)
@@ -77,6 +119,8 @@ def random_message(seed):
         "edge": {"r": (5,), "u": (3,), "w": (1, width), "c": ()},
         "shared": {"narrow": (5, width), "wide": (3 * width, width), "bias": (width,), "gain": ()},
     }
+    shapes["shared"] |= {"rows": (4, width), "pairs": (4, 4, 3)}
+    picked, places = rng.integers(3, size=(2, 5), dtype=np.int32)
     table = rng.normal(size=(3, 3, 3)) * (rng.random((3, 3, 3)) < 0.3)
 
     def message(shared, source, destination, edge):
@@ -88,7 +132,20 @@ def random_message(seed):
         scalars, triples = [edge["c"], shared["gain"], edge["r"][1]], [edge["u"], destination["p"]]
         vectors = [destination["k"], shared["bias"], edge["w"][0], *jnp.split(source["h"], 2)]
         matrices = [source["q"].T, source["v"]]
+        kinds = [_narrow(edge["c"] * 2, np.int8), _narrow(abs(source["h"][0]) * 2, np.uint8)]
         steps = [
+            (kinds, lambda: (pick(kinds) * 3 + (edge["u"][0] > destination["p"][1])) % 4),
+            (vectors, lambda: shared["rows"][pick(kinds)] * pick(vectors)),
+            (triples, lambda: shared["pairs"][pick(kinds), pick(kinds)] * pick(triples)),
+            (matrices, lambda: jnp.zeros_like(source["v"]).at[places].add(pick(matrices)[picked])),
+            (vectors, lambda: (lambda x: jnp.where(x == x.max(), pick(vectors), x))(jnp.sin(source["v"][2]))),
+            (
+                vectors,
+                lambda: jnp.where((edge["w"][0] > destination["k"]) ^ (pick(kinds) > 0), pick(vectors), 1),
+            ),
+            (vectors, lambda: _steep(pick(vectors))),
+            (vectors, lambda: _squashed(pick(vectors) * source["v"][0])),
+            (vectors, lambda: pick(vectors) * _narrow(edge["w"][0], pick([np.float16, jnp.bfloat16]))),
             (vectors, lambda: pick(_UNARY[::-1] + _UNARY)(pick(vectors))),
             (vectors, lambda: pick(_BINARY[::-1] + _BINARY)(pick(vectors), pick(vectors + scalars))),
             (vectors, lambda: pick(vectors) * (edge["r"] @ shared["narrow"])),
@@ -115,7 +172,7 @@ def random_message(seed):
             ),
             (matrices, lambda: jnp.stack([pick(vectors), pick(vectors), pick(matrices)[2]])),
         ]
-        for index in own.integers(len(steps), size=12):
+        for index in own.integers(len(steps), size=16):
             steps[index][0].append(steps[index][1]())
         return vectors[-1] * scalars[-1], matrices[-1].T, jnp.concatenate([triples[-1], vectors[-2]])
 

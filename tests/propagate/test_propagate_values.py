@@ -9,7 +9,7 @@ import programs
 import pytest
 import sample_graphs
 from operations import assert_close
-from plain_messages import draw, plain, random_message
+from plain_messages import assert_rows_close, draw, plain, random_message
 
 import jgs
 
@@ -45,16 +45,24 @@ def check(
     )
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         wide = jax.tree.map(lambda array: array.astype(float), operands)
-        expected = jax.device_get(
-            derivatives(functools.partial(plain, graph=graph), message, reduce, order)(wide)
+        reference = derivatives(functools.partial(plain, graph=graph), message, reduce, order)
+        tolerance, rng = (
+            32 * float(jnp.finfo(dtype).eps) if np.dtype(dtype).itemsize > 2 else 1e-2,
+            np.random.default_rng(1),
         )
+        moved = [
+            jax.tree.map(lambda x: x * (1 + tolerance * rng.normal(size=x.shape)), wide) for _ in range(4)
+        ]
+        expected, *nearby = jax.device_get(list(map(reference, [wide, *moved])))
     with jax.enable_x64(dtype == np.float64):
         edges = jgs.prepare(graph.index, graph.counts) if prepared else graph.index
         run = functools.partial(
             jgs.propagate, edge_index=edges, num_segments=graph.num_destinations, backend=backend
         )
         lowered = derivatives(run, message, reduce, order).lower(operands)
-        assert_close(lowered.compile()(operands), expected, dtype, slack=slack)
+        found = lowered.compile()(operands)
+    assert_close(found, expected, dtype, slack=slack)
+    assert_rows_close(found, expected, nearby, tolerance)
     return lowered.as_text(debug_info=True)
 
 

@@ -11,7 +11,8 @@
 
 namespace host {
 
-constexpr int kMostThreads = 512, kStackBytes = 256 << 10;
+// The threads of a block share the stacks' memory, of which only what they use is ever touched.
+constexpr int kMostThreads = 512, kStacksBytes = 512 << 20;
 
 // The threads that meet are known by the first of them.
 struct Barrier {
@@ -74,7 +75,8 @@ static void RunThread() {
 static void RunBlock(char* stacks) {
   for (int thread = 0; thread < block->size; ++thread) {
     ucontext_t& context = block->threads[thread];
-    context.uc_stack.ss_sp = stacks + thread * kStackBytes, context.uc_stack.ss_size = kStackBytes;
+    context.uc_stack.ss_size = kStacksBytes / block->size;
+    context.uc_stack.ss_sp = stacks + thread * context.uc_stack.ss_size;
     context.uc_link = &block->scheduler;
     makecontext(&context, RunThread, 0);
     block->finished[thread] = false, block->awaited[thread] = nullptr, block->turn[thread] = 0;
@@ -92,7 +94,7 @@ static void RunBlock(char* stacks) {
 // Returns an error, or null.
 static const char* Launch(void (*kernel)(const void*), int blocks, int threads, const void* arguments) {
   block = (Block*)calloc(1, sizeof(Block));
-  char* const stacks = (char*)malloc(size_t(threads) * kStackBytes);
+  char* const stacks = (char*)malloc(kStacksBytes);
   const char* error = block && stacks ? nullptr : "out of memory";
   for (int thread = 0; thread < threads && !error; ++thread) getcontext(&block->threads[thread]);
   for (int number = 0; number < blocks && !error; ++number) {
