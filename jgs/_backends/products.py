@@ -12,8 +12,8 @@ from jgs._structure.dtypes import accumulator, is_float, is_half
 
 _WARP = 32
 _CLEARED_EDGES = {"cpu": 16_384, "cuda": 512, "host": 512}  # for each task, or each thread block
-# An H100 runs this many warps of the outer products' kernel at once. A CPU gets this many tasks whatever its
-# number of cores, so that the order of the sum is fixed.
+# An H100 runs this many warps of the outer products' kernel at once, and half as many again with half a tile
+# each. A CPU gets this many tasks whatever its number of cores, so that the order of the sum is fixed.
 _GPU_TASKS, _CPU_TASKS, _FEWEST_ROWS = 132 * 8, 64, 256
 _GPU_TILE, _GPU_THREADS, _CPU_TILE = 64, 128, 128  # as in outer_sum_cuda.h and outer_sum_cpu.h
 # A larger matrix keeps the tensor cores busy rather than the memory, and XLA uses those better.
@@ -57,6 +57,7 @@ def add_outer(target: Target, destinations: Array, left: Array, right: Array, pr
         _GPU_THREADS,
     )
     tile, tasks = (_CPU_TILE, _CPU_TASKS) if target == "cpu" else (_GPU_TILE, _GPU_TASKS)
+    tasks += tasks // 2 * (target != "cpu" and 2 * min(rows, columns) <= tile)
     tiles, count = _divide_up(rows, tile) * _divide_up(columns, tile), num_edges * per_edge
     per_chunk = (
         max(_divide_up(num_edges, max(tasks // tiles, 1)), _divide_up(_FEWEST_ROWS, per_edge)) * per_edge

@@ -85,10 +85,11 @@ def _first_launch(layout: Layout, own: list[Part]) -> Iterator[str]:
 
 
 def _second_launch(printer: Printer) -> Iterator[str]:
-    yield f"JGS_KERNEL({NAMES[1]}, kFinishThreads, 1) {{"
+    yield f"JGS_KERNEL({NAMES[1]}, kFinishThreads, 2) {{"
     yield "__shared__ Pack<float, 4> memory[kFinishThreads];"
     yield "if (blockIdx.x < a.sizes.merge_blocks) {"
     yield "const Merge merge(a.graph, a.sizes);"
+    yield "if (!merge.cut) return;"
     tile = 0
     for name, output in printer.sums.items():
         yield f"merge.Output<{output.value.aval.size}>(a.{name}, a.{name}_pieces, {tile}, memory);"

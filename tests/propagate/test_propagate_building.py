@@ -94,9 +94,10 @@ def test_gcc_vectorises_every_loop_over_channels(sources, tmp_path):
         pytest.skip("needs GCC on x86-64")
     for name in "gated", "mesh", 2, 3:
         lower(name, "cpu", platform="cpu")
-    gate = lambda s, d, e: (
-        jax.nn.sigmoid(s * d) * jax.nn.softplus(s + d) + jax.nn.gelu(s - d) * jnp.cos(s / d)
-    )  # noqa: E731
+
+    def gate(s, d, e):
+        return jax.nn.sigmoid(s * d) * jax.nn.softplus(s + d) + jax.nn.gelu(s - d) * jnp.cos(s / d)
+
     total = jax.grad(lambda x: jgs.propagate(gate, ([0], [0]), source=x, destination=x, backend="cpu").sum())
     programs.lowered_text(total, np.ones((1, 128), "f4"), platform="cpu")
     flags = f"{build._COMMON_FLAGS} {build._FAST_FLAGS} {build._GCC_FLAGS} {build._AVX2} -fopt-info-vec -S".split()
@@ -242,8 +243,6 @@ for scale in 1, 2, 3, 4:
         PROGRAM + check,
         XLA_FLAGS=flags,
         TF_CPP_MIN_LOG_LEVEL=0,
-        TF_CPP_VMODULE="custom_call_thunk=5,command_buffer_cmd=5,traced_command=5,command_buffer_thunk=5,command_executor=5",
+        TF_CPP_VMODULE="traced_command=5,command_executor=5",
     ).stderr
-    assert re.search(
-        r"(?i)(record|command|traced).*jgs_cuda_launch|jgs_cuda_launch.*(record|command|traced)", log
-    ), log[-3000:]
+    assert "Record traced command" in log and "kCustomCall: 1" in log, log[-3000:]

@@ -19,22 +19,30 @@ HUB = sample_graphs.with_rows([0, 1060, 3, 65, 32, 33], size=(41, 6, 1201))
 
 
 def derivatives(run, message, reduce, order):
-    """A function that gives the results, the gradient of a loss, and that of a loss on the gradient."""
+    """A function that gives the results, the gradient of a loss, and that of a loss on the gradient.
 
-    def results(operands):
+    Its second argument changes each term of those losses a little, as rounding would.
+    """
+
+    def results(operands, jitter):
         operands = dict(operands)
         return run(functools.partial(message, operands.pop("shared", None)), reduce=reduce, **operands)
 
+    def term(leaf, jitter):
+        terms = jnp.sin(leaf.astype(jnp.promote_types(leaf.dtype, "f4")) / 4)
+        if jitter is not None:
+            terms *= 1 + jitter * np.random.default_rng(0).normal(size=leaf.shape)
+        return terms.sum()
+
     def loss(function):
-        return lambda operands: sum(
-            jnp.sin(each.astype(jnp.promote_types(each.dtype, "f4")) / 4).sum()
-            for each in jax.tree.leaves(function(operands))
+        return lambda operands, jitter: sum(
+            term(each, jitter) for each in jax.tree.leaves(function(operands, jitter))
         )
 
     functions = [results]
     for _ in range(order):
         functions.append(jax.grad(loss(functions[-1])))
-    return jax.jit(lambda operands: [function(operands) for function in functions])
+    return jax.jit(lambda operands, jitter=None: [function(operands, jitter) for function in functions])
 
 
 def check(
@@ -53,7 +61,9 @@ def check(
         moved = [
             jax.tree.map(lambda x: x * (1 + tolerance * rng.normal(size=x.shape)), wide) for _ in range(4)
         ]
-        expected, *nearby = jax.device_get(list(map(reference, [wide, *moved])))
+        expected, *nearby = jax.device_get(
+            list(map(reference, [wide, *moved], [0.0, *[tolerance] * len(moved)]))
+        )
     with jax.enable_x64(dtype == np.float64):
         edges = jgs.prepare(graph.index, graph.counts) if prepared else graph.index
         run = functools.partial(

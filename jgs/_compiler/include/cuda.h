@@ -193,15 +193,17 @@ struct Merge {
   static constexpr int kHubPieces = 32, kAtOnce = 8;
   int slot = 0, pieces = 0, row = 0;
   int slice, slices;
+  uint32 cut, hubs;  // the lanes that have pieces to merge, and those that have many
 
   JGS_MEMBER Merge(const Graph& graph, const Sizes& sizes)
       : slice(blockIdx.x % int(sizes.merge_slices)), slices(sizes.merge_slices) {
-    const int64 cut = blockIdx.x / slices * 32ll + threadIdx.x % 32;
-    if (cut >= sizes.num_cuts) return;
-    slot = graph.cut_slot[cut], pieces = graph.pieces[cut];
-    if (pieces <= 0) return;
-    row = graph.slot_row[slot];
-    if (sizes.longest_whole && graph.stop[row] - graph.start[row] <= sizes.longest_whole) pieces = 0;
+    const int64 number = blockIdx.x / slices * 32ll + threadIdx.x % 32;
+    if (number < sizes.num_cuts) slot = graph.cut_slot[number], pieces = graph.pieces[number];
+    if (pieces > 0) {
+      row = graph.slot_row[slot];
+      if (sizes.longest_whole && graph.stop[row] - graph.start[row] <= sizes.longest_whole) pieces = 0;
+    }
+    cut = __ballot_sync(~0u, pieces > 0), hubs = __ballot_sync(~0u, pieces > kHubPieces);
   }
 
   template <int kSize, int kPack, class T>
@@ -222,10 +224,9 @@ struct Merge {
   JGS_MEMBER void Output(Stored* out, const T* carries, int first_tile, void* memory) const {
     constexpr int kPack = kSize % 4 == 0 && sizeof(T) == 4 ? 4 : 1;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const uint32 cut = __ballot_sync(~0u, pieces > 0), hubs = __ballot_sync(~0u, pieces > kHubPieces);
     const uint32 own = cut & ~hubs & 0x10001u << warp;
     auto* const parts = (Pack<T, kPack>*)memory;
-    for (int tile = (slice + slices - first_tile % slices) % slices; cut && tile * 32 * kPack < kSize; tile += slices) {
+    for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * kPack < kSize; tile += slices) {
       const bool inside = (tile * 32 + lane) * kPack < kSize;
       const int column = inside ? (tile * 32 + lane) * kPack : 0;
       for (uint32 rest = own | hubs; rest; rest &= rest - 1) {
