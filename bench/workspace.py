@@ -112,7 +112,7 @@ class Workspace:
     def _bind_eager(self, entry: Entry, operands: tuple[Array, ...]) -> tuple[Any, Any, dict[str, Any]]:
         contender = contenders.find(entry)
         bound = contender.function(entry.case, self.edges(contender.form), *operands)
-        convert: Callable[[Array], Any] = libraries.tensor if "torch" in contender.needs else np.asarray
+        convert: Any = libraries.tensor if "torch" in contender.needs else np.asarray
 
         def extra(for_check: bool) -> Any:
             cotangent = self._cotangent(entry.case, for_check)

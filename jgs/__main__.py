@@ -13,7 +13,16 @@ import jgs
 from jgs import _backends
 from jgs._backends import library
 
-_PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "jax-triton", "triton")
+_PACKAGES = (
+    "jax",
+    "jaxlib",
+    "jax-cuda12-plugin",
+    "jax-cuda13-plugin",
+    "flax",
+    "jax-triton",
+    "triton",
+    "cuda-bindings",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,6 +49,9 @@ def _facts() -> Iterator[tuple[str, str]]:
     for name in _backends.names():
         reason = _backends.load(name).unavailable(target)
         yield f"  {name}", f"unavailable: {reason}" if reason else "available"
+    backend = _backends.preferred(target)
+    reason = backend.cannot_print() if backend.target else "the back end is xla"
+    yield "printed kernels", f"unavailable: {reason}" if reason else "available"
 
 
 if __name__ == "__main__":

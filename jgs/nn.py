@@ -119,9 +119,7 @@ class GCNConv(Sized, convolutions.GCN, ModuleWithKernels):
     """Kipf and Welling's convolution: `D^-1/2 (A + I) D^-1/2 x @ kernel + bias`, with D the in-degrees.
 
     With `add_self_loops`, each node gets exactly one loop. A node that has loops keeps its last one, with
-    that weight. The loop is added as a term on the node, so no edge is appended. Without `edge_weight`,
-    repeated loops are summed and then subtracted, which loses precision for a node whose edges are mostly
-    such repeats.
+    that weight. The loop is added as a term on the node, so no edge is appended.
 
     `edge_weight` is `[E]` and may be negative, but the layer takes the square root of each degree. A negative
     degree is an error that names the node. If the weights or the edges are traced, or span several processes,

@@ -17,7 +17,7 @@ VARIABLE = "JGS_KERNEL_CACHE"
 # Beyond this, the files that were used longest ago are removed. Nothing else in the folder is.
 MOST_BYTES = 256 << 20
 _OWN_FILE = re.compile(r"\.?jgs_\w*-[0-9a-f]{16,}(\.\w+)*")
-# The folder is measured at a process's first write, and again whenever this share of the bound has been written.
+# The folder is measured at a process's first write, and this often while it writes as much as the bound.
 _CHECKS = 16
 _written: dict[Path, int] = {}
 
@@ -45,8 +45,8 @@ def _is_private(status: os.stat_result) -> bool:
 @functools.cache
 def _warn_once(folder: Path) -> None:
     warnings.warn(
-        f"jgs does not keep its kernels in {folder}, since someone else can write to it. Run `chmod 700` on it, or "
-        f"set {VARIABLE} to a folder of your own.",
+        f"jgs does not keep its kernels in {folder}, since someone else can write to it. "
+        f"Run `chmod 700` on it, or set {VARIABLE} to a folder of your own.",
         RuntimeWarning,
         stacklevel=2,
     )

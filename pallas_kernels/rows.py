@@ -17,7 +17,6 @@ the graph.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,21 +72,7 @@ def reduce_rows(
 
     `before_merge` can fill in carries that no run has written.
     """
-    outputs, carries = walk_rows(
-        kernel.name,
-        csr,
-        inputs,
-        outputs,
-        [(part, kernel.dtype) for part in kernel.shapes],
-        reduction=kernel.reduction,
-        begin=kernel.begin,
-        start=functools.partial(_empty, kernel.reduction),
-        keep=store_carries,
-        finish=kernel.finish,
-        shape=shape,
-        tiling=tiling,
-        route=route,
-    )
+    outputs, carries = _walk_rows(kernel, csr, inputs, outputs, shape, tiling, route)
     how = kernel.reduction, kernel.finish
     return merge_rows(
         kernel.name,
@@ -102,35 +87,32 @@ def reduce_rows(
     )
 
 
-def walk_rows(
-    name: str,
+def _walk_rows(
+    kernel: RowKernel,
     csr: Csr,
     inputs: Any,
     outputs: Any,
-    carried: Sequence[tuple[tuple[int, ...], np.dtype]],
-    *,
     shape: tuple[int, int],
     tiling: RowTiling,
     route: Route,
-    **steps: Any,
 ) -> tuple[Any, tuple[Array, ...]]:
-    """The first launch. It returns the outputs, and a carry with rows of each shape and type in `carried`."""
+    """The first launch. It returns the outputs and the carries."""
     num_slots = 1 if csr.schedule.slot_row is None else len(csr.schedule.slot_row)
-    carries = tuple(jax.ShapeDtypeStruct((num_slots, *part), dtype) for part, dtype in carried)
+    carries = tuple(jax.ShapeDtypeStruct((num_slots, *part), kernel.dtype) for part in kernel.shapes)
     programs = divide_up(len(csr.schedule.first), tiling.walk.lanes * tiling.turns)
 
     def walk(tile: Tile, refs: Any, results: Any) -> None:
         if tiling.turns == 1:
-            return _walk(tiling, tile, *refs, *results, **steps)
+            return _walk(kernel, tiling, tile, *refs, *results)
 
         def take_turn(turn: Array, _: None) -> None:
             block = jnp.where(turn == 0, tile.program, 2 * programs - 1 - tile.program)
-            _walk(tiling, tile.at_lane_block(block), *refs, *results, **steps)
+            _walk(kernel, tiling, tile.at_lane_block(block), *refs, *results)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(2), take_turn, None)
 
     return launch(
-        name,
+        kernel.name,
         walk,
         (csr, inputs),
         (outputs, carries),
@@ -196,21 +178,16 @@ def read_runs(tile: Tile, csr: Csr) -> Runs:
 
 
 def _walk(
+    kernel: RowKernel,
     tiling: RowTiling,
     tile: Tile,
     csr: Csr,
     inputs: Any,
     outputs: Any,
     carries: Sequence[Ref],
-    *,
-    reduction: Reduction,
-    begin: Begin,
-    start: Callable[[Tile, Sequence[Ref]], State],  # The state of a run before its first edge.
-    keep: Callable[[Tile, Sequence[Ref], Index, State], None],  # Stores a piece's state in its slot.
-    finish: Finish,
 ) -> None:
     first, count, row, whole, slot, is_void = read_runs(tile, csr)
-    term = begin(tile, inputs, outputs, row)
+    term = kernel.begin(tile, inputs, outputs, row)
 
     unroll = tile.unroll
 
@@ -223,17 +200,17 @@ def _walk(
         fetched = [term.fetch(source, edge) for source, edge in ends]
         following = locate(number + 1) if tiling.looks_ahead else []
         parts = [term.compute(values, edge) for values, (_, edge) in zip(fetched, ends, strict=True)]
-        return reduction.merge([state, *parts], elementwise(tile.route)), following
+        return kernel.reduction.merge([state, *parts], elementwise(tile.route)), following
 
-    initial = start(tile, carries), locate(jnp.int32(0)) if tiling.looks_ahead else []
+    initial = _empty(kernel.reduction, tile, carries), locate(jnp.int32(0)) if tiling.looks_ahead else []
     state, _ = lax.fori_loop(jnp.int32(0), count_steps(count.max(), unroll), step, initial)
     if csr.promised:
         state = tuple(
             jnp.where(per_lane(is_void), jnp.nan, part) if part.dtype.kind == "f" else part for part in state
         )
     if slot is not None:
-        keep(tile, carries, slot, state)
-    finish(tile, inputs, outputs, whole, state)
+        store_carries(tile, carries, slot, state)
+    kernel.finish(tile, inputs, outputs, whole, state)
 
 
 def _merge(

@@ -69,7 +69,7 @@ def load() -> ctypes.CDLL:
 
 
 def register_early() -> None:
-    """Lets a saved program run after `import jgs`. It starts none of JAX's back ends, and keeps no failure."""
+    """Lets a saved program run after `import jgs`. It starts no JAX back end, and keeps no failure."""
     global _outcome
     if release(jaxlib.version.__version__) <= _NEWEST_KNOWN_JAXLIB and problem():
         _outcome = None

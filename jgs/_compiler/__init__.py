@@ -1,6 +1,7 @@
-"""The analysis of a message function, which a user writes for one edge.
+"""Compiles a message, which a user writes for one edge, into kernels and steps for XLA.
 
-`message` holds such a function and derives its tangent and its transpose. `hoisting` moves work from the
-edges to the nodes. `batch` evaluates a message on many edges in XLA. `unrolling` turns it into operations on
-vectors, and `stages` decides which of those a GPU kernel runs.
+While tracing, `capture` makes a `message`, `hoisting` moves work from its edges to the nodes, and `saving`
+keeps its large products for the derivatives. While lowering, `plan` divides each message between XLA
+(`batch`, `totals`) and kernels (`unrolling`, `scheduling`). `cuda` and `cpp` print a `kernel` with the table
+of `operations`, and `build` compiles that.
 """

@@ -8,7 +8,8 @@ import numpy as np
 
 from jgs._compiler import moves
 from jgs._compiler.message import Message, Place, places_of, varies
-from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES, is_kernel_type, text_of, unknown_parameters
+from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES, is_kernel_type, text_of
+from jgs._compiler.parameters import unknown_parameters
 from jgs._compiler.program import Program, Step, Value
 from jgs._compiler.unrolling import NARROWEST, is_move
 from jgs._compiler.widening import widened
@@ -154,7 +155,7 @@ def _size(value: Value, axes: Iterable[int]) -> int:
 
 
 def _constants(program: Program) -> dict[Value, np.ndarray]:
-    """The message's constants, and what NumPy can compute from them alone, such as an index that is wrapped."""
+    """The message's constants, and what NumPy can compute from them alone, such as a wrapped index."""
     values = [*program.outputs, *(value for step in program.steps for value in step.inputs)]
     found = {
         value: np.asarray(value.constant, value.aval.dtype)

@@ -83,7 +83,7 @@ class Batch:
         return jnp.where(mask, array, jnp.zeros((), array.dtype))
 
     def for_one_edge(self, values: Sequence[Value]) -> tuple[Callable[[Any], list[Any]], list[Array]]:
-        """A function that computes `values` through the bulky ones before them, and the arrays to map it over."""
+        """A function that computes `values` through the bulky ones, and the arrays to map it over."""
         analysis = self.analysis
         thin = {each for each in self._known if each not in analysis.bulky}
         steps = ancestors(analysis.program, values, thin)

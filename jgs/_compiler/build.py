@@ -1,7 +1,7 @@
 """Compiles printed source in the background, with NVRTC for a GPU and the system's compiler for the host.
 
-Lowering only starts a kernel's build, so all kernels of a program compile at once, and beside XLA. The program
-holds the source. When XLA loads it, in this process or a later one, `csrc/printed.cc` asks `machine_code`.
+Lowering only starts a kernel's build, so all kernels of a program compile at once, and beside XLA. The
+program holds the source. When XLA loads it, in any process, `csrc/printed.cc` asks `machine_code`.
 """
 
 import concurrent.futures
@@ -74,7 +74,7 @@ def start(text: str, target: int, instruction_set: str) -> Source:
 
 
 def machine_code(source: str, target: int, instruction_set: str) -> int:
-    """The address of `jgs_entry` for the host, and of a cubin for a GPU. Either lasts as long as the process."""
+    """The address of `jgs_entry` for the host, and of a cubin for a GPU. Either is never freed."""
     if target == FIRST_GPU and not gpu_targets():  # A program is being compiled for another machine.
         return ctypes.addressof(_NOTHING)
     built = _build(source, gpu_targets()[0] if target == FIRST_GPU else target, instruction_set).result()
@@ -173,8 +173,8 @@ def host_problem() -> str | None:
         return str(error)
     except (RuntimeError, OSError) as error:
         return (
-            f"messages need a C++ compiler at run time, and building a trial failed ({error}). Set CXX to a working "
-            "GCC or Clang, and TMPDIR to a folder from which programs may run."
+            f"messages need a C++ compiler at run time, and building a trial failed ({error}). "
+            "Set CXX to a working GCC or Clang, and TMPDIR to a folder from which programs may run."
         )
     return None
 
@@ -189,7 +189,8 @@ def _nvrtc(function: str, *arguments: Any) -> Any:
         status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
     except (ImportError, RuntimeError, OSError) as error:
         raise Unavailable(
-            f"messages need NVRTC, which cannot be loaded ({error}). Install jgs with its extra cuda13 or cuda12."
+            f"messages need NVRTC, which cannot be loaded ({error}). "
+            "Install jgs with its extra cuda13 or cuda12."
         ) from error
     if status:
         raise RuntimeError(f"nvrtc{function} failed with {status.name}.")
@@ -203,7 +204,7 @@ def gpu_problem() -> str | None:
     except Unavailable as error:
         return str(error)
     if unknown := [each for each in gpu_targets() if each not in known]:
-        return f"this NVRTC cannot compile for sm_{unknown[0]}. Install jgs with its extra cuda13, or upgrade nvidia-cuda-nvrtc."
+        return f"this NVRTC cannot compile for sm_{unknown[0]}. Upgrade it, or use jgs's extra cuda13."
     return None
 
 

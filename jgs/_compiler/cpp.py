@@ -35,13 +35,14 @@ class _CppPrinter(Printer):
         yield ""
         yield from self._walk()
         yield ""
-        yield "static void Finish(const jgs::MessageCall& call, int64 row, const void* partials, int64 count, jgs::Ending ending) {"
+        yield "static void Finish(const Call& call, int64 row, const void* sums, int64 count, Ending how) {"
         for index, (name, output) in enumerate(self.sums.items(), len(self.inputs)):
-            partial = f"((const Sums*)partials)->{name}"
-            yield f"FinishRow<{output.value.aval.size}>(call.arrays[{index}], row, {partial}, count, sizeof(Sums), ending);"
+            partial = f"((const Sums*)sums)->{name}"
+            arguments = f"call.arrays[{index}], row, {partial}, count, sizeof(Sums), how"
+            yield f"FinishRow<{output.value.aval.size}>({arguments});"
         yield "}"
         yield ""
-        yield f'extern "C" const jgs::PrintedKernel jgs_entry = {{Walk, Finish, sizeof(Sums), {self._work()}}};'
+        yield f'extern "C" const PrintedKernel jgs_entry = {{Walk, Finish, sizeof(Sums), {self._work()}}};'
 
     def _work(self) -> int:
         operations = [self.operations[number] for number in self.needed if number not in self.fixed]
@@ -51,7 +52,7 @@ class _CppPrinter(Printer):
         return 1 + int(sum(cost * max(each.width, 8) for cost, each in zip(costs, operations, strict=True)))
 
     def _walk(self) -> Iterator[str]:
-        yield "static void Walk(const jgs::MessageCall& call, int64 row, int64 begin, int64 end, void* partial) {"
+        yield "static void Walk(const Call& call, int64 row, int64 begin, int64 end, void* partial) {"
         for index, (value, name) in enumerate(self.inputs.items()):
             kind = stored_type(value.aval.dtype)
             yield f"const {kind}* __restrict const {name} = (const {kind}*)call.arrays[{index}];"
@@ -66,7 +67,8 @@ class _CppPrinter(Printer):
         yield from self._region([number for number in self.needed if number in self.fixed], [])
         yield "for (int64 position = begin; position < end; ++position) {"
         yield from self._prefetches()
-        yield "const int64 other = uint32(call.others[position]), edge = call.edges ? uint32(call.edges[position]) : position;"
+        yield "const int64 other = uint32(call.others[position]);"
+        yield "const int64 edge = call.edges ? uint32(call.edges[position]) : position;"
         yield "if (other >= call.num_others || edge >= call.num_edges) continue;"
         yield from self._region([number for number in self.needed if number not in self.fixed], self.writes)
         yield "}"
@@ -180,10 +182,8 @@ class _CppPrinter(Printer):
 
         def body() -> Iterator[tuple[int, str]]:
             for number in self.ordered(results, outside):
-                yield (
-                    number,
-                    f"const {held_type(operations[number].dtype)} {self.name(number)} = {self._compute(number, refer)};",
-                )
+                kind = held_type(operations[number].dtype)
+                yield (number, f"const {kind} {self.name(number)} = {self._compute(number, refer)};")
                 if number in self._kept:
                     yield number, f"{self.name(number)}_all[c] = {self.name(number)};"
                 yield from (
@@ -209,7 +209,8 @@ class _CppPrinter(Printer):
     def _load(self, number: int, refer: Callable[[int], str]) -> str:
         operation = self.operations[number]
         value, elements, _ = operation.detail
-        return f"Widen({self.inputs[value]}[{' + '.join([self.address(number), *map(refer, operation.operands)])}{_channel(elements)}])"
+        start = " + ".join([self.address(number), *map(refer, operation.operands)])
+        return f"Widen({self.inputs[value]}[{start}{_channel(elements)}])"
 
     def _write(self, write: Write, refer: Callable[[int], str], *, fuses: bool = False) -> str:
         at = offset(None if write.is_sum else "edge", write.output.value, write.elements.start) + _channel(

@@ -21,8 +21,8 @@ _MOST_TO_BOUND = 128
 _OVERHEAD = 32
 # What stays in registers for a whole run: the sums, and what is loaded at the row.
 _MOST_RESIDENT = 150
-# With more registers than this, an SM has too few warps to hide the memory's latency. On an H200, fetching the
-# next edge's rows into the L2 cache then gained a fifth. It cost lighter kernels up to as much.
+# With more registers than this, an SM has too few warps to hide the memory's latency. On an H200, fetching
+# the next edge's rows into the L2 cache then gained a fifth. It cost lighter kernels up to as much.
 _FEWEST_TO_PREFETCH = 110
 # Such a kernel that also stores vectors gained another sixth from loading the next edge's into registers.
 _MOST_WITH_NEXT_EDGE = 190
@@ -79,7 +79,7 @@ def choose(printer: Printer) -> tuple[Layout, list[Part]]:
 
 
 def fewest_blocks(layout: Layout, parts: list[Part]) -> int:
-    """How many thread blocks must fit an SM. The compiler would spend registers that a third warp could use."""
+    """The thread blocks that must fit an SM. This keeps a third warp's registers from the compiler."""
     is_close = all(
         _FEWEST_TO_PREFETCH < part.registers <= _MOST_TO_BOUND and not part.loads_ahead for part in parts
     )

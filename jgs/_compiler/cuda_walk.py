@@ -230,7 +230,8 @@ class Walk:
             )
         if width > self._operations[write.number].width:
             kind = self._type(held_type(self._operations[write.number].dtype), width)
-            return f"{{ {kind} all; {self._each(width)}all[c] = {name}; {self._store(write, write.array, 'edge', 'all')} }}"
+            store = self._store(write, write.array, "edge", "all")
+            return f"{{ {kind} all; {self._each(width)}all[c] = {name}; {store} }}"
         return self._store(write, write.array, "edge", name)
 
     def _store(self, write: Write, array: str, row: str, text: str) -> str:
@@ -238,7 +239,8 @@ class Walk:
         at = offset(row, value, elements.start)
         if len(elements) == 1:
             return f"Put(a.{array}[{at}], {text});"
-        return f"Width{len(elements)}::Store<{elements.step}, {self._at_once(value, elements)}>(a.{array} + {at}, {text});"
+        options = f"{elements.step}, {self._at_once(value, elements)}"
+        return f"Width{len(elements)}::Store<{options}>(a.{array} + {at}, {text});"
 
     def _fields(self, numbers: list[int]) -> str:
         types = (

@@ -76,7 +76,7 @@ def results_of(outputs: Iterable[Output]) -> list[int]:
 
 
 class Builder:
-    """A growing list of operations. Equal ones are made once, and what is known beforehand is not computed."""
+    """A growing list of operations. Equal ones are made once, and those on constants are folded."""
 
     def __init__(self) -> None:
         self._list: list[Operation] = []
@@ -173,7 +173,7 @@ class Builder:
         return None
 
     def needed_by(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
-        """The operations that compute `results` from the `known` ones, depth first, each after its operands."""
+        """The operations that compute `results` from the `known` ones, each after its operands."""
         seen, found = set[int](), []
         waiting = [(number, False) for number in reversed(list(results))]
         while waiting:

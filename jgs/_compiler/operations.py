@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jgs._compiler.program import Step
 from jgs._structure.dtypes import KERNEL_FLOATS, is_float
 
 
@@ -148,7 +147,7 @@ COMPOSED: dict[str, Callable[..., int]] = {
         "mul", make("add", make.constant(1, dtype), x), make("sub", make.constant(1, dtype), x)
     ),
     "clamp": lambda make, low, x, high, dtype: make("min", make("max", low, x), high),
-    "not": lambda make, x, dtype: make("xor", x, make.constant(~np.zeros((), dtype), dtype)),
+    "not": lambda make, x, dtype: make("xor", x, make.constant(np.invert(dtype.type(0)), dtype)),
     "is_finite": lambda make, x, dtype: make("lt", make("abs", x), make.constant(np.inf, make[x].dtype)),
     "round": lambda make, x, dtype, rounding_method: make(
         "round_to_even" if rounding_method else "round_away", x
@@ -159,29 +158,6 @@ COMPOSED: dict[str, Callable[..., int]] = {
     "select_n": _select_n,
     "polynomial": _polynomial,
 }
-
-# The parameters that the kernels follow, or that do not change a result. Any other must be None.
-_KNOWN_PARAMETERS = {
-    *("sharding", "out_sharding", "weak_type", "new_dtype", "y", "rounding_method", "unroll", "axes", "name"),
-    *("dimension_numbers", "precision", "preferred_element_type"),
-    *("new_sizes", "dimensions", "permutation", "reps", "dimension", "axis", "sizes", "shape", "dtype"),
-    *("broadcast_dimensions", "start_indices", "limit_indices", "strides", "padding_config", "dst_sharding"),
-    *(
-        "slice_sizes",
-        "unique_indices",
-        "indices_are_sorted",
-        "mode",
-        "fill_value",
-        "update_jaxpr",
-        "update_consts",
-    ),
-}
-
-
-def unknown_parameters(step: Step) -> list[str]:
-    return [
-        name for name, value in step.params.items() if value is not None and name not in _KNOWN_PARAMETERS
-    ]
 
 
 def is_kernel_type(dtype: Any) -> bool:

@@ -1,16 +1,19 @@
-"""The parameters that jgs knows, for each primitive that it looks for in a pattern.
+"""The parameters that jgs knows, for each primitive that a kernel runs or a pattern looks for.
 
 A JAX release can add a parameter that changes a primitive's meaning, as `out_dtype` does for `mul`. A step
-that sets one must match no pattern, since the replacement would ignore it.
+that sets one is left to XLA, since a kernel or a replacement would ignore it.
 """
 
+from jgs._compiler.moves import MOVES
+from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES
 from jgs._compiler.program import Program, Step
 
 _INDEXING = "dimension_numbers indices_are_sorted unique_indices mode"
+_SCATTERS = "scatter", *(f"scatter-{how}" for how in ("add", "sub", "max", "min"))
 _KNOWN = {
-    **dict.fromkeys(("add", "div", "lt", "mul", "select_n"), ""),
-    **{f"reduce_{how}": "axes" for how in ("sum", "prod", "max", "min", "and", "or")},
-    **{f"scatter-{how}": f"{_INDEXING} update_jaxpr update_consts" for how in ("add", "sub", "max", "min")},
+    **dict.fromkeys((*RULES, *COMPOSED, *MOVES, "dynamic_update_slice"), ""),
+    **dict.fromkeys(REDUCTIONS, "axes"),
+    **dict.fromkeys(_SCATTERS, f"{_INDEXING} update_jaxpr update_consts"),
     "broadcast_in_dim": "shape broadcast_dimensions",
     "concatenate": "dimension",
     "convert_element_type": "new_dtype weak_type",
@@ -21,6 +24,19 @@ _KNOWN = {
     "squeeze": "dimensions",
     "stack": "axis",
     "transpose": "permutation",
+    "dynamic_slice": "slice_sizes",
+    "integer_pow": "y",
+    "iota": "dtype shape dimension",
+    "name": "name",
+    "pad": "padding_config",
+    "polynomial": "unroll",
+    "pvary": "axes",
+    "reshard": "dst_sharding concrete_mesh",
+    "rev": "dimensions",
+    "round": "rounding_method",
+    "split": "sizes axis",
+    "tile": "reps",
+    "unstack": "axis",
 }
 
 

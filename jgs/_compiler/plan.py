@@ -99,7 +99,7 @@ class _Planner:
                 self._stored_for[value] = self._to_store(step, value) if is_inside else []
 
     def _to_store(self, step: Step, value: Value) -> list[Value]:
-        """XLA fuses a move or a cast into the step that reads it, and so the kernel stores what comes before."""
+        """XLA fuses a move or a cast into the step that reads it, so the kernel stores what comes before."""
         before = [each for operand in step.inputs for each in self._stored_for[operand]]
         moves = is_move(step, self._analysis.constants)
         if not before and (moves or step.name == "convert_element_type"):
@@ -194,7 +194,7 @@ class _Planner:
             return Kernel(unroller.operations, end, places, summed, stored)  # type: ignore[arg-type]
 
         for main, other in (ENDS[::-1], ENDS):
-            # A total passes through an array on the nodes only if that takes little more memory than the sums do.
+            # A total passes through an array on the nodes only if that is not much larger than the sums.
             room = 4 * sum(value.aval.size for value, end in all_sums if end == main)
             on_nodes = [value for value in stage.totals if value.aval.size <= room and self._can_sum(value)]
             sums = list(dict.fromkeys(stage.sums[main] + on_nodes))
@@ -217,7 +217,9 @@ class _Planner:
 
 def cost(kernel: Kernel) -> float:
     """What one edge takes, in bytes that stream through memory."""
-    total = _KERNEL_COST + sum(output.value.aval.size * output.dtype.itemsize for output in kernel.stores)
+    total: float = _KERNEL_COST + sum(
+        output.value.aval.size * output.dtype.itemsize for output in kernel.stores
+    )
     for operation in map(
         kernel.operations.__getitem__, kernel.operations.needed_by(results_of(kernel.sums + kernel.stores))
     ):

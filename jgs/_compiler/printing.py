@@ -4,7 +4,7 @@ import linecache
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def held_type(dtype: np.dtype) -> str:
     return "Flag" if dtype.kind == "b" else "float" if is_half(dtype) else stored_type(dtype)
 
 
-def literal(value: np.generic) -> str:
+def literal(value: Any) -> str:
     dtype = value.dtype
     if dtype.kind == "b":
         return str(int(value))

@@ -5,8 +5,8 @@ The gradient of a tensor product is several long sums, each with a term from eve
     dx = a1 * u1 + a2 * u2 + a3 * u3
     dy = a3 * v3 + a1 * v1 + a2 * v2
 
-Computing `dx` first would keep every `a` until `dy` needs it. So the sums at the kernel's end are taken apart,
-and the next term is always one that reads the vector with the fewest terms still to come:
+Computing `dx` first would keep every `a` until `dy` needs it. So the sums at the kernel's end are taken
+apart, and the next term is always one that reads the vector with the fewest terms still to come:
 
     dx = a1 * u1;  dy = a1 * v1;  dx += a2 * u2;  dy += a2 * v2;  dx += a3 * u3;  dy += a3 * v3
 

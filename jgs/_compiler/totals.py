@@ -41,7 +41,7 @@ class Summing(NamedTuple):
     # It sums `[count, ...]` by row ids, of which -1 is dropped, into a number of rows.
     add_rows: Callable[[Array, Array, int], Array]
     # Given the edges' destinations, it sums the outer products of the rows of `[edges, K, M]` and
-    # `[edges, K, N]` to `[M, N]`, without the padding, at a precision. It gives None where XLA should do that.
+    # `[edges, K, N]` to `[M, N]`, without the padding, at a precision. None leaves that to XLA.
     add_outer: Callable[[Array, Array, Array, Any], Array | None] = lambda *arguments: None
 
 

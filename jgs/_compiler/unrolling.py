@@ -47,7 +47,7 @@ class TooLong(Exception):
 
 
 class _Cut(Exception):
-    """Its argument lists the parts of a request, as ranges of its channels, that should be asked for instead."""
+    """Its argument lists the ranges of a request's channels that should be asked for instead."""
 
 
 class Unroller:
@@ -206,8 +206,8 @@ class Unroller:
     def _tabulate(self, step: Step) -> list[np.ndarray]:
         """The codes of a step's operands, arranged by the elements of its result.
 
-        An elementwise step gets `[result]` for each operand, and a reduction `[result, terms]`. A product gets
-        `[batch * own axes, terms]` for each side.
+        An elementwise step gets `[result]` for each operand, and a reduction `[result, terms]`. A product
+        gets `[batch * own axes, terms]` for each side.
         """
         shaped = [self._codes_of(each).reshape(each.shape) for each in step.inputs]
         if step.name == "dot_general":
@@ -252,7 +252,7 @@ class Unroller:
         return functools.reduce(functools.partial(make, join), terms) if terms else make.constant(0, dtype)
 
     def _factors(self, step: Step, results: np.ndarray) -> list[np.ndarray]:
-        """`[results, terms]` codes for each operand of a reduction or a product. A constant one comes first."""
+        """`[results, terms]` codes for each operand of a reduction or a product. A constant comes first."""
         if step.name in REDUCTIONS:
             return [self._plan_of(step)[0][results]]
         left, right = self._plan_of(step)
@@ -353,8 +353,8 @@ def _narrowed(part: range) -> list[range]:
 def _cut(codes: np.ndarray) -> list[range]:
     """Divides channels into parts whose codes are evenly spaced within one value.
 
-    `[0, 0, 0, 1, 1, 1, 2, 2, 2, ...]` gives either runs of three or three parts with a stride, whichever makes
-    the better vectors.
+    `[0, 0, 0, 1, 1, 1, 2, 2, 2, ...]` gives either runs of three or three parts with a stride, whichever
+    makes the better vectors.
     """
     steps, count = np.diff(codes), len(codes)
     crosses = np.diff(codes // _SPAN) != 0

@@ -149,6 +149,30 @@ def with_self_loops(edges: Edges) -> Edges:
     )
 
 
+def without_self_loops(edges: Edges) -> Edges:
+    """Turns loops into padding, where they are."""
+    old = lax.optimization_barrier((edges.sources, edges.destinations))
+    sources, destinations = (jnp.where(old[0] == old[1], -1, end) for end in old)
+    if edges.ordering is None or edges.reverse_ordering is None:
+        found = _unordered(sources, destinations, edges.num_sources, edges.num_destinations)
+        return dataclasses.replace(found, split_over=edges.split_over)
+
+    def masked(ordering: Ordering) -> Ordering:
+        row, source = lax.optimization_barrier((ordering.row, ordering.source))
+        return ordering.with_sources(jnp.where(source == row, -1, source))._replace(windows=None)
+
+    ordering, reverse_ordering = masked(edges.ordering), masked(edges.reverse_ordering)
+    return dataclasses.replace(
+        edges,
+        sources=sources,
+        destinations=destinations,
+        in_degree=_degree(ordering, has_holes=True),
+        out_degree=_degree(reverse_ordering, has_holes=True),
+        ordering=ordering,
+        reverse_ordering=reverse_ordering,
+    )
+
+
 def _insert_loops(ordering: Ordering) -> Ordering:
     """Puts each node's loop at the end of its row. An old edge moves up by the loops of earlier rows."""
     start, stop, row, source, edge = lax.optimization_barrier(ordering[:5])

@@ -26,8 +26,10 @@ class Partitioned:
     ) -> Array:
         raise NotImplementedError
 
-    def _propagate(self, run: Any, reduce: Any, operands: Any, num_segments: int | None, backend: str) -> Any:
-        """`run(edges, operands)` is `propagate` on one shard."""
+    def _propagate(
+        self, run: Any, reduce: Any, operands: Any, shared: list[Any], num_segments: int | None, backend: str
+    ) -> Any:
+        """`run(edges, operands, shared)` is `propagate` on one shard."""
         raise NotImplementedError
 
 

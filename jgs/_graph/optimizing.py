@@ -3,12 +3,16 @@
 import dataclasses
 
 import jax
+import numpy as np
 
 from jgs import _backends
 from jgs._graph.graph import Graph
 from jgs._graph.indices import is_concrete
 from jgs._graph.reading import prepare
 from jgs._structure import Window, as_array
+
+# On an optimised graph, GCN sums a node's self-loops and subtracts them again. More would cost it precision.
+_MOST_REPEATED_LOOPS = 16
 
 
 def optimize(graph: Graph, *, backend: str = "auto") -> Graph:
@@ -24,7 +28,8 @@ def optimize(graph: Graph, *, backend: str = "auto") -> Graph:
     run. A NaN or an infinity still reaches only its own neighbours.
 
     The shapes of the result depend on the edges, so each optimised graph compiles anew and cannot be stacked
-    with others. `with_self_loops` drops most of the gain, so call that first.
+    with others. `with_self_loops` drops most of the gain, so call that first. A graph in which a node has
+    over 16 self-loops, as when `(0, 0)` pads the edges, is returned as it is.
 
     Args:
         graph: from `prepare`, and not split between devices.
@@ -49,6 +54,9 @@ def optimize(graph: Graph, *, backend: str = "auto") -> Graph:
     edges, counts = jax.tree.map(as_array, on_host._unpacked(), is_leaf=lambda node: isinstance(node, Window))
     # A false `sorted=True` leaves every degree at -1.
     if edges.ordering is None or edges.reverse_ordering is None or edges.in_degree.sum() <= 0:
+        return graph
+    loops = edges.sources[(edges.sources == edges.destinations) & edges.exists]
+    if np.bincount(loops, minlength=1).max() > _MOST_REPEATED_LOOPS:
         return graph
     # This drops what an earlier call has added.
     forward, reverse = (own.with_sources(own.source) for own in (edges.ordering, edges.reverse_ordering))

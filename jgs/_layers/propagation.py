@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs import Graph, gather, gather_segment_reduce, segment_max, segment_sum
+from jgs._graph.build import without_self_loops
 from jgs._layers.evaluation import Dropout
 from jgs._layers.sparse_features import SparseFeatures
 from jgs._ops.matmul import transforms_first
@@ -62,6 +63,8 @@ def normalized_adjacency(
     if isinstance(graph, PartitionedGraph):
         # A shard has all incoming edges of its nodes, so this needs no other shard.
         def own_part(own: Graph, weight: Array | None) -> tuple[Array | None, ...]:
+            if weight is None and loop_weight is not None:  # Only weights can take the loops out of a shard.
+                weight = jnp.ones_like(own.receivers, dtype)
             return normalized_adjacency(own, weight, loop_weight, dtype, backend)[1:4]
 
         weight, diagonal, scale = graph._on_shards(own_part, weight)
@@ -71,8 +74,12 @@ def normalized_adjacency(
         degree = graph.in_degree
         if loop_weight is not None:
             loops = segment_sum(is_loop(graph).astype(jnp.int32), graph, backend=backend)
-            # Existing loops stay among the edges, so the diagonal subtracts all but one of them.
-            diagonal = jnp.where(loops > 0, 1 - loops, loop_weight)
+            diagonal, edges = jnp.where(loops > 0, 1, loop_weight), graph._edges
+            if any(own and (own.visit or own.shared) for own in (edges.ordering, edges.reverse_ordering)):
+                # What `optimize` has found includes the loops. It has checked that they are few.
+                diagonal -= loops
+            else:
+                graph, degree = Graph(explicit.on_each_device(without_self_loops, edges)), degree - loops
     else:
         if loop_weight is not None:
             weight, diagonal = _take_out_loops(graph, weight, loop_weight, backend)

@@ -41,8 +41,13 @@ def propagate(
     over are differentiable, like the operands. Padding reaches no result and no gradient, even where its
     inputs or its message are NaN. `fusion_report` lists the steps that stay outside the kernels.
 
-    Derivatives work to any order and in both modes. Each computes the message again instead of saving it.
-    Half types are computed in float32 and rounded once, but a cast that you write still rounds.
+    Derivatives work to any order and in both modes. Each computes the message again instead of saving it,
+    apart from products with a matrix whose sides both exceed 64. `jax.checkpoint` around such a product
+    computes it again too.
+
+    Half types are computed in float32, alike on every back end. A value is rounded to its type only in the
+    result, by a cast that you write, where it enters a product with a matrix of 1,024 elements or more, and
+    where it is saved for a derivative.
 
     Under `vmap`, a batch is one launch, with one exception. If the graphs are batched, or an operand has more
     than two rows for each edge, jgs loops over the batch in these cases: arrays that `message` closes over
@@ -82,17 +87,24 @@ def propagate(
         is_leaf=lambda name: name is None,
     )
     operands = tuple(map(_as_arrays, PLACES, (source, destination, edge)))
-    run = functools.partial(on_one_device, message, reduce, empty_value=empty_value, backend=backend)
+    options: dict[str, Any] = {"empty_value": empty_value, "backend": backend}
     if isinstance(edge_index, Partitioned):
-        return edge_index._propagate(run, reduce, operands, num_segments, backend)
+        shared, with_shared = _for_shards(message, operands)
+
+        def on_shard(edges: Edges, own: Any, shared: Any) -> Any:
+            return on_one_device(with_shared(shared), reduce, edges, own, **options)
+
+        return edge_index._propagate(on_shard, reduce, operands, shared, num_segments, backend)
 
     counts = _count_nodes(edge_index, operands, num_segments)
     edges = read_edges(edge_index, *counts, sorted=sorted, backend=backend)
     for place, operand, count in zip(PLACES, operands, (*counts, edges.num_edges), strict=True):
         _check_lengths(place, operand, count)
     if not explicit.is_split(edges, operands):
-        return run(edges if isinstance(edges, Edges) else _build(edges), operands)
-    return _on_mesh(message, reduce, edges, operands, empty_value=empty_value, backend=backend)
+        return on_one_device(
+            message, reduce, edges if isinstance(edges, Edges) else _build(edges), operands, **options
+        )
+    return _on_mesh(message, reduce, edges, operands, **options)
 
 
 def _as_arrays(place: Place, operand: Any) -> Any:
@@ -122,6 +134,22 @@ def _check_lengths(place: Place, operand: Any, count: int) -> None:
             raise ValueError(f"{name} has {leaf.shape[0]} rows, but there are {count} {place}s.")
 
 
+def _as_function(outputs: Any, run: Callable[..., Any], shared: Sequence[Any]) -> Callable[..., Any]:
+    return lambda *rows: jax.tree.unflatten(jax.tree.structure(outputs), run(*jax.tree.leaves(rows), *shared))
+
+
+def _for_shards(function: Callable[..., Any], operands: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The arrays to pass to each shard of a partitioned graph, and what makes the message of them there."""
+    outer = jax.sharding.get_abstract_mesh()
+    if not outer.explicit_axes or modules.creates_parameters():
+        return [], lambda _: function
+    message, shared, outputs = trace_message(function, operands)
+    if message.jaxpr.effects or not can_replay(message.program):
+        return [], lambda _: function
+    whole = [jax.reshard(each, jax.P()) for each in shared]
+    return whole, functools.partial(_as_function, outputs, functools.partial(replay, message.program, outer))
+
+
 def _on_mesh(
     function: Callable[..., Any], reduce: Any, edges: Any, operands: tuple[Any, ...], **options: Any
 ) -> Any:
@@ -145,12 +173,7 @@ def _on_mesh(
         return unfused(function)
     # This is the only call of `function`. A second one would make new Linen or Haiku modules.
     message, shared, outputs = trace_message(function, operands)
-
-    def as_function(run: Callable[..., Any], shared: Sequence[Any]) -> Callable[..., Any]:
-        return lambda *rows: jax.tree.unflatten(
-            jax.tree.structure(outputs), run(*jax.tree.leaves(rows), *shared)
-        )
-
+    as_function = functools.partial(_as_function, outputs)
     if message.jaxpr.effects or mesh.is_split(shared) or not can_replay(message.program):
         return unfused(as_function(jaxpr_as_fun(message.jaxpr), shared))
     replayed = functools.partial(replay, message.program, jax.sharding.get_abstract_mesh())

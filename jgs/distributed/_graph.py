@@ -149,7 +149,13 @@ class PartitionedGraph(Partitioned):
         return len(array) != rows
 
     def _propagate(
-        self, run: Callable[..., Any], reduce: Any, operands: Any, num_segments: int | None, backend: str
+        self,
+        run: Callable[..., Any],
+        reduce: Any,
+        operands: Any,
+        shared: list[Any],
+        num_segments: int | None,
+        backend: str,
     ) -> Any:
         """The results are in the caller's order if any operand is, and otherwise in shard order."""
         counts = self.num_nodes, self.num_rows
@@ -165,9 +171,9 @@ class PartitionedGraph(Partitioned):
             unshards = True
             return self.shard_edges(array) if kind == "edge" else self.shard_nodes(array)
 
-        def on_shard(local: Edges, sent: Edges | None, source: Any, *others: Any) -> Any:
+        def on_shard(shared: list[Any], local: Edges, sent: Edges | None, source: Any, *others: Any) -> Any:
             source = jax.tree.map(lambda x: _with_halo(self, sent, x, x.dtype, backend), source)
-            return run(local, (source, *others))
+            return run(local, (source, *others), shared)
 
         def in_callers_order(name: str, results: Any) -> Any:
             return jax.tree.map(self.unshard_edges if name == "none" else self.unshard_nodes, results)
@@ -178,9 +184,8 @@ class PartitionedGraph(Partitioned):
             for place, operand in pairs
         ]
         given = self._local, self._sent, *own
-        out = transfers.map_shards(
-            on_shard, given, jax.tree.map(lambda _: jax.P(self._axes), given), jax.P(self._axes), self._axes
-        )
+        specs = [jax.P()] * len(shared), *jax.tree.map(lambda _: jax.P(self._axes), given)
+        out = transfers.map_shards(on_shard, (shared, *given), specs, jax.P(self._axes), self._axes)
         return jax.tree.map(in_callers_order, reduce, out) if unshards else out
 
     def _gather_segment_reduce(

@@ -274,3 +274,18 @@ def test_messages_are_fused(case):
     layer = case.nnx_layer()
     report = str(jgs.fusion_report(lambda inputs: layer(*case.arguments(inputs, EDGES)), case.inputs()))
     assert report.startswith("1 fused, 0 left") and __file__ in report
+
+
+@pytest.mark.parametrize("form", ["raw", "prepared", "optimized"])
+def test_repeated_self_loops_cost_gcn_no_precision(form):
+    x, layer = np.float32([[0.1], [0.7], [1.3]]), jgs.nn.GCNConv(1, 1, rngs=nnx.Rngs(0))
+    edges = np.int32([[1, 2, 0], [0, 0, 1]])
+    padded = np.pad(edges, ((0, 0), (0, 100_000)))
+    graph = padded if form == "raw" else jgs.prepare(padded, 3)
+    graph = jgs.optimize(graph) if form == "optimized" else graph
+
+    def both(graph):
+        return jax.jit(jax.value_and_grad(lambda x, graph: (layer(x, graph) ** 2).sum()))(x, graph)
+
+    for got, want in zip(both(graph), both(edges), strict=True):
+        np.testing.assert_allclose(got, want, 1e-6)

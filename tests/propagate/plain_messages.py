@@ -41,6 +41,8 @@ def assert_rows_close(actual, expected, nearby, tolerance):
     for (path, got), want, *others in zip(
         jax.tree.leaves_with_path(actual), *map(jax.tree.leaves, (expected, *nearby)), strict=True
     ):
+        if abs(want).max(initial=0) < 1e-12:  # Its terms cancel exactly, so no row has a scale.
+            continue
         features = tuple(range(1, want.ndim))
         scale, moved = (
             each.max(features, keepdims=True, initial=0, where=np.isfinite(each))

@@ -100,7 +100,8 @@ def test_gcc_vectorises_every_loop_over_channels(sources, tmp_path):
 
     total = jax.grad(lambda x: jgs.propagate(gate, ([0], [0]), source=x, destination=x, backend="cpu").sum())
     programs.lowered_text(total, np.ones((1, 128), "f4"), platform="cpu")
-    flags = f"{build._COMMON_FLAGS} {build._FAST_FLAGS} {build._GCC_FLAGS} {build._AVX2} -fopt-info-vec -S".split()
+    flags = f"{build._COMMON_FLAGS} {build._FAST_FLAGS} {build._GCC_FLAGS} {build._AVX2}".split()
+    flags += ["-fopt-info-vec", "-S"]
     for source in set(sources):
         (tmp_path / "kernel.cc").write_text(source)
         report = subprocess.run(

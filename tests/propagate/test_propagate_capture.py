@@ -366,3 +366,18 @@ def test_linen_parameters_that_every_device_has(name):
 def test_a_shared_key_is_refused_with_split_features_too():
     with on_mesh(), pytest.raises(ValueError, match=REMEDY):
         ours(lambda s, d, e: noisy(KEY, s), jax.device_put(X, jax.P(None, "model")))
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P(None, "d")], ids=["whole", "split"])
+def test_a_partitioned_graph_takes_parameters_of_an_explicit_mesh(spec):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+
+    def loss(run, matrix):
+        return jnp.sin(run(lambda s, d, e: jax.nn.relu((s * d) @ matrix / 4 + matrix[0]))).sum()
+
+    wanted = jax.value_and_grad(functools.partial(loss, lambda message: summed(by_vmap(message))))(MATRIX)
+    graph = jgs.distributed.partition(np.asarray(INDEX), NODES, mesh)
+    with jax.set_mesh(mesh):
+        run = functools.partial(jgs.propagate, edge_index=graph, source=X, destination=X)
+        found = jax.jit(jax.value_and_grad(functools.partial(loss, run)))(jax.device_put(MATRIX, spec))
+    assert_close(found, jax.device_get(wanted), slack=10)

@@ -168,9 +168,9 @@ def test_those_functions_cover_the_table():
     assert {name for name in table if hasattr(lax, f"{name}_p")} <= used
 
 
-ACTIVATIONS = """celu elu gelu glu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid log_softmax
-logsumexp mish relu relu6 selu sigmoid silu soft_sign softmax softplus sparse_plus sparse_sigmoid squareplus
-standardize tanh""".split()  # noqa: SIM905
+ACTIVATIONS = """celu elu gelu glu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid
+log_softmax logsumexp mish relu relu6 selu sigmoid silu soft_sign softmax softplus sparse_plus sparse_sigmoid
+squareplus standardize tanh""".split()  # noqa: SIM905
 _ACTIVATIONS = [
     *(getattr(jax.nn, name) for name in ACTIVATIONS),
     functools.partial(jax.nn.gelu, approximate=False),

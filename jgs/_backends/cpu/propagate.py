@@ -99,9 +99,12 @@ def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array]
             else rows.reshape(array.shape)
             for place, array, rows in zip(message.inputs.values(), arrays, flat, strict=True)
         ]
-        batch, found = Batch(analysis, own_arrays, *ends.values()), dict(zip(shapes, held, strict=True))
+        batch, found = (
+            Batch(analysis, own_arrays, ends["source"], ends["destination"]),
+            dict(zip(shapes, held, strict=True)),
+        )
         for kernel in plan.kernels:
-            own, other = (edges.T, "destination") if kernel.end == "source" else (edges, "source")
+            own, other = (edges.T, ENDS[1]) if kernel.end == "source" else (edges, ENDS[0])
             _call(
                 kernel,
                 batch,

@@ -152,7 +152,7 @@ class Gpu(Backend):
         return spmm.spmm_matmul(csr, operands, spec, precision, tiling=tiles, route=self.route)
 
     def cannot_print(self) -> str | None:
-        # The launcher is part of the CPU's library. Without a GPU, a program is only lowered for another machine.
+        # The launcher is in the C++ library. Without a GPU, a program is only lowered for another machine.
         return library.problem() or (
             build.host_problem() if self.target == "host" else build.gpu_problem() if gpus() else None
         )

@@ -19,7 +19,7 @@ _MOST_MERGE_SLICES = 8
 
 
 def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule) -> None:
-    """`schedule` is that of the end that the kernel walks. The structs in `include/cuda.h` name the arguments."""
+    """`schedule` is that of the end that the kernel walks. `include/cuda.h` names the arguments."""
     printed, own = cuda.print_kernel(kernel), edges.T if kernel.end == "source" else edges
     assert own.ordering is not None
     layout, num_edges, num_runs = printed.layout, edges.num_edges, len(schedule.first)

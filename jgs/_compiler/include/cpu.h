@@ -4,6 +4,9 @@
 #include "cpu_entry.h"
 #include "operations.h"
 
+using jgs::Ending, jgs::PrintedKernel;
+using Call = jgs::MessageCall;
+
 // A loop over a vector's channels `c`, which the compiler turns into vector instructions.
 #define EACH(width) _Pragma("omp simd") for (int c = 0; c < width; ++c)
 
