@@ -41,7 +41,7 @@ def _instead_of_jax_triton(call):
     with (
         mock.patch.object(triton_call, "call", call),
         mock.patch.object(Triton, "unavailable", lambda self, platform: None),
-        mock.patch.object(Triton, "on_host", True),
+        mock.patch.object(Triton, "target", "host"),
         jax.default_device(jax.devices("cpu")[0]),
     ):
         yield

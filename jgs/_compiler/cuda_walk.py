@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Collection, Iterator
 
 from jgs._compiler import cuda_phases
@@ -46,7 +47,7 @@ class Walk:
         for write in (each for each in self._part.writes if each.is_sum):
             kind, width = held_type(write.output.value.aval.dtype), len(write.elements)
             yield f"{self._type(kind, width)} {_total(write)};"
-            yield f"{self._each(width)}{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run);"
+            yield self._each(width, f"{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run);")
         yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
         yield f"const int count = run.count - first < {chunk} ? run.count - first : {chunk};"
         yield "const Link link = ReadLink(a.graph, a.sizes, run.first + first, thread, count);"
@@ -191,7 +192,7 @@ class Walk:
             text = f"Widen(Read({self._pointer(number)}{channel}))"
         if width == 1:
             return f"const {kind} {name} = {text};"
-        return f"{self._type(kind, width)} {name}; {self._each(width)}{name}[c] = {text};"
+        return f"{self._type(kind, width)} {name}; " + self._each(width, f"{name}[c] = {text};")
 
     def _own(self, number: int) -> str:
         """A thread's own share of a reduction."""
@@ -225,13 +226,13 @@ class Walk:
         width, name = len(write.elements), self._name(write.number)
         if write.is_sum:
             total = _total(write) + "[c]" * (width > 1)
-            return self._each(width) + self._printer.accumulation(
-                total, write.number, self._refer, fuses=fuses
+            return self._each(
+                width, self._printer.accumulation(total, write.number, self._refer, fuses=fuses)
             )
         if width > self._operations[write.number].width:
             kind = self._type(held_type(self._operations[write.number].dtype), width)
             store = self._store(write, write.array, "edge", "all")
-            return f"{{ {kind} all; {self._each(width)}all[c] = {name}; {store} }}"
+            return f"{{ {kind} all; {self._each(width, f'all[c] = {name};')} {store} }}"
         return self._store(write, write.array, "edge", name)
 
     def _store(self, write: Write, array: str, row: str, text: str) -> str:
@@ -255,8 +256,10 @@ class Walk:
     def _type(self, kind: str, width: int) -> str:
         return f"Vector<{kind}, {self._layout.count(width)}>" if width > 1 else kind
 
-    def _each(self, width: int) -> str:
-        return f"EACH({self._layout.count(width)}) " * (width > 1)
+    def _each(self, width: int, statement: str) -> str:
+        """Repeats it for a thread's channels `c`. Loops of one turn would double NVRTC's time."""
+        count = self._layout.count(width)
+        return f"EACH({count}) {statement}" if width > 1 and count > 1 else re.sub(r"\bc\b", "0", statement)
 
 
 def _total(write: Write) -> str:

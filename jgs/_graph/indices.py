@@ -142,7 +142,7 @@ def warn_of_lost_ids(ends: Indices | tuple[Indices, ...], counts: Sequence[int],
     leaves = jax.tree.leaves(ends)
     if is_symbolic(*counts) or not all(is_concrete(leaf) and leaf.size for leaf in leaves):
         return
-    if any(map(_is_on_accelerator, leaves)):  # A few numbers spare sound ids the copy to the host.
+    if any(map(_is_dear_to_copy, leaves)):  # A few numbers spare sound ids the copy to the host.
         extremes = _extremes(ends)
         if is_concrete(extremes[0][0]):
             lowest, highest = np.array(jax.device_get(extremes), np.int64)
@@ -160,8 +160,10 @@ def warn_of_lost_ids(ends: Indices | tuple[Indices, ...], counts: Sequence[int],
     _warn_if_one_based(ends, counts, name)
 
 
-def _is_on_accelerator(indices: Indices) -> bool:
-    return isinstance(indices, jax.Array) and next(iter(indices.devices())).platform != "cpu"
+def _is_dear_to_copy(indices: Indices) -> bool:
+    """Copying up to a million ids from an accelerator is far quicker than compiling `_extremes` for them."""
+    is_large = isinstance(indices, jax.Array) and indices.size > 1 << 20
+    return is_large and next(iter(indices.devices())).platform != "cpu"  # type: ignore[union-attr]
 
 
 @jax.jit

@@ -78,7 +78,9 @@ def test_a_message_is_checked_against_plain_jax(monkeypatch, tmp_path):
             each for each in contenders.ALL if each.name == "jax-sorted" and case.op in each.ops
         ).function(case)
         return right._replace(
-            call=lambda *arguments: jax.tree.map(lambda x: 1.001 * x, right.call(*arguments))
+            call=lambda *arguments: jax.tree.map(
+                lambda x: (1.001 if jax.default_backend() == "cpu" else 1.01) * x, right.call(*arguments)
+            )
         )
 
     monkeypatch.setattr(

@@ -204,7 +204,7 @@ def test_concrete_indices_beyond_the_usual_pads_warn_at_the_callers_line(call, a
 )
 def test_concrete_ids_that_look_wrong_get_a_warning(edges, message, place, monkeypatch):
     if place == "accelerator":  # There, the extremes are found before anything is copied to the host.
-        monkeypatch.setattr("jgs._graph.indices._is_on_accelerator", lambda _: True)
+        monkeypatch.setattr("jgs._graph.indices._is_dear_to_copy", lambda _: True)
     edges = np.int32(edges) if place == "numpy" else jnp.array(edges)
     for call in (
         lambda: jgs.prepare(edges, 3),

@@ -165,3 +165,11 @@ def test_importing_jax_triton_leaves_the_cache_setting_alone(before, install, mo
     assert backend.unavailable("cuda") is None
     assert sys.modules["jax_triton"].__file__ == str(tmp_path / "jax_triton.py")
     assert os.environ.get("TRITON_CACHE_DIR") == before
+
+
+@programs.needs_pallas
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_pallas_is_available_while_the_default_device_is_a_cpu():
+    pallas._try_lowering.cache_clear()
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert "pallas" in jgs.available_backends("cuda")

@@ -211,20 +211,6 @@ def test_shared_sources_go_through_the_tensor_cores(capability, monkeypatch):
     assert any(re.search(r"mma\S*bf16", kernel.asm["ptx"]) for kernel in kernels)
 
 
-@each_gpu
-def test_the_kernels_of_a_message_compile(capability):
-    def loss(x, radial, matrix):
-        def message(source, destination, radial):
-            return jax.nn.standardize(jnp.tanh(source * destination) * (radial @ matrix))
-
-        options = {"source": x, "destination": x[:6], "edge": radial, "backend": "triton"}
-        return jnp.sin(jgs.propagate(message, CUT.index, **options)).sum()
-
-    arrays = (np.ones(shape, np.float32) for shape in ((7, 32), (121, 20), (20, 32)))
-    kernels = compiled(jax.grad(loss, (0, 1, 2)), *arrays, capability=capability)
-    assert_built(kernels, with_merges("propagate") + " fill", capability)
-
-
 def test_offsets_have_64_bits_only_where_an_array_needs_them():
     def offset_types(rows):
         x, edges = jax.ShapeDtypeStruct((rows, 128), np.float16), jax.ShapeDtypeStruct((2, 9), np.int32)

@@ -48,6 +48,10 @@ class Pallas(Gpu):
             if not gpus() and getattr(mesh.abstract_device, "platform", "cpu") == "cpu":
                 gpu = jax.sharding.AbstractDevice(device_kind=_OLDEST_GPU, num_cores=None, platform="gpu")
                 stack.enter_context(jax.sharding.use_abstract_mesh(mesh.update(abstract_device=gpu)))
+            # Pallas asks the default device for its kind, whichever device the program is for.
+            default = jax.config.jax_default_device  # type: ignore[attr-defined]
+            if gpus() and getattr(default, "platform", default) == "cpu":
+                stack.enter_context(jax.default_device(gpus()[0]))
             yield
 
 
