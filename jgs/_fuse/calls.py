@@ -24,30 +24,48 @@ def is_array(leaf: Any) -> bool:
 class FlatCall:
     """`function(*arrays)` makes the call, with all that is not an array held static, and returns arrays.
 
-    Those include the new values of Flax NNX variables that are updated in place, and Haiku's keys.
+    Those include the variables and arrays that Flax NNX modules update in place, and Haiku's keys.
     """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._fn, self._arguments = fn, (args, kwargs)
-        self.arrays, self._rebuild_arguments = _take_arrays(self._arguments)
+        self._fn, self._nnx = fn, sys.modules.get("flax.nnx")
+        leaves, self._tree = jax.tree.flatten((args, kwargs), self._is_nnx)
+        # NNX splits its objects together, so that what they share, such as tied weights, stays shared.
+        self._objects = {place: leaf for place, leaf in enumerate(leaves) if self._is_nnx(leaf)}
+        self._definition, state = (
+            self._nnx.split(self._objects) if self._nnx and self._objects else (None, None)
+        )
+        others = [None if place in self._objects else leaf for place, leaf in enumerate(leaves)]
+        self.arrays, self._rebuild_arguments = _take_arrays((others, state))
+
+    def _is_nnx(self, node: Any) -> bool:
+        return self._nnx is not None and isinstance(node, (self._nnx.Variable, self._nnx.Pytree))
+
+    def _held(self, objects: dict[int, Any]) -> dict[Any, Any]:
+        """What each variable or array attribute holds, by its path."""
+        nnx: Any = self._nnx
+        pairs = nnx.to_flat_state(nnx.state(objects)) if objects else ()
+        return {
+            path: each.get_raw_value() if isinstance(each, nnx.Variable) else each for path, each in pairs
+        }
 
     @property
     def function(self) -> Callable[..., list[Any]]:
         """A new one each time. If it were kept, the cycle would keep `fn` and its traces alive."""
 
         def function(*arrays: Any) -> list[Any]:
-            own_args, own_kwargs = own = _share_like(self._arguments, self._rebuild_arguments(arrays))
-            before = [(variable, variable.get_raw_value()) for variable in _variables(own)]
+            leaves, state = self._rebuild_arguments(arrays)
+            objects = self._nnx.merge(self._definition, state) if self._nnx and self._objects else {}
+            own_args, own_kwargs = self._tree.unflatten(objects.get(*pair) for pair in enumerate(leaves))
+            before = self._held(objects)
             keys = modules.haiku_keys()
             result = self._fn(*own_args, **own_kwargs)
-            updates = {
-                place: variable.get_raw_value()
-                for place, (variable, value) in enumerate(before)
-                if variable.get_raw_value() is not value
-            }
+            after = self._held(objects)
+            self._updated = [path for path, value in before.items() if after.get(path) is not value]
+            updates = [after.get(path) for path in self._updated]
             if new_keys := modules.haiku_keys_if_changed(keys):
                 modules.set_haiku_keys(keys)
-            self._adds_variables = len(_variables(own)) != len(before)
+            self._adds_variables = after.keys() != before.keys()
             results, self._rebuild_results = _take_arrays((result, updates, new_keys))
             return results
 
@@ -58,15 +76,16 @@ class FlatCall:
         """What the call returns, given what `function` does. Updates the caller's variables."""
         if self._adds_variables:
             raise ValueError(
-                "fn adds or removes Flax variables of its arguments, which fuse cannot pass on. Return those "
-                "values instead."
+                "fn adds or removes Flax variables or arrays of its arguments, which fuse cannot pass on. "
+                "Return those values instead."
             )
         result, updates, keys = self._rebuild_results(results)
         if keys:
             modules.set_haiku_keys(keys)
-        variables = _variables(self._arguments)
-        for place, value in updates.items():
-            variables[place].set_raw_value(value)
+        if self._nnx and updates:
+            self._nnx.update(
+                self._objects, self._nnx.from_flat_state(zip(self._updated, updates, strict=True))
+            )
         return result
 
 
@@ -80,23 +99,3 @@ def _take_arrays(pytree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]
         return jax.tree.unflatten(tree, [next(remaining) if leaf is None else leaf for leaf in others])
 
     return [leaf for leaf in leaves if is_array(leaf)], rebuild
-
-
-def _is_variable(node: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, nnx.Variable)
-
-
-def _variables(pytree: Any) -> list[Any]:
-    return list(filter(_is_variable, jax.tree.leaves(pytree, is_leaf=_is_variable)))
-
-
-def _share_like(original: Any, copy: Any) -> Any:
-    """A variable that is used in two places, as tied weights are, is two in a pytree's copy. Joins them."""
-    first_copies: dict[int, Any] = {}
-    originals = iter(_variables(original))
-    return jax.tree.map(
-        lambda node: first_copies.setdefault(id(next(originals)), node) if _is_variable(node) else node,
-        copy,
-        is_leaf=_is_variable,
-    )

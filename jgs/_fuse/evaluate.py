@@ -46,7 +46,8 @@ def evaluate(plan: Plan, arguments: Sequence[Any], ahead: Sorted | None = None) 
                     sortings[item.sorting] = sort(item.sorting, read, backend, prepared=False)
                 found = item.compute(sortings[item.sorting], operands, backend=backend)
                 results = list(map(_typed_as, found, item.outputs))
-        values.update(zip(item.outputs, results, strict=True))
+        for value, result in zip(item.outputs, results, strict=True):
+            values[value] = lax.optimization_barrier(result) if value in plan.computed_once else result
         for value in item.inputs:
             if last_use[value] is item:  # Outside `jit`, this frees the array.
                 values.pop(value, None)

@@ -267,7 +267,9 @@ def merge_equal_values(program: Program) -> None:
         if (
             constant is not None
             and value not in merged
-            and (getattr(value.aval.dtype, "kind", "") in ("i", "u") or _is_number(constant))
+            and (
+                getattr(getattr(value.aval, "dtype", None), "kind", "") in ("i", "u") or _is_number(constant)
+            )
         ):
             on_host = isinstance(constant, (int, float, np.generic, np.ndarray))
             content = np.asarray(constant).tobytes() if on_host else id(constant)

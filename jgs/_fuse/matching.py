@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -22,6 +23,7 @@ from jgs._fuse.one_edge import Follower
 from jgs._fuse.products import move_products
 from jgs._fuse.regions import Finder, Item, Region
 from jgs._fuse.replacements import Replacement
+from jgs._structure.dtypes import is_float
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
 # another parameter, and stays as it is.
@@ -36,6 +38,7 @@ BODIES = {
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
 }
+_EXTREMES = "reduce_max", "reduce_min", "scatter-max", "scatter-min"
 
 
 class Settings(NamedTuple):
@@ -61,6 +64,22 @@ class Plan:
     moved: list[Step]  # The matrix products that now run for each node.
     changes: bool  # Whether anything is replaced, here or in a body.
 
+    @functools.cached_property
+    def computed_once(self) -> set[Value]:
+        """The floats of which XLA takes a max or a min that is compared with them, as its derivative does.
+
+        XLA may compute such a value again in each of its fusions, and round it otherwise there. A kernel next
+        to it changes those fusions, so the comparison could miss where the original program's does not.
+        """
+        steps = [item for item in self.items if isinstance(item, Step)] if self.changes else []
+        live, found = set(self.program.outputs), set()
+        for item in reversed(self.items):
+            if not (isinstance(item, Step) and item.name == "stop_gradient"):
+                live.update(item.inputs if not live.isdisjoint(item.outputs) else ())
+        for step in (each for each in steps if each.name in _EXTREMES and each.outputs[0] in live):
+            found.add(step.inputs[-1])
+        return {value for value in found if value.step and is_float(value.aval.dtype)}
+
     @property
     def replacements(self) -> list[Replacement]:
         return [item for item in self.items if isinstance(item, Replacement)]
@@ -73,7 +92,12 @@ def plan_body(jaxpr: AnyJaxpr, settings: Settings) -> Plan:
     """The plan for a jaxpr that is compiled as a whole."""
     plans = _plans.setdefault(jaxpr, {})
     if settings not in plans:
-        plans[settings] = make_plan(flatten(jaxpr), settings)
+        program = flatten(jaxpr)
+        # Planning traces steps, and JAX takes those of a `shard_map`'s body only on that body's mesh.
+        meshes = (each.aval.sharding.mesh for each in program.inputs if hasattr(each.aval, "sharding"))
+        inner = next((each for each in meshes if each.manual_axes), None)
+        with jax.sharding.use_abstract_mesh(inner) if inner else contextlib.nullcontext():
+            plans[settings] = make_plan(program, settings)
     return plans[settings]
 
 

@@ -50,7 +50,11 @@ class OneEdge:
 def is_built_in(value: Value) -> bool:
     """Whether the value is a constant that a kernel should know, so that its zeros and ones cost nothing."""
     constant = value.constant
-    if constant is None or isinstance(constant, (jax.core.Tracer, jax.Ref)):
+    if (
+        constant is None
+        or isinstance(constant, jax.core.Tracer)
+        or not isinstance(value.aval, jax.core.ShapedArray)
+    ):
         return False
     return value.aval.size == 1 or is_table(constant)
 
