@@ -45,9 +45,14 @@ def pytest_collection_modifyitems(config, items):
             item.get_closest_marker(name) and not config.getoption(name) for name in ("slow", "exhaustive")
         ):
             return True
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        # Pallas' interpreter would take a third of the time. Unless it is asked for, it checks only values.
+        is_asked_for = any(config.getoption(name) for name in ("backends", "slow", "thorough"))
+        is_optional = item.path.parent.name == "core" and item.path.stem != "test_core_values"
+        if backend == "pallas_interpret" and is_optional and not is_asked_for:
+            return True
         if config.getoption("thorough") or not item.get_closest_marker("thorough"):
             return False
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         return (
             backend == "pallas_interpret"
             or (backend == "triton" and not ON_GPU)

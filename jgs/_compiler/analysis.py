@@ -17,6 +17,8 @@ from jgs._compiler.widening import widened
 MATRIX_PRODUCT = "a matrix product is faster in XLA"
 # The elements of one value that a kernel computes, and of one constant that is computed beforehand.
 LARGEST_VALUE = 1 << 16
+# Those of a value that is unrolled, such as the terms of a tensor product, which never exist all at once.
+_LARGEST_UNROLLED = 1 << 18
 # A product with a shared matrix is faster on the tensor cores if both its sides are longer than this.
 _LONGEST_SHORT_SIDE = 12
 # A product may become this many operations on vectors, and hold this many vectors of a shared operand.
@@ -39,7 +41,7 @@ class Analysis:
         self.varying = {
             value for value, own in places_of(program, self.inputs.values()).items() if varies(own)
         }
-        self.constants = _constants(program)
+        self.constants = constants_of(program)
         self.bulky = self._bulky()
 
     def place_of(self, value: Value) -> Place:
@@ -110,7 +112,7 @@ class Analysis:
                 step.params["update_jaxpr"] is not None and step.params["update_jaxpr"].eqns
             ):
                 return "the kernels have no scatter with a function"
-        if not all(0 < value.aval.size <= LARGEST_VALUE for value in values):
+        if not all(0 < value.aval.size <= _LARGEST_UNROLLED for value in values):
             return "it has an empty array, or one too large for the registers"
         return None
 
@@ -154,7 +156,7 @@ def _size(value: Value, axes: Iterable[int]) -> int:
     return math.prod(value.shape[axis] for axis in axes)
 
 
-def _constants(program: Program) -> dict[Value, np.ndarray]:
+def constants_of(program: Program) -> dict[Value, np.ndarray]:
     """The message's constants, and what NumPy can compute from them alone, such as a wrapped index."""
     values = [*program.outputs, *(value for step in program.steps for value in step.inputs)]
     found = {

@@ -48,7 +48,7 @@ def trace(
     )
 
 
-def _is_readable(array: Any) -> bool:
+def is_readable(array: Any) -> bool:
     """Whether the values are known while tracing, and are not split between devices."""
     if isinstance(array, (jax.core.Tracer, jax.Ref)) or not isinstance(array.dtype, np.dtype):
         return False
@@ -56,14 +56,14 @@ def _is_readable(array: Any) -> bool:
 
 
 def is_table(array: Any) -> bool:
-    if not _is_readable(array) or not jax.numpy.issubdtype(array.dtype, np.number):
+    if not is_readable(array) or not jax.numpy.issubdtype(array.dtype, np.number):
         return False
     return array.size <= _LARGEST_TABLE and 2 * np.count_nonzero(np.asarray(array)) <= array.size
 
 
 def _is_indices(array: Any) -> bool:
     """A scalar, or a JAX array of uint32, is likely a counter or a key, and new in every call."""
-    if not _is_readable(array) or not array.ndim or (isinstance(array, Array) and array.dtype == np.uint32):
+    if not is_readable(array) or not array.ndim or (isinstance(array, Array) and array.dtype == np.uint32):
         return False
     return array.dtype.kind in "iub" and array.size <= _MOST_INDICES
 

@@ -3,7 +3,7 @@
 The source has two functions, which the row scheduler calls (`include/cpu_entry.h`). `Walk` takes a row's
 edges one by one, and `Finish` writes the row's sums. An edge's scalars are plain variables. Its vectors are
 computed in loops over the channels, which the compiler vectorises. One loop holds all that it can, so that
-values stay in registers. Only a reduction or a call to the C library begins a new one.
+values stay in registers. A reduction or a call to the C library begins a new one.
 """
 
 import collections
@@ -17,6 +17,8 @@ from jgs._compiler.printing import Printer, Write, held_type, indented, joining,
 _BYTES_AHEAD, _FEWEST_AHEAD, _MOST_AHEAD = 4096, 2, 16
 # A vector instruction takes about as long as touching this many bytes for each of its channels.
 _BYTES_PER_INSTRUCTION = 0.5
+# GCC's time grows faster than a loop's length, so a longer kernel is divided into short loops.
+_MOST_IN_ONE_LOOP, _OPERATIONS_PER_LOOP = 1800, 200
 
 
 def source_of(kernel: Kernel) -> str:
@@ -98,12 +100,15 @@ class _CppPrinter(Printer):
     def _assign_loops(self) -> dict[int, int]:
         """The scalars with a number come before the loops with that number. Odd loops call the C library."""
         loops: dict[int, int] = {}
-        for number in self.needed:
+        share = _OPERATIONS_PER_LOOP if len(self.needed) > _MOST_IN_ONE_LOOP else len(self.needed)
+        for rank, number in enumerate(self.needed):
             operation = self.operations[number]
             earlier = [
                 loops[each] for each in operation.operands if (each in self.fixed) == (number in self.fixed)
             ]
             loop = max(earlier, default=0) + (operation.name == "across")
+            if operation.width > 1 and number not in self.fixed and not self._is_read_again(number):
+                loop = max(loop, 2 * (rank // share))
             loops[number] = loop + (operation.width > 1 and loop % 2 != self._calls_library(number))
         return loops
 

@@ -33,8 +33,8 @@ _BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0}
 _END_COST = {"destination": 1.0, "source": 1.02}
 # What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
 _INSTRUCTION_COST, _KERNEL_COST = 0.1, 64
-# A GPU keeps each edge's sums over channels in shared memory.
-_MOST_REDUCTIONS = 512
+# More sums over channels than this are a matrix product in disguise, and take many seconds to compile.
+_MOST_REDUCTIONS = 100
 # After so many steps have turned out too long, XLA gets all the others too.
 _MOST_ATTEMPTS = 6
 _TOO_LONG = "it would take too many operations in a kernel"
@@ -179,17 +179,15 @@ class _Planner:
                 for value in sums
             ]
             stored = [Output(value, value.aval.dtype, pieces(value)) for value in stores]
-            operations = map(
-                unroller.operations.__getitem__, unroller.operations.needed_by(results_of(summed + stored))
-            )
-            names = collections.defaultdict(list)
-            for operation in operations:
-                names[operation.name].append(operation.detail)
-            if len(names["across"]) > _MOST_REDUCTIONS:
-                raise TooLong(None)
+            make = unroller.operations
+            needed = make.needed_by(results_of(summed + stored))
+            reducing = collections.Counter(make.steps[each] for each in needed if make[each].name == "across")
+            if reducing.total() > _MOST_REDUCTIONS:
+                [(step, _)] = reducing.most_common(1)
+                raise TooLong(step if step in self._inside else None)
             places = {
                 load.value: "edge" if load.value in loaded else self._analysis.place_of(load.value)
-                for load in names["load"]
+                for load in (make[each].detail for each in needed if make[each].name == "load")
             }
             return Kernel(unroller.operations, end, places, summed, stored)  # type: ignore[arg-type]
 

@@ -34,6 +34,7 @@ class Value:
     aval: Any
     step: Step | None = None
     constant: Any = None
+    table: Any = None  # Its elements, where `fuse` has found that a kernel should know them.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -26,6 +26,8 @@ _ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbr
 def operand_axes(step: Step, axes: Axes) -> list[Axes] | None:
     """The operands' edge axes, given those of the results. None if the step does not work edge by edge."""
     rule = _RULES.get(step.name)
+    if rule is _by_table and step.inputs[1].table is None:
+        return None
     if rule is None or any(unfit(value) or not value.aval.size for value in (*step.inputs, *step.outputs)):
         return None
     found: list[Any] = [[None] * len(step.inputs) if axis is None else rule(step, axis) for axis in axes]
@@ -37,6 +39,9 @@ def for_one_edge(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
 
 
 def parameters_for_one_edge(step: Step, axes: Axes) -> dict[str, Any]:
+    if step.name == "gather":
+        own = tuple(None if axis is None else _spanned(step)[axis] for axis in axes)
+        return step.params | {"slice_sizes": for_one_edge(step.params["slice_sizes"], own)}
     name = _SHAPES.get(step.name)
     return step.params | ({name: for_one_edge(step.params[name], axes)} if name else {})
 
@@ -106,6 +111,20 @@ def _product(step: Step, axis: int) -> _Found:
     return list([*origins, *((None, own) for own in right)][axis])
 
 
+def _spanned(step: Step) -> dict[int, int]:
+    """For each axis of a gather's result or a scatter's updates that spans one of the array, that axis."""
+    windows, dropped, indexed, *_ = step.params["dimension_numbers"]
+    array, moved = step.inputs[0], step.outputs[0] if step.name == "gather" else step.inputs[2]
+    pairs = zip(windows, (axis for axis in range(len(array.shape)) if axis not in dropped), strict=False)
+    return {own: axis for own, axis in pairs if axis not in indexed and moved.shape[own] == array.shape[axis]}
+
+
+def _by_table(step: Step, axis: int) -> _Found:
+    if step.name == "gather":
+        return [_spanned(step)[axis], None] if axis in _spanned(step) else None
+    return next(([axis, None, own] for own, spanned in _spanned(step).items() if spanned == axis), None)
+
+
 _RULES: dict[str, Callable[[Step, int], _Found]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **{f"reduce_{how}": _removing("axes") for how in ("sum", "prod", "max", "min", "and", "or")},
@@ -113,6 +132,8 @@ _RULES: dict[str, Callable[[Step, int], _Found]] = {
     "concatenate": _along("dimension"),
     "cumsum": _along("axis"),
     "dot_general": _product,
+    "gather": _by_table,
+    "scatter-add": _by_table,
     "pad": lambda step, axis: None if any(step.params["padding_config"][axis]) else [axis, None],
     "reshape": _reshape,
     "rev": _along("dimensions"),

@@ -89,6 +89,8 @@ def read_rows(step: Step) -> Rows:
     moved = updates[0] if updates else step.outputs[0]
     windows, dropped, indexed, batching, _ = step.params["dimension_numbers"]
     check_operands(step)
+    if indices.table is not None:
+        raise NoMatch("its index is a constant table along a feature axis, outside any message")
     if batching:
         raise NoMatch("its indices have a batch axis; put vmap outside fuse")
     if 0 in (*table.shape, *moved.shape) or max(*table.shape, indices.aval.size) > MAX_COUNT - 2:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jgs import _backends
@@ -21,8 +22,9 @@ from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, merge_equal_
 from jgs._fuse.messages import as_message
 from jgs._fuse.one_edge import Follower
 from jgs._fuse.products import move_products
-from jgs._fuse.regions import Finder, Item, Region
+from jgs._fuse.regions import Finder, Item, Nodes, Region
 from jgs._fuse.replacements import Replacement
+from jgs._fuse.tables import has_table, mark_tables
 from jgs._structure.dtypes import is_float
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
@@ -117,6 +119,7 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         return Plan(program, settings, _needed(program.steps, program.outputs), {}, [], changes=False)
     rename_unknown(program)
     merge_equal_values(program)
+    mark_tables(program)
     gathers, moved = move_products(program, settings.least_moved)
     if moved:
         merge_equal_values(program)
@@ -148,6 +151,7 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     items = replace(items, REDUCTIONS, weighted, takes_wide=False)
     if chosen != "xla":
         items = _with_messages(items, program.outputs, gathers, settings)
+        items = _with_row_messages(items, program.outputs)
     items = replace(items, REDUCTIONS, weighted, takes_wide=True)
     items = replace(items, REDUCTIONS, replacements.lone_scatter, chosen=chosen)
     items = replace(items, ["gather"], replacements.lone_gather, chosen=chosen)
@@ -184,6 +188,26 @@ def _with_messages(
         made = {value for item in items if isinstance(item, Replacement) for value in item.outputs}
         items = _needed(items, outputs, made)
     return items
+
+
+def _with_row_messages(items: list[Item], outputs: list[Value]) -> list[Item]:
+    """A tensor product on nodes is a message on the graph in which each node has one loop."""
+    scatters = {
+        item for item in items if isinstance(item, Step) and item.name == "scatter-add" and has_table(item)
+    }
+    if not scatters:
+        return items
+    finder = Finder([], outputs, {}, Follower(), takes_mlps=False)
+
+    @functools.cache
+    def loops(count: int) -> Nodes:
+        return Value(
+            jax.core.ShapedArray((count,), np.int32), constant=np.arange(count, dtype=np.int32)
+        ), count
+
+    regions = {step: finder.on_rows(step, loops(step.outputs[0].shape[0])) for step in scatters}
+    found = {step: as_message(region, finder) for step, region in regions.items() if region}
+    return _needed([found.get(item, item) for item in items], outputs)  # type: ignore[arg-type]
 
 
 def _needed(items: Sequence[Item], outputs: Iterable[Value], replaced: Container[Value] = ()) -> list[Item]:

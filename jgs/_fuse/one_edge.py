@@ -50,6 +50,8 @@ class OneEdge:
 def is_built_in(value: Value) -> bool:
     """Whether the value is a constant that a kernel should know, so that its zeros and ones cost nothing."""
     constant = value.constant
+    if value.table is not None:
+        return True
     if (
         constant is None
         or isinstance(constant, jax.core.Tracer)
@@ -85,7 +87,7 @@ class Follower:
         pending = list(reversed(outputs))
         while pending:
             value, axes = use = pending[-1]
-            step = value.step
+            step = value.step if value.table is None else None
             if use in done:
                 pending.pop()
             elif step is None or not includes(step, axes) or (found := self(step, axes)) is None:
@@ -156,7 +158,8 @@ class Follower:
 
 
 def _constant(value: Value) -> _Operation:
-    constant = value.constant if isinstance(value.constant, (int, float)) else np.asarray(value.constant)
+    known = value.constant if value.table is None else value.table
+    constant = known if isinstance(known, (int, float)) else np.asarray(known)
     return _Operation((value.aval, np.asarray(constant).tobytes()), (), lambda _: [constant])
 
 

@@ -29,6 +29,7 @@ from jgs._fuse.axes import Axes
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, read_rows, unfit
 from jgs._fuse.one_edge import WIDE, Follower, Use, is_built_in
 from jgs._fuse.replacements import Replacement, Target
+from jgs._fuse.tables import has_table
 from jgs._structure.dtypes import is_float
 
 Item = Step | Replacement
@@ -84,6 +85,8 @@ class Finder:
         self._gathers: dict[Step, Rows] = {}
         self._sums: dict[Step, Rows | None] = {}
         self._constants: set[Step] = set()
+        sums = (_float_rows(each) for each in items if isinstance(each, Step) and each.name == "scatter-add")
+        self._summed_shapes = {rows.edge_shape for rows in sums if rows and _is_wide(rows)}
         for item in items:
             for value in item.inputs:
                 self._users[value].append(item)
@@ -92,7 +95,7 @@ class Finder:
 
     def _label(self, step: Step, known: dict[Step, Rows]) -> None:
         """Records the step as a gather, a view, a sum or another member, if it is one."""
-        if step.name == "gather":
+        if step.name == "gather" and not has_table(step):
             rows = known.get(step) or _float_rows(step)
             if rows and _is_wide(rows):
                 self._gathers[step], self._views[step] = rows, step
@@ -130,6 +133,8 @@ class Finder:
         """Where the results have the edge axes of the operand at `index`, if the step can be a member."""
         if not step.outputs or unfit(step.outputs[0]):
             return None
+        if not self._may_join(step, given.edge_shape):
+            return None
         shape = step.outputs[0].shape
         choices = ([axis for axis, size in enumerate(shape) if size == own] for own in given.edge_shape)
         for axes in itertools.product(*choices):
@@ -137,6 +142,10 @@ class Finder:
             if found and found[index] == given.axes:
                 return axes if self._takes_mlps or not self._is_matrix_product(step, axes) else None
         return None
+
+    def _may_join(self, step: Step, edge_shape: tuple[int, ...]) -> bool:
+        """Beside a mere lookup, as by species, a chain of tensor products would be one huge kernel."""
+        return not has_table(step) or len(edge_shape) > 1 or edge_shape in self._summed_shapes
 
     def _is_matrix_product(self, step: Step, axes: Axes) -> bool:
         pairs = zip(step.inputs, self.follower(step, axes) or (), strict=False)
@@ -265,8 +274,8 @@ class Finder:
         num_edges, kept = math.prod(region.edge_shape), {*region.steps, *region.sums}
         for step in feeders:
             is_read = any(user in kept for value in step.outputs for user in self._users[value])
-            has_table = step.name == "dot_general" and any(map(self._is_constant, step.inputs))
-            if is_read and (has_table or step.outputs[0].aval.size >= WIDE * num_edges):
+            has_constant = step.name == "dot_general" and any(map(self._is_constant, step.inputs))
+            if is_read and (has_constant or step.outputs[0].aval.size >= WIDE * num_edges):
                 kept.add(step)
         for step, axes in reversed(feeders.items()):
             makers = (value.step for value in step.inputs)
@@ -301,6 +310,7 @@ class Finder:
                 and None not in axes
                 and self._outputs.isdisjoint(step.outputs)
                 and all(user in feeders or user in members for user in users)
+                and self._may_join(step, region.edge_shape)
                 and (found := self.follower(step, axes))
                 and is_float(step.outputs[0].aval.dtype)
                 and (not self._is_matrix_product(step, axes) or _widens(step))
@@ -308,6 +318,25 @@ class Finder:
                 feeders[step] = axes
                 want(zip(step.inputs, found, strict=True))
         return feeders
+
+    def on_rows(self, scatter: Step, rows: Nodes) -> Region | None:
+        """A scatter by a table outside any region, with the steps that make its terms, as a message."""
+        terms, (result,) = scatter.inputs[2], scatter.outputs
+
+        def includes(step: Step, axes: Axes) -> bool:
+            is_as_wide = step.outputs[0].aval.size == terms.aval.size and step.name in (
+                "mul",
+                "neg",
+                "reshape",
+            )
+            return step is scatter or is_as_wide or (step.name == "gather" and has_table(step))
+
+        if not is_float(result.aval.dtype) or not self.follower(scatter, (0,)):
+            return None
+        _, steps = self.follower.collect([(result, (0,))], includes)
+        if len(steps) < 2 or terms.aval.size < WIDE * rows[1]:
+            return None
+        return Region(result.shape[:1], rows, rows, dict(steps), {}, {}, {}, [(result, (0,))])
 
     def collect(self, region: Region, outputs: list[Use]) -> tuple[list[Use], list[tuple[Step, Axes]]]:
         """The message's inputs and steps. It repeats views, broadcasts and the arithmetic on constants."""

@@ -70,6 +70,7 @@ def test_e3j_computes_the_same_numbers(ordering):
     np.testing.assert_array_equal(edge["y"][back], edge["y"] * (-1) ** np.sqrt(np.arange(16)).astype(int))
 
 
+@pytest.mark.slow
 def test_a_message_is_checked_against_plain_jax(monkeypatch, tmp_path):
     atoms = "50 atoms"
 

@@ -77,6 +77,7 @@ ROW, SQUARE = {"x": (72,)}, (72, 72)
 MLP = {"source": ROW, "destination": ROW, "edge": {"e": (72,)}, "shared": {"first": SQUARE, "second": SQUARE}}
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_saved_products_give_the_same_derivatives(backend):
     check(MLP, mlp, ("sum", "none"), backend, order=2, slack=100)
@@ -124,8 +125,11 @@ def test_a_gradient_walks_by_the_end_with_the_wider_rows(source, result, end, pr
     assert next(kernel.end for kernel, _ in printed if kernel.stores) == end
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_sums_that_would_spill_are_split(backend, printed):
+    if backend in ("cpu", "xla"):
+        pytest.skip("only the GPU's kernels are split")
     shapes = {"source": {"x": (2, 128)}, "edge": {"y": (90,)}}
     check(
         shapes,
@@ -134,7 +138,7 @@ def test_sums_that_would_spill_are_split(backend, printed):
         backend,
         slack=20,
     )
-    assert backend in ("cpu", "xla") or max(source.parts for _, source in printed) > 1
+    assert max(source.parts for _, source in printed) > 1
 
 
 @pytest.mark.thorough

@@ -155,8 +155,8 @@ def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, mo
 @pytest.mark.parametrize(
     "seed",
     [
-        *map(thorough, range(2)),
-        *(pytest.param(seed, marks=[pytest.mark.thorough, pytest.mark.slow]) for seed in range(2, 6)),
+        thorough(1),
+        *(pytest.param(seed, marks=[pytest.mark.thorough, pytest.mark.slow]) for seed in (0, 2, 3, 4, 5)),
         *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(6, 60)),
     ],
 )
