@@ -17,7 +17,7 @@
 #define JGS_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Exports `symbol`, which calls `function` with the arguments that the binding names.
-#define JGS_BOUND(symbol, function, ...)                 \
+#define JGS_BOUND(symbol, function, ...)                \
   JGS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jgs::Guarded<function>::Call, __VA_ARGS__)
 

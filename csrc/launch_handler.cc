@@ -46,13 +46,14 @@ void CallDriver(void* function, const char* name, Arguments... arguments) {
   if (status == 0) return;
   const char* text = "an unknown error";
   reinterpret_cast<int (*)(int, const char**)>(FindInDriver("cuGetErrorString"))(status, &text);
-  throw std::runtime_error(std::string("jgs: ") + name + " failed with: " + (text ? text : "an unknown error"));
+  throw std::runtime_error(std::string("jgs: ") + name +
+                           " failed with: " + (text ? text : "an unknown error"));
 }
 
-#define JGS_DRIVER(name, ...)                                \
-  do {                                                       \
-    static void* const function = FindInDriver(#name);       \
-    CallDriver(function, #name, __VA_ARGS__);                \
+#define JGS_DRIVER(name, ...)                          \
+  do {                                                 \
+    static void* const function = FindInDriver(#name); \
+    CallDriver(function, #name, __VA_ARGS__);          \
   } while (false)
 
 // Makes a stream's context the current one, which XLA does not promise.
@@ -92,13 +93,15 @@ const std::vector<void*>& LoadKernels(const InContext& current, std::string_view
   std::vector<void*> kernels;
   for (size_t begin = 0, end; begin < names.size(); begin = end + 1) {
     end = std::min(names.find(' ', begin), names.size());
-    JGS_DRIVER(cuModuleGetFunction, &kernels.emplace_back(), module, std::string(names.substr(begin, end - begin)).c_str());
+    JGS_DRIVER(cuModuleGetFunction, &kernels.emplace_back(), module,
+               std::string(names.substr(begin, end - begin)).c_str());
   }
   const std::lock_guard lock(mutex);
   return loaded.emplace(name, std::move(kernels)).first->second;
 }
 
-// Runs before a program starts. Loading a kernel later could wait for a collective that waits for this device.
+// Runs before a program starts. Loading a kernel later could wait for a collective that waits for this
+// device.
 ffi::Error Initialize(void* stream, ffi::Dictionary attributes) {
   const auto text = [&](const char* name) {
     const auto value = attributes.get<std::string_view>(name);
@@ -110,9 +113,9 @@ ffi::Error Initialize(void* stream, ffi::Dictionary attributes) {
 }
 
 // `grids` has the number of thread blocks and their size for each kernel. One without blocks is skipped.
-ffi::Error LaunchOnGpu(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view key,
-                       std::string_view source, std::string_view names, Numbers grids, Numbers offsets,
-                       Numbers sizes) {
+ffi::Error LaunchOnGpu(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       std::string_view key, std::string_view source, std::string_view names, Numbers grids,
+                       Numbers offsets, Numbers sizes) {
   const InContext current(stream);
   const std::vector<void*>& kernels = LoadKernels(current, key, source, names);
   Require(grids.size() == 2 * kernels.size(), "the grids");
@@ -128,14 +131,16 @@ ffi::Error LaunchOnGpu(void* stream, ffi::RemainingArgs operands, ffi::Remaining
 }
 
 ffi::Error LaunchOnHost(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view key,
-                        std::string_view source, std::string_view, Numbers grids, Numbers offsets, Numbers sizes) {
+                        std::string_view source, std::string_view, Numbers grids, Numbers offsets,
+                        Numbers sizes) {
   using Entry = const char* (*)(int launch, int blocks, int threads, const void* arguments);
   const auto entry = reinterpret_cast<Entry>(const_cast<void*>(FindPrinted(key, source, kForHost)));
   const std::vector<uint64_t> words = PackArguments(operands, results, offsets, sizes);
   // An element that no thread writes then shows, as NaN, unless the result is an operand that is updated.
   for (size_t index = 0; index < results.size(); ++index) {
     const Buffer result = **results.get<Buffer>(index);
-    const bool is_updated = std::count(words.begin(), words.begin() + operands.size(), words[operands.size() + index]);
+    const bool is_updated =
+        std::count(words.begin(), words.begin() + operands.size(), words[operands.size() + index]);
     if (Size(result) && !is_updated) std::memset(result.untyped_data(), 0xff, result.size_bytes());
   }
   for (size_t index = 0; 2 * index + 1 < grids.size(); ++index) {
@@ -161,9 +166,14 @@ ffi::Future LaunchOnCpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
 }  // namespace
 }  // namespace jgs
 
-#define JGS_LAUNCH_ARGUMENTS                                                                                  \
-  RemainingArgs().RemainingRets().Attr<std::string_view>("key").Attr<std::string_view>("source")              \
-      .Attr<std::string_view>("names").Attr<jgs::Numbers>("grids").Attr<jgs::Numbers>("offsets")              \
+#define JGS_LAUNCH_ARGUMENTS            \
+  RemainingArgs()                       \
+      .RemainingRets()                  \
+      .Attr<std::string_view>("key")    \
+      .Attr<std::string_view>("source") \
+      .Attr<std::string_view>("names")  \
+      .Attr<jgs::Numbers>("grids")      \
+      .Attr<jgs::Numbers>("offsets")    \
       .Attr<jgs::Numbers>("sizes")
 
 JGS_BOUND(jgs_cuda_initialize, jgs::Initialize,

@@ -26,7 +26,8 @@ struct Grouped {
   std::vector<int32_t> bounds, nodes, others, edges;
 
   // Without `sorts`, a node gets a row for each stretch of its edges.
-  Grouped(const int32_t* own_end, const int32_t* other_end, int64_t num_edges, int64_t num_nodes, bool sorts) {
+  Grouped(const int32_t* own_end, const int32_t* other_end, int64_t num_edges, int64_t num_nodes,
+          bool sorts) {
     for (int64_t edge = 0; edge < num_edges; ++edge) {
       if (uint32_t(own_end[edge]) < num_nodes) edges.push_back(edge);
     }
@@ -87,7 +88,8 @@ void Walk(const Message& message, const RowTask& task, void* scratch) {
     if (node >= message.num_nodes) continue;
     message.kernel->walk(message.call, node, begin, end, task.carry ? task.carry : scratch);
     if (task.carry) continue;
-    message.kernel->finish(message.call, node, scratch, 1, message.IsVoid(row) ? Ending::kVoid : message.ending);
+    message.kernel->finish(message.call, node, scratch, 1,
+                           message.IsVoid(row) ? Ending::kVoid : message.ending);
   }
 }
 
@@ -96,7 +98,8 @@ void Merge(const Message& message, int64_t row, const char* carries, int64_t pie
   message.kernel->finish(message.call, message.Node(row), carries, pieces, message.ending);
 }
 
-// The walk skips padding, which gets zeros here. After a false `sorted=True` it skips all edges, which get NaN.
+// The walk skips padding, which gets zeros here. After a false `sorted=True` it skips all edges, which get
+// NaN.
 void Fill(const Message& message, int64_t begin) {
   const int64_t num_edges = message.rows.num_edges;
   for (int64_t edge = begin; edge < std::min(begin + kFillEdges, num_edges); ++edge) {
@@ -111,8 +114,8 @@ void Fill(const Message& message, int64_t begin) {
 
 // With `adds`, the sums are updated in place, and the edges are grouped here.
 ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                          std::string_view key, std::string_view source, int64_t num_nodes, int64_t num_others,
-                          int64_t num_inputs, int64_t num_sums, bool adds) {
+                          std::string_view key, std::string_view source, int64_t num_nodes,
+                          int64_t num_others, int64_t num_inputs, int64_t num_sums, bool adds) {
   Buffers buffers(operands, results);
   const auto message = std::make_shared<Message>();
   const Buffer own_end = buffers.Operand();
@@ -121,33 +124,40 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
   message->own_end = Data<int32_t>(own_end, Type::kS32, num_edges, "the edges");
   if (adds) {
     const int32_t* other_end = Data<int32_t>(buffers.Operand(), Type::kS32, num_edges, "the edges");
-    const Grouped& own = message->grouped.emplace(message->own_end, other_end, num_edges, num_nodes, num_sums > 0);
+    const Grouped& own =
+        message->grouped.emplace(message->own_end, other_end, num_edges, num_nodes, num_sums > 0);
     message->rows = {own.bounds.data(), own.bounds.data() + 1,     own.others.data(), own.edges.data(),
                      own.nodes.data(),  int64_t(own.nodes.size()), num_others,        num_edges};
   } else {
     message->rows = ReadRows(buffers, num_others, num_edges);
     Require(message->rows.num_rows == num_nodes && message->rows.source, "the rows");
   }
-  for (int64_t index = 0; index < num_inputs; ++index) message->arrays.push_back(buffers.Operand().untyped_data());
+  for (int64_t index = 0; index < num_inputs; ++index)
+    message->arrays.push_back(buffers.Operand().untyped_data());
   for (int64_t index = 0; index < int64_t(results.size()); ++index) {
     const Buffer result = buffers.Result();
     message->arrays.push_back(result.untyped_data());
     if (index < num_sums || num_edges == 0) continue;
-    message->stored.push_back({static_cast<char*>(result.untyped_data()), int64_t(result.size_bytes()) / num_edges,
-                               result.element_type() == ffi::PRED});
+    message->stored.push_back({static_cast<char*>(result.untyped_data()),
+                               int64_t(result.size_bytes()) / num_edges, result.element_type() == ffi::PRED});
   }
-  const auto* kernel = message->kernel = static_cast<const PrintedKernel*>(FindPrinted(key, source, kForHost));
+  const auto* kernel = message->kernel =
+      static_cast<const PrintedKernel*>(FindPrinted(key, source, kForHost));
   message->call = {message->arrays.data(), message->rows.source, message->rows.edge, num_others, num_edges};
   message->ending = adds ? Ending::kAdd : Ending::kStore;
   message->num_nodes = num_nodes;
 
   const RowKernel<Message> walker{Walk, Merge, kernel->partial_bytes, kernel->partial_bytes};
   const int64_t workers = CountWorkers(pool, num_edges + message->rows.num_rows, kernel->work);
-  const int64_t piece_edges = std::clamp(kPieceWork / int64_t(kernel->work), kShortestPiece, RowSchedule::kPieceEdges);
-  const auto schedule = std::make_shared<RowSchedule>(message->rows, workers, walker.carry_bytes, piece_edges);
-  const int64_t walks = schedule->size(), fills = message->stored.empty() ? 0 : CeilDiv(num_edges, kFillEdges);
+  const int64_t piece_edges =
+      std::clamp(kPieceWork / int64_t(kernel->work), kShortestPiece, RowSchedule::kPieceEdges);
+  const auto schedule =
+      std::make_shared<RowSchedule>(message->rows, workers, walker.carry_bytes, piece_edges);
+  const int64_t walks = schedule->size(),
+                fills = message->stored.empty() ? 0 : CeilDiv(num_edges, kFillEdges);
   return RunTasks(pool, workers, walks + fills, walker.scratch_bytes, [=](int64_t task, void* scratch) {
-    task < walks ? schedule->Run(walker, *message, task, scratch) : Fill(*message, (task - walks) * kFillEdges);
+    task < walks ? schedule->Run(walker, *message, task, scratch)
+                 : Fill(*message, (task - walks) * kFillEdges);
   });
 }
 

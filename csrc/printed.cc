@@ -18,7 +18,8 @@ std::atomic<Builder> builder;
 // Runs while XLA compiles or loads a program, so that the wait and any error do not come with its first call.
 template <int kTarget>
 ffi::Error Instantiate(ffi::Dictionary attributes) {
-  const auto key = attributes.get<std::string_view>("key"), source = attributes.get<std::string_view>("source");
+  const auto key = attributes.get<std::string_view>("key"),
+             source = attributes.get<std::string_view>("source");
   Require(key.has_value() && source.has_value(), "the source");
   FindPrinted(*key, *source, kTarget);
   return ffi::Error::Success();
@@ -47,5 +48,7 @@ const void* FindPrinted(std::string_view key, std::string_view source, int targe
 
 JGS_EXPORT void jgs_set_builder(jgs::Builder builder) { jgs::builder = builder; }
 
-JGS_BOUND(jgs_instantiate_for_host, jgs::Instantiate<jgs::kForHost>, xla::ffi::Ffi::BindInstantiate().Attrs());
-JGS_BOUND(jgs_instantiate_for_gpu, jgs::Instantiate<jgs::kForFirstGpu>, xla::ffi::Ffi::BindInstantiate().Attrs());
+JGS_BOUND(jgs_instantiate_for_host, jgs::Instantiate<jgs::kForHost>,
+          xla::ffi::Ffi::BindInstantiate().Attrs());
+JGS_BOUND(jgs_instantiate_for_gpu, jgs::Instantiate<jgs::kForFirstGpu>,
+          xla::ffi::Ffi::BindInstantiate().Attrs());

@@ -103,7 +103,8 @@ class RowSchedule {
     hub.first_piece = pieces_;
     hub.pieces = CeilDiv(end - begin, piece_edges_);
     for (; begin < end; begin += piece_edges_) {
-      tasks_.push_back({{row, row + 1, begin, std::min(begin + piece_edges_, end), nullptr}, &hub, pieces_++});
+      tasks_.push_back(
+          {{row, row + 1, begin, std::min(begin + piece_edges_, end), nullptr}, &hub, pieces_++});
     }
   }
 

@@ -93,6 +93,11 @@ class Analysis:
                 return f"the kernels do not compute in {value.aval.dtype}"
         if name in RULES and text_of(name, step.inputs[0].aval.dtype) is None:
             return f"the kernels have no {name} of {step.inputs[0].aval.dtype}"
+        if name == "bitcast_convert_type" and {value.aval.dtype.itemsize for value in values} not in (
+            {4},
+            {8},
+        ):
+            return "the kernels reinterpret only between types of 32 bits, or of 64"
         if name == "dot_general" and self._is_matrix_product(step):
             return MATRIX_PRODUCT
         if self.ends_product(step):

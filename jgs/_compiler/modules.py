@@ -73,6 +73,22 @@ def refusing_updates(who: str, advice: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def creating_parameters() -> Iterator[None]:
+    """Such a message is not traced alone. Unless this is `init`, Linen's counters must show any dropout."""
+    scope = _linen_scope()
+
+    def draws(counters: dict[Any, Any]) -> int:
+        own = (each for name, each in counters.items() if name != "params")
+        return sum(draws(each) if isinstance(each, dict) else each for each in own)
+
+    root = None if scope is None or scope.get_flag("initializing", False) else scope.root
+    before = root and draws(root.rng_counters)
+    yield
+    if root and draws(root.rng_counters) != before:
+        raise ValueError(f"The message draws from a key that all edges share. {KEY_FOR_EACH_EDGE}")
+
+
+@contextlib.contextmanager
 def tracing_message() -> Iterator[None]:
     """Keeps one edge's values out of every library's state."""
     keys = haiku_keys()

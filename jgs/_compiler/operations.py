@@ -86,6 +86,7 @@ RULES: dict[str, Rule] = {
     # No primitive has these names. `COMPOSED` and the lookups use them, and `{R}` is the result's type.
     "select": Rule(None, "{0} ? {2} : {1}", lambda which, no, yes: np.where(which, yes, no)),
     "cast": Rule("{R}({0})", "{R}({0})"),
+    "same_bits": Rule("{R}(Bits({0}))", "FromBits(Unsigned({0}))"),
     "saturate": Rule("Saturate<{R}>({0})", cost=4),
     "to_float16": _function("RoundTo<float16>", 2, is_vectorized=True),
     "to_bfloat16": _function("RoundTo<bfloat16>", 2, is_vectorized=True),
@@ -114,6 +115,14 @@ REDUCTIONS = {
 
 def _convert(make: Any, x: int, *, dtype: np.dtype, **_: Any) -> int:
     return make.convert(x, dtype)
+
+
+def _bitcast(make: Any, x: int, *, dtype: np.dtype, **_: Any) -> int:
+    return (
+        make("same_bits", x, dtype=dtype)
+        if is_float(dtype) != is_float(make[x].dtype)
+        else make.convert(x, dtype)
+    )
 
 
 def _integer_pow(make: Any, x: int, *, dtype: np.dtype, y: int) -> int:
@@ -154,6 +163,7 @@ COMPOSED: dict[str, Callable[..., int]] = {
     ),
     "pow": lambda make, x, y, dtype: make("power", x, make.convert(y, dtype)),
     "convert_element_type": _convert,
+    "bitcast_convert_type": _bitcast,
     "integer_pow": _integer_pow,
     "select_n": _select_n,
     "polynomial": _polynomial,

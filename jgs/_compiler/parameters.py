@@ -4,6 +4,8 @@ A JAX release can add a parameter that changes a primitive's meaning, as `out_dt
 that sets one is left to XLA, since a kernel or a replacement would ignore it.
 """
 
+from jax import lax
+
 from jgs._compiler.moves import MOVES
 from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES
 from jgs._compiler.program import Program, Step
@@ -24,6 +26,7 @@ _KNOWN = {
     "squeeze": "dimensions",
     "stack": "axis",
     "transpose": "permutation",
+    "bitcast_convert_type": "new_dtype",
     "dynamic_slice": "slice_sizes",
     "integer_pow": "y",
     "iota": "dtype shape dimension",
@@ -45,6 +48,8 @@ def unknown_parameters(step: Step) -> list[str]:
     if step.equation.primitive.name not in _KNOWN:
         return []
     known = "sharding", "out_sharding", *_KNOWN[step.equation.primitive.name].split()
+    if step.equation.primitive.name == "exp" and isinstance(step.params.get("accuracy"), lax.AccuracyMode):
+        known = (*known, "accuracy")  # The kernels have one `exp`, which is as exact as XLA's best.
     return [name for name, value in step.params.items() if value is not None and name not in known]
 
 

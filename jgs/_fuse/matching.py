@@ -95,12 +95,16 @@ def plan_body(jaxpr: AnyJaxpr, settings: Settings) -> Plan:
     plans = _plans.setdefault(jaxpr, {})
     if settings not in plans:
         program = flatten(jaxpr)
-        # Planning traces steps, and JAX takes those of a `shard_map`'s body only on that body's mesh.
-        meshes = (each.aval.sharding.mesh for each in program.inputs if hasattr(each.aval, "sharding"))
-        inner = next((each for each in meshes if each.manual_axes), None)
-        with jax.sharding.use_abstract_mesh(inner) if inner else contextlib.nullcontext():
+        with on_mesh_of(program.inputs):
             plans[settings] = make_plan(program, settings)
     return plans[settings]
+
+
+def on_mesh_of(values: Iterable[Value]) -> contextlib.AbstractContextManager[Any]:
+    """JAX traces a step on the values of a `shard_map`'s body only on that body's mesh."""
+    meshes = (each.aval.sharding.mesh for each in values if hasattr(each.aval, "sharding"))
+    inner = next((each for each in meshes if each.manual_axes), None)
+    return jax.sharding.use_abstract_mesh(inner) if inner else contextlib.nullcontext()
 
 
 def bodies(step: Step) -> Iterator[AnyJaxpr]:

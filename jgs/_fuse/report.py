@@ -9,7 +9,7 @@ import jax
 from jgs import _backends
 from jgs._compiler.program import Step, flatten
 from jgs._fuse.ahead import sort
-from jgs._fuse.matching import Plan, bodies, plan_body
+from jgs._fuse.matching import Plan, bodies, on_mesh_of, plan_body
 from jgs._fuse.messages import jgs_region
 from jgs._fuse.replacements import Replacement
 from jgs._ops.one_device import SCOPE
@@ -114,7 +114,8 @@ def _sites_of_replacement(own: Replacement, backend: str, inside: tuple[str, ...
         )
         return jgs_region.__wrapped__(edges, operands, backend=backend, **own.compute.keywords)  # type: ignore[attr-defined]
 
-    steps = flatten(jax.make_jaxpr(compute)(*(value.aval for value in own.inputs))).steps
+    with on_mesh_of(own.inputs):
+        steps = flatten(jax.make_jaxpr(compute)(*(value.aval for value in own.inputs))).steps
     whole, *left = _sites_of_propagate(next(each for each in steps if each.name == "jgs_propagate"), inside)
     yield dataclasses.replace(site, kernel=whole.kernel, reason=whole.reason)
     yield from left

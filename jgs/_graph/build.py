@@ -138,15 +138,7 @@ def with_self_loops(edges: Edges) -> Edges:
     if edges.ordering is None or edges.reverse_ordering is None:
         return _unordered(sources, destinations, count, count)
     ordering, reverse_ordering = _insert_loops(edges.ordering), _insert_loops(edges.reverse_ordering)
-    return dataclasses.replace(
-        edges,
-        sources=sources,
-        destinations=destinations,
-        in_degree=_degree(ordering, has_holes=True),
-        out_degree=_degree(reverse_ordering, has_holes=True),
-        ordering=ordering,
-        reverse_ordering=reverse_ordering,
-    )
+    return _with_holes(edges, sources, destinations, ordering, reverse_ordering)
 
 
 def without_self_loops(edges: Edges) -> Edges:
@@ -162,6 +154,13 @@ def without_self_loops(edges: Edges) -> Edges:
         return ordering.with_sources(jnp.where(source == row, -1, source))._replace(windows=None)
 
     ordering, reverse_ordering = masked(edges.ordering), masked(edges.reverse_ordering)
+    return _with_holes(edges, sources, destinations, ordering, reverse_ordering)
+
+
+def _with_holes(
+    edges: Edges, sources: Array, destinations: Array, ordering: Ordering, reverse_ordering: Ordering
+) -> Edges:
+    """The rows of these orderings may hold padding."""
     return dataclasses.replace(
         edges,
         sources=sources,

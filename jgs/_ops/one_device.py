@@ -56,7 +56,8 @@ def on_one_device(
     with jax.named_scope(SCOPE):
         if modules.creates_parameters():
             of_rows = functools.partial(_of_rows, function, tree)
-            outputs = _by_vmap(of_rows, graph, leaves, places, [], options["backend"])
+            with modules.creating_parameters():
+                outputs = _by_vmap(of_rows, graph, leaves, places, [], options["backend"])
         else:
             leaves = mesh.vary_alike([edges.destinations, *leaves])[1:]
             message, shared, outputs = trace_message(function, jax.tree.unflatten(tree, leaves))

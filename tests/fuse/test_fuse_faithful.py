@@ -234,3 +234,35 @@ def test_a_plan_for_a_gpu_is_right_on_a_cpu(monkeypatch):
     assert kernels(fused, X[:, :3], WILD) == ["gather"]
     with jax.default_device(jax.devices("cpu")[0]):
         assert_close(*(jax.jit(jax.vmap(jax.grad(each)))(*args) for each in (fused, loss)))
+
+
+def test_the_gradient_of_a_max_that_stays_in_xla_finds_its_feature():
+    rng = np.random.default_rng(0)
+    s, d = rng.integers(0, 200, (2, 3000))
+    s, d, x = s[s != d], d[s != d], rng.standard_normal((200, 3)).astype(np.float32) / 2
+
+    def model(x, b):
+        z = x[s] - x[d] + b
+        terms = (-z * z - 1).max(1, keepdims=True) * x[d], (z * z + 1).min(1)
+        return sum(jnp.sin(0.03 * jax.ops.segment_sum(each, d, 200)).sum() for each in terms)
+
+    lowered = jax.jit(jax.grad(jgs.fuse(model), (0, 1))).lower(x, np.float32(0.7))
+    assert lowered.as_text().count("optimization_barrier") >= 2
+    found = lowered.compile({"xla_backend_optimization_level": 2})(x, np.float32(0.7))
+    np.testing.assert_allclose(found[0], jax.grad(model)(x, np.float32(0.7)), atol=1e-4)
+
+
+def test_a_product_of_gathered_rows_in_a_shard_map_on_the_current_mesh():
+    mesh, rng = jax.make_mesh((2,), ("d",), devices=jax.devices("cpu")[:2]), np.random.default_rng(0)
+    x, matrix = (rng.normal(size=(rows, 16)).astype(np.float32) / 4 for rows in (9, 32))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P(), jax.P(None, "d")), out_specs=jax.P())
+    def layer(x, matrix, edges):
+        messages = jnp.tanh(jnp.concatenate([x[edges[0]], x[edges[1]]], 1) @ matrix)
+        return jax.lax.psum(jax.ops.segment_sum(messages, edges[1], 9), "d")
+
+    with jax.set_mesh(mesh):
+        arguments = x, matrix, jax.device_put(rng.integers(9, size=(2, 80), dtype=np.int32), jax.P(None, "d"))
+        fused = jgs.fuse(layer, backend="cpu")
+        assert jgs.fusion_report(fused, *arguments).moved
+        np.testing.assert_allclose(jax.jit(fused)(*arguments), jax.jit(layer)(*arguments), atol=1e-5)

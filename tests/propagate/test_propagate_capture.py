@@ -381,3 +381,18 @@ def test_a_partitioned_graph_takes_parameters_of_an_explicit_mesh(spec):
         run = functools.partial(jgs.propagate, edge_index=graph, source=X, destination=X)
         found = jax.jit(jax.value_and_grad(functools.partial(loss, run)))(jax.device_put(MATRIX, spec))
     assert_close(found, jax.device_get(wanted), slack=10)
+
+
+def test_linen_dropout_is_refused_where_apply_may_create_parameters():
+    linen = pytest.importorskip("flax.linen")
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, rate):
+            return ours(lambda s, d, e: linen.Dropout(rate, deterministic=False)(linen.Dense(3)(s * d)))
+
+    keys = {"params": KEY, "dropout": KEY}
+    variables = Model().init(keys, 0.5)
+    assert Model().apply(variables, 0.0, rngs=keys, mutable=True)[0].shape == (EDGES, 3)
+    with pytest.raises(ValueError, match=REMEDY):
+        Model().apply(variables, 0.5, rngs=keys, mutable=True)

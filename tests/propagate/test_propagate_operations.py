@@ -58,6 +58,7 @@ ON_FLOATS = {
     "through a negative zero": lambda x, y: jnp.exp(1 / -x),
     "sum": lambda x, y: jnp.abs(x).sum(),
     "product": lambda x, y: jnp.clip(x, -1.5, 1.5).prod(),
+    **({"fmuladd": lambda x, y: lax.fmuladd(x, y, x * 0)} if hasattr(lax, "fmuladd") else {}),
     **({"fma": lambda x, y: lax.fma(x, y, x * 0)} if hasattr(lax, "fma") else {}),
     **(
         {"polynomial": lambda x, y: lax.polynomial(abs(x), [abs(y), abs(x)])}
@@ -74,7 +75,15 @@ ON_BITS = {
 ON_INTEGERS = {**_named("shift_left shift_right_logical shift_right_arithmetic"), **_reductions("sum prod")}
 
 
+def _without_low_bits(x, y):
+    """JAX's own derivative of `erfc` does this."""
+    bits = lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(bits & -4096, x.dtype)
+
+
 def functions_of(dtype):
+    if dtype in FLOATS[:2]:
+        return ON_ALL | ON_NUMBERS | ON_FLOATS | {"without low bits": _without_low_bits}
     if dtype is bool:
         return ON_ALL | ON_BITS
     return ON_ALL | ON_NUMBERS | (ON_FLOATS if dtype in FLOATS else ON_BITS | ON_INTEGERS)

@@ -35,7 +35,8 @@ JGS_INLINE void PrefetchRow(const T* array, int64 row) {
 
 // Writes one output's row from its partial sums, which lie `stride` bytes apart. See `Ending`.
 template <int kSize, class T>
-JGS_INLINE void FinishRow(void* array, int64 row, const T* partial, int64 count, int64 stride, jgs::Ending ending) {
+JGS_INLINE void FinishRow(void* array, int64 row, const T* partial, int64 count, int64 stride,
+                          jgs::Ending ending) {
   T* const out = (T*)array + row * kSize;
   if (ending == jgs::Ending::kVoid) {
     __builtin_memset(out, 0xff, sizeof(T) * kSize);

@@ -10,7 +10,8 @@ struct MessageCall {
   long long num_others, num_edges;
 };
 
-// How a row's sum meets the output: it replaces it, is added to it, or makes it NaN after a false `sorted=True`.
+// How a row's sum meets the output: it replaces it, is added to it, or makes it NaN after a false
+// `sorted=True`.
 enum class Ending { kStore, kAdd, kVoid };
 
 struct PrintedKernel {

@@ -125,7 +125,8 @@ struct Group {
   JGS_INLINE void SumEach(const Vector<float, kCount>& values, float* sums) {
     if constexpr (kCount == 1) {
       float sum = values[0];
-      _Pragma("unroll") for (int apart = kApart; apart; apart /= 2) sum += __shfl_xor_sync(Mask(), sum, apart);
+      _Pragma("unroll") for (int apart = kApart; apart; apart /= 2) sum +=
+          __shfl_xor_sync(Mask(), sum, apart);
       if (kApart == 0 || (threadIdx.x & (2 * kApart - 1)) == 0) *sums = sum;
     } else {
       constexpr int kHalf = kCount / 2;
@@ -144,10 +145,15 @@ struct Group {
 // is not enough for the width, as many again further on. Past the end, it has copies of the first ones.
 template <int kWidth, int kThreads, int kPack>
 struct Channels {
-  static constexpr int kRounds = (kWidth + kThreads * kPack - 1) / (kThreads * kPack), kCount = kRounds * kPack;
+  static constexpr int kRounds = (kWidth + kThreads * kPack - 1) / (kThreads * kPack),
+                       kCount = kRounds * kPack;
 
-  JGS_INLINE int Unclipped(int c) { return (c / kPack * kThreads + Group<kThreads>::Thread()) * kPack + c % kPack; }
-  JGS_INLINE bool Owns(int c) { return (c / kPack + 1) * kThreads * kPack <= kWidth || Unclipped(c) < kWidth; }
+  JGS_INLINE int Unclipped(int c) {
+    return (c / kPack * kThreads + Group<kThreads>::Thread()) * kPack + c % kPack;
+  }
+  JGS_INLINE bool Owns(int c) {
+    return (c / kPack + 1) * kThreads * kPack <= kWidth || Unclipped(c) < kWidth;
+  }
   JGS_INLINE int Channel(int c) { return Owns(c) ? Unclipped(c) : c % kPack; }
 
   // Neighbouring channels lie `kStride` elements apart, and `kAtOnce` of them are one aligned access.
@@ -212,7 +218,8 @@ struct Merge {
     for (; first < count; first += kAtOnce * step) {
       Pack<T, kPack> parts[kAtOnce] = {};
       UNROLLED(i, kAtOnce) {
-        if (first + i * step < count) parts[i] = *(const Pack<T, kPack>*)(carries + int64(first + i * step) * kSize);
+        if (first + i * step < count)
+          parts[i] = *(const Pack<T, kPack>*)(carries + int64(first + i * step) * kSize);
       }
       UNROLLED(i, kAtOnce) EACH(kPack) sum.at[c] += parts[i].at[c];
     }
@@ -226,7 +233,8 @@ struct Merge {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const uint32 own = cut & ~hubs & 0x10001u << warp;
     auto* const parts = (Pack<T, kPack>*)memory;
-    for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * kPack < kSize; tile += slices) {
+    for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * kPack < kSize;
+         tile += slices) {
       const bool inside = (tile * 32 + lane) * kPack < kSize;
       const int column = inside ? (tile * 32 + lane) * kPack : 0;
       for (uint32 rest = own | hubs; rest; rest &= rest - 1) {
@@ -249,7 +257,8 @@ struct Merge {
   }
 };
 
-// The walk skips padding, which gets zeros here. After a false `sorted=True` it skips all edges, which get NaN.
+// The walk skips padding, which gets zeros here. After a false `sorted=True` it skips all edges, which get
+// NaN.
 struct Fill {
   int64 first;
   uint32 skipped, voided;

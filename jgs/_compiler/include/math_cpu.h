@@ -19,9 +19,9 @@ JGS_INLINE double FromBits(uint64 bits) { return BitCast<double>(bits); }
 JGS_INLINE uint32 Bits(float x) { return BitCast<uint32>(x); }
 JGS_INLINE uint64 Bits(double x) { return BitCast<uint64>(x); }
 
-#define JGS_BUILTIN(Name, name, suffix, Float)  \
-  template <class... T>                         \
-  JGS_INLINE Float Name(Float x, T... rest) {   \
+#define JGS_BUILTIN(Name, name, suffix, Float)   \
+  template <class... T>                          \
+  JGS_INLINE Float Name(Float x, T... rest) {    \
     return __builtin_##name##suffix(x, rest...); \
   }
 #define JGS_DOUBLE(Name, name) JGS_BUILTIN(Name, name, , double)
@@ -34,9 +34,9 @@ JGS_BOTH(Sinh, sinh) JGS_BOTH(Cosh, cosh) JGS_BOTH(Asinh, asinh) JGS_BOTH(Acosh,
 JGS_BOTH(Exp2, exp2) JGS_BOTH(Log2, log2) JGS_BOTH(CopySign, copysign)
 JGS_DOUBLE(Exp, exp) JGS_DOUBLE(Expm1, expm1) JGS_DOUBLE(Log, log) JGS_DOUBLE(Log1p, log1p) JGS_DOUBLE(Tanh, tanh)
 JGS_DOUBLE(Sin, sin) JGS_DOUBLE(Cos, cos) JGS_DOUBLE(Erf, erf) JGS_DOUBLE(Erfc, erfc)
-// clang-format on
+    // clang-format on
 
-constexpr float kInfinity = __builtin_inff();
+    constexpr float kInfinity = __builtin_inff();
 
 // x * y + z, rounded once where the processor can.
 template <class T>
@@ -173,8 +173,9 @@ JGS_INLINE float Cos(float x) { return ShiftedSine(x, 1); }
 JGS_INLINE float Erfc(float x) {
   const float size = Abs(x) > 10 ? 10 : Abs(x), t = 2 / (2 + size);
   const float high = FromBits(Bits(size) & 0xfffff000), low = (size - high) * (size + high);
-  const float scaled = t * Polynomial(t, 0.282065204f, 0.282842247f, 0.23877609f, 0.224893704f, -0.0963500158f,
-                                      0.417454801f, -0.665266709f, 0.425254367f, -0.121651958f, 0.0119822483f);
+  const float scaled =
+      t * Polynomial(t, 0.282065204f, 0.282842247f, 0.23877609f, 0.224893704f, -0.0963500158f, 0.417454801f,
+                     -0.665266709f, 0.425254367f, -0.121651958f, 0.0119822483f);
   const float tail = Exp(-high * high) * MultiplyAdd(-low, ExpSlope(-low), 1.f) * scaled;
   return x < 0 ? 2 - tail : tail;
 }

@@ -6,6 +6,7 @@
 
 JGS_INLINE float FromBits(uint32 bits) { return __uint_as_float(bits); }
 JGS_INLINE uint32 Bits(float x) { return __float_as_uint(x); }
+JGS_INLINE uint64 Bits(double x) { return __double_as_longlong(x); }
 JGS_INLINE double FromBits(uint64 bits) { return __longlong_as_double(bits); }
 
 JGS_INLINE float Widen(float16 stored) {
@@ -24,14 +25,14 @@ JGS_INLINE bfloat16 ToBFloat16(float value) {
   return half;
 }
 
-#define JGS_FROM_CUDA(Name, name)                          \
-  template <class... T>                                    \
-  JGS_INLINE float Name(float x, T... rest) {              \
-    return name##f(x, rest...);                            \
-  }                                                        \
-  template <class... T>                                    \
-  JGS_INLINE double Name(double x, T... rest) {            \
-    return name(x, rest...);                               \
+#define JGS_FROM_CUDA(Name, name)               \
+  template <class... T>                         \
+  JGS_INLINE float Name(float x, T... rest) {   \
+    return name##f(x, rest...);                 \
+  }                                             \
+  template <class... T>                         \
+  JGS_INLINE double Name(double x, T... rest) { \
+    return name(x, rest...);                    \
   }
 // clang-format off
 JGS_FROM_CUDA(Abs, fabs) JGS_FROM_CUDA(Floor, floor) JGS_FROM_CUDA(Ceil, ceil) JGS_FROM_CUDA(Round, round)
@@ -44,10 +45,10 @@ JGS_FROM_CUDA(Asin, asin) JGS_FROM_CUDA(Acos, acos) JGS_FROM_CUDA(Atan, atan) JG
 JGS_FROM_CUDA(Sinh, sinh) JGS_FROM_CUDA(Cosh, cosh) JGS_FROM_CUDA(Tanh, tanh)
 JGS_FROM_CUDA(Asinh, asinh) JGS_FROM_CUDA(Acosh, acosh) JGS_FROM_CUDA(Atanh, atanh)
 JGS_FROM_CUDA(Erf, erf) JGS_FROM_CUDA(Erfc, erfc)
-// clang-format on
+    // clang-format on
 
-// This is within two roundings over the whole range, and is the division that XLA uses.
-JGS_INLINE float Divide(float x, float y) {
+    // This is within two roundings over the whole range, and is the division that XLA uses.
+    JGS_INLINE float Divide(float x, float y) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }

@@ -1,7 +1,9 @@
-// The gradient of a matrix that all edges share: the sum of the outer products of the rows of `left` and `right`.
+// The gradient of a matrix that all edges share: the sum of the outer products of the rows of `left` and
+// `right`.
 //
-// XLA would copy both operands to zero the padding, and its bits depend on the number of threads. Here the rows
-// are divided into chunks, and the result into tiles of up to 128 x 128. A task sums one tile over one chunk.
+// XLA would copy both operands to zero the padding, and its bits depend on the number of threads. Here the
+// rows are divided into chunks, and the result into tiles of up to 128 x 128. A task sums one tile over one
+// chunk.
 #pragma once
 
 #ifdef __clang__
@@ -45,9 +47,11 @@ static void OuterSum(const OuterSumArguments<Left, Right, T>& a, int64 task) {
   constexpr int kVectors = kRight > 2 * kLanes ? kMostVectors : 2, kAcross = kVectors * kLanes;
   constexpr int kHeight = kLeft < kTile ? (kLeft + kDown - 1) / kDown * kDown : kTile;
   constexpr int kWidth = kRight < kTile ? (kRight + kAcross - 1) / kAcross * kAcross : kTile;
-  constexpr int kTilesAcross = (kRight + kTile - 1) / kTile, kTiles = (kLeft + kTile - 1) / kTile * kTilesAcross;
+  constexpr int kTilesAcross = (kRight + kTile - 1) / kTile,
+                kTiles = (kLeft + kTile - 1) / kTile * kTilesAcross;
   const int top = task % kTiles / kTilesAcross * kTile, side = task % kTilesAcross * kTile;
-  const int height = kLeft - top < kTile ? kLeft - top : kTile, width = kRight - side < kTile ? kRight - side : kTile;
+  const int height = kLeft - top < kTile ? kLeft - top : kTile,
+            width = kRight - side < kTile ? kRight - side : kTile;
   const int64 chunk = task / kTiles, last = (chunk + 1) * a.rows_per_chunk;
 
   alignas(64) T sums[kHeight][kWidth] = {}, left[kBlock][kHeight] = {}, right[kBlock][kWidth] = {};
@@ -70,5 +74,6 @@ static void OuterSum(const OuterSumArguments<Left, Right, T>& a, int64 task) {
       }
     }
   }
-  for (int i = 0; i < height; ++i) EACH(width) a.partial[(chunk * kLeft + top + i) * kRight + side + c] = sums[i][c];
+  for (int i = 0; i < height; ++i)
+    EACH(width) a.partial[(chunk * kLeft + top + i) * kRight + side + c] = sums[i][c];
 }

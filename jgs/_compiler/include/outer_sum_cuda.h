@@ -1,8 +1,9 @@
-// The gradient of a matrix that all edges share: the sum of the outer products of the rows of `left` and `right`.
+// The gradient of a matrix that all edges share: the sum of the outer products of the rows of `left` and
+// `right`.
 //
 // XLA would copy both operands, to zero the padding and to make the rows divide evenly. This reads them once,
-// in place. The rows are divided into chunks, and the result into tiles of up to 64 x 64. A warp sums one tile
-// over one chunk on the tensor cores, and XLA adds up the chunks, so the bits are the same on every run.
+// in place. The rows are divided into chunks, and the result into tiles of up to 64 x 64. A warp sums one
+// tile over one chunk on the tensor cores, and XLA adds up the chunks, so the bits are the same on every run.
 //
 // The sum does not depend on which column is which row of an `mma` tile. So they are assigned such that each
 // thread loads four neighbouring columns, and no data moves between threads.
@@ -22,8 +23,8 @@ constexpr int kOuterSumThreads = 128;
 // The rows of this many steps are on their way into registers.
 constexpr int kSteps = 2;
 
-// A thread's part of 8 rows and of `32 * kBlocks` columns: `at[h][i]` starts at row `t + 4h`, column `32i + 4g`.
-// Past the last column it has the first ones, whose sums are dropped.
+// A thread's part of 8 rows and of `32 * kBlocks` columns: `at[h][i]` starts at row `t + 4h`, column `32i +
+// 4g`. Past the last column it has the first ones, whose sums are dropped.
 template <int kColumns, int kBlocks, class Stored>
 struct Fragment {
   static constexpr int kAtOnce = kColumns % 4 ? 1 : 4;
@@ -85,7 +86,8 @@ JGS_INLINE void OuterSum(const OuterSumArguments<Left, Right, float>& a) {
     first += 8;
   }
   UNROLLED(m, 2 * kDown) UNROLLED(i, 4) UNROLLED(block, kAcross) {
-    const int row = top + m / 2 * 32 + 4 * g + m % 2 * 2 + i / 2, column = side + 32 * block + 8 * t + i % 2 * 4;
+    const int row = top + m / 2 * 32 + 4 * g + m % 2 * 2 + i / 2,
+              column = side + 32 * block + 8 * t + i % 2 * 4;
     float* const to = a.partial + (chunk * kLeft + row) * kRight + column;
     Pack<float, 4> pack;
     EACH(4) pack.at[c] = sums[m][4 * block + c][i];

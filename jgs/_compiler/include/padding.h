@@ -14,7 +14,8 @@ template <int64 kBytes, int kThreads>
 JGS_INLINE void ClearPadding(const PaddingArguments& a) {
   using Unit = Pack<uint8, kBytes % 16 == 0 ? 16 : kBytes % 4 == 0 ? 4 : 1>;
   const int64 edge = int64(blockIdx.x) * kThreads + threadIdx.x, first = edge - threadIdx.x % 32;
-  for (uint32 rest = __ballot_sync(~0u, edge < a.num_edges && a.destinations[edge] < 0); rest; rest &= rest - 1) {
+  for (uint32 rest = __ballot_sync(~0u, edge < a.num_edges && a.destinations[edge] < 0); rest;
+       rest &= rest - 1) {
     Unit* const row = (Unit*)(a.rows + (first + __ffs(rest) - 1) * kBytes);
     for (int c = threadIdx.x % 32; c < kBytes / sizeof(Unit); c += 32) Write(row + c, Unit{});
   }

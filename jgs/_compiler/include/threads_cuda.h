@@ -24,7 +24,8 @@ JGS_INLINE void Write(T* to, const T& value) {
 
 JGS_INLINE void PrefetchLine(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
-// Hides from the compiler that a value is the same for every edge, so that it holds nothing that follows from it.
+// Hides from the compiler that a value is the same for every edge, so that it holds nothing that follows from
+// it.
 JGS_INLINE int64 Opaque(int64 value) {
   asm volatile("" : "+l"(value));
   return value;
@@ -37,7 +38,8 @@ JGS_INLINE int64 Opaque(int64 value) {
 //   b    (t, g), (t + 4, g)
 //   sum  (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
 JGS_INLINE void MultiplyTiles(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
         "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));

@@ -84,7 +84,9 @@ static void RunBlock(char* stacks) {
   for (bool moved = true; moved;) {
     moved = false;
     for (int thread = 0; thread < block->size; ++thread) {
-      if (block->finished[thread] || (block->awaited[thread] && *block->awaited[thread] == block->seen[thread])) continue;
+      if (block->finished[thread] ||
+          (block->awaited[thread] && *block->awaited[thread] == block->seen[thread]))
+        continue;
       threadIdx.x = thread, moved = true;
       swapcontext(&block->scheduler, &block->threads[thread]);
     }
@@ -162,12 +164,13 @@ static int64 Opaque(int64 value) { return value; }
 
 static void MultiplyTiles(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
   const int lane = threadIdx.x % 32;
-  float(*const tiles)[6] = host::block->tiles + (threadIdx.x - lane);
+  float (*const tiles)[6] = host::block->tiles + (threadIdx.x - lane);
   for (int i = 0; i < 6; ++i) tiles[lane][i] = FromBits(Bits(i < 4 ? a[i] : b[i - 4]) & ~0x1fffu);
   __syncwarp(~0u);
   for (int i = 0; i < 4; ++i) {
     for (int k = 0; k < 8; ++k) {
-      sum[i] += tiles[lane / 4 * 4 + k % 4][i / 2 + k / 4 * 2] * tiles[(lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4];
+      sum[i] += tiles[lane / 4 * 4 + k % 4][i / 2 + k / 4 * 2] *
+                tiles[(lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4];
     }
   }
   __syncwarp(~0u);
@@ -175,8 +178,8 @@ static void MultiplyTiles(float (&sum)[4], const float (&a)[4], const float (&b)
 
 #define JGS_KERNEL(name, ...) static void name(const Arguments& a)
 // Exports the kernels, in the order of their launches, as csrc/launch_handler.cc calls them.
-#define JGS_EXPORT(...)                                                                                \
-  extern "C" const char* jgs_entry(int launch, int blocks, int threads, const void* arguments) {       \
-    void (*const kernels[])(const Arguments&) = {__VA_ARGS__};                                         \
-    return host::Launch((void (*)(const void*))kernels[launch], blocks, threads, arguments);           \
+#define JGS_EXPORT(...)                                                                          \
+  extern "C" const char* jgs_entry(int launch, int blocks, int threads, const void* arguments) { \
+    void (*const kernels[])(const Arguments&) = {__VA_ARGS__};                                   \
+    return host::Launch((void (*)(const void*))kernels[launch], blocks, threads, arguments);     \
   }
