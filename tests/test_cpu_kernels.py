@@ -509,6 +509,7 @@ def check_instruction_set():
 
 
 @pytest.mark.parametrize("name", cpu_library.INSTRUCTION_SETS[:-1])
+@pytest.mark.slow
 def test_lesser_instruction_sets_are_right_and_aggregate_to_the_same_bits(name):
     rank = cpu_library.INSTRUCTION_SETS.index
     if rank(name) >= rank(cpu_library.instruction_set()):

@@ -135,6 +135,7 @@ def test_adding_replaces_an_equal_case(document):
     json.dumps(document, allow_nan=False)
 
 
+@pytest.mark.slow
 def test_plot_draws_beside_the_file(tmp_path):
     pytest.importorskip("matplotlib")
     assert command.main(["--plot", shutil.copy(FIXTURE, str(tmp_path / "card.json"))]) == 0

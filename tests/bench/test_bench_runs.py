@@ -51,6 +51,7 @@ def add_contenders(monkeypatch, *added):
         "--op reduce gatv2 --reduce max --peers jax-sorted",
     ],
 )
+@pytest.mark.slow
 def test_contenders_agree_with_the_reference(run, monkeypatch, flags):
     monkeypatch.setattr(checking, "_ELEMENT_BUDGET", 4000)  # so that only some columns are checked
     code, document = run(f"--backward {flags}")
@@ -101,6 +102,7 @@ def test_a_training_step_is_compiled_apart_and_checked_against_its_peer(run, cap
     assert ours["error"] < 0.25 and "error" not in peer
 
 
+@pytest.mark.slow
 def test_suites_add_up_to_one_page(graph, tmp_path, monkeypatch):
     tiny, path = graphs.load(graph), tmp_path / "results.json"
     monkeypatch.setattr(graphs, "load", lambda name: tiny)
@@ -137,6 +139,7 @@ def test_one_lost_edge_is_loud_and_a_bad_peer_does_not_stop_the_run(run, monkeyp
     assert "ZeroDivisionError" in printed.out and "no_such_module is not installed" in printed.out
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_its_cases_and_update_merges(run, monkeypatch, tmp_path):
     def interrupts(case, edges, x):
         raise KeyboardInterrupt

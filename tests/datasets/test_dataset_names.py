@@ -182,6 +182,7 @@ def test_text_needs_the_extra(monkeypatch, write, package):
         datasets.load(write("0 1\n"))
 
 
+@pytest.mark.slow
 def test_generators_and_arrays_need_no_extra(tmp_path):
     np.savez(tmp_path / "g.npz", edge_index=[[0], [6]])
     script = """

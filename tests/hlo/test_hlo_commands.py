@@ -68,6 +68,7 @@ def test_about_this_machine(capsys):
     assert cells(out, "  xla") == ["available"]
 
 
+@pytest.mark.slow
 def test_a_missing_library_is_explained(tmp_path):
     environment = os.environ | {"JGS_CPU_LIBRARY": str(tmp_path / "gone.so"), "JAX_PLATFORMS": "cpu"}
     out = subprocess.check_output([sys.executable, "-m", "jgs"], env=environment, text=True)
