@@ -29,6 +29,8 @@ class FlatCall:
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._fn, self._nnx = fn, sys.modules.get("flax.nnx")
+        self._tree: Any
+        self._definition: Any
         leaves, self._tree = jax.tree.flatten((args, kwargs), self._is_nnx)
         # NNX splits its objects together, so that what they share, such as tied weights, stays shared.
         self._objects = {place: leaf for place, leaf in enumerate(leaves) if self._is_nnx(leaf)}
