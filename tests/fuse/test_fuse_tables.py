@@ -32,6 +32,8 @@ def channels_first(x, y):
     ("nodes", "edges", "width"), [(7, 40, 16), (TERMS, TERMS, TERMS)], ids=["apart", "equal"]
 )
 def test_a_table_is_not_taken_for_the_graph(product, nodes, edges, width, backend):
+    if backend == "xla":
+        pytest.skip("it has no kernels for messages")
     rng = np.random.default_rng(1)
     x, y = (rng.normal(size=shape).astype("f4") for shape in ((nodes, GIVEN, width), (edges, GIVEN, 1)))
     senders, receivers = rng.integers(nodes, size=(2, edges), dtype=np.int32)
