@@ -31,7 +31,6 @@ def launch(
     All take one struct, with a pointer to each operand and result and then the `sizes`. An operand may be
     None or a `Window`. C++ has one kernel, whose pair is its number of tasks and the bytes that each touches.
     """
-    library.load()
     code = build.start(source, build.FIRST_GPU if target == "cuda" else build.HOST, library.instruction_set())
     offsets = [4 * each.offset if isinstance(each, Window) else 0 for each in operands]
     buffers = [

@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends.launch import Target, launch
+from jgs._compiler.cuda_layout import WARP
 from jgs._compiler.operations import is_kernel_type
 from jgs._compiler.printing import stored_type
 from jgs._structure.dtypes import accumulator, is_float, is_half
 
-_WARP = 32
 _CLEARED_EDGES = {"cpu": 16_384, "cuda": 512, "host": 512}  # for each task, or each thread block
 # An H100 runs this many warps of the outer products' kernel at once, and half as many again with half a tile
 # each. A CPU gets this many tasks whatever its number of cores, so that the order of the sum is fixed.
@@ -66,7 +66,7 @@ def add_outer(target: Target, destinations: Array, left: Array, right: Array, pr
     if target == "cpu":
         grid = chunks * tiles, per_chunk * min(rows, tile) * min(columns, tile) // 8
     else:
-        grid = _divide_up(chunks * tiles * _WARP, _GPU_THREADS), _GPU_THREADS
+        grid = _divide_up(chunks * tiles * WARP, _GPU_THREADS), _GPU_THREADS
     [partial] = launch(
         target,
         source,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jgs._compiler.message import Place
-from jgs._compiler.operations import RULES, TO_BOOLEAN
+from jgs._compiler.operations import RULES, TO_BOOLEAN, for_type
 from jgs._compiler.program import Step, Value
 from jgs._structure.dtypes import is_float, is_half
 
@@ -128,8 +128,7 @@ class Builder:
     ) -> int:
         """Applies a rule. A product `is_private` if nothing but one sum will read it."""
         given = [self._list[each] for each in operands]
-        if given[0].dtype == _BOOL:
-            name = {"add": "or", "mul": "and"}.get(name, name)
+        name = for_type(name, given[0].dtype)
         dtype = dtype or (_BOOL if name in TO_BOOLEAN else given[-1].dtype)
         if any(each.name == "constant" for each in given):
             known = list(map(self.value_of, operands))
@@ -150,7 +149,7 @@ class Builder:
         return self._add(Operation(name, operands, dtype, width, is_private or None))
 
     def across(self, name: str, x: int) -> int:
-        name = {"add": "or", "mul": "and"}.get(name, name) if self[x].dtype == _BOOL else name
+        name = for_type(name, self[x].dtype)
         return self._add(Operation("across", (x,), self[x].dtype, 1, name))
 
     def _join_reductions(self, name: str, operands: Sequence[int]) -> int | None:

@@ -98,7 +98,7 @@ RULES: dict[str, Rule] = {
 }
 TO_BOOLEAN = {"eq", "ne", "lt", "le", "gt", "ge", "is_inside"}
 
-# Each reduction's operation. On booleans, which only a product sums, "add" is "or" and "mul" is "and".
+# Each reduction's operation.
 REDUCTIONS = {
     f"reduce_{name}": operation
     for name, operation in zip(
@@ -172,6 +172,11 @@ COMPOSED: dict[str, Callable[..., int]] = {
 
 def is_kernel_type(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and (dtype.name in KERNEL_FLOATS or dtype.kind in "iub")
+
+
+def for_type(name: str, dtype: np.dtype) -> str:
+    """On booleans, a sum is "or" and a product is "and"."""
+    return {"add": "or", "mul": "and"}.get(name, name) if dtype.kind == "b" else name
 
 
 def text_of(name: str, dtype: np.dtype) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jgs._compiler.kernel import Kernel, Output
-from jgs._compiler.operations import text_of
+from jgs._compiler.operations import for_type, text_of
 from jgs._compiler.program import Step, Value
 from jgs._structure.dtypes import is_float, is_half
 
@@ -63,7 +63,7 @@ def identity(name: str, dtype: np.dtype) -> str:
 
 def apply(name: str, dtype: np.dtype, *operands: str, result: np.dtype | None = None) -> str:
     """`dtype` is that of the first operand."""
-    text = text_of({"add": "or"}.get(name, name) if dtype.kind == "b" else name, dtype)
+    text = text_of(for_type(name, dtype), dtype)
     assert text is not None, f"{name} of {dtype}"
     return text.format(*operands, T=held_type(dtype), R=held_type(result or dtype))
 

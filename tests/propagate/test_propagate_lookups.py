@@ -110,11 +110,13 @@ def test_a_tensor_product_written_with_index_tables(backend):
 
 
 def test_a_nan_that_meets_only_zeros_of_a_constant_table_is_not_seen(backend):
+    if backend == "xla":
+        pytest.skip("XLA multiplies by the zeros too")
     table, x = np.float32([[2, 0], [0, 0], [0, 3]]), np.float32([[1, np.nan, 1]])
     out = jgs.propagate(
         lambda s, d, e: (s * e) @ table, ([0], [0]), source=x, edge=np.ones((1, 3), "f4"), backend=backend
     )
-    assert backend == "xla" or out.tolist() == [[2, 3]]
+    assert out.tolist() == [[2, 3]]
 
 
 @pytest.mark.thorough_on_xla

@@ -12,14 +12,7 @@
 #pragma GCC optimize("fp-contract=fast")
 #endif
 
-template <class Left, class Right, class Sum>
-struct OuterSumArguments {
-  const int* destinations;  // negative for padding
-  const Left* left;
-  const Right* right;
-  Sum* partial;  // [chunks, left's columns, right's columns]
-  int64 num_rows, rows_per_chunk;
-};
+#include "outer_sum.h"
 
 // The sums of 4 rows by this many vectors fill half of the registers.
 #ifdef __AVX512F__

@@ -9,14 +9,7 @@
 // thread loads four neighbouring columns, and no data moves between threads.
 #pragma once
 
-template <class Left, class Right, class Sum>
-struct OuterSumArguments {
-  const int* destinations;  // negative for padding
-  const Left* left;
-  const Right* right;
-  Sum* partial;  // [chunks, left's columns, right's columns]
-  int64 num_rows, rows_per_chunk;
-};
+#include "outer_sum.h"
 
 constexpr int kOuterSumThreads = 128;
 

@@ -114,8 +114,6 @@ static const char* Launch(void (*kernel)(const void*), int blocks, int threads, 
 }  // namespace host
 
 #define __shared__ static thread_local
-#define __align__(bytes) __attribute__((aligned(bytes)))
-#define __device__
 
 static void __syncthreads() { host::Wait(host::block->whole, host::block->size); }
 static void __syncwarp(uint32 mask) { host::WaitInWarp(mask); }
