@@ -43,6 +43,7 @@ class Analysis:
         }
         self.constants = constants_of(program)
         self.bulky = self._bulky()
+        self._kept = {value.unshaped() for value, place in self.outputs if place == "edge"}
 
     def place_of(self, value: Value) -> Place:
         """Where an array of the value has its rows."""
@@ -130,15 +131,12 @@ class Analysis:
         def is_product(value: Value) -> bool:
             return bool(value.made_by("dot_general") and value.step and self._is_matrix_product(value.step))
 
-        if (result := step.outputs[0], "edge") not in self.outputs or not result.aval.size:
+        if (result := step.outputs[0]) not in self._kept or not result.aval.size:
             return False
-        terms = step.inputs if step.name in ("add", "add_any") else [result]
-        stored = [each for each in terms if is_product(each) or self.inputs.get(each) == "edge"]
-        return (
-            any(map(is_product, terms))
-            and stored == terms
-            and all(each.shape == result.shape for each in terms)
-        )
+        terms = [each.unshaped() for each in step.inputs] if step.name in ("add", "add_any") else [result]
+        is_whole = all(each.aval.size == result.aval.size for each in terms)
+        are_stored = all(is_product(each) or self.inputs.get(each) == "edge" for each in terms)
+        return is_whole and are_stored and any(map(is_product, terms))
 
     def _is_matrix_product(self, step: Step) -> bool:
         contracted, batch = step.params["dimension_numbers"]
@@ -205,5 +203,7 @@ def _fold(step: Step, constants: dict[Value, np.ndarray]) -> list[np.ndarray]:
         return [operands[0].astype(step.params["new_dtype"])]
     if name in moves.READS and ((targets := moves.lookup(step).targets(constants)) >= 0).all():
         return [operands[0].ravel()[targets]]
+    if name in ("sqrt", "div") and operands[0].dtype.kind == "f":  # A table's norm must not hide its zeros.
+        return [np.sqrt(*operands) if name == "sqrt" else np.divide(*operands)]
     fold = RULES[name].fold if name in RULES else None
     return [fold(*operands)] if fold else []

@@ -77,7 +77,7 @@ class Batch:
     def per_edge(self, value: Value) -> Array:
         """`[edges, ...]`, with zeros for padding."""
         array = self.unmasked(value)
-        if value in self._masked:
+        if not self._masked.isdisjoint((value, value.unshaped())):
             return array
         mask = lax.expand_dims(self.destinations >= 0, range(1, array.ndim))
         return jnp.where(mask, array, jnp.zeros((), array.dtype))

@@ -15,6 +15,7 @@ which either computes their terms again or loads them. The plan takes whichever 
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 
 from jgs._compiler import totals
@@ -59,7 +60,11 @@ def make_plan(message: Message, *, stores_terms: bool, in_tiles: bool = False) -
     left = {step: reason for step in steps if (reason := analysis.obstacle(step))}
     for _ in range(_MOST_ATTEMPTS):
         try:
-            return _Planner(message, analysis, steps, left).plan(stores_terms, in_tiles)
+            planners = [_Planner(message, analysis, steps, left)]
+            if first := planners[0].stage_after_feeders():
+                planners.append(_Planner(message, analysis, steps, left, first))
+            plans = (planner.plan(stores_terms, in_tiles) for planner in planners)
+            return min(plans, key=lambda plan: sum(map(cost, plan.kernels)))
         except TooLong as error:
             if error.args[0] is None:
                 break
@@ -80,15 +85,17 @@ class _Stage:
 
 class _Planner:
     def __init__(
-        self, message: Message, analysis: Analysis, steps: list[Step], left: dict[Step, str]
+        self, message: Message, analysis: Analysis, steps: list[Step], left: dict[Step, str], first: int = 0
     ) -> None:
-        self._analysis, self._left = analysis, left
+        """What is read at the ends waits for the stage `first`."""
+        self._analysis, self._left, self._steps = analysis, left, steps
         self._inside = set(steps) - left.keys()
         results = zip(analysis.outputs, message.opened.outputs, strict=True)
         self._types = {key: result.aval.dtype for key, result in results if analysis.outputs.count(key) == 1}
         # What kernels must store for XLA to have a value, and the first stage that can compute or load it.
         self._stored_for = collections.defaultdict[Value, list[Value]](list)
-        self._stage = collections.Counter[Value]()
+        self._at_ends = [value for value, place in analysis.inputs.items() if place in ENDS]
+        self._stage = collections.Counter(dict.fromkeys(self._at_ends, first))
         for step in steps:
             is_inside = step in self._inside
             stage = max(
@@ -97,6 +104,20 @@ class _Planner:
             for value in step.outputs:
                 self._stage[value] = stage
                 self._stored_for[value] = self._to_store(step, value) if is_inside else []
+
+    def stage_after_feeders(self) -> int:
+        """The first stage that has all that the ends' rows meet, such as a filter. 0 if none is read before.
+
+        In the gradient of `x[s] * mlp(r)`, that of the filter needs no filter. Computing it at once would
+        read the ends twice.
+        """
+        reached, met, earliest = set(self._at_ends), 0, math.inf
+        for step in self._steps:
+            if not reached.isdisjoint(step.inputs):
+                reached.update(step.outputs)
+                met = max([met, *(self._stage[each] for each in step.inputs if each not in reached)])
+                earliest = min(earliest, self._stage[step.outputs[0]] if step in self._left else math.inf)
+        return met if earliest <= met else 0
 
     def _to_store(self, step: Step, value: Value) -> list[Value]:
         """XLA fuses a move or a cast into the step that reads it, so the kernel stores what comes before."""

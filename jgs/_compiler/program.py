@@ -43,6 +43,13 @@ class Value:
     def made_by(self, *primitives: str) -> Step | None:
         return self.step if self.step is not None and self.step.name in primitives else None
 
+    def unshaped(self) -> Value:
+        """The value before it was reshaped, which has the same bytes in memory."""
+        step = self.made_by("reshape", "squeeze", "broadcast_in_dim", "copy")
+        if step is None or step.inputs[0].aval.size != self.aval.size or not keeps_order(step):
+            return self
+        return step.inputs[0].unshaped()
+
 
 @dataclasses.dataclass(eq=False)
 class Step:
@@ -75,6 +82,12 @@ class Program:
     inputs: list[Value]
     steps: list[Step]
     outputs: list[Value]
+
+
+def keeps_order(step: Step) -> bool:
+    """False for the rare reshape or broadcast that also transposes."""
+    placed = list(step.params.get("broadcast_dimensions", ()))
+    return placed == sorted(placed) and not (step.name == "reshape" and step.params["dimensions"])
 
 
 def open_jaxpr(jaxpr: AnyJaxpr) -> Any:

@@ -28,12 +28,17 @@ def large_products(message: Message) -> dict[Step, list[Value]]:
         if step.name != "dot_general" or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact):
             continue
         own = [value for value in step.inputs if varies(places[value])]
-        for matrix, *axes in zip(step.inputs, *step.params["dimension_numbers"], strict=True):
-            terms, batches = (math.prod(matrix.shape[axis] for axis in each) for each in axes)
-            is_large = min(terms, matrix.aval.size // max(terms * batches, 1)) > _LONGEST_SHORT_SIDE
-            if own and matrix not in own and is_large:
-                found[step] = [step.outputs[0], *(value for value in own if value.step)]
+        for side, matrix in enumerate(step.inputs):
+            if own and matrix not in own and is_large(step, side):
+                found[step] = [step.outputs[0], *(each for each in map(Value.unshaped, own) if each.step)]
     return found
+
+
+def is_large(product: Step, side: int) -> bool:
+    """Whether the operand on this side is a matrix that is too costly to multiply by twice."""
+    matrix, numbers = product.inputs[side], product.params["dimension_numbers"]
+    terms, batches = (math.prod(matrix.shape[axis] for axis in each[side]) for each in numbers)
+    return min(terms, matrix.aval.size // max(terms * batches, 1)) > _LONGEST_SHORT_SIDE
 
 
 def giving(message: Message, rows: Sequence[Any], saved: Sequence[Value]) -> Message:
@@ -57,7 +62,9 @@ def taking(message: Message, rows: Sequence[Any], products: dict[Step, list[Valu
         def replaced(step: Step, values: list[Value], arrays: Sequence[Any]) -> list[Any]:
             pairs = zip(values, arrays, strict=True)
             return [
-                _known(each, held[value]) if value in products.get(step, ()) else each
+                _known(each, held[own].reshape(value.shape))
+                if (own := value.unshaped()) in products.get(step, ())
+                else each
                 for value, each in pairs
             ]
 

@@ -9,18 +9,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jgs._compiler.program import Step
-from jgs._fuse.indexing import keeps_order, unfit
+from jgs._compiler.operations import COMPOSED, RULES
+from jgs._compiler.program import Step, keeps_order
+from jgs._fuse.indexing import unfit
 
 # A value's axis for each axis of the edge list. That has two, `[N, K]`, for a dense neighbour list.
 Axes = tuple[int | None, ...]
+# Those of a result that adds up all edges.
+SUMMED: Axes = (-1,)
 # Each operand's axis for one axis of the results, or None if the step mixes the entries on that axis.
 _Found = list[int | None] | None
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
-    is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin sinh
-    sqrt square stop_gradient sub tan tanh xor"""
+_ELEMENTWISE = {*RULES, *COMPOSED, "copy", "stop_gradient", "erf_inv"} - {"bitcast_convert_type"}
 
 
 def operand_axes(step: Step, axes: Axes) -> list[Axes] | None:
@@ -34,16 +34,29 @@ def operand_axes(step: Step, axes: Axes) -> list[Axes] | None:
     return None if None in found else list(zip(*found, strict=True))
 
 
-def for_one_edge(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+def summed_axes(step: Step, index: int, axes: Axes) -> list[Axes] | None:
+    """The operands' edge axes, if the step adds up these axes of the operand at `index`."""
+    if step.name == "reduce_sum":
+        return [axes] if {*axes} <= {*step.params["axes"]} else None
+    if step.name != "dot_general" or any(map(unfit, step.inputs)):
+        return None
+    contracted = [list(each) for each in step.params["dimension_numbers"][0]]
+    if not {*axes} <= {*contracted[index]}:
+        return None
+    return [tuple(own[contracted[index].index(axis)] for axis in axes) for own in contracted]
 
 
-def parameters_for_one_edge(step: Step, axes: Axes) -> dict[str, Any]:
+def for_one_edge(shape: tuple[int, ...], axes: Axes, length: int = 1) -> tuple[int, ...]:
+    return tuple(length if axis in axes else size for axis, size in enumerate(shape))
+
+
+def parameters_for(step: Step, axes: Axes, length: int = 1) -> dict[str, Any]:
+    """Those with which the result has this length on these axes."""
     if step.name == "gather":
         own = tuple(None if axis is None else _spanned(step)[axis] for axis in axes)
         return step.params | {"slice_sizes": for_one_edge(step.params["slice_sizes"], own)}
     name = _SHAPES.get(step.name)
-    return step.params | ({name: for_one_edge(step.params[name], axes)} if name else {})
+    return step.params | ({name: for_one_edge(step.params[name], axes, length)} if name else {})
 
 
 def _unless_repeated(step: Step, axis: int, own: list[int | None]) -> _Found:
@@ -126,7 +139,7 @@ def _by_table(step: Step, axis: int) -> _Found:
 
 
 _RULES: dict[str, Callable[[Step, int], _Found]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **{f"reduce_{how}": _removing("axes") for how in ("sum", "prod", "max", "min", "and", "or")},
     "broadcast_in_dim": _broadcast,
     "concatenate": _along("dimension"),

@@ -12,8 +12,8 @@ from jax.extend.core import primitives
 
 from jgs._compiler.program import AnyJaxpr, Step, Value, open_jaxpr
 from jgs._fuse.ahead import Sorted, run_step, sort, sort_constants, sort_invariants, split_scan
+from jgs._fuse.labels import Item
 from jgs._fuse.matching import BODIES, Plan, Settings, changes_inside, plan_body
-from jgs._fuse.regions import Item
 
 # A jitted function is compiled again unless it gets the very same jaxpr.
 _rewritten: weakref.WeakKeyDictionary[AnyJaxpr, dict[Any, AnyJaxpr]] = weakref.WeakKeyDictionary()

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import GatherScatterMode
 
-from jgs._compiler.program import Program, Step, Value, ancestors
+from jgs._compiler.program import Program, Step, Value, ancestors, keeps_order
 from jgs._structure import MAX_COUNT
 from jgs._structure.dtypes import KERNEL_FLOATS, is_float
 from jgs._structure.reductions import Reduce
@@ -50,13 +50,10 @@ class Access(NamedTuple):
     wraps: bool  # Whether a negative index first counts from the end.
     mode: Mode
     fill: bytes = b""
-    has_spare_rows: bool = False  # Whether the table comes with those of `with_spare_rows`.
 
     def rows_of(self, table: Array) -> Array:
         """The table as `[nodes, *row_shape]`."""
-        if not self.has_spare_rows:
-            table = lax.slice(table, *zip(*self.window, strict=True))
-        table = jnp.moveaxis(table, self.node_axis, 0)
+        table = jnp.moveaxis(lax.slice(table, *zip(*self.window, strict=True)), self.node_axis, 0)
         return table.reshape(len(table), *self.row_shape)
 
 
@@ -145,19 +142,14 @@ def _as_given(ids: Value, num_rows: int) -> tuple[Value, bool]:
 
 
 def _same_numbers(ids: Value) -> Value:
-    while step := ids.made_by("broadcast_in_dim", "reshape", "convert_element_type"):
+    while step := ids.made_by("broadcast_in_dim", "reshape", "convert_element_type", "add", "sub"):
         before = step.inputs[0].aval
         is_exact = before.dtype.kind in "iu" and np.can_cast(before.dtype, ids.aval.dtype)
+        is_exact &= all(_integer(offset) == 0 for offset in step.inputs[1:])
         if before.size != ids.aval.size or not is_exact or not keeps_order(step):
             break
         ids = step.inputs[0]
     return ids
-
-
-def keeps_order(step: Step) -> bool:
-    """False for the rare reshape or broadcast that also transposes."""
-    placed = list(step.params.get("broadcast_dimensions", ()))
-    return placed == sorted(placed) and not (step.name == "reshape" and step.params["dimensions"])
 
 
 def behind_broadcasts(value: Value, rank: int) -> tuple[Value, tuple[int, ...]]:
@@ -258,7 +250,7 @@ def compared(program: Program) -> set[Value]:
 def merge_equal_values(program: Program) -> None:
     """Makes one value of indices that are computed twice, as `edge_index[0]` is in every layer.
 
-    It does the same for the floats behind a comparison, which a kernel and XLA could round differently.
+    It does the same for gathers, and for the floats behind a comparison, which a kernel and XLA could round differently.
     """
     behind = {step for step in ancestors(program, compared(program)) if _is_arithmetic(step)}
     first: dict[Any, Any] = {}
@@ -280,6 +272,6 @@ def merge_equal_values(program: Program) -> None:
 
     for step in program.steps:
         step.inputs = list(map(representative, step.inputs))
-        if is_index_arithmetic(step) or step in behind:
+        if is_index_arithmetic(step) or step in behind or (step.name == "gather" and _is_arithmetic(step)):
             equal = first.setdefault((step.name, *step.params.items(), *step.inputs), step)
             merged.update(zip(step.outputs, equal.outputs, strict=True))

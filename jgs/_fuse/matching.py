@@ -5,26 +5,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
+import itertools
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jgs import _backends
 from jgs._compiler.parameters import UnknownStep, rename_unknown
 from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse import replacements, tuned
+from jgs._fuse.finder import Finder
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, merge_equal_values, read_rows
+from jgs._fuse.labels import Item, Labels
 from jgs._fuse.messages import as_message
+from jgs._fuse.on_nodes import regions_on_nodes
 from jgs._fuse.one_edge import Follower
-from jgs._fuse.products import move_products
-from jgs._fuse.regions import Finder, Item, Nodes, Region
+from jgs._fuse.parts import cut_into_parts
+from jgs._fuse.regions import Region
 from jgs._fuse.replacements import Replacement
-from jgs._fuse.tables import has_table, mark_tables
+from jgs._fuse.tables import mark_tables
 from jgs._structure.dtypes import is_float
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
@@ -46,7 +48,7 @@ _EXTREMES = "reduce_max", "reduce_min", "scatter-max", "scatter-min"
 class Settings(NamedTuple):
     backend: str
     too_small: frozenset[int] = frozenset()  # The lengths of the edge lists that do not repay a sort.
-    least_moved: int = 0  # A matrix product moves in front of a gather of at least this many elements.
+    least_moved: int = 0  # Fewer elements do not repay a kernel's launches.
 
     @property
     def chosen(self) -> str:
@@ -56,6 +58,9 @@ class Settings(NamedTuple):
         preferred = _backends.preferred(_backends.default_platform())
         return next(name for name in _backends.names() if _backends.load(name) is preferred)
 
+    def repays(self, num_edges: int, width: int) -> bool:
+        return num_edges not in self.too_small and num_edges * width >= self.least_moved
+
 
 @dataclasses.dataclass
 class Plan:
@@ -63,7 +68,6 @@ class Plan:
     settings: Settings
     items: list[Item]  # What is still needed, in the order in which it runs.
     reasons: dict[Step, str]  # Why each remaining gather or scatter is left.
-    moved: list[Step]  # The matrix products that now run for each node.
     changes: bool  # Whether anything is replaced, here or in a body.
 
     @functools.cached_property
@@ -120,13 +124,11 @@ def changes_inside(step: Step, settings: Settings) -> bool:
 def make_plan(program: Program, settings: Settings) -> Plan:
     """Each kind of replacement takes what the earlier ones have left."""
     if not any(is_indexing(step.equation) for step in program.steps):
-        return Plan(program, settings, _needed(program.steps, program.outputs), {}, [], changes=False)
+        return Plan(program, settings, _needed(program.steps, program.outputs), {}, changes=False)
     rename_unknown(program)
     merge_equal_values(program)
     mark_tables(program)
-    gathers, moved = move_products(program, settings.least_moved)
-    if moved:
-        merge_equal_values(program)
+    program.steps = cut_into_parts(program, settings.too_small)
     chosen, reasons = settings.chosen, dict[Step, str]()
 
     def attempt(item: Item, match: Callable[[Rows], Replacement | None]) -> Item:
@@ -134,7 +136,7 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         try:
             rows = read_rows(item)
             found = match(rows)
-            if found and rows.num_edges in settings.too_small:
+            if found and not settings.repays(rows.num_edges, rows.width):
                 raise NoMatch("there is too little work on these edges to repay a sort")
         except NoMatch as reason:
             reasons[item] = str(reason)
@@ -153,9 +155,7 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     )
     items = [_as_dot_product(step, settings) for step in program.steps]
     items = replace(items, REDUCTIONS, weighted, takes_wide=False)
-    if chosen != "xla":
-        items = _with_messages(items, program.outputs, gathers, settings)
-        items = _with_row_messages(items, program.outputs)
+    items = _with_messages(items, program, settings)
     items = replace(items, REDUCTIONS, weighted, takes_wide=True)
     items = replace(items, REDUCTIONS, replacements.lone_scatter, chosen=chosen)
     items = replace(items, ["gather"], replacements.lone_gather, chosen=chosen)
@@ -168,59 +168,46 @@ def make_plan(program: Program, settings: Settings) -> Plan:
             reasons[step] = "only scatters that add or take a max or a min have a kernel"
         elif step.name not in BODIES and _holds_indexing(step.equation):
             reasons[step] = f"fuse does not look inside {step.name}"
-    changes = bool(moved) or len(steps) < len(items) or any(changes_inside(step, settings) for step in steps)
-    return Plan(program, settings, items, reasons, moved, changes)
+    changes = len(steps) < len(items) or any(changes_inside(step, settings) for step in steps)
+    return Plan(program, settings, items, reasons, changes)
 
 
 def _as_dot_product(step: Step, settings: Settings) -> Item:
     found = tuned.dot_product(step) if step.name == "reduce_sum" else None
-    return found if found and step.inputs[0].shape[0] not in settings.too_small else step
+    return found if found and settings.repays(step.inputs[0].shape[0], found.saved) else step
 
 
-def _with_messages(
-    items: list[Item], outputs: list[Value], gathers: dict[Step, Rows], settings: Settings
-) -> list[Item]:
-    """A CPU runs matrix products on tiles of edges, so there a first search lets regions hold whole MLPs."""
-    follower = Follower()
-    for takes_mlps in (True, False) if settings.chosen == "cpu" else (False,):
-        finder = Finder(items, outputs, gathers, follower, takes_mlps=takes_mlps)
-        items = [
-            as_message(each, finder) if isinstance(each, Region) else each
-            for each in finder.schedule()
-            if not (isinstance(each, Region) and math.prod(each.edge_shape) in settings.too_small)
-        ]
-        made = {value for item in items if isinstance(item, Replacement) for value in item.outputs}
-        items = _needed(items, outputs, made)
-    return items
+def _with_messages(items: list[Item], program: Program, settings: Settings) -> list[Item]:
+    """Without kernels, a message gains only from the products that move to the nodes."""
+    has_kernels, found = settings.chosen != "xla", list[Item]()
+
+    def accepts(region: Region) -> bool:
+        return settings.repays(region.num_edges, region.width) and (has_kernels or bool(region.moved))
+
+    # No step may be put off past one that gives away its operands.
+    stops = [
+        place
+        for place, item in enumerate(items)
+        if isinstance(item, Step) and any(item.params.get("donated_invars", ()))
+    ]
+    for start, stop in itertools.pairwise([0, *stops, len(items)]):
+        own, read = items[start:stop], [value for item in items[stop:] for value in item.inputs]
+        labels = Labels(own, Follower())
+        order = Finder(own, [*read, *program.outputs], labels, compared(program), accepts).schedule()
+        found += [as_message(each, labels) if isinstance(each, Region) else each for each in order]
+    items = _needed(found, program.outputs)
+    if has_kernels:
+        labels = Labels(items, Follower())
+        regions = regions_on_nodes(items, labels, settings.least_moved)
+        items = [as_message(regions[item], labels) if item in regions else item for item in items]
+    return _needed(items, program.outputs)
 
 
-def _with_row_messages(items: list[Item], outputs: list[Value]) -> list[Item]:
-    """A tensor product on nodes is a message on the graph in which each node has one loop."""
-    scatters = {
-        item for item in items if isinstance(item, Step) and item.name == "scatter-add" and has_table(item)
-    }
-    if not scatters:
-        return items
-    finder = Finder([], outputs, {}, Follower(), takes_mlps=False)
-
-    @functools.cache
-    def loops(count: int) -> Nodes:
-        return Value(
-            jax.core.ShapedArray((count,), np.int32), constant=np.arange(count, dtype=np.int32)
-        ), count
-
-    regions = {step: finder.on_rows(step, loops(step.outputs[0].shape[0])) for step in scatters}
-    found = {step: as_message(region, finder) for step, region in regions.items() if region}
-    return _needed([found.get(item, item) for item in items], outputs)  # type: ignore[arg-type]
-
-
-def _needed(items: Sequence[Item], outputs: Iterable[Value], replaced: Container[Value] = ()) -> list[Item]:
-    """Drops unused items. A step is not needed for the values that a replacement makes in its place."""
+def _needed(items: Sequence[Item], outputs: Iterable[Value]) -> list[Item]:
+    """Drops unused items."""
     needed, kept = set(outputs), []
     for item in reversed(items):
-        is_step = isinstance(item, Step)
-        is_read = any(value in needed and not (is_step and value in replaced) for value in item.outputs)
-        if is_read or (isinstance(item, Step) and item.equation.effects):
+        if not needed.isdisjoint(item.outputs) or (isinstance(item, Step) and item.equation.effects):
             needed.update(item.inputs)
             kept.append(item)
     return kept[::-1]

@@ -7,8 +7,7 @@ gather, runs the message, and puts each result into the shape that the original 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +17,15 @@ from jax import Array
 
 from jgs._compiler.hoisting import hoist
 from jgs._compiler.message import ENDS, Message, Place
+from jgs._compiler.packing import packed
 from jgs._compiler.program import Step, Value
-from jgs._fuse.axes import Axes, for_one_edge
+from jgs._compiler.sinking import sink
+from jgs._fuse.axes import SUMMED, Axes, for_one_edge
 from jgs._fuse.graphs import End, Sorting
 from jgs._fuse.indexing import Access
+from jgs._fuse.labels import Labels
 from jgs._fuse.one_edge import WIDE, OneEdge, Use
-from jgs._fuse.regions import Finder, Nodes, Region, nodes_of
+from jgs._fuse.regions import Nodes, Region, nodes_of
 from jgs._fuse.replacements import Replacement, Target, edges_back, edges_first, is_sorted
 from jgs._fuse.spare_rows import any_outside, with_spare_rows
 from jgs._primitives.propagate import propagate, row_types
@@ -44,7 +46,7 @@ class _Input(NamedTuple):
 
 class _Sum(NamedTuple):
     place: Place
-    parts: tuple[tuple[int, ...], ...]  # The shapes, for one edge, of the outputs that are summed.
+    parts: int  # So many outputs are summed.
     join: OneEdge  # It makes a row of the result from the sums of the parts.
     axes: Axes
     # A scatter's target, or the axes that a dense neighbour list's `reduce_sum` removes.
@@ -59,26 +61,28 @@ class Recipe(NamedTuple):
     ends: tuple[End, End]
     inputs: tuple[_Input, ...]
     sums: tuple[_Sum, ...]
-    stored: tuple[tuple[tuple[int, ...], Any], ...]  # The shape for one edge, and the edge axes.
+    stored: tuple[Any, ...]  # The edge axes of each.
+    totals: int
 
 
-def as_message(region: Region, finder: Finder) -> Replacement:
+def as_message(region: Region, labels: Labels) -> Replacement:
     def place_of(nodes: Nodes) -> Place:
         return "destination" if nodes == region.destination else "source"
 
     outputs, sums, starts = list[Use](), list[_Sum](), list[Value]()
     for step, rows in region.sums.items():
-        use = region.summed[step]
-        parts, moves = finder.follower.collect([use], functools.partial(_is_move, region))
+        [use] = labels.uses(step)
+        parts, moves = labels.follower.collect([use], functools.partial(_is_move, region))
         target = Target.of(rows) if rows else tuple(step.params["axes"])
-        join = finder.follower.function(parts, moves, [use])
-        shapes = tuple(for_one_edge(value.shape, axes) for value, axes in parts)
-        sums.append(_Sum(place_of(nodes_of(rows)) if rows else "destination", shapes, join, use[1], target))
+        join = labels.follower.function(parts, moves, [use])
+        sums.append(
+            _Sum(place_of(nodes_of(rows)) if rows else "destination", len(parts), join, use[1], target)
+        )
         outputs += parts
         starts += [rows.table] if rows and not Target.of(rows).starts_empty else []
-    outputs += region.stored
+    outputs += [*region.stored, *((step.outputs[0], SUMMED) for step in region.totals)]
 
-    uses, steps = finder.collect(region, outputs)
+    uses, steps = region.collect(labels, outputs)
     inputs, arrays = list[_Input](), list[Value]()
     for value, axes in uses:
         rows = region.gathers.get(value.step) if value.step else None
@@ -95,12 +99,25 @@ def as_message(region: Region, finder: Finder) -> Replacement:
     ids = source_ids, region.destination[0] or source_ids
     scatters = [rows for rows in region.sums.values() if rows and nodes_of(rows) == region.destination]
     ascends = any(is_sorted(rows) and rows.access.wraps == destination.wraps for rows in scatters)
-    function = finder.follower.function(uses, steps, outputs)
-    stored = tuple((for_one_edge(value.shape, axes), axes) for value, axes in region.stored)
-    recipe = Recipe(function, region.edge_shape, (source, destination), tuple(inputs), tuple(sums), stored)
-    results = [*(step.outputs[0] for step in region.sums), *(value for value, _ in region.stored)]
+    function = labels.follower.function(uses, steps, outputs)
+    stored = tuple(axes for _, axes in region.stored)
+    recipe = Recipe(
+        function,
+        region.edge_shape,
+        (source, destination),
+        tuple(inputs),
+        tuple(sums),
+        stored,
+        len(region.totals),
+    )
+    kept = [value for value, _ in region.stored]
+    results = [
+        *(step.outputs[0] for step in region.sums),
+        *kept,
+        *(step.outputs[0] for step in region.totals),
+    ]
     given = [array for array, own in zip(arrays, inputs, strict=True) if own.place == "edge"]
-    num_edges = math.prod(region.edge_shape)
+    num_edges = region.num_edges
     computed = sum(step.outputs[0].aval.size for step, _ in steps if step.name in ("mul", "dot_general"))
     return Replacement(
         "propagate",
@@ -110,8 +127,9 @@ def as_message(region: Region, finder: Finder) -> Replacement:
         results,
         Sorting(*ids, source, destination, ascends or destination.neighbors > 0),
         functools.partial(jgs_region, how=recipe),
-        stored=[value for value in given + results[len(sums) :] if value.aval.size >= WIDE * num_edges],
+        stored=[value for value in given + kept if value.aval.size >= WIDE * num_edges],
         saved=max(sum(rows.width for rows in region.gathers.values()), computed // num_edges),
+        moved=region.moved,
     )
 
 
@@ -126,11 +144,11 @@ def _end(region: Region, nodes: Nodes) -> End:
     scatters = [rows.access for rows in region.sums.values() if rows and nodes_of(rows) == nodes]
     gathers = [rows.access for rows in region.gathers.values() if nodes_of(rows) == nodes]
     # Where every result drops an edge, it is padding.
-    if not region.stored and scatters and len(scatters) == len(region.sums):
+    if not (region.stored or region.totals) and scatters and len(scatters) == len(region.sums):
         ways = {(access.mode, access.wraps) for access in scatters}
         if ways in ({("fill", False)}, {("fill", True)}):
             return End(nodes[1], scatters[0].wraps, "drop")
-    clips = all(access.mode == "clip" and not access.has_spare_rows for access in scatters + gathers)
+    clips = all(access.mode == "clip" for access in scatters + gathers)
     return End(nodes[1], any(access.wraps for access in scatters + gathers), "clip" if clips else "spare")
 
 
@@ -142,33 +160,37 @@ def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str
     for own in how.inputs:
         rows = _operand(own, next(rest), how, ends.get(own.place), given.get(own.place))
         is_shared = own.place == "shared"
-        arrays.append(rows if is_shared else _pack(rows.reshape(len(rows), *own.shape), own.place))
+        arrays.append(rows if is_shared else rows.reshape(len(rows), *own.shape))
     arrays += [jnp.ravel(given[place]) < 0 for place in ENDS]
     arrays = mesh.vary_alike([edges.destinations, *arrays])[1:]
 
     places: list[Place] = [*(own.place for own in how.inputs), "edge", "edge"]
-    result_places: list[Any] = [own.place for own in how.sums for _ in own.parts] + ["edge"] * len(how.stored)
-    function = functools.partial(_on_packed_rows, how)
+    result_places: list[Any] = [own.place for own in how.sums for _ in range(own.parts)] + ["edge"] * len(
+        how.stored
+    )
+    result_places += ["shared"] * how.totals
+    function = functools.partial(_on_one_edge, how)
     message = Message.trace(function, row_types(arrays, places), places, result_places)
     degrees: dict[Place, Array] = {"source": edges.T.in_degree, "destination": edges.in_degree}
-    found = iter(propagate(edges, *hoist(message, arrays, degrees), backend=backend))
+    run = functools.partial(packed, functools.partial(propagate, edges, backend=backend))
+    found = iter(sink(run, *hoist(message, arrays, degrees), degrees))
 
     results = []
     for total in how.sums:
-        [rows] = jax.vmap(total.join)(*(_unpack(next(found), shape, total.place) for shape in total.parts))
+        [rows] = jax.vmap(total.join)(*itertools.islice(found, total.parts))
         if isinstance(total.target, Target):
             start = None if total.target.starts_empty else next(rest)
             results.append(total.target.finish(rows, ends[total.place], start))
         else:
             node_axis: Any = total.axes[0]
             results.append(jnp.moveaxis(rows.squeeze(1 + node_axis), 0, node_axis).sum(total.target))
-    for shape, axes in how.stored:
-        rows = _unpack(next(found), shape, "edge").squeeze([1 + axis for axis in axes])
+    for axes in how.stored:
+        rows = next(found).squeeze([1 + axis for axis in axes])
         results.append(edges_back(rows, axes, how.edge_shape))
-    return results
+    return [*results, *found]
 
 
-def _on_packed_rows(how: Recipe, *rows: Array) -> list[Array]:
+def _on_one_edge(how: Recipe, *rows: Array) -> list[Array]:
     """The message. Its last two inputs say whether the edge's indices were negative.
 
     Those matter where `x[i]` wraps a negative index, and `segment_sum` or `take` with the same `i` does not.
@@ -183,14 +205,13 @@ def _on_packed_rows(how: Recipe, *rows: Array) -> list[Array]:
     for row, own in zip(rows, how.inputs, strict=False):
         if own.access and own.access.fill:
             row = unless_negative(row, own.place, own.access, np.frombuffer(own.access.fill, row.dtype)[0])
-        inputs.append(row if own.place == "shared" else _unpack(row, own.shape, own.place))
+        inputs.append(row)
     outputs = map(jnp.asarray, how.function(*inputs))
     results = []
     for total in how.sums:
         access = total.target.access if isinstance(total.target, Target) else None
-        parts = [unless_negative(next(outputs), total.place, access, 0) for _ in total.parts]
-        results += [_pack(part, total.place, leading=0) for part in parts]
-    return results + [_pack(each, "edge", leading=0) for each in outputs]
+        results += [unless_negative(next(outputs), total.place, access, 0) for _ in range(total.parts)]
+    return [*results, *outputs]
 
 
 def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) -> Array:
@@ -198,7 +219,7 @@ def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) 
     if own.access and end and end.outside == "spare":
         return with_spare_rows(array, own.access, any_outside(ids, end))
     if own.access:
-        return own.access.rows_of(array)[slice(1, -1) if own.access.has_spare_rows else slice(None)]
+        return own.access.rows_of(array)
     if own.place == "shared":
         return array
     rows = edges_first(array, [axis for axis in own.axes if axis is not None])
@@ -207,24 +228,3 @@ def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) 
     lengths = [1 if axis is None else size for axis, size in zip(own.axes, how.edge_shape, strict=True)]
     whole = jnp.broadcast_to(rows.reshape(*lengths, *rows.shape[1:]), (*how.edge_shape, *rows.shape[1:]))
     return edges_first(whole, range(len(lengths)))
-
-
-def _pack(array: Array, place: Place, leading: int = 1) -> Array:
-    """Lays out the rows, which come after the `leading` axes, as a kernel reads them."""
-    order = _longest_last(array.shape[leading:], place)
-    array = array.transpose(*range(leading), *(leading + axis for axis in order))
-    return array.reshape(*array.shape[:leading], math.prod(array.shape[leading:]))
-
-
-def _unpack(array: Array, row_shape: Sequence[int], place: Place) -> Array:
-    order, leading = _longest_last(row_shape, place), array.ndim - 1
-    array = array.reshape(*array.shape[:-1], *(row_shape[axis] for axis in order))
-    return array.transpose(*range(leading), *(leading + np.argsort(order)))
-
-
-def _longest_last(row_shape: Sequence[int], place: Place) -> Sequence[int]:
-    """The order of axes that makes a node's `[F, 3]` into `[3, F]`, which a kernel loads without a stride."""
-    lengths = [size for size in row_shape if size != 1]
-    if place not in ENDS or not lengths or lengths[-1] >= min(WIDE, max(lengths)):
-        return range(len(row_shape))
-    return sorted(range(len(row_shape)), key=lambda axis: row_shape[axis] == max(lengths))

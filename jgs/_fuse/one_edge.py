@@ -13,7 +13,7 @@ from jax import lax
 
 from jgs._compiler.capture import is_table
 from jgs._compiler.program import AnyJaxpr, Step, Value, bind, flatten
-from jgs._fuse.axes import Axes, operand_axes, parameters_for_one_edge
+from jgs._fuse.axes import SUMMED, Axes, operand_axes, parameters_for, summed_axes
 from jgs._fuse.indexing import unfit
 from jgs._structure.dtypes import is_float
 
@@ -79,6 +79,12 @@ class Follower:
             self._found[key] = operand_axes(step, axes)
         return self._found[key]
 
+    def adds_up(self, step: Step, index: int, axes: Axes) -> bool:
+        """Whether the step sums these axes of an operand. If so, its result's axes are `SUMMED` from now on."""
+        if found := summed_axes(step, index, axes):
+            self._found[step, SUMMED] = found
+        return bool(found)
+
     def collect(
         self, outputs: Sequence[Use], includes: Callable[[Step, Axes], bool]
     ) -> tuple[list[Use], list[tuple[Step, Axes]]]:
@@ -128,7 +134,7 @@ class Follower:
     def _operation(self, step: Step, axes: Axes, operands: tuple[int, ...], slices: list[Step]) -> _Operation:
         if call := self._calls.get((step, axes)):
             return _Operation((call.body, self._reads_rules and call.rule), operands, call)
-        found, params = tuple(self(step, axes) or ()), parameters_for_one_edge(step, axes)
+        found, params = tuple(self(step, axes) or ()), parameters_for(step, axes)
         run: Any = functools.partial(bind, _detached(step), **params)
         if step.name == "dot_general":
             run = functools.partial(_product, _detached(step), found, axes)
@@ -193,7 +199,7 @@ def _product(step: Step, operand_axes: Sequence[Axes], axes: Axes, operands: lis
         for pair in step.params["dimension_numbers"]
     )
     [result] = bind(step, list(map(lax.squeeze, operands, gone)), dimension_numbers=numbers)
-    return [lax.expand_dims(result, [axis for axis in axes if axis is not None])]
+    return [lax.expand_dims(result, [axis for axis in axes if axis is not None and axes != SUMMED])]
 
 
 def _detached(step: Step) -> Step:

@@ -41,6 +41,7 @@ class Replacement:
     compute: functools.partial[Sequence[Array]]
     stored: list[Value]  # The values with a row for each edge that it still reads or writes.
     saved: int  # About how many elements for each edge no longer pass through XLA's gathers and scatters.
+    moved: Sequence[Step] = ()  # The matrix products that it runs for each node.
 
 
 class Target(NamedTuple):

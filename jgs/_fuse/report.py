@@ -80,7 +80,7 @@ def make_report(plan: Plan) -> FusionReport:
 
 
 def _moved(plan: Plan) -> Iterator[str]:
-    yield from (step.source for step in plan.moved)
+    yield from dict.fromkeys(step.source for own in plan.replacements for step in own.moved)
     for body in (body for item in plan.items if isinstance(item, Step) for body in bodies(item)):
         yield from _moved(plan_body(body, plan.settings))
 

@@ -22,8 +22,6 @@ def any_outside(ids: Array, end: End) -> Array:
 def with_spare_rows(table: Array, access: Access, are_read: Array) -> Array:
     """`[N + 2, *row_shape]`, for a gather. `are_read` says whether any index is out of range."""
     rows = access.rows_of(table)
-    if access.has_spare_rows:
-        return rows
     if access.mode == "fill":
         fill: Any = np.frombuffer(access.fill, rows.dtype)[0]
         if not np.isfinite(fill):  # NaN that no edge reads would still trip `debug_nans` and `checkify`.

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jgs._compiler.program import Step, Value
+from jgs._compiler.program import Step, Value, keeps_order
 from jgs._fuse.graphs import End, Sorting
-from jgs._fuse.indexing import Access, NoMatch, Rows, behind_broadcasts, keeps_order, read_rows, unfit
+from jgs._fuse.indexing import Access, NoMatch, Rows, behind_broadcasts, read_rows, unfit
 from jgs._fuse.one_edge import WIDE
 from jgs._fuse.replacements import Replacement, Target, check_width, edges_first, end_of, is_sorted, start_of
 from jgs._fuse.spare_rows import any_outside, with_spare_rows

@@ -20,15 +20,14 @@ class _Costs(NamedTuple):
     of_kernel: int = 0  # For each edge, every time that a kernel runs.
     of_sort: int = 0  # For each edge, once.
     of_sort_launches: int = 0
-    of_move_launches: int = 0  # Those that are added when a matrix product moves to the nodes.
+    of_launches: int = 0  # Those of one kernel.
     trial_edges: int = 0  # So few edges take microseconds either way, and are fused as a real graph would be.
 
 
-# The sorts' figures come from a sum with its gradient, on two Xeon cores and on an H100. That of a move is an
-# estimate, from a dozen launches.
+# The sorts' figures come from a sum with its gradient, on two Xeon cores and on an H100.
 _COSTS = {
     "cpu": _Costs(of_kernel=8, of_sort=16, trial_edges=512),
-    "cuda": _Costs(of_sort=48, of_sort_launches=20_000_000, of_move_launches=4_000_000),
+    "cuda": _Costs(of_sort=48, of_sort_launches=20_000_000, of_launches=100_000),
 }
 
 
@@ -39,7 +38,7 @@ def plan_function(jaxpr: AnyJaxpr, backend: str, *, is_eager: bool = False) -> P
     they hold gathers or scatters, so that equal layers are rewritten once, or if they would run eagerly.
     """
     costs = _COSTS.get(_backends.default_platform(), _Costs()) if backend == "auto" else _Costs()
-    inlined = make_plan(flatten(jaxpr), Settings(backend, least_moved=costs.of_move_launches))
+    inlined = make_plan(flatten(jaxpr), Settings(backend, least_moved=costs.of_launches))
     settings = inlined.settings._replace(too_small=_too_small(inlined, costs))
     crossed = _crossed_calls(inlined) if len(jaxpr.eqns) > 1 else set()
     calls = (each for each in jaxpr.eqns if each.primitive.name == "jit" and id(each) not in crossed)
@@ -74,7 +73,7 @@ def _too_small(plan: Plan, costs: _Costs) -> frozenset[int]:
 
 def _crossed_calls(plan: Plan) -> set[int]:
     """The ids of the outermost equations that must be inlined for this plan."""
-    crossed = {id(step.origin) for step in plan.moved if not is_indexing(step.origin)}
+    crossed = set[int]()
     constant = _constant_indices(plan.program)
     for own in plan.replacements:
         origins = {id(step.origin) for step in own.steps}

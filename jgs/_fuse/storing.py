@@ -1,0 +1,111 @@
+"""Chooses what a region stores for later ones, and what those compute again.
+
+The gradient of `silu(x[s] @ W)` reads the product and its sigmoid, both of which the forward pass has had.
+Storing a value costs a write and a read, and computing it again costs its steps and whatever they read. The
+cheapest choice is a minimum cut through the steps: those before it are done, and those behind it repeated.
+"""
+
+from collections.abc import Callable, Collection, Container, Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from jgs._compiler import saving
+from jgs._compiler.program import Step, Value
+from jgs._fuse.labels import Labels
+
+# The costs are in these parts of a byte that streams through memory. Gathered rows come from a cache in part.
+_BYTE, _GATHERED_BYTE, _COMPUTED_BYTE = 64, 24, 1
+_NEVER = 1 << 29
+_SOURCE, _SINK = 0, 1
+
+
+def values_to_store(
+    labels: Labels,
+    steps: Sequence[Step],
+    is_open: Callable[[Value], bool],
+    computed: Container[Step],
+    once: Container[Step],
+    wanted: Collection[Value],
+) -> list[Value]:
+    """The cheapest values from which a later region can have the `wanted` ones.
+
+    Args:
+        labels: those of the program.
+        steps: all that can be computed by now, in order.
+        is_open: whether a region has to compute a value, rather than read it.
+        computed: the steps that this region runs anyway. Any other runs once, now or later.
+        once: the steps that must not be repeated.
+        wanted: what the steps that cannot run yet read.
+    """
+    numbers: dict[Step | Value, int] = {}
+    arcs: dict[tuple[int, int], int] = {}
+
+    def number(node: Step | Value) -> int:
+        return numbers.setdefault(node, len(numbers) + 2)
+
+    in_memory = {
+        value
+        for step in steps
+        if step in computed and _is_large_product(labels, step)
+        for value in (*step.inputs, *step.outputs)
+    }
+    at_hand = {step for step in steps if step in labels.gathers and step in computed}
+    for step in steps:
+        joined = labels.joined(step)
+        arcs[_SOURCE, number(step)] = _NEVER if step in once else _cost_of(labels, step, step in computed)
+        if any(value.step in at_hand for value in joined):
+            at_hand.add(step)
+            # Later regions share their loads only in part, so a step that shrinks its operands is best done now.
+            read, written = (
+                sum(_bytes(labels, step, each) for each in own) for own in (joined, step.outputs)
+            )
+            if step not in computed and 2 * written < read and not labels.is_view(step):
+                arcs[_SOURCE, number(step)] += _BYTE * read
+        for value, axes in labels.uses(step):
+            if None not in axes:
+                arcs[number(value), number(step)] = _NEVER
+                if value not in joined or not is_open(value):
+                    arcs[_SOURCE, number(value)] = _BYTE * _bytes(labels, step, value)
+        for value in filter(is_open, step.outputs):
+            passes = 1 if value in in_memory else 2
+            arcs[number(step), number(value)] = passes * _BYTE * _bytes(labels, step, value)
+    arcs.update({(number(value), _SINK): _NEVER for value in wanted})
+
+    rows, columns = np.array(list(arcs), np.int32).T
+    capacities = np.minimum(list(arcs.values()), _NEVER).astype(np.int32)
+    graph = sparse.csr_array((capacities, (rows, columns)), shape=(len(numbers) + 2,) * 2)
+    is_unused = (graph - csgraph.maximum_flow(graph, _SOURCE, _SINK).flow) > 0
+    # A step comes before the cut only if it must, so that no region does another's work for nothing.
+    before = set(csgraph.breadth_first_order(is_unused, _SOURCE, return_predecessors=False).tolist())
+
+    needed, stored = set(wanted), list[Value]()
+    for step in reversed(steps):
+        if own := [value for value in step.outputs if value in needed and is_open(value)]:
+            if number(step) in before:
+                stored += own
+            else:
+                needed.update(labels.joined(step))
+    return stored[::-1]
+
+
+def _bytes(labels: Labels, step: Step, value: Value) -> int:
+    return value.aval.size * value.aval.dtype.itemsize // int(np.prod(labels.layouts[step].edge_shape))
+
+
+def _is_large_product(labels: Labels, step: Step) -> bool:
+    matrix = labels.matrix_of(step)
+    return matrix is not None and saving.is_large(step, step.inputs.index(matrix))
+
+
+def _cost_of(labels: Labels, step: Step, is_repeated: bool) -> int:
+    """What it adds to run the step in a later region."""
+    written = sum(_bytes(labels, step, value) for value in step.outputs)
+    if step in labels.gathers:
+        return _GATHERED_BYTE * written
+    if labels.is_view(step) or not is_repeated:
+        return 0
+    if _is_large_product(labels, step):
+        return 4 * _BYTE * written
+    return written * _COMPUTED_BYTE * (8 if labels.matrix_of(step) else 1)
