@@ -26,6 +26,8 @@ _MOST_RESIDENT = 150
 _FEWEST_TO_PREFETCH = 110
 # Such a kernel that also stores vectors gained another sixth from loading the next edge's into registers.
 _MOST_WITH_NEXT_EDGE = 190
+# NVRTC's time grows faster than the loops over a thread's channels: 2 s for 300 operations, and 60 s for 2,000.
+_LONGEST_WITH_LOOPS = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,7 @@ def choose(printer: Printer) -> tuple[Layout, list[Part]]:
     usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
     largest = min(max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP), _LARGEST_GROUP)
     threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
-    while threads < largest:
+    while threads < largest and len(printer.needed) <= _LONGEST_WITH_LOOPS:
         whole = _part(printer, Layout(threads), printer.writes, holds_rows=True)
         if whole.registers <= _REGISTERS:
             return Layout(threads), [whole]

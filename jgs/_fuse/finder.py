@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Iterable
 from jgs._compiler.program import Step, Value
 from jgs._fuse.indexing import Rows
 from jgs._fuse.labels import Item, Labels
-from jgs._fuse.regions import Region, choose_ends, elements_moved
+from jgs._fuse.regions import Nodes, Region, choose_ends, elements_moved
 from jgs._fuse.storing import values_to_store
 
 
@@ -45,6 +45,7 @@ class Finder:
         self._seen, self._computed = set[Step](), set[Step]()  # What earlier regions could compute, and did.
         self._stored, self._gathered = set[Value](), set[Value]()  # The latter are gathers and their views.
         self._last_accesses: dict[tuple[int, ...], dict[Step, Rows | None]] = {}
+        self._pairs: dict[frozenset[Nodes], tuple[Nodes, Nodes]] = {}
         self._order: list[Item | Region] = []
 
     def schedule(self) -> list[Item | Region]:
@@ -216,6 +217,8 @@ class Finder:
         accesses = sums | gathers or self._last_accesses.get(edge_shape, {})
         source, destination, fitting = choose_ends(accesses, edge_shape)
         self._last_accesses[edge_shape] = accesses
+        # A gradient sums where the forward pass gathers. With the ends named alike, the two share their sort.
+        source, destination = self._pairs.setdefault(frozenset((source, destination)), (source, destination))
         others = [
             step.inputs[-1] for step in sums if step not in fitting and step.inputs[-1] in self._pending
         ]

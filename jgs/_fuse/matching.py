@@ -17,6 +17,7 @@ from jgs import _backends
 from jgs._compiler.parameters import UnknownStep, rename_unknown
 from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse import replacements, tuned
+from jgs._fuse.costs import Costs
 from jgs._fuse.finder import Finder
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, merge_equal_values, read_rows
 from jgs._fuse.labels import Item, Labels
@@ -47,8 +48,8 @@ _EXTREMES = "reduce_max", "reduce_min", "scatter-max", "scatter-min"
 
 class Settings(NamedTuple):
     backend: str
+    costs: Costs
     too_small: frozenset[int] = frozenset()  # The lengths of the edge lists that do not repay a sort.
-    least_moved: int = 0  # Fewer elements do not repay a kernel's launches.
 
     @property
     def chosen(self) -> str:
@@ -59,7 +60,7 @@ class Settings(NamedTuple):
         return next(name for name in _backends.names() if _backends.load(name) is preferred)
 
     def repays(self, num_edges: int, width: int) -> bool:
-        return num_edges not in self.too_small and num_edges * width >= self.least_moved
+        return num_edges not in self.too_small and num_edges * width >= self.costs.of_launches
 
 
 @dataclasses.dataclass
@@ -157,8 +158,12 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     items = replace(items, REDUCTIONS, weighted, takes_wide=False)
     items = _with_messages(items, program, settings)
     items = replace(items, REDUCTIONS, weighted, takes_wide=True)
-    items = replace(items, REDUCTIONS, replacements.lone_scatter, chosen=chosen)
-    items = replace(items, ["gather"], replacements.lone_gather, chosen=chosen)
+    items = replace(
+        items, REDUCTIONS, replacements.lone_scatter, chosen=chosen, repays_sort=settings.costs.repays_sort
+    )
+    items = replace(
+        items, ["gather"], replacements.lone_gather, chosen=chosen, repays_sort=settings.costs.repays_sort
+    )
 
     steps = [item for item in items if isinstance(item, Step)]
     for step in steps:
@@ -198,7 +203,7 @@ def _with_messages(items: list[Item], program: Program, settings: Settings) -> l
     items = _needed(found, program.outputs)
     if has_kernels:
         labels = Labels(items, Follower())
-        regions = regions_on_nodes(items, labels, settings.least_moved)
+        regions = regions_on_nodes(items, labels, settings.costs.of_launches)
         items = [as_message(regions[item], labels) if item in regions else item for item in items]
     return _needed(items, program.outputs)
 

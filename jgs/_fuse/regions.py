@@ -77,7 +77,6 @@ def choose_ends(
         return ends[step] in chosen and rows.access.mode == "fill"
 
     fitting = {step for step, rows in accesses.items() if fits(step, rows)}
-    # A gradient's sums are at the forward pass's gathers, and both should sort the edges alike.
     is_summed = {ends[step] for step in fitting if step.name != "gather"}
     chosen.sort(key=lambda nodes: (nodes == dense_rows, nodes in is_summed))
     return chosen[0], chosen[-1], fitting

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -19,13 +19,16 @@ from jgs._fuse.spare_rows import without_spare_rows
 from jgs._graph import Graph
 from jgs._ops.segments import gather, segment_reduce
 from jgs._structure import Edges
-from jgs._structure.dtypes import is_float
+from jgs._structure.dtypes import is_float, is_half
 from jgs._structure.reductions import Reduce, identity
 
 # A gather or a scatter on its own still moves every message, so its rows must be wider to repay the sort.
 _MIN_LONE_WIDTH = 16
-# On a GPU, the atomics of narrow rows wait for each other if the indices are sorted, as they usually are.
-_MIN_LONE_WIDTH_ON_GPU = 2
+# On a GPU, the atomics of narrower rows wait for each other where a node has this many edges on average. Such a
+# list tends to be padded on one node, which took 1.5 ms for a million edges on an H200.
+_CROWDED = 32
+# An atomic that waits, or that is a loop as in a half type, takes as long as moving this many elements.
+_SLOW_ATOMIC = 160
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,8 +86,8 @@ def edges_back(rows: Array, axes: Sequence[int], edge_shape: Sequence[int]) -> A
     return jnp.moveaxis(rows.reshape(*edge_shape, *rows.shape[1:]), range(len(axes)), axes)
 
 
-def lone_scatter(scatter: Rows, chosen: str) -> Replacement:
-    _check_lone(scatter, chosen)
+def lone_scatter(scatter: Rows, chosen: str, repays_sort: Callable[[int, int], bool]) -> Replacement:
+    saved = _saved_alone(scatter, chosen, repays_sort)
     target, updates = Target.of(scatter), scatter.step.inputs[2]
     if scatter.access.mode == "promise_in_bounds" and target.reduce != "sum":
         raise NoMatch("with promise_in_bounds, the gradient of a max or a min would differ out of range")
@@ -99,7 +102,7 @@ def lone_scatter(scatter: Rows, chosen: str) -> Replacement:
         Sorting(None, scatter.ids, None, end, is_sorted(scatter)),
         functools.partial(jgs_scatter, how=(target, end, chosen == "cpu" and is_float_sum)),
         stored=[updates],
-        saved=scatter.width // 4,
+        saved=saved,
     )
 
 
@@ -117,9 +120,9 @@ def jgs_scatter(edges: Edges, operands: list[Array], *, how: Any, backend: str) 
     return [target.finish((summed if derived_by_xla else reduce)(data, edges), end, *start)]
 
 
-def lone_gather(rows: Rows, chosen: str) -> Replacement:
+def lone_gather(rows: Rows, chosen: str, repays_sort: Callable[[int, int], bool]) -> Replacement:
     """XLA still reads the rows, and can fuse that. The derivative is that of `jgs.gather`."""
-    _check_lone(rows, chosen)
+    saved = _saved_alone(rows, chosen, repays_sort)
     if not is_float(rows.table.aval.dtype):
         raise NoMatch("a gather on its own gains only in its gradient, and integers have none")
     if chosen == "xla":
@@ -134,7 +137,7 @@ def lone_gather(rows: Rows, chosen: str) -> Replacement:
         Sorting(None, rows.ids, None, end_of(rows, "clip reads"), False),
         functools.partial(jgs_lookup, how=(rows.access, _Parameters(tuple(step.params.items())))),
         stored=step.outputs,
-        saved=rows.width // 4,
+        saved=saved,
     )
 
 
@@ -182,10 +185,15 @@ def is_sorted(scatter: Rows) -> bool:
     return bool(scatter.step.params["indices_are_sorted"]) and is_flat and is_float(scatter.table.aval.dtype)
 
 
-def _check_lone(rows: Rows, chosen: str) -> None:
-    check_width(rows, _MIN_LONE_WIDTH if chosen in ("cpu", "xla") else _MIN_LONE_WIDTH_ON_GPU)
+def _saved_alone(rows: Rows, chosen: str, repays_sort: Callable[[int, int], bool]) -> int:
+    """`Replacement.saved`. Narrow rows seldom share their sort with a message, so they must repay it alone."""
+    is_slow = is_half(rows.table.aval.dtype) or rows.num_edges >= _CROWDED * rows.access.num_rows
+    saved = max(rows.width // 4, _SLOW_ATOMIC * (is_slow and chosen not in ("cpu", "xla")))
+    if chosen in ("cpu", "xla") or not repays_sort(rows.num_edges, saved):
+        check_width(rows, _MIN_LONE_WIDTH)
     if rows.step.params["unique_indices"] or rows.num_edges < rows.access.num_rows:
         raise NoMatch("on its own, with unique indices or fewer indices than rows, it does not repay a sort")
+    return saved
 
 
 def check_width(rows: Rows, least: int) -> None:

@@ -2,33 +2,16 @@
 
 import collections
 from collections.abc import Container
-from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from jgs import _backends
-from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten
+from jgs._compiler.program import AnyJaxpr, Program, Step, Value, ancestors, flatten
+from jgs._fuse.costs import COSTS, Costs
 from jgs._fuse.indexing import is_index_arithmetic
 from jgs._fuse.matching import Plan, Settings, bodies, is_indexing, make_plan, plan_body
 from jgs._fuse.replacements import Replacement
 from jgs._graph.indices import is_concrete
-
-
-class _Costs(NamedTuple):
-    """What replacing costs, as the number of elements that XLA gathers and scatters in the same time."""
-
-    of_kernel: int = 0  # For each edge, every time that a kernel runs.
-    of_sort: int = 0  # For each edge, once.
-    of_sort_launches: int = 0
-    of_launches: int = 0  # Those of one kernel.
-    trial_edges: int = 0  # So few edges take microseconds either way, and are fused as a real graph would be.
-
-
-# The sorts' figures come from a sum with its gradient, on two Xeon cores and on an H100.
-_COSTS = {
-    "cpu": _Costs(of_kernel=8, of_sort=16, trial_edges=512),
-    "cuda": _Costs(of_sort=48, of_sort_launches=20_000_000, of_launches=100_000),
-}
 
 
 def plan_function(jaxpr: AnyJaxpr, backend: str, *, is_eager: bool = False) -> Plan:
@@ -37,9 +20,9 @@ def plan_function(jaxpr: AnyJaxpr, backend: str, *, is_eager: bool = False) -> P
     A `jit` call is inlined if a replacement crosses its boundary or has constant edges. Others stay calls if
     they hold gathers or scatters, so that equal layers are rewritten once, or if they would run eagerly.
     """
-    costs = _COSTS.get(_backends.default_platform(), _Costs()) if backend == "auto" else _Costs()
-    inlined = make_plan(flatten(jaxpr), Settings(backend, least_moved=costs.of_launches))
-    settings = inlined.settings._replace(too_small=_too_small(inlined, costs))
+    costs = COSTS.get(_backends.default_platform(), Costs()) if backend == "auto" else Costs()
+    inlined = make_plan(flatten(jaxpr), Settings(backend, costs))
+    settings = inlined.settings._replace(too_small=_too_small(inlined))
     crossed = _crossed_calls(inlined) if len(jaxpr.eqns) > 1 else set()
     calls = (each for each in jaxpr.eqns if each.primitive.name == "jit" and id(each) not in crossed)
     keeps_call = any(is_indexing(each) or (is_eager and _is_long_call(each)) for each in calls)
@@ -48,9 +31,9 @@ def plan_function(jaxpr: AnyJaxpr, backend: str, *, is_eager: bool = False) -> P
     return make_plan(flatten(jaxpr, only=crossed), settings)
 
 
-def _too_small(plan: Plan, costs: _Costs) -> frozenset[int]:
+def _too_small(plan: Plan) -> frozenset[int]:
     """Layers share their sorts, so all the work on edge lists of one length counts together."""
-    saved = collections.Counter[int]()
+    saved, costs = collections.Counter[int](), plan.settings.costs
 
     def count(plan: Plan, repeats: int) -> None:
         constant = _constant_indices(plan.program)
@@ -64,16 +47,15 @@ def _too_small(plan: Plan, costs: _Costs) -> frozenset[int]:
                 )
 
     count(plan, 1)
-    return frozenset(
-        edges
-        for edges, width in saved.items()
-        if edges > costs.trial_edges and edges * (width - costs.of_sort) < costs.of_sort_launches
-    )
+    return frozenset(edges for edges, width in saved.items() if not costs.repays_sort(edges, width))
 
 
 def _crossed_calls(plan: Plan) -> set[int]:
     """The ids of the outermost equations that must be inlined for this plan."""
-    crossed = set[int]()
+    # A gradient's call gets its index tables from the forward pass's, and must still see that they are tables.
+    readers = [step for step in plan.program.steps if any(each.table is not None for each in step.inputs)]
+    tables = (value for step in readers for value in step.inputs if value.table is not None)
+    crossed = {id(step.origin) for step in (*readers, *ancestors(plan.program, tables))}
     constant = _constant_indices(plan.program)
     for own in plan.replacements:
         origins = {id(step.origin) for step in own.steps}

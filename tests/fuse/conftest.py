@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from jgs._fuse import whole_function
+from jgs._fuse import costs
 
 # The published models are built by the benchmark, which is not installed with jgs.
 sys.path.append(str(Path(__file__).resolve().parents[2]))
@@ -12,4 +12,4 @@ sys.path.append(str(Path(__file__).resolve().parents[2]))
 @pytest.fixture(autouse=True)
 def small_graphs_are_fused(monkeypatch):
     """On a GPU, `fuse` would leave these tests' graphs alone."""
-    monkeypatch.delitem(whole_function._COSTS, "cuda")
+    monkeypatch.delitem(costs.COSTS, "cuda")
