@@ -20,7 +20,7 @@ LARGEST_VALUE = 1 << 16
 # Those of a value that is unrolled, such as the terms of a tensor product, which never exist all at once.
 _LARGEST_UNROLLED = 1 << 18
 # A product with a shared matrix is faster on the tensor cores if both its sides are longer than this.
-_LONGEST_SHORT_SIDE = 12
+LONGEST_SHORT_SIDE = 12
 # A product may become this many operations on vectors, and hold this many vectors of a shared operand.
 _MOST_TERMS, _MOST_SHARED_VECTORS = 2048, 256
 # A constant index may name this many single elements. More are a permutation, which XLA gathers faster.
@@ -149,7 +149,7 @@ class Analysis:
             if value not in self.varying and share > 1 / 4:
                 longest = max(batches, terms, side, 1)
                 if (
-                    min(terms, side) > _LONGEST_SHORT_SIDE and batches < longest
+                    min(terms, side) > LONGEST_SHORT_SIDE and batches < longest
                 ) or value.aval.size > longest * _MOST_SHARED_VECTORS:
                     return True
         return batches * terms * math.prod(sides) * share > _MOST_TERMS * vector

@@ -115,6 +115,9 @@ class Batch:
         if 0 not in axes:
             return bind(step, operands)
         results, value = jax.vmap(lambda *rows: bind(step, rows), axes)(*operands), step.outputs[0]
+        if step.name in ("add", "add_any") and self.analysis.ends_product(step):
+            # XLA joins the sum to the product only if no reshape comes between them.
+            results = [lax.add(*(lax.collapse(each, 1) for each in operands)).reshape(results[0].shape)]
         # XLA can mask what any other step gives as it writes it, but would copy a product's result.
         if self._clear and self.analysis.ends_product(step):
             self._masked.add(value)

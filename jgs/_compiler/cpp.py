@@ -213,7 +213,7 @@ class _CppPrinter(Printer):
 
     def _load(self, number: int, refer: Callable[[int], str]) -> str:
         operation = self.operations[number]
-        value, elements, _ = operation.detail
+        value, elements, *_ = operation.detail
         start = " + ".join([self.address(number), *map(refer, operation.operands)])
         return f"Widen({self.inputs[value]}[{start}{_channel(elements)}])"
 

@@ -38,7 +38,7 @@ def print_kernel(kernel: Kernel) -> Printed:
     printer = Printer(kernel)
     layout, parts = cuda_layout.choose(printer)
     widths = {printer.operations[each].width for each in printer.needed}
-    widths.update(len(each.elements) for each in printer.writes)
+    widths.update(each.width for each in printer.writes)
 
     def lines() -> Iterator[str]:
         yield f"// One pass of a message, with its edges grouped by {kernel.end}. jgs has printed it."

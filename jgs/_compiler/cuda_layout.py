@@ -68,7 +68,7 @@ class Part:
 def choose(printer: Printer) -> tuple[Layout, list[Part]]:
     operations = printer.operations
     widths = collections.Counter(operations[number].width for number in printer.needed)
-    widths.update(len(write.elements) for write in printer.writes)
+    widths.update(write.width for write in printer.writes)
     usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
     largest = min(max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP), _LARGEST_GROUP)
     threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
@@ -101,7 +101,7 @@ def _size(printer: Printer, layout: Layout, number: int) -> int:
 def _sum_size(layout: Layout, write: Write) -> int:
     return (
         write.is_sum
-        * (layout.count(len(write.elements)) if len(write.elements) > 1 else 1)
+        * (layout.count(write.width) if write.width > 1 else 1)
         * max(write.output.value.aval.dtype.itemsize // 4, 1)
     )
 
@@ -150,7 +150,7 @@ def _part(printer: Printer, layout: Layout, writes: list[Write], *, holds_rows: 
         if operations[each].name == "load" and each not in printer.fixed
     )
     registers = _OVERHEAD + resident + max(itertools.accumulate(changes))
-    stores = any(not write.is_sum and len(write.elements) > 1 for write in writes)
+    stores = any(not write.is_sum and write.width > 1 for write in writes)
     prefetches = registers > _FEWEST_TO_PREFETCH
     loads_ahead = prefetches and stores and registers + streamed <= _MOST_WITH_NEXT_EDGE
     return Part(writes, holds_rows, registers, prefetches, loads_ahead)

@@ -45,7 +45,7 @@ class Walk:
         yield "int turn = 0;"
         yield from self._compute(self._printer.ordered(phases.held))
         for write in (each for each in self._part.writes if each.is_sum):
-            kind, width = held_type(write.output.value.aval.dtype), len(write.elements)
+            kind, width = held_type(write.output.value.aval.dtype), write.width
             yield f"{self._type(kind, width)} {_total(write)};"
             yield self._each(width, f"{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run);")
         yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
@@ -179,6 +179,9 @@ class Walk:
     def _define(self, number: int) -> str:
         operation, name = self._operations[number], self._name(number)
         kind, width = held_type(operation.dtype), operation.width
+        if operation.name == "within":
+            (join, depth), [vector] = operation.detail, operation.operands
+            return f"const auto {name} = Width{width}::Within<{depth}>({self._name(vector)}, {joining(join, operation.dtype)});"
         if operation.name == "across":
             join = joining(operation.detail, operation.dtype)
             text = f"Threads::Across({self._own(number)}, {join}, memory.exchange, turn)"
@@ -213,7 +216,10 @@ class Walk:
 
     def _load(self, number: int) -> str:
         operation = self._operations[number]
-        value, elements, multiple = operation.detail
+        value, elements, multiple, repeat = operation.detail
+        if repeat > 1:
+            options = f"{held_type(operation.dtype)}, {elements.step}, {repeat}"
+            return f"Width{operation.width}::LoadRepeated<{options}>({self._pointer(number)})"
         options = f"{held_type(operation.dtype)}, {elements.step}, {self._at_once(value, elements, multiple)}"
         return f"Width{operation.width}::Load<{options}>({self._pointer(number)})"
 
@@ -223,7 +229,7 @@ class Walk:
         return math.gcd(most, elements.start, value.aval.size, multiple) if elements.step == 1 else 1
 
     def _write(self, write: Write, *, fuses: bool) -> str:
-        width, name = len(write.elements), self._name(write.number)
+        width, name = write.width, self._name(write.number)
         if write.is_sum:
             total = _total(write) + "[c]" * (width > 1)
             return self._each(
@@ -240,6 +246,8 @@ class Walk:
         at = offset(row, value, elements.start)
         if len(elements) == 1:
             return f"Put(a.{array}[{at}], {text});"
+        if write.width > len(elements):
+            return f"Width{write.width}::StoreRepeated<{write.width // len(elements)}>(a.{array} + {at}, {text});"
         options = f"{elements.step}, {self._at_once(value, elements)}"
         return f"Width{len(elements)}::Store<{options}>(a.{array} + {at}, {text});"
 

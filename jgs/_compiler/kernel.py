@@ -30,6 +30,7 @@ class Operation(NamedTuple):
     constant  a scalar                                                             its bytes
     load      elements of an array's row, further on by its operand if it has one  a `Load`
     across    the reduction of a vector's channels                                 the joining operation
+    within    that of each head's channels, in all of them (`heads`)               that, and the depth
     ========  ===================================================================  =====================
 
     A "mul" has the detail True if an "add" may take it unrounded.
@@ -46,12 +47,15 @@ class Load(NamedTuple):
     value: Value
     elements: range  # In the flattened row.
     multiple: int = 0  # The operand is always a multiple of this.
+    repeat: int = 1  # So many neighbouring channels get each element.
 
 
 class Output(NamedTuple):
     value: Value
     dtype: np.dtype  # That of its array.
-    pieces: list[tuple[range, int]]  # The elements of the flattened row that each operation gives.
+    pieces: list[
+        tuple[range, int]
+    ]  # The elements of the flattened row that each operation gives, or repeats.
 
 
 @dataclasses.dataclass
@@ -107,7 +111,7 @@ class Builder:
         return np.frombuffer(operation.detail, operation.dtype)[0] if operation.name == "constant" else None
 
     def load(self, load: Load, *offset: int) -> int:
-        width = max([len(load.elements), *(self[each].width for each in offset)])
+        width = max([len(load.elements) * load.repeat, *(self[each].width for each in offset)])
         return self._add(Operation("load", offset, _held(load.value.aval.dtype), width, load))
 
     def convert(self, x: int, dtype: np.dtype) -> int:
@@ -151,6 +155,9 @@ class Builder:
     def across(self, name: str, x: int) -> int:
         name = for_type(name, self[x].dtype)
         return self._add(Operation("across", (x,), self[x].dtype, 1, name))
+
+    def within(self, name: str, x: int, depth: int) -> int:
+        return self._add(Operation("within", (x,), self[x].dtype, self[x].width, (name, depth)))
 
     def _join_reductions(self, name: str, operands: Sequence[int]) -> int | None:
         """A reduction costs a GPU five shuffles, so `2 * sum(a) + sum(b)` becomes `sum(2 * a + b)`."""

@@ -13,12 +13,13 @@ which either computes their terms again or loads them. The plan takes whichever 
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator
 
-from jgs._compiler import totals
+from jgs._compiler import heads, totals
 from jgs._compiler.analysis import LARGEST_VALUE, Analysis
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
@@ -50,28 +51,35 @@ class Plan:
 
 
 @functools.lru_cache(256)
-def make_plan(message: Message, *, stores_terms: bool, in_tiles: bool = False) -> Plan:
-    """`stores_terms` allows storing a sum's terms for each edge where nothing else needs them stored.
+def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Plan:
+    """A GPU may store a sum's terms for each edge where nothing else needs them stored, and joins `heads`.
 
     `in_tiles` is for a few edges at a time, which must not pass over all nodes to make a total.
     """
     analysis = Analysis(message)
     steps = [step for step in analysis.program.steps if step.outputs[0] in analysis.varying]
+
+    def attempt(left: dict[Step, str], depths: dict[Value, int]) -> Plan:
+        planners = [_Planner(message, analysis, steps, left)]
+        if first := planners[0].stage_after_feeders():
+            planners.append(_Planner(message, analysis, steps, left, first))
+        plans = (planner.plan(for_gpu, in_tiles, depths) for planner in planners)
+        return min(plans, key=lambda plan: sum(map(cost, plan.kernels)))
+
     left = {step: reason for step in steps if (reason := analysis.obstacle(step))}
+    if for_gpu and (depths := heads.depths_of(steps)):
+        with contextlib.suppress(TooLong):
+            plan = attempt(left, depths)
+            if heads.stay_joined(plan.kernels):
+                return plan
     for _ in range(_MOST_ATTEMPTS):
         try:
-            planners = [_Planner(message, analysis, steps, left)]
-            if first := planners[0].stage_after_feeders():
-                planners.append(_Planner(message, analysis, steps, left, first))
-            plans = (planner.plan(stores_terms, in_tiles) for planner in planners)
-            return min(plans, key=lambda plan: sum(map(cost, plan.kernels)))
+            return attempt(left, {})
         except TooLong as error:
             if error.args[0] is None:
                 break
             left[error.args[0]] = _TOO_LONG
-    return _Planner(message, analysis, steps, dict.fromkeys(steps, _TOO_LONG) | left).plan(
-        stores_terms, in_tiles
-    )
+    return attempt(dict.fromkeys(steps, _TOO_LONG) | left, {})
 
 
 @dataclasses.dataclass
@@ -138,7 +146,7 @@ class _Planner:
             and value not in self._analysis.bulky
         )
 
-    def plan(self, stores_terms: bool, in_tiles: bool) -> Plan:
+    def plan(self, stores_terms: bool, in_tiles: bool, depths: dict[Value, int]) -> Plan:
         analysis = self._analysis
         sums = [(value, place) for value, place in analysis.outputs if place in ENDS and self._can_sum(value)]
         kept = [value for value, place in analysis.outputs if place == "edge"]
@@ -172,7 +180,7 @@ class _Planner:
         kernels, private = list[Kernel](), analysis.private()
         for stage in stages.values():
             stored = {output.value for kernel in kernels for output in kernel.stores}
-            unroller = Unroller(self._inside, analysis.constants, stored, private)
+            unroller = Unroller(self._inside, analysis.constants, stored, private, depths)
             ways = self._ways(stage, unroller, sums, stores_terms)
             kernels += map(scheduled, min(ways, key=lambda way: sum(map(cost, way))))
 
@@ -244,7 +252,12 @@ def cost(kernel: Kernel) -> float:
     ):
         if operation.name == "load":
             value = operation.detail.value
-            total += operation.width * value.aval.dtype.itemsize * _BYTE_COST[kernel.index(value)]
+            total += (
+                operation.width
+                // operation.detail.repeat
+                * value.aval.dtype.itemsize
+                * _BYTE_COST[kernel.index(value)]
+            )
         elif operation.name in RULES:
             total += operation.width * RULES[operation.name].cost * _INSTRUCTION_COST
     return total * _END_COST[kernel.end]

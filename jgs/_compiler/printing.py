@@ -24,6 +24,7 @@ class Write(NamedTuple):
     elements: range
     number: int  # The operation that gives it.
     is_sum: bool
+    width: int  # More than the elements, if the operation repeats them.
 
 
 def stored_type(dtype: np.dtype) -> str:
@@ -98,9 +99,11 @@ class Printer:
         self.sums = {f"sum{index}": output for index, output in enumerate(kernel.sums)}
         self.stores = {f"stored{index}": output for index, output in enumerate(kernel.stores)}
         self.writes = [
-            Write(name, output, *piece, name in self.sums)
+            Write(
+                name, output, part, number, name in self.sums, max(len(part), self.operations[number].width)
+            )
             for name, output in (self.sums | self.stores).items()
-            for piece in output.pieces
+            for part, number in output.pieces
         ]
         self.needed = kernel.order
         # The operations are numbered as they are used, so that equal kernels have equal source.
@@ -136,7 +139,7 @@ class Printer:
 
     def address(self, number: int, index: Callable[[str], str] = str) -> str:
         """Where a load's first element is in its array, without the load's operand."""
-        value, elements, _ = self.operations[number].detail
+        value, elements, *_ = self.operations[number].detail
         own = self.kernel.index(value)
         return offset(None if own == "shared" else index(own), value, elements.start)
 

@@ -29,16 +29,16 @@ def large_products(message: Message) -> dict[Step, list[Value]]:
             continue
         own = [value for value in step.inputs if varies(places[value])]
         for side, matrix in enumerate(step.inputs):
-            if own and matrix not in own and is_large(step, side):
+            if own and matrix not in own and shorter_side(step, side) > _LONGEST_SHORT_SIDE:
                 found[step] = [step.outputs[0], *(each for each in map(Value.unshaped, own) if each.step)]
     return found
 
 
-def is_large(product: Step, side: int) -> bool:
-    """Whether the operand on this side is a matrix that is too costly to multiply by twice."""
+def shorter_side(product: Step, side: int) -> int:
+    """That of the matrix on this side of a product."""
     matrix, numbers = product.inputs[side], product.params["dimension_numbers"]
     terms, batches = (math.prod(matrix.shape[axis] for axis in each[side]) for each in numbers)
-    return min(terms, matrix.aval.size // max(terms * batches, 1)) > _LONGEST_SHORT_SIDE
+    return min(terms, matrix.aval.size // max(terms * batches, 1))
 
 
 def giving(message: Message, rows: Sequence[Any], saved: Sequence[Value]) -> Message:

@@ -16,6 +16,7 @@ So every vector is as wide as the steps behind it allow, and elements that nothi
 """
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Container, Generator, Sequence
@@ -27,6 +28,7 @@ from jgs._compiler import moves
 from jgs._compiler.kernel import Builder, Load
 from jgs._compiler.operations import COMPOSED, REDUCTIONS
 from jgs._compiler.program import Step, Value
+from jgs._structure.dtypes import is_float
 
 # Fewer elements than this are scalars, and more than that are several vectors.
 NARROWEST, WIDEST = 8, 1024
@@ -37,7 +39,7 @@ _MOST_SCALARS = 600
 
 # An element's *code* is `number * _SPAN + position`, where `number` stands for the value that has it.
 _SPAN = 1 << 40
-Request = tuple[Value, range]
+Request = tuple[Value, range, int]  # With how often each element is repeated; see `heads`.
 # It yields the requests that it needs answered, so that a long message does not overflow Python's stack.
 Work = Generator[Request, int, Any]
 
@@ -59,9 +61,11 @@ class Unroller:
         constants: dict[Value, np.ndarray],
         loaded: Container[Value],
         private: Container[Value],
+        depths: dict[Value, int],
     ) -> None:
         """`loaded` are values that are in memory although their step is inside. Of a `private` value, nothing
-        but one step reads each element."""
+        but one step reads each element. `depths` are those of `heads`."""
+        self._depths, self._heads = depths, {(value.aval.size, depth) for value, depth in depths.items()}
         self.operations = Builder()
         self._inside, self._constants, self._loaded, self._private = inside, constants, loaded, private
         self._values: list[Value] = []
@@ -73,6 +77,8 @@ class Unroller:
     def pieces(self, value: Value) -> list[tuple[range, int]]:
         """Which operation gives which elements of the flattened value."""
         codes = self._codes_of(value)
+        if (number := self._run(self._for_heads(value, codes))) is not None:
+            return [(range(len(codes)), number)]
         return self._run(self._in_pieces(len(codes), lambda part: self._read(codes[part])))
 
     def pieces_in_memory(self, value: Value) -> list[tuple[range, int]]:
@@ -124,6 +130,13 @@ class Unroller:
                 raise TooLong(self.operations.step if self.operations.step in self._inside else None)
         return found
 
+    def _for_heads(self, value: Value, codes: np.ndarray) -> Work:
+        """The operation that repeats these elements, if the value has them for heads and there is one."""
+        if value in self._depths and len(codes) == value.aval.size:
+            with contextlib.suppress(_Cut):
+                return (yield from self._read(np.repeat(codes, self._depths[value])))
+        return None
+
     def _codes_of(self, value: Value) -> np.ndarray:
         """The flattened codes of the elements, as they are before any moves."""
         waiting = [value]
@@ -174,27 +187,35 @@ class Unroller:
     def _read(self, codes: np.ndarray) -> Work:
         """The operation that gives these elements. If they are all the same one, it is a scalar."""
         number, position = divmod(int(codes[0]), _SPAN)
-        elements = range(position, position + 1)
+        elements, repeat = range(position, position + 1), 1
         if len(codes) > 1:
             if codes[-1] // _SPAN != number:
                 raise _Cut(_cut(codes))
-            elements = _as_range(codes, position)
-        return (yield self._values[number], elements)
+            repeat = max(int(np.argmax(codes != codes[0])), 1)
+            own = codes[::repeat]
+            if (len(own), repeat) not in self._heads or not np.array_equal(np.repeat(own, repeat), codes):
+                own, repeat = codes, 1
+            try:
+                elements = _as_range(own, position)
+            except _Cut:
+                raise _Cut(_cut(codes)) from None
+        return (yield self._values[number], elements, repeat)
 
-    def _compute(self, value: Value, elements: range) -> Work:
-        make, step, part = self.operations, value.step, _as_slice(elements)
+    def _compute(self, value: Value, elements: range, repeat: int) -> Work:
+        make, step = self.operations, value.step
+        part: Any = _as_slice(elements) if repeat == 1 else np.repeat(elements, repeat)
         if value in self._constants:
             known = self._constants[value].flat[part]
             if known.tobytes() == known[:1].tobytes() * len(known):
                 return make.constant(known[0], value.aval.dtype)
         if step is None or step not in self._inside or value in self._loaded:
-            return make.load(Load(value, elements))
+            return make.load(Load(value, elements, repeat=repeat))
         if step.name in moves.READS:
             return (yield from self._look_up(step, part))
         if step.name == "scatter-add":
             return (yield from self._add_windows(step, part))
         if step.name == "dot_general" or step.name in REDUCTIONS:
-            return (yield from self._reduce(step, elements))
+            return (yield from self._reduce(step, elements, repeat))
         operands = []
         for codes in self._plan_of(step):
             operands.append((yield from self._read(codes[part])))
@@ -217,17 +238,15 @@ class Unroller:
             return [_terms_last(shaped[0], step.params["axes"], ())]
         return [np.broadcast_to(each, step.outputs[0].shape).ravel() for each in shaped]
 
-    def _reduce(self, step: Step, elements: range) -> Work:
+    def _reduce(self, step: Step, elements: range, repeat: int) -> Work:
         """Either the terms are unrolled and the results are a vector, or the terms of one result are."""
         make, dtype, join = self.operations, step.outputs[0].aval.dtype, REDUCTIONS.get(step.name, "add")
-        factors = self._factors(step, np.asarray(elements))
+        factors = self._factors(step, np.repeat(elements, repeat))
         count = factors[0].shape[1]
         is_zero = self._zeros(factors[0]) if step.name == "dot_general" else np.zeros(factors[0].shape, bool)
         if (mixed := np.flatnonzero(is_zero.any(0) & ~is_zero.all(0))).size:
             raise _Cut(_cut(is_zero[:, mixed[0]] * _SPAN))
         over_terms = not is_zero.any() and _prefers_terms(count, len(elements), _reduces_last_axis(step))
-        if over_terms and len(elements) > 1:
-            raise _Cut([range(each, each + 1) for each in range(len(elements))])
 
         def term(index: Any) -> Work:
             found = []
@@ -236,6 +255,20 @@ class Unroller:
                 if len(factors) > 1 and make.value_of(found[-1]) == 0:
                     return make.constant(0, dtype)
             return make("mul", *found, is_private=True) if len(found) > 1 else found[0]
+
+        if over_terms and count == repeat:
+            with contextlib.suppress(_Cut):
+                channels = np.arange(len(elements) * repeat)
+                if make[number := (yield from term((channels, channels % repeat)))].width > 1:
+                    return make.within(join, number, repeat)
+        if over_terms and len(elements) > 1:
+            raise _Cut([range(each * repeat, (each + 1) * repeat) for each in range(len(elements))])
+        if is_float(dtype) and step.name in ("reduce_sum", "reduce_max", "reduce_min") and len(elements) == 1:
+            number = yield from self._for_heads(step.inputs[0], factors[0][0])
+            if number is not None and (width := make[number].width) > 1:
+                return make.across(
+                    join, make("mul", number, make.constant(count / width if join == "add" else 1, dtype))
+                )
 
         terms = []
         if over_terms:

@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from jgs._compiler import saving
+from jgs._compiler.analysis import LONGEST_SHORT_SIDE
 from jgs._compiler.program import Step, Value
 from jgs._fuse.labels import Labels
 
@@ -48,7 +49,7 @@ def values_to_store(
     in_memory = {
         value
         for step in steps
-        if step in computed and _is_large_product(labels, step)
+        if step in computed and _is_large_product(labels, step) and not _is_of_nodes(labels, step)
         for value in (*step.inputs, *step.outputs)
     }
     at_hand = {step for step in steps if step in labels.gathers and step in computed}
@@ -96,7 +97,15 @@ def _bytes(labels: Labels, step: Step, value: Value) -> int:
 
 def _is_large_product(labels: Labels, step: Step) -> bool:
     matrix = labels.matrix_of(step)
-    return matrix is not None and saving.is_large(step, step.inputs.index(matrix))
+    return matrix is not None and saving.shorter_side(step, step.inputs.index(matrix)) > LONGEST_SHORT_SIDE
+
+
+def _is_of_nodes(labels: Labels, step: Step) -> bool:
+    """Whether the step reads nothing on edges but a gather, through views."""
+    makers = [value.step for value in labels.joined(step) if value.step]
+    return len(makers) == 1 and (
+        makers[0] in labels.gathers or (labels.is_view(makers[0]) and _is_of_nodes(labels, makers[0]))
+    )
 
 
 def _cost_of(labels: Labels, step: Step, is_repeated: bool) -> int:
@@ -107,5 +116,6 @@ def _cost_of(labels: Labels, step: Step, is_repeated: bool) -> int:
     if labels.is_view(step) or not is_repeated:
         return 0
     if _is_large_product(labels, step):
-        return 4 * _BYTE * written
+        # A hoisted one is only gathered again.
+        return _GATHERED_BYTE * written if _is_of_nodes(labels, step) else 4 * _BYTE * written
     return written * _COMPUTED_BYTE * (8 if labels.matrix_of(step) else 1)

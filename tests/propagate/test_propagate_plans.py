@@ -176,3 +176,26 @@ def test_a_matrix_gradient_has_the_same_bits_on_one_core_and_on_two():
         len({subprocess.check_output([sys.executable, "-c", BITS, cores], env=environment) for cores in "12"})
         == 1
     )
+
+
+def attention(shared, source, destination, edge):
+    score = jnp.tanh((source["k"] * destination["q"]).sum(-1) + edge["bias"]) * edge["cutoff"]
+    return score[:, None] * source["k"], score, score - score.max()
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 8), *(pytest.param(each, marks=pytest.mark.slow) for each in [(8, 32), (20, 16)])], ids=str
+)
+def test_a_gpu_takes_all_heads_in_one_vector(shape, printed):
+    shapes = {"source": {"k": shape}, "destination": {"q": shape}, "edge": {"bias": shape[:1], "cutoff": ()}}
+    backend = "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"
+    check(
+        shapes,
+        attention,
+        ("sum", "sum", "none"),
+        backend,
+        sample_graphs.with_rows([0, 70, 3], size=(9, 3, 80)),
+        slack=20,
+    )
+    assert all(f"Width{shape[1]} " not in each.source for _, each in printed)
+    assert sum("::Within<" in each.source for _, each in printed) >= 2

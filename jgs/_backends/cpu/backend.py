@@ -142,7 +142,7 @@ class Cpu(Backend):
         return build.host_problem()
 
     def plan(self, message: Message) -> Plan:
-        return make_plan(message, stores_terms=False)
+        return make_plan(message, for_gpu=False)
 
     run_kernel = staticmethod(propagate.run_kernel)
 
@@ -150,7 +150,7 @@ class Cpu(Backend):
         if (tiles := propagate.count_tiles(self.plan(message), edges.num_edges)) == 1:
             return super().propagate(edges, message, arrays)
         return propagate.in_tiles(
-            edges, message, make_plan(message, stores_terms=False, in_tiles=True), arrays, tiles
+            edges, message, make_plan(message, for_gpu=False, in_tiles=True), arrays, tiles
         )
 
     optimize = staticmethod(visit.optimize)

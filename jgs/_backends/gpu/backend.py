@@ -158,7 +158,7 @@ class Gpu(Backend):
         )
 
     def plan(self, message: Message) -> Plan:
-        return make_plan(message, stores_terms=True)
+        return make_plan(message, for_gpu=True)
 
     def run_kernel(self, kernel: Kernel, batch: Batch, edges: Edges) -> None:
         runs = self.csr(edges.T if kernel.end == "source" else edges).schedule

@@ -176,6 +176,36 @@ struct Channels {
     }
   }
 
+  // These three are for a vector of heads with `kDepth` channels each. A pack lies within one head.
+  template <class T, int kStride, int kDepth, class Stored>
+  JGS_INLINE auto LoadRepeated(const Stored* from) {
+    Vector<T, kCount> values;
+    EACH(kCount) values[c] = Widen(Read(from + Channel(c / kPack * kPack) / kDepth * kStride));
+    return values;
+  }
+
+  template <int kDepth, class Stored, class T>
+  JGS_INLINE void StoreRepeated(Stored* to, const Vector<T, kCount>& values) {
+    UNROLLED(i, kRounds) {
+      const int c = i * kPack;
+      if (Owns(c) && Channel(c) % kDepth == 0) Put(to[Channel(c) / kDepth], values[c]);
+    }
+  }
+
+  template <int kDepth, class T, class Join>
+  JGS_INLINE auto Within(Vector<T, kCount> values, Join join) {
+    static_assert(kDepth <= kPack * Group<kThreads>::kInWarp);
+    UNROLLED(i, kRounds) {
+      T value = values[i * kPack];
+      EACH(kPack - 1) value = join(value, values[i * kPack + c + 1]);
+      _Pragma("unroll") for (int apart = kDepth / kPack / 2; apart; apart /= 2) {
+        value = join(value, T(__shfl_xor_sync(Group<kThreads>::Mask(), value, apart)));
+      }
+      EACH(kPack) values[i * kPack + c] = value;
+    }
+    return values;
+  }
+
   // Reduces the channels that this thread holds.
   template <class T, class Join>
   JGS_INLINE T Own(const Vector<T, kCount>& values, T identity, Join join) {
