@@ -6,7 +6,7 @@ from typing import Any as _Any
 from jgs._backends import available_backends
 from jgs._backends import library as _library
 from jgs._backends.export import export_safety_checks
-from jgs._fuse import FusionReport, FusionSite, fuse, fusion_report
+from jgs._fuse import EdgeArray, FusionReport, FusionSite, fuse, fusion_report
 from jgs._graph import Graph, check_edges, optimize, prepare
 from jgs._ops.arrays import scatter, scatter_add, take_along_axis
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
@@ -29,6 +29,7 @@ _library.register_early()
 __version__ = "0.1.0"
 
 __all__ = [
+    "EdgeArray",
     "FusionReport",
     "FusionSite",
     "Graph",

@@ -49,6 +49,15 @@ class Plan:
     left: dict[Step, str]  # The steps that XLA runs for each edge, with the reason.
     traffic: int  # The elements of each edge that pass through memory between the kernels and XLA's steps.
 
+    @property
+    def cost(self) -> float:
+        """What one edge takes, in bytes that stream through memory."""
+        moved = (value for step in self.left for value in (*step.inputs, *step.outputs))
+        in_xla = sum(
+            value.aval.size * value.aval.dtype.itemsize for value in moved if value in self.analysis.varying
+        )
+        return in_xla + sum(map(cost, self.kernels))
+
 
 @functools.lru_cache(256)
 def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Plan:
@@ -64,7 +73,7 @@ def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Pla
         if first := planners[0].stage_after_feeders():
             planners.append(_Planner(message, analysis, steps, left, first))
         plans = (planner.plan(for_gpu, in_tiles, depths) for planner in planners)
-        return min(plans, key=lambda plan: sum(map(cost, plan.kernels)))
+        return min(plans, key=lambda plan: plan.cost)
 
     left = {step: reason for step in steps if (reason := analysis.obstacle(step))}
     if for_gpu and (depths := heads.depths_of(steps)):

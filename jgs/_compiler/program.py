@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
@@ -58,6 +59,7 @@ class Step:
     outputs: list[Value]
     source_info: Any
     origin: JaxprEqn  # the equation of the outermost jaxpr that this one is, or was inlined from
+    caller: Step | None = None  # The call that it was inlined from.
 
     @property
     def name(self) -> str:
@@ -73,8 +75,14 @@ class Step:
         return any(True for _ in jaxprs_in_params(self.params))
 
     @property
+    def user_info(self) -> Any:
+        """A step of one of JAX's jitted functions has no line of the user's, but its call has."""
+        is_inner = self.caller is not None and not source_info_util.summarize(self.source_info)
+        return self.caller.user_info if self.caller and is_inner else self.source_info
+
+    @property
     def source(self) -> str:
-        return source_info_util.summarize(self.source_info)
+        return source_info_util.summarize(self.user_info)
 
 
 @dataclasses.dataclass
@@ -118,7 +126,9 @@ def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None, *, opens_rules:
 
         for equation in body.eqns:
             inputs = [read(atom) for atom in equation.invars]
-            step = Step(equation, inputs, [], _source_info(equation, call), call.origin if call else equation)
+            step = Step(
+                equation, inputs, [], _source_info(equation, call), call.origin if call else equation, call
+            )
             allowed = call is not None or only is None or id(equation) in only or _is_take(equation)
             if allowed and _is_plain_jit(equation):
                 step.outputs = visit(equation.params["jaxpr"], inputs, step)
@@ -133,6 +143,21 @@ def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None, *, opens_rules:
     inputs = [Value(variable.aval) for variable in open_jaxpr(jaxpr).invars]
     outputs = visit(jaxpr, inputs, None)
     return Program(inputs, steps, outputs)
+
+
+def spliced(
+    function: Callable[..., Sequence[Any]], operands: Any, results: list[Value], old: Step
+) -> list[Step]:
+    """The steps of `function(*operands)`, which from now on make the `results`, at the source of `old`."""
+    part = flatten(jax.make_jaxpr(function)(*jax.tree.map(lambda value: value.aval, operands)))
+    outer = dict(zip([*part.inputs, *part.outputs], [*jax.tree.leaves(operands), *results], strict=True))
+    for step in part.steps:
+        step.inputs = [outer.get(value, value) for value in step.inputs]
+        step.outputs = [outer.get(value, value) for value in step.outputs]
+        step.source_info, step.origin, step.caller = old.source_info, old.origin, old.caller
+        for value in step.outputs:
+            value.step = step
+    return part.steps
 
 
 def ancestors(program: Program, values: Iterable[Value], known: Container[Value] = ()) -> list[Step]:
@@ -154,7 +179,7 @@ def bind(step: Step, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
         step.params | {name: None for name in ("sharding", "out_sharding") if name in step.params} | changes
     )
     alike = vary_alike(operands) if not step.has_body else _varying_as_traced(step, operands)
-    with source_info_util.user_context(step.source_info.traceback):
+    with source_info_util.user_context(step.user_info.traceback):
         results = primitive.bind(*alike, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 

@@ -1,20 +1,23 @@
-"""Rewrites the gathers and scatters of a traced function into jgs's kernels.
+"""Finds what a traced function does edge by edge, and hands that to jgs's kernels.
 
 `transform` traces the function. `whole_function` and `matching` make a *plan* of it, which is the list of its
-steps with *replacements* in place of some. `evaluate` runs a plan, and `report` describes one.
+steps with *replacements* in place of some. `evaluate` runs a plan, and `reporting` describes one.
 
 ==============  ===========================================================================================
-indexing        reads a gather or a scatter
-products        moves matrix products in front of gathers
-tuned           replaces `x[s] * weight` and dot products, which have kernels of their own
-regions         finds the other steps that work edge by edge; `axes` follows the edge axis through one step
+indexing        reads a gather or a scatter, and `tables` says which of those are no graph
+labels          finds the steps that work edge by edge; `axes` follows the edge axis through one step
+parts           cuts concatenations and splits whose parts belong in different places
+finder          divides those steps into `regions`, and `storing` chooses what one keeps for another
+on_nodes        finds the tensor products on nodes
 messages        replaces a region by a message for `propagate`, which `one_edge` writes
+merging         joins the user's own calls of `propagate`
+tuned           replaces `x[s] * weight` and dot products, which have kernels of their own
 replacements    replaces the gathers and scatters that are still left
 graphs          sorts the edges; `ahead` does that early, and `spare_rows` serves indices out of range
 ==============  ===========================================================================================
 """
 
-from jgs._fuse.report import FusionReport, FusionSite
+from jgs._fuse.report import EdgeArray, FusionReport, FusionSite
 from jgs._fuse.transform import fuse, fusion_report
 
-__all__ = ["FusionReport", "FusionSite", "fuse", "fusion_report"]
+__all__ = ["EdgeArray", "FusionReport", "FusionSite", "fuse", "fusion_report"]

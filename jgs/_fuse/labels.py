@@ -103,7 +103,8 @@ class Labels:
             and uses.count((value, axes)) == step.inputs.count(value)
         ]
 
-    def is_view(self, step: Step) -> bool:
+    @staticmethod
+    def is_view(step: Step) -> bool:
         """Whether the step only moves or converts numbers, so that any region can repeat it for free."""
         if step.name == "convert_element_type":
             return step.outputs[0].aval.dtype.itemsize >= step.inputs[0].aval.dtype.itemsize

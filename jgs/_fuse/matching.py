@@ -21,6 +21,7 @@ from jgs._fuse.costs import Costs
 from jgs._fuse.finder import Finder
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, merge_equal_values, read_rows
 from jgs._fuse.labels import Item, Labels
+from jgs._fuse.merging import is_message, merge_messages
 from jgs._fuse.messages import as_message
 from jgs._fuse.on_nodes import regions_on_nodes
 from jgs._fuse.one_edge import Follower
@@ -124,13 +125,14 @@ def changes_inside(step: Step, settings: Settings) -> bool:
 
 def make_plan(program: Program, settings: Settings) -> Plan:
     """Each kind of replacement takes what the earlier ones have left."""
-    if not any(is_indexing(step.equation) for step in program.steps):
+    if not any(is_indexing(step.equation) or is_message(step) for step in program.steps):
         return Plan(program, settings, _needed(program.steps, program.outputs), {}, changes=False)
     rename_unknown(program)
     merge_equal_values(program)
     mark_tables(program)
-    program.steps = cut_into_parts(program, settings.too_small)
     chosen, reasons = settings.chosen, dict[Step, str]()
+    has_merged = chosen != "xla" and merge_messages(program, for_gpu=chosen != "cpu")
+    program.steps = cut_into_parts(program, settings.too_small)
 
     def attempt(item: Item, match: Callable[[Rows], Replacement | None]) -> Item:
         assert isinstance(item, Step)
@@ -173,7 +175,7 @@ def make_plan(program: Program, settings: Settings) -> Plan:
             reasons[step] = "only scatters that add or take a max or a min have a kernel"
         elif step.name not in BODIES and _holds_indexing(step.equation):
             reasons[step] = f"fuse does not look inside {step.name}"
-    changes = len(steps) < len(items) or any(changes_inside(step, settings) for step in steps)
+    changes = has_merged or len(steps) < len(items) or any(changes_inside(step, settings) for step in steps)
     return Plan(program, settings, items, reasons, changes)
 
 

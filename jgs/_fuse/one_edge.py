@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 
 from jgs._compiler.capture import is_table
 from jgs._compiler.program import AnyJaxpr, Step, Value, bind, flatten
@@ -204,7 +205,7 @@ def _product(step: Step, operand_axes: Sequence[Axes], axes: Axes, operands: lis
 
 def _detached(step: Step) -> Step:
     """JAX's caches keep a `OneEdge`, which must not keep the whole program and its constants alive."""
-    return Step(step.equation, [], [], step.source_info, step.equation)
+    return Step(step.equation, [], [], step.user_info, step.equation)
 
 
 class _CustomCall:
@@ -278,4 +279,5 @@ class _CustomCall:
             results = self.rule(*primals, *(tangents[index] for index in self._moving))
             return results[: len(results) // 2], results[len(results) // 2 :]
 
-        return call(*operands)
+        with source_info_util.user_context(self._step.source_info.traceback):
+            return call(*operands)

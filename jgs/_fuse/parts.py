@@ -15,10 +15,9 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-import jax
 from jax import lax
 
-from jgs._compiler.program import Program, Step, Value, bind, flatten
+from jgs._compiler.program import Program, Step, Value, bind, spliced
 from jgs._fuse.axes import operand_axes, parameters_for
 from jgs._fuse.labels import Labels
 from jgs._fuse.one_edge import WIDE, Follower
@@ -197,17 +196,9 @@ class _Cutter:
         self._replace(step, [value for own in operands for value in own], function)
 
     def _replace(self, old: Step, operands: list[Value], function: Callable[..., list[Any]]) -> None:
-        part = flatten(jax.make_jaxpr(function)(*(value.aval for value in operands)))
-        outer = dict(zip([*part.inputs, *part.outputs], [*operands, *old.outputs], strict=True))
-        for step in part.steps:
-            step.inputs = [outer.get(value, value) for value in step.inputs]
-            step.outputs = [outer.get(value, value) for value in step.outputs]
-            step.source_info, step.origin = old.source_info, old.origin
-            for value in step.outputs:
-                value.step = step
-        self.replaced[old] = part.steps
+        self.replaced[old] = spliced(function, operands, old.outputs, old)
         if old in self._on_edges:
-            self._on_edges.update(step for step in part.steps if step.name == old.name)
+            self._on_edges.update(step for step in self.replaced[old] if step.name == old.name)
 
 
 def _behind_copies(value: Value) -> Value:

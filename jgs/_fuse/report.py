@@ -1,22 +1,30 @@
-"""The list of what `fuse` replaces and what it leaves."""
+"""What `jgs.fusion_report` returns, and how it prints."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
 
-import jax
+_MOST_PRINTED = 5
 
-from jgs import _backends
-from jgs._compiler.program import Step, flatten
-from jgs._fuse.ahead import sort
-from jgs._fuse.matching import Plan, bodies, on_mesh_of, plan_body
-from jgs._fuse.messages import jgs_region
-from jgs._fuse.replacements import Replacement
-from jgs._ops.one_device import SCOPE
 
-_USUAL_NAMES = {"remat2": "checkpoint", "custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vjp"}
-_STORED = "the messages are stored, for a max or a min, or because the message has side effects"
-_NO_KERNEL = "no step of the message is one for the kernels"
+@dataclasses.dataclass(frozen=True)
+class EdgeArray:
+    """An array with a row for each edge that is still in memory after `fuse`.
+
+    Attributes:
+        operation: the primitive that makes it.
+        shape: its shape.
+        nbytes: its size.
+        source: the file and line that make it.
+        reason: what keeps it.
+    """
+
+    operation: str
+    shape: tuple[int, ...]
+    nbytes: int
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{_size(self.nbytes):>9}  {self.operation} {list(self.shape)}{_at(self.source)}\n{'':11}{self.reason}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +55,28 @@ class FusionSite:
         outcome += (
             f"; still stores {', '.join(str(list(each)) for each in self.stored)}" if self.stored else ""
         )
-        return f"{self.operation} {list(self.shape)}{where} at {self.source or '?'}\n    {outcome}"
+        return f"{self.operation} {list(self.shape)}{where}{_at(self.source)}\n    {outcome}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FusionReport:
-    """What `jgs.fusion_report` returns. `sites` are in the order in which they run.
+    """What `jgs.fusion_report` returns.
 
-    `moved` has the source line of each matrix product that now runs for each node instead of each edge.
+    Attributes:
+        bytes_before: the size of all arrays with a row for each edge that the function computes, as written.
+        remaining: those that are left after `fuse`, the largest first.
+        sites: the gathers, scatters and messages, in the order in which they run.
+        moved: the source line of each matrix product that now runs for each node instead of each edge.
     """
 
+    bytes_before: int
+    remaining: tuple[EdgeArray, ...]
     sites: tuple[FusionSite, ...]
-    moved: tuple[str, ...] = ()
+    moved: tuple[str, ...]
+
+    @property
+    def bytes_after(self) -> int:
+        return sum(array.nbytes for array in self.remaining)
 
     @property
     def fused(self) -> tuple[FusionSite, ...]:
@@ -69,83 +87,19 @@ class FusionReport:
         return tuple(site for site in self.sites if not site.kernel)
 
     def __repr__(self) -> str:
-        moved = (
-            f"dot_general at {source or '?'}\n    moved from the edges to the nodes" for source in self.moved
-        )
-        return "\n".join([f"{len(self.fused)} fused, {len(self.left)} left", *map(str, self.sites), *moved])
+        lines = [f"On edges: {_size(self.bytes_before)} as written, {_size(self.bytes_after)} after fuse"]
+        lines += ["The largest that remain:"] * bool(self.remaining) + [
+            *map(str, self.remaining[:_MOST_PRINTED])
+        ]
+        lines += ["", f"{len(self.fused)} fused, {len(self.left)} left", *map(str, self.sites)]
+        lines += (f"dot_general{_at(source)}\n    moved from the edges to the nodes" for source in self.moved)
+        return "\n".join(lines)
 
 
-def make_report(plan: Plan) -> FusionReport:
-    return FusionReport(tuple(_sites(plan, ())), tuple(_moved(plan)))
+def _at(source: str) -> str:
+    return f" at {source}" * bool(source)
 
 
-def _moved(plan: Plan) -> Iterator[str]:
-    yield from dict.fromkeys(step.source for own in plan.replacements for step in own.moved)
-    for body in (body for item in plan.items if isinstance(item, Step) for body in bodies(item)):
-        yield from _moved(plan_body(body, plan.settings))
-
-
-def _sites(plan: Plan, inside: tuple[str, ...]) -> Iterator[FusionSite]:
-    for item in plan.items:
-        if isinstance(item, Replacement):
-            yield from _sites_of_replacement(item, plan.settings.backend, inside)
-            continue
-        if item in plan.reasons:
-            shape = getattr(item.outputs[0].aval, "shape", ()) if item.outputs else ()
-            yield FusionSite(item.name, shape, item.source, inside, None, plan.reasons[item])
-        elif SCOPE in str(item.source_info.name_stack):
-            yield from _sites_of_propagate(item, inside)
-        around = inside if item.name == "jit" else (*inside, _USUAL_NAMES.get(item.name, item.name))
-        for body in bodies(item):
-            yield from _sites(plan_body(body, plan.settings), around)
-
-
-def _sites_of_replacement(own: Replacement, backend: str, inside: tuple[str, ...]) -> Iterator[FusionSite]:
-    step, stored = own.step, tuple(value.shape for value in own.stored)
-    site = FusionSite(step.name, step.outputs[0].shape, step.source, inside, own.kernel, None, stored)
-    if own.compute.func is not jgs_region:
-        yield site
-        return
-
-    def compute(*operands: Any) -> Any:
-        """This goes around the cache, which would give every layer the source lines of the first."""
-        edges = sort(
-            own.sorting, dict(zip(own.inputs, operands, strict=True)).__getitem__, backend, prepared=False
-        )
-        return jgs_region.__wrapped__(edges, operands, backend=backend, **own.compute.keywords)  # type: ignore[attr-defined]
-
-    with on_mesh_of(own.inputs):
-        steps = flatten(jax.make_jaxpr(compute)(*(value.aval for value in own.inputs))).steps
-    whole, *left = _sites_of_propagate(next(each for each in steps if each.name == "jgs_propagate"), inside)
-    yield dataclasses.replace(site, kernel=whole.kernel, reason=whole.reason)
-    yield from left
-
-
-def _sites_of_propagate(step: Step, inside: tuple[str, ...]) -> Iterator[FusionSite]:
-    """A call of `jgs.propagate` is one or more steps. What stays outside depends on the back end."""
-
-    def site(at: Step, operation: str, kernel: str | None = None, reason: str | None = None) -> FusionSite:
-        return FusionSite(operation, at.outputs[0].shape, at.source, inside, kernel, reason)
-
-    called = step.params.get("name") if step.name == "jit" else step.name
-    if called == "jgs_reduce_messages":
-        yield site(step, "propagate", "gather_segment_reduce")
-    elif called == "jgs_segment_reduce":
-        yield site(step, "propagate", reason=_STORED)
-    elif called == "jgs_propagate":
-        name = step.params["backend"]
-        backend = (
-            _backends.preferred(_backends.default_platform()) if name == "auto" else _backends.load(name)
-        )
-        if reason := backend.cannot_print():
-            yield site(step, "propagate", reason=reason)
-            return
-        if (plan := backend.plan(step.params["message"])) is None:
-            yield site(step, "propagate", reason="the back end is xla")
-            return
-        yield (
-            site(step, "propagate", "propagate")
-            if plan.kernels
-            else site(step, "propagate", reason=_NO_KERNEL)
-        )
-        yield from (site(left, left.name, reason=reason) for left, reason in plan.left.items())
+def _size(nbytes: int) -> str:
+    unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if nbytes >= each[0]), (1e3, "kB"))
+    return f"{nbytes / unit:.1f} {name}"

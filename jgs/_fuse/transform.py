@@ -15,7 +15,8 @@ from jgs._compiler import snapshots
 from jgs._compiler.modules import creates_parameters, refusing_updates
 from jgs._fuse.calls import FlatCall, check_callable, is_array
 from jgs._fuse.evaluate import evaluate
-from jgs._fuse.report import FusionReport, make_report
+from jgs._fuse.report import FusionReport
+from jgs._fuse.reporting import make_report
 from jgs._fuse.whole_function import plan_function
 
 Arguments = ParamSpec("Arguments")
@@ -76,7 +77,7 @@ def _as_array(result: Any) -> Any:
 
 
 def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FusionReport:
-    """Lists what `fuse(fn)` replaces for these arguments, what it leaves, and why. Nothing is run.
+    """Says which arrays on edges remain under `fuse(fn)`, what it replaces and what it leaves. Nothing is run.
 
     Arrays may be given as `jax.ShapeDtypeStruct`s.
 
@@ -92,4 +93,5 @@ def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fusio
     if any(fused is fn for fused in _fused):
         fn, backend = fn.__wrapped__, fn._jgs_backend  # type: ignore[attr-defined]
     call = FlatCall(fn, args, kwargs)
-    return make_report(plan_function(snapshots.trace(call.function, *call.arrays)[0], backend))
+    jaxpr, _ = snapshots.trace(call.function, *call.arrays)
+    return make_report(jaxpr, plan_function(jaxpr, backend))

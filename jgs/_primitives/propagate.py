@@ -42,12 +42,13 @@ def propagate(
 def row_types(arrays: Sequence[Any], places: Any) -> list[Any]:
     """The type of what one edge gets of each array."""
     types = [array.aval if is_linear(array) else jax.typeof(array) for array in arrays]
-    return [
-        own
-        if place == "shared"
-        else own.update(shape=own.shape[1:], sharding=own.sharding.update(spec=jax.P()))
-        for own, place in zip(types, places, strict=True)
-    ]
+    return list(map(row_type, types, places))
+
+
+def row_type(array: Any, place: Place) -> Any:
+    if place == "shared":
+        return array
+    return array.update(shape=array.shape[1:], sharding=array.sharding.update(spec=jax.P()))
 
 
 class _Operands(NamedTuple):
