@@ -99,7 +99,7 @@ def test_a_max_that_is_already_differentiated_keeps_its_winners(factor):
 
 def test_lone_gather_gets_a_kernel_for_its_gradient():
     def total(x):
-        return jnp.sin(x[SENDERS]).sum()
+        return jnp.sin(x[SENDERS]).ravel().sum()
 
     assert kernels(total, X) == ["gather"]
     expected = np.bincount(SENDERS, minlength=NODES)[:, None] * np.cos(X.astype(float))
@@ -130,10 +130,10 @@ def test_rows_are_converted_before_they_are_gathered():
 
 
 def test_nodes_on_another_axis():
-    def program(x):
-        return jnp.zeros_like(x).at[:, RECEIVERS].add(x[:, SENDERS] * WEIGHT)
+    def program(x, senders, receivers):
+        return jnp.zeros_like(x).at[:, receivers].add(x[:, senders] * WEIGHT)
 
-    assert_close(run_without_scatters(jgs.fuse(program), X.T), (adjacency(WEIGHT) @ X).T)
+    assert_close(run_without_scatters(jgs.fuse(program), X.T, SENDERS, RECEIVERS), (adjacency(WEIGHT) @ X).T)
 
 
 def test_a_sum_across_the_gathered_axis_is_not_taken_for_messages():
@@ -199,4 +199,20 @@ def test_report_names_the_line_and_the_place():
     )
     assert f"fuse_support.py:{layer.__code__.co_firstlineno + 1}:" in scatter.source
     assert f"test_fuse_patterns.py:{program.__code__.co_firstlineno + 1}:" in take.source
-    assert str(report).startswith("2 fused, 0 left")
+    assert "\n2 fused, 0 left\n" in str(report)
+
+
+def test_the_report_starts_with_the_bytes_on_edges_and_what_keeps_them():
+    def program(x, matrix, senders, receivers):
+        hidden = jax.nn.silu(x[senders] - x[receivers])
+        return jnp.sort(hidden @ matrix, axis=0)
+
+    report = jgs.fusion_report(program, X, normal(3, WIDTH, 2 * WIDTH), SENDERS, RECEIVERS)
+    row, first = 4 * EDGES * WIDTH, program.__code__.co_firstlineno
+    assert 7 * row <= report.bytes_before < 8 * row, "two gathers, three steps and the product, and indices"
+    product, operand, *narrow = report.remaining
+    assert (product.shape, product.nbytes, operand.nbytes) == ((EDGES, 2 * WIDTH), 2 * row, row)
+    assert f"patterns.py:{first + 2}:" in product.source and product.reason.startswith("sort at ")
+    assert f"patterns.py:{first + 1}:" in operand.source
+    assert report.bytes_after == 3 * row + sum(each.nbytes for each in narrow)
+    assert str(report).startswith("On edges: 1") and product.reason in str(report).splitlines()[3]

@@ -67,21 +67,13 @@ def test_other_forms_of_a_first_layer_move_too(program):
     check(program, X, MATRIX)
 
 
-def test_an_mlp_is_part_of_the_message_on_a_cpu_unless_its_results_live_on():
-    def program(x, matrix, senders, receivers, keeps=False):
+def test_an_mlp_is_part_of_the_message():
+    def program(x, matrix, senders, receivers):
         hidden = jax.nn.silu(jnp.concatenate([x[senders], x[receivers]], 1) @ matrix[WIDTH:])
-        new = jax.nn.standardize(hidden @ matrix[:WIDTH])
-        return jax.ops.segment_sum(new, receivers, NODES), new if keeps else ()
+        return jax.ops.segment_sum(jax.nn.standardize(hidden @ matrix[:WIDTH]), receivers, NODES)
 
-    def stored(backend, **options):
-        report = jgs.fusion_report(
-            jgs.fuse(program, backend=backend), X, MATRIX, SENDERS, RECEIVERS, **options
-        )
-        return [(site.kernel, len(site.stored)) for site in report.fused]
-
-    assert stored("cpu") == [("propagate", 0)]
-    apart = [("gather", 1), ("gather", 1), ("segment_reduce", 1)]
-    assert stored("cpu", keeps=True) == stored("pallas") == apart
+    [site] = jgs.fusion_report(program, X, MATRIX, SENDERS, RECEIVERS).fused
+    assert (site.kernel, site.stored) == ("propagate", ())
     check(program, X, MATRIX)
 
 
@@ -250,3 +242,21 @@ def test_only_enough_work_repays_a_sort(monkeypatch, platform, enough, too_littl
     for sizes in too_little:
         assert not report(*sizes).fused and "too little work" in report(*sizes).left[-1].reason
         assert report(*sizes, backend="pallas").fused
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "dtype", "is_taken"),
+    [
+        (10**6, 3000, "float32", True),
+        (10**6, 10**5, "bfloat16", True),
+        (10**6, 10**5, "float32", False),
+        (10**4, 30, "float32", False),
+    ],
+)
+def test_a_gpu_takes_narrow_scatters_where_atomics_are_slow(monkeypatch, edges, nodes, dtype, is_taken):
+    monkeypatch.undo()
+    monkeypatch.setattr(whole_function._backends, "default_platform", lambda: "cuda")
+    monkeypatch.setattr(matching.Settings, "chosen", "pallas")
+    terms, ids = jax.ShapeDtypeStruct((edges,), jnp.dtype(dtype)), jax.ShapeDtypeStruct((edges,), "i4")
+    found = kernels(lambda terms, ids: jax.ops.segment_sum(terms, ids, nodes), terms, ids)
+    assert found == ["segment_reduce"] * is_taken

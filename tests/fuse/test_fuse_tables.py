@@ -45,7 +45,7 @@ def test_a_table_is_not_taken_for_the_graph(product, nodes, edges, width, backen
     fused, arguments = jgs.fuse(model, backend=backend), (x, y, senders, receivers)
     report = jgs.fusion_report(fused, *arguments)
     assert [site.kernel for site in report.fused] == ["propagate"] * 2
-    assert all(site.shape == (edges, TERMS, 1) or site.shape == (edges, 1, TERMS) for site in report.left)
+    assert not report.left
     lowered = jax.jit(jax.value_and_grad(fused, (0, 1))).lower(*arguments)
     assert "propagate" in programs.kernel_names(lowered.as_text(debug_info=True), backend)
     expected = jax.device_get(jax.jit(jax.value_and_grad(model, (0, 1)))(*arguments))
