@@ -83,6 +83,11 @@ def select_for_messages(name: str, platform: str) -> Backend:
     return load("xla")
 
 
+def has_kernels(name: str) -> bool:
+    """False for "xla", and for "auto" if that takes it on JAX's default platform."""
+    return name != "xla" and (name != "auto" or preferred(default_platform()) is not load("xla"))
+
+
 def for_symbolic_shapes(name: str) -> Backend:
     """The back end for shapes that `jax.export` leaves open. A kernel is built for known sizes."""
     if name not in ("auto", "xla"):

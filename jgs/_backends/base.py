@@ -154,6 +154,8 @@ class Backend(abc.ABC):
             if place in ("edge", "shared"):
                 return batch.per_edge(value) if place == "edge" else totals.total(batch, value, summing)
             terms, own = batch.unmasked(value), edges.T if place == "source" else edges
+            if message.join == "max":
+                return self.reduce_edges(own, terms, "max")
             if jnp.iscomplexobj(terms):
                 return lax.complex(self.reduce_edges(own, terms.real), self.reduce_edges(own, terms.imag))
             return self.reduce_edges(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jgs._compiler import moves
+from jgs._compiler import exactness, moves
 from jgs._compiler.message import Message, Place, places_of, varies
 from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES, is_kernel_type, text_of
 from jgs._compiler.parameters import unknown_parameters
@@ -42,7 +42,7 @@ class Analysis:
             value for value, own in places_of(program, self.inputs.values()).items() if varies(own)
         }
         self.constants = constants_of(program)
-        self.bulky = self._bulky()
+        self.bulky, self.pinned = self._bulky(), exactness.pinned_steps(program)
         self._kept = {value.unshaped() for value, place in self.outputs if place == "edge"}
 
     def place_of(self, value: Value) -> Place:

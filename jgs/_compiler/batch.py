@@ -11,10 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgs._compiler import moves
 from jgs._compiler.analysis import Analysis
+from jgs._compiler.exactness import computed_once
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import ENDS, Place
 from jgs._compiler.program import Step, Value, ancestors, bind, evaluate
+from jgs._structure.dtypes import is_float
 
 # A bulky value is computed for as many edges at a time as make this many elements.
 BULKY_AT_ONCE = 1 << 22
@@ -118,6 +121,8 @@ class Batch:
         if step.name in ("add", "add_any") and self.analysis.ends_product(step):
             # XLA joins the sum to the product only if no reshape comes between them.
             results = [lax.add(*(lax.collapse(each, 1) for each in operands)).reshape(results[0].shape)]
+        if step in self.analysis.pinned and step.name not in moves.MOVES and is_float(value.aval.dtype):
+            return [computed_once(results[0])]
         # XLA can mask what any other step gives as it writes it, but would copy a product's result.
         if self._clear and self.analysis.ends_product(step):
             self._masked.add(value)

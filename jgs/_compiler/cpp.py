@@ -40,7 +40,9 @@ class _CppPrinter(Printer):
         yield "static void Finish(const Call& call, int64 row, const void* sums, int64 count, Ending how) {"
         for index, (name, output) in enumerate(self.sums.items(), len(self.inputs)):
             partial = f"((const Sums*)sums)->{name}"
-            arguments = f"call.arrays[{index}], row, {partial}, count, sizeof(Sums), how"
+            arguments = (
+                f"call.arrays[{index}], row, {partial}, count, sizeof(Sums), how, {self.reducer(output)[1]}"
+            )
             yield f"FinishRow<{output.value.aval.size}>({arguments});"
         yield "}"
         yield ""
@@ -62,7 +64,8 @@ class _CppPrinter(Printer):
             kind = stored_type(output.dtype)
             yield f"{kind}* __restrict const {name} = ({kind}*)call.arrays[{index}];"
         yield "Sums& __restrict sums = *(Sums*)partial;"
-        yield "__builtin_memset(&sums, 0, sizeof sums);"
+        for name, output in self.sums.items():
+            yield f"EACH({output.value.aval.size}) sums.{name}[c] = {self.reducer(output)[0]};"
         yield "if (begin >= end) return;"
         self._loops = self._assign_loops()
         self._kept = self._kept_in_arrays()

@@ -47,7 +47,10 @@ class Walk:
         for write in (each for each in self._part.writes if each.is_sum):
             kind, width = held_type(write.output.value.aval.dtype), write.width
             yield f"{self._type(kind, width)} {_total(write)};"
-            yield self._each(width, f"{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run);")
+            yield self._each(
+                width,
+                f"{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run, {self._printer.reducer(write.output)[0]});",
+            )
         yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
         yield f"const int count = run.count - first < {chunk} ? run.count - first : {chunk};"
         yield "const Link link = ReadLink(a.graph, a.sizes, run.first + first, thread, count);"
@@ -141,7 +144,7 @@ class Walk:
         """A whole row's sums go to the output, and a piece's to its slot."""
         sums = [write for write in self._part.writes if write.is_sum]
         for write in (each for each in sums if len(each.elements) == 1):
-            join = joining("add", write.output.value.aval.dtype)
+            join = self._printer.reducer(write.output)[1]
             yield f"{_total(write)} = Threads::AcrossWarp({_total(write)}, {join});"
         if not sums:
             return

@@ -11,7 +11,6 @@ no feature might equal the max.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -21,11 +20,10 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._compiler.invariants import has_own_backward
-from jgs._compiler.message import ENDS, Message, Place, places_of, varies
-from jgs._compiler.parameters import unknown_parameters
-from jgs._compiler.program import Program, Step, Value, ancestors, bind, evaluate, flatten
+from jgs._compiler.message import ENDS, Message, Place, places_of
+from jgs._compiler.program import Program, Step, Value, ancestors, evaluate
+from jgs._compiler.splitting import split_products
 from jgs._sharding import mesh
-from jgs._structure.dtypes import accumulator
 
 # These cost more than reading their result back for each edge does.
 _COSTLY = {"dot_general", "conv_general_dilated", "sort", "top_k", "scan", "while", "cumsum", "fft"}
@@ -44,7 +42,7 @@ def hoist(
     `degrees` has an entry for each end at which steps are worth moving to the nodes.
     """
     places = list(message.inputs.values())
-    program = _split_products(message.program, places)
+    program = split_products(message.program, places)
     moved = _choose(program, places, degrees)
     inputs = [value for value in _read(program, program.outputs, moved) if value in moved]
 
@@ -170,50 +168,3 @@ def on_rows_in_use(
 def _grows(step: Step) -> bool:
     """Whether an outer product would be gathered for each edge in place of its far smaller factors."""
     return sum(value.aval.size for value in step.outputs) > sum(value.aval.size for value in step.inputs)
-
-
-def _split_products(program: Program, places: Sequence[Place]) -> Program:
-    """Turns `concatenate([e, x[s], x[d]]) @ W` into a sum of three products, of which two can be hoisted."""
-    depends = places_of(program, places)
-
-    def parts_of(step: Step) -> list[tuple[list[Value], int]] | None:
-        """Neighbouring parts of the same places stay together."""
-        for side in (0, 1) if step.name == "dot_general" else ():
-            contracted, batch = step.params["dimension_numbers"]
-            joined = step.inputs[side].made_by("concatenate")
-            if (
-                joined
-                and not batch[0]
-                and not (unknown_parameters(step) or unknown_parameters(joined))
-                and not varies(depends[step.inputs[1 - side]])
-                and tuple(contracted[side]) == (joined.params["dimension"],)
-            ):
-                groups = itertools.groupby(joined.inputs, lambda value: depends[value] - {"shared"})
-                parts = [(own, list(values)) for own, values in groups]
-                if len(parts) > 1 and any(own in ({"source"}, {"destination"}) for own, _ in parts):
-                    return [(values, side) for _, values in parts]
-        return None
-
-    def rewritten(*rows: Any) -> list[Any]:
-        known = dict(zip(program.inputs, rows, strict=True))
-
-        def run(step: Step, operands: list[Any]) -> Sequence[Any]:
-            if not (parts := parts_of(step)):
-                return bind(step, operands)
-            side, dtype = parts[0][1], step.outputs[0].aval.dtype
-            own_axis, other_axis = (step.params["dimension_numbers"][0][each][0] for each in (side, 1 - side))
-            start, terms = 0, list[Array]()
-            for values, _ in parts:
-                part = lax.concatenate(evaluate(program, values, known), own_axis)
-                stop = start + part.shape[own_axis]
-                block, start = lax.slice_in_dim(operands[1 - side], start, stop, axis=other_axis), stop
-                terms += bind(
-                    step, [block, part] if side else [part, block], preferred_element_type=accumulator(dtype)
-                )
-            return [sum(terms[1:], terms[0]).astype(dtype)]
-
-        return evaluate(program, program.outputs, known, run)
-
-    if not any(map(parts_of, program.steps)):
-        return program
-    return flatten(jax.make_jaxpr(rewritten)(*(value.aval for value in program.inputs)))

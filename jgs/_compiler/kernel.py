@@ -67,6 +67,7 @@ class Kernel:
     places: dict[Value, Place]  # Where each array that it loads has its rows.
     sums: list[Output]  # These are added up for each row.
     stores: list[Output]  # These are kept for each edge.
+    join: str = "add"  # The operation that makes the sums, which may be "max".
     order: list[int] = dataclasses.field(default_factory=list)  # In which to compute the operations.
 
     def index(self, value: Value) -> str:

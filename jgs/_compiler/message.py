@@ -30,6 +30,7 @@ class Message:
     jaxpr: AnyJaxpr
     inputs: dict[int, Place]
     outputs: dict[int, Place]
+    join: str = "add"  # With "max", all outputs are maxima at the destination, which have no derivative.
 
     @staticmethod
     def trace(
@@ -61,7 +62,7 @@ class Message:
         return evaluate(self.program, self.program.outputs, dict(zip(self.program.inputs, rows, strict=True)))
 
     def __repr__(self) -> str:
-        return f"({', '.join(self.inputs.values())}) -> ({', '.join(self.outputs.values())})"
+        return f"({', '.join(self.inputs.values())}) -> ({', '.join(self.outputs.values())}){' by max' * (self.join == 'max')}"
 
     def result_shapes(self, edges: Edges) -> list[tuple[tuple[int, ...], Any]]:
         """The shape and type of each output over all edges."""
@@ -78,7 +79,7 @@ class Message:
         outputs = [value for value, keep in zip(self.program.outputs, wanted, strict=True) if keep]
         read = {*outputs, *(value for step in ancestors(self.program, outputs) for value in step.inputs)}
         used = [value in read for value in self.program.inputs]
-        return Message(self.jaxpr, _select(self.inputs, used), _select(self.outputs, wanted)), used
+        return Message(self.jaxpr, _select(self.inputs, used), _select(self.outputs, wanted), self.join), used
 
     def depends_on(self, inputs: Iterable[int]) -> list[bool]:
         """For each output, whether it is computed from any of the inputs with these indices."""

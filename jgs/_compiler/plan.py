@@ -85,9 +85,11 @@ def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Pla
         try:
             return attempt(left, {})
         except TooLong as error:
-            if error.args[0] is None:
+            if error.args[0] is None or error.args[0] in analysis.pinned:
                 break
             left[error.args[0]] = _TOO_LONG
+    with contextlib.suppress(TooLong):  # XLA would round a pinned step otherwise than another pass's kernel.
+        return attempt({step: _TOO_LONG for step in steps if step not in analysis.pinned} | left, {})
     return attempt(dict.fromkeys(steps, _TOO_LONG) | left, {})
 
 
@@ -106,7 +108,7 @@ class _Planner:
     ) -> None:
         """What is read at the ends waits for the stage `first`."""
         self._analysis, self._left, self._steps = analysis, left, steps
-        self._inside = set(steps) - left.keys()
+        self._inside, self._join = set(steps) - left.keys(), message.join
         results = zip(analysis.outputs, message.opened.outputs, strict=True)
         self._types = {key: result.aval.dtype for key, result in results if analysis.outputs.count(key) == 1}
         # What kernels must store for XLA to have a value, and the first stage that can compute or load it.
@@ -189,7 +191,7 @@ class _Planner:
         kernels, private = list[Kernel](), analysis.private()
         for stage in stages.values():
             stored = {output.value for kernel in kernels for output in kernel.stores}
-            unroller = Unroller(self._inside, analysis.constants, stored, private, depths)
+            unroller = Unroller(self._inside, analysis.constants, stored, private, depths, analysis.pinned)
             ways = self._ways(stage, unroller, sums, stores_terms)
             kernels += map(scheduled, min(ways, key=lambda way: sum(map(cost, way))))
 
@@ -227,7 +229,7 @@ class _Planner:
                 load.value: "edge" if load.value in loaded else self._analysis.place_of(load.value)
                 for load in (make[each].detail for each in needed if make[each].name == "load")
             }
-            return Kernel(unroller.operations, end, places, summed, stored)  # type: ignore[arg-type]
+            return Kernel(unroller.operations, end, places, summed, stored, self._join)  # type: ignore[arg-type]
 
         for main, other in (ENDS[::-1], ENDS):
             # A total passes through an array on the nodes only if that is not much larger than the sums.

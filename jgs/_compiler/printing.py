@@ -133,9 +133,14 @@ class Printer:
     def accumulation(self, total: str, number: int, refer: Callable[[int], str], *, fuses: bool) -> str:
         """With `fuses`, a product goes into the sum unrounded, so its operands must be at hand."""
         operation = self.operations[number]
-        if fuses and operation.name == "mul" and is_float(operation.dtype):
+        if fuses and (operation.name, self.kernel.join) == ("mul", "add") and is_float(operation.dtype):
             return f"{total} = {apply('fmuladd', operation.dtype, *map(refer, operation.operands), total)};"
-        return f"{total} = {apply('add', operation.dtype, total, refer(number))};"
+        return f"{total} = {apply(self.kernel.join, operation.dtype, total, refer(number))};"
+
+    def reducer(self, output: Output) -> tuple[str, str]:
+        """What a row's sum starts from, and the function that joins two."""
+        dtype = output.value.aval.dtype
+        return identity(self.kernel.join, dtype), joining(self.kernel.join, dtype)
 
     def address(self, number: int, index: Callable[[str], str] = str) -> str:
         """Where a load's first element is in its array, without the load's operand."""

@@ -28,7 +28,9 @@ class _Term(NamedTuple):
 
 
 def scheduled(kernel: Kernel) -> Kernel:
-    totals, order = _schedule(kernel.operations, results_of(kernel.sums + kernel.stores))
+    totals, order = _schedule(
+        kernel.operations, results_of(kernel.sums + kernel.stores), kernel.join == "add"
+    )
     sums, stores = (
         [each._replace(pieces=[(part, totals[number]) for part, number in each.pieces]) for each in outputs]
         for outputs in (kernel.sums, kernel.stores)
@@ -39,11 +41,11 @@ def scheduled(kernel: Kernel) -> Kernel:
     )
 
 
-def _schedule(make: Builder, results: list[int]) -> tuple[dict[int, int], list[int]]:
+def _schedule(make: Builder, results: list[int], regroups: bool) -> tuple[dict[int, int], list[int]]:
     """The operation that now gives each result, and all operations in the order in which to compute them."""
     needed = make.needed_by(results)
     readers = collections.Counter(each for number in needed for each in make[number].operands)
-    readers.update(set(results))
+    readers.update([*set(results)] * (1 if regroups else 2))
     reduced = {each for each in results if make[each][::4] == ("across", "add") and readers[each] == 1}
     terms = [
         _Term(result, factors)

@@ -62,9 +62,11 @@ class Unroller:
         loaded: Container[Value],
         private: Container[Value],
         depths: dict[Value, int],
+        pinned: Container[Step],
     ) -> None:
         """`loaded` are values that are in memory although their step is inside. Of a `private` value, nothing
-        but one step reads each element. `depths` are those of `heads`."""
+        but one step reads each element. `depths` are those of `heads`, and `pinned` those of `exactness`."""
+        self._pinned = pinned
         self._depths, self._heads = depths, {(value.aval.size, depth) for value, depth in depths.items()}
         self.operations = Builder()
         self._inside, self._constants, self._loaded, self._private = inside, constants, loaded, private
@@ -222,7 +224,11 @@ class Unroller:
         if step.name in COMPOSED:
             params = {name: each for name, each in step.params.items() if each is not None}
             return COMPOSED[step.name](make, *operands, dtype=value.aval.dtype, **params)
-        return make(step.name, *operands, is_private=step.name == "mul" and value in self._private)
+        return make(
+            step.name,
+            *operands,
+            is_private=step.name == "mul" and value in self._private and step not in self._pinned,
+        )
 
     def _tabulate(self, step: Step) -> list[np.ndarray]:
         """The codes of a step's operands, arranged by the elements of its result.
@@ -254,7 +260,7 @@ class Unroller:
                 found.append(make.convert((yield from self._read(codes[index])), dtype))
                 if len(factors) > 1 and make.value_of(found[-1]) == 0:
                     return make.constant(0, dtype)
-            return make("mul", *found, is_private=True) if len(found) > 1 else found[0]
+            return make("mul", *found, is_private=step not in self._pinned) if len(found) > 1 else found[0]
 
         if over_terms and count == repeat:
             with contextlib.suppress(_Cut):

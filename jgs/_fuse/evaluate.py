@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import primitives
 
+from jgs._compiler.exactness import computed_once
 from jgs._compiler.program import AnyJaxpr, Step, Value, open_jaxpr
 from jgs._fuse.ahead import Sorted, run_step, sort, sort_constants, sort_invariants, split_scan
 from jgs._fuse.labels import Item
@@ -48,18 +48,11 @@ def evaluate(plan: Plan, arguments: Sequence[Any], ahead: Sorted | None = None) 
                 found = item.compute(sortings[item.sorting], operands, backend=backend)
                 results = list(map(_typed_as, found, item.outputs))
         for value, result in zip(item.outputs, results, strict=True):
-            values[value] = _stored(result) if value in plan.computed_once else result
+            values[value] = computed_once(result) if value in plan.computed_once else result
         for value in item.inputs:
             if last_use[value] is item:  # Outside `jit`, this frees the array.
                 values.pop(value, None)
     return [read(value) for value in program.outputs]
-
-
-def _stored(array: Array) -> Array:
-    """An older XLA drops barriers before it fuses on a CPU, but it never repeats a division."""
-    if jax.__version_info__ < (0, 11, 2):
-        array = array / lax.optimization_barrier(np.ones((), array.dtype))
-    return lax.optimization_barrier(array)
 
 
 def _typed_as(result: Array, original: Value) -> Array:

@@ -64,6 +64,8 @@ def _results(step: Step) -> list[tuple[Value, Place]]:
 def _share_rows(first: Step, second: Step) -> bool:
     if not is_message(first) or first.params["backend"] != second.params["backend"]:
         return False
+    if any(step.params["message"].join != "add" for step in (first, second)):
+        return False
     (edges, given), (other_edges, read) = _operands(first), _operands(second)
     kept = [each for each in _results(first) if each[1] == "edge"]
     is_direct = all(each in kept for each in read if each[0].step is first)

@@ -44,9 +44,12 @@ def on_edges(function: Callable[..., Array], layout: Callable[..., Layout]) -> C
     return jax.jit(run, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY])
 
 
-def as_reduce(reduce: Any) -> Reduce:
+def as_reduce(reduce: Any, *others: str) -> Reduce:
+    """The error also lists the `others` that the caller takes."""
     if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
-        raise ValueError(f"Unknown reduce {reduce!r}. Use one of {', '.join(map(repr, _REDUCTIONS))}.")
+        raise ValueError(
+            f"Unknown reduce {reduce!r}. Use one of {', '.join(map(repr, (*_REDUCTIONS, *others)))}."
+        )
     return _REDUCTIONS[reduce]
 
 

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jgs import _backends
 from jgs._compiler import capture, invariants, modules
 from jgs._compiler.hoisting import hoist, on_rows_in_use
 from jgs._compiler.message import Message, Place
@@ -16,9 +18,9 @@ from jgs._compiler.program import Program, bind, evaluate, flatten
 from jgs._graph import Graph
 from jgs._ops import arguments
 from jgs._ops.message_passing import gather_segment_reduce
-from jgs._ops.segments import gather, segment_reduce
-from jgs._primitives.propagate import propagate, row_types
-from jgs._sharding import combine, mesh
+from jgs._ops.reducers import Passes, extremes, per_node, weight_of
+from jgs._ops.segments import gather, segment_reduce, segment_softmax
+from jgs._sharding import mesh
 from jgs._structure import Edges, exceeds
 from jgs._structure.dtypes import accumulator, is_float
 from jgs._structure.reductions import finish
@@ -70,19 +72,16 @@ def on_one_device(
                 )
             results = jax.tree.structure(outputs)
             if fuses and not mesh.is_split(shared) and not invariants.needs_vmap(message):
-                return jax.tree.unflatten(
-                    results, _fused(message, graph, leaves + shared, _names(reduce, outputs), options)
-                )
+                names, results = _names(reduce, outputs)
+                return jax.tree.unflatten(results, _fused(message, graph, leaves + shared, names, options))
             whole = functools.partial(_as_written, flatten(message.jaxpr))
             found = _by_vmap(whole, graph, leaves, places, shared, options["backend"])
             if jax.sharding.get_abstract_mesh().manual_axes:
                 # To reduce split features would take a `shard_map` inside this one, which XLA refuses.
                 found = [jax.reshard(each, jax.P()) if mesh.is_split(each) else each for each in found]
             outputs = jax.tree.unflatten(results, found)
-        pairs = zip(jax.tree.leaves(outputs), _names(reduce, outputs), strict=True)
-        return jax.tree.unflatten(
-            jax.tree.structure(outputs), [_reduce(*pair, graph, options) for pair in pairs]
-        )
+        names, results = _names(reduce, outputs)
+        return jax.tree.unflatten(results, _reduce_stored(jax.tree.leaves(outputs), names, graph, options))
 
 
 def _places(operands: Any) -> list[Place]:
@@ -99,19 +98,38 @@ def _row_type(array: Array) -> Any:
     return own.update(shape=own.shape[1:], sharding=own.sharding.update(spec=mesh.spec(split)))
 
 
-def _names(reduce: Any, outputs: Any) -> list[str]:
-    """The reduction of each output."""
+def _names(reduce: Any, outputs: Any) -> tuple[list[str], Any]:
+    """The reduction of each output, and the results' tree. A softmax has a "score" before its values."""
     try:
-        names = jax.tree.leaves(jax.tree.broadcast(reduce, outputs))
+        jax.tree.broadcast(reduce, outputs)
     except ValueError:
         raise ValueError(
             f"reduce is {reduce!r}, but message returns {jax.tree.structure(outputs)}. Pass one name, or a "
             "pytree of names with the same containers."
         ) from None
+    names = jax.tree.leaves(jax.tree.map_with_path(_name_leaves, reduce, outputs))
     for (path, output), name in zip(jax.tree.leaves_with_path(outputs), names, strict=True):
         if name != "none" and not (name in ("sum", "mean") and jnp.iscomplexobj(output)):
             arguments.common_type(**{f"the message's result{jax.tree_util.keystr(path)}": output})
-    return names
+    results = jax.tree.map(lambda name, own: own[1] if name == "softmax" else own, reduce, outputs)
+    return names, jax.tree.structure(results)
+
+
+def _name_leaves(path: Any, name: str, outputs: Any) -> list[str]:
+    if name != "softmax":
+        return [name] * len(jax.tree.leaves(outputs))
+    what = f"the message's result{jax.tree_util.keystr(path)}"
+    if not (isinstance(outputs, (tuple, list)) and len(outputs) == 2 and hasattr(outputs[0], "shape")):
+        raise ValueError(
+            f'For "softmax", {what} must be a pair (score, value), got {jax.tree.structure(outputs)}.'
+        )
+    score, values = outputs[0], jax.tree.leaves(outputs[1])
+    if wrong := [each.shape for each in values if each.shape[: score.ndim] != score.shape]:
+        raise ValueError(
+            f"In {what}, the score has the shape {score.shape} and a value {wrong[0]}. Each value's shape must "
+            "begin with the score's, as [H, D] does with [H]."
+        )
+    return ["score", *["softmax"] * len(values)]
 
 
 def _by_vmap(
@@ -154,6 +172,30 @@ def _as_written(program: Program, rows: list[Array], shared: list[Any]) -> list[
     return evaluate(program, program.outputs, known)
 
 
+def _reduce_stored(
+    outputs: list[Array], names: list[str], graph: Graph, options: dict[str, Any]
+) -> list[Array]:
+    results = []
+    for output, name in zip(outputs, names, strict=True):
+        if name == "score":
+            score = output
+            weights = segment_softmax(_as_float(score), graph, backend=options["backend"])
+        elif name == "softmax":
+            terms = per_node(weights, output) * _as_float(output)
+            results.append(_reduce(terms, "sum", graph, options).astype(_softmax_type(score, output)))
+        else:
+            results.append(_reduce(output, name, graph, options))
+    return results
+
+
+def _as_float(array: Array) -> Array:
+    return array.astype(accumulator(arguments.floating(array.dtype)))
+
+
+def _softmax_type(score: Any, value: Any) -> np.dtype:
+    return arguments.floating(jnp.promote_types(score.dtype, value.dtype))
+
+
 def _reduce(per_edge: Array, name: str, graph: Graph, options: dict[str, Any]) -> Array:
     if name == "none":
         return graph._edges.without_padding(per_edge)
@@ -165,7 +207,7 @@ def _reduce(per_edge: Array, name: str, graph: Graph, options: dict[str, Any]) -
 def _fused(
     message: Message, graph: Graph, arrays: list[Array], names: list[str], options: dict[str, Any]
 ) -> list[Array]:
-    edges = graph._edges
+    edges, backend = graph._edges, options["backend"]
     ends: dict[Place, Edges] = {"source": edges.T, "destination": edges}
     degrees = {
         end: own.in_degree
@@ -175,66 +217,88 @@ def _fused(
     message, arrays = hoist(message, arrays, degrees)
     results = {}
     for index, name in enumerate(names):
-        if name != "none" and (factors := capture.weighted_source(message, index, arrays)):
+        if name not in ("none", "score", "softmax") and (
+            factors := capture.weighted_source(message, index, arrays)
+        ):
             results[index] = gather_segment_reduce(factors[0], graph, name, edge_weight=factors[1], **options)
-    rest = [index not in results for index in range(len(names))]
-    message, used = message.only(rest)
-    others = iter(
-        _through_primitive(
-            message, graph, [*itertools.compress(arrays, used)], [*itertools.compress(names, rest)], options
-        )
+
+    # Without kernels the terms are in memory anyway, and one pass finds their max.
+    has_kernels = _backends.has_kernels(backend)
+    extreme = [index for index, name in enumerate(names) if name in ("max", "min") and has_kernels]
+    for indices, run in ((extreme, _extremes), (range(len(names)), _sums)):
+        if own := [index for index in indices if index not in results]:
+            part, used = message.only([index in own for index in range(len(names))])
+            passes = Passes(edges, [*part.inputs.values()], [*itertools.compress(arrays, used)], backend)
+            results.update(zip(own, run(passes, part, [names[index] for index in own], options), strict=True))
+    return [results[index] for index, name in enumerate(names) if name != "score"]
+
+
+def _extremes(passes: Passes, message: Message, names: list[str], options: dict[str, Any]) -> list[Array]:
+    degree, results = Graph(passes.edges).in_degree, []
+    for best, name, value in zip(
+        extremes(passes, message, names), names, message.program.outputs, strict=True
+    ):
+        empty = arguments.as_empty_value(options["empty_value"], name, value.aval.dtype)  # type: ignore[arg-type]
+        results.append(
+            finish(
+                name,
+                best.astype(value.aval.dtype),
+                per_node(degree, best),
+                np.asarray(empty, value.aval.dtype),
+            )
+        )  # type: ignore[arg-type]
+    return results
+
+
+def _sums(passes: Passes, message: Message, names: list[str], options: dict[str, Any]) -> list[Array]:
+    """All outputs in one pass, after another for the scores of any softmax."""
+    edges, graph, outputs = (
+        passes.edges,
+        Graph(passes.edges),
+        [value.aval for value in message.program.outputs],
     )
-    return [next(others) if is_other else results[index] for index, is_other in enumerate(rest)]
-
-
-def _through_primitive(
-    message: Message, graph: Graph, arrays: list[Array], names: list[str], options: dict[str, Any]
-) -> list[Array]:
-    """The primitive only sums. A max or a min is found among stored messages.
-
-    Its derivative compares each message with the result, and two kernels that each computed the message could
-    round it differently.
-    """
-    edges, inputs, outputs = graph._edges, message.program.inputs, message.program.outputs
-    places: list[Place] = ["destination" if name in ("sum", "mean") else "edge" for name in names]
+    count, scores = len(passes.arrays), [index for index, name in enumerate(names) if name == "score"]
+    if scores:
+        tops = passes.greatest(
+            lambda *rows: [
+                _as_float(jnp.asarray(each)) for index, each in enumerate(message(*rows)) if index in scores
+            ],
+            len(scores),
+        )
+        passes = passes.reading("destination", tops)
     types = [
-        arguments.floating(value.aval.dtype)
-        if name == "mean" and not jnp.iscomplexobj(value.aval)
-        else value.aval.dtype
-        for value, name in zip(outputs, names, strict=True)
+        arguments.floating(each.dtype) if name == "mean" and not jnp.iscomplexobj(each) else each.dtype
+        for each, name in zip(outputs, names, strict=True)
     ]
-    # A sum that is still to be divided, or to be added to those of other devices, must not be rounded yet.
-    unrounded = [
-        accumulator(dtype) if name == "mean" or (name == "sum" and edges.split_over) else dtype
-        for dtype, name in zip(types, names, strict=True)
-    ]
-    # The primitive takes an empty operand or result to mean that there is nothing to compute.
-    has_size = [value.aval.size != 0 for value in inputs]
-    wanted = [value.aval.size != 0 for value in outputs]
 
-    def function(*rows: Array) -> list[Array]:
-        given = iter(rows)
-        every = [
-            next(given) if has else jnp.zeros(value.shape, value.aval.dtype)
-            for has, value in zip(has_size, inputs, strict=True)
-        ]
-        return list(map(jnp.asarray, message(*every), unrounded))
+    def function(*rows: Array) -> Iterator[Array]:
+        tops = iter(rows[count:])
+        for term, name, dtype in zip(map(jnp.asarray, message(*rows[:count])), names, types, strict=True):
+            if name == "score":
+                yield (weight := weight_of(_as_float(term), next(tops)))
+            elif name == "softmax":
+                yield per_node(weight, term) * _as_float(term)
+            else:
+                # A sum that is still to be divided, or added to those of other devices, must not be rounded yet.
+                yield term.astype(
+                    accumulator(dtype) if name == "mean" or (name == "sum" and edges.split_over) else dtype
+                )
 
-    arrays = mesh.vary_alike([edges.destinations, *itertools.compress(arrays, has_size)])[1:]
-    read_at = [*itertools.compress(message.inputs.values(), has_size)]
-    whole = Message.trace(function, row_types(arrays, read_at), read_at, places)
-    found = propagate(combine.local(edges), whole, arrays, wanted, backend=options["backend"])
-
-    def finished(result: Array | None, like: tuple[Any, Any], name: str, dtype: Any) -> Array:
-        result = jnp.zeros(*like) if result is None else result
+    places: list[Place] = ["edge" if name in ("none", "max", "min") else "destination" for name in names]
+    results = []
+    for result, place, name, dtype, output in zip(
+        passes.run(lambda *rows: list(function(*rows)), places), places, names, types, outputs, strict=True
+    ):
+        result = result if place == "edge" else lax.psum(result, edges.split_over)
         if name in ("max", "min"):
-            return _reduce(result, name, graph, options)
-        if name != "none":
-            result = lax.psum(result, edges.split_over)
-        if name == "mean":
-            degree = lax.expand_dims(graph.in_degree, range(1, result.ndim))
+            result = _reduce(result, name, graph, options)
+        elif name == "mean":
+            degree = per_node(graph.in_degree, result)
             result = finish("mean", result, degree, 0)
             result = jnp.where(degree < 0, jnp.nan, result) if edges.promised else result
-        return result.astype(dtype)
-
-    return list(map(finished, found, whole.result_shapes(edges), names, types))
+        elif name == "score":
+            score, total = output, jnp.where(result == 0, 1, result)
+        elif name == "softmax":
+            result, dtype = result / per_node(total, result), _softmax_type(score, output)
+        results.append(result.astype(dtype))
+    return results

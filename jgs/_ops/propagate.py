@@ -43,7 +43,8 @@ def propagate(
 
     Derivatives work to any order and in both modes. Each computes the message again instead of saving it,
     apart from products with a matrix whose sides both exceed 64. `jax.checkpoint` around such a product
-    computes it again too.
+    computes it again too. The derivative of a max or a min has to round each term as the result did, so it
+    also saves the sums over channels and the products of 8 terms or more that lead to it.
 
     Half types are computed in float32, alike on every back end. A value is rounded to its type only in the
     result, by a cast that you write, where it enters a product with a matrix of 1,024 elements or more, and
@@ -58,7 +59,10 @@ def propagate(
             None for one that is left out, and returns a pytree of arrays.
         edge_index: as for `gather_segment_reduce`.
         reduce: "sum" (or "add"), "mean", "max", "min", or "none", which keeps a row for each edge, in the
-            caller's order and with 0 for padding. A pytree prefix of the outputs gives each its own.
+            caller's order and with 0 for padding. With "softmax" the message returns a pair
+            `(score, value)`, and the result sums the values, weighted by the softmax of the scores over each
+            node's edges. The score's shape begins that of each array in `value`, and -inf masks an edge. A
+            pytree prefix of the outputs gives each its own reduction.
         source: a pytree of `[sources, ...]` arrays.
         destination: a pytree of `[destinations, ...]` arrays.
         edge: a pytree of `[E, ...]` arrays.
@@ -66,7 +70,7 @@ def propagate(
             else that of `source`. The number of sources is the `Graph`'s, else the length of `source`, else
             the number of destinations.
         sorted: promises that destinations never decrease, which saves the sort.
-        empty_value: the max or min of a node without edges. Its sum and mean are 0.
+        empty_value: the max or min of a node without edges. Its other results are 0.
         backend: "auto", or one of `available_backends()`.
 
     Returns:
@@ -82,7 +86,7 @@ def propagate(
         )
     _backends.check_name(backend)
     reduce = jax.tree.map(
-        lambda name: name if name == "none" else arguments.as_reduce(name),
+        lambda name: name if name in ("none", "softmax") else arguments.as_reduce(name, "softmax", "none"),
         reduce,
         is_leaf=lambda name: name is None,
     )

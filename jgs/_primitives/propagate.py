@@ -4,6 +4,7 @@ So every order of derivative comes from these two rules. Each computes the messa
 large matrix products that `_compiler.saving` keeps.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -121,6 +122,7 @@ class _Propagate(TreePrimitive[_Operands]):
             ]
             mapped = jax.vmap(message, [0 if has else None for has in batched.arrays], axis_size=size)
             wider = Message.trace(mapped, row_types(arrays, inputs), inputs, outputs)
+            wider = dataclasses.replace(wider, join=message.join)
             results = propagate(operands.edges, wider, arrays, backend=params["backend"])
             return [
                 each if place == "shared" else each.swapaxes(0, 1)

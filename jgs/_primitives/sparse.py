@@ -10,11 +10,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jgs import _backends
 from jgs._backends.base import Backend
+from jgs._compiler.exactness import computed_once
 from jgs._primitives import folding, tables
 from jgs._primitives.base import Composite, Cotangents, Shapes, TreePrimitive, is_linear, map_members
 from jgs._sharding import combine
@@ -155,6 +158,9 @@ class _Aggregate(TreePrimitive[_Spmm]):
 
     def _extremum_jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[list[Array], list[Any]]:
         """A max equals the mean of the terms that attain it, so its tangent is the mean of their tangents."""
+        if not _backends.has_kernels(params["backend"]):
+            x, weight = jax.tree.map(computed_once, operands[1:3])
+            operands = operands._replace(x=x, weight=weight)
         edges, x, weight, _ = operands
         dtype, wide = params["dtype"], accumulator(params["dtype"])
         # Winners are found by equality, so a product must not be rounded before that.

@@ -22,13 +22,26 @@ def plain(message, graph, reduce="sum", *, source=None, destination=None, edge=N
             else jnp.where(own == 0, empty_value * (name != "sum"), total)
         )
 
+    def softmax(score, values):
+        top = jax.lax.stop_gradient(jax.ops.segment_max(score, receivers, count))
+        powers = jnp.exp(score - jnp.where(top == -np.inf, 0, top)[receivers])
+        total = finish("sum", powers)
+        weights = powers / jnp.where(total == 0, 1, total)[receivers]
+        return jax.tree.map(
+            lambda x: finish("sum", weights.reshape(*score.shape, *[1] * (x.ndim - score.ndim)) * x), values
+        )
+
     rows = [
         jax.tree.map(lambda x, ids=ids: jnp.asarray(x)[ids], each)
         for ids, each in ((senders, source), (receivers, destination), (kept, edge))
     ]
     outputs = jax.vmap(message, axis_size=len(kept))(*rows)
     return jax.tree.map(
-        lambda name, own: jax.tree.map(lambda values: finish(name, values), own), reduce, outputs
+        lambda name, own: (
+            softmax(*own) if name == "softmax" else jax.tree.map(lambda x: finish(name, x), own)
+        ),
+        reduce,
+        outputs,
     )
 
 
@@ -176,6 +189,15 @@ def random_message(seed):
         ]
         for index in own.integers(len(steps), size=16):
             steps[index][0].append(steps[index][1]())
-        return vectors[-1] * scalars[-1], matrices[-1].T, jnp.concatenate([triples[-1], vectors[-2]])
+        # A number for each edge keeps the terms of a max so far apart that rounding seldom decides.
+        outputs = vectors[-1] * scalars[-1], matrices[-1].T, jnp.concatenate([triples[-1], vectors[-2]])
+        scores = jnp.tanh(vectors[-2]), jnp.sin(vectors[-1]), jnp.tanh(scalars[-1])
+        return tuple(
+            (score + edge["c"], output)
+            if name == "softmax"
+            else output + edge["c"] * (name in ("max", "min"))
+            for name, score, output in zip(names, scores, outputs, strict=True)
+        )
 
-    return shapes, message, tuple(rng.choice(["sum", "sum", "sum", "mean", "none"], 3).tolist())
+    names = tuple(rng.choice(["sum", "sum", "mean", "none", "max", "min", "softmax", "softmax"], 3).tolist())
+    return shapes, message, names

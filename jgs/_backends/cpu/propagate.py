@@ -23,6 +23,7 @@ from jgs._compiler.plan import Plan
 from jgs._compiler.program import Value
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator
+from jgs._structure.reductions import identity
 
 # What a tile's edges pass between XLA and the kernels takes at most this many bytes. With a fifth of it, two
 # cores were up to 15% slower, and sixteen mostly waited for their threads to wake. The size is the same on
@@ -125,7 +126,9 @@ def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array]
                 total += totals.total(batch, value, _SUMMING).reshape(total.shape)
             else:
                 terms = batch.unmasked(value).astype(total.dtype).reshape(size, -1)
-                total = total.at[ends[place]].add(terms, mode="drop", wrap_negative_indices=False)
+                total = getattr(total.at[ends[place]], message.join)(
+                    terms, mode="drop", wrap_negative_indices=False
+                )
             found[value, place] = total
         return [each.reshape(before.shape) for each, before in zip(found.values(), held, strict=True)]
 
@@ -133,9 +136,8 @@ def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array]
         shape = (shapes[value, place][0][0], value.aval.size) if place != "shared" else value.shape
         if place == "edge":
             return lax.empty(shape, value.aval.dtype)
-        return jnp.zeros(
-            shape, value.aval.dtype if (value, place) in summed else accumulator(value.aval.dtype)
-        )
+        dtype = value.aval.dtype if (value, place) in summed else accumulator(value.aval.dtype)
+        return jnp.full(shape, identity(message.join, dtype))
 
     held = lax.fori_loop(np.int32(0), np.int32(tiles), step, [initial(*key) for key in shapes])
     results = dict(zip(shapes, held, strict=True))

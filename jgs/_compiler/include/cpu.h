@@ -34,9 +34,9 @@ JGS_INLINE void PrefetchRow(const T* array, int64 row) {
 }
 
 // Writes one output's row from its partial sums, which lie `stride` bytes apart. See `Ending`.
-template <int kSize, class T>
+template <int kSize, class T, class Join>
 JGS_INLINE void FinishRow(void* array, int64 row, const T* partial, int64 count, int64 stride,
-                          jgs::Ending ending) {
+                          jgs::Ending ending, Join join) {
   T* const out = (T*)array + row * kSize;
   if (ending == jgs::Ending::kVoid) {
     __builtin_memset(out, 0xff, sizeof(T) * kSize);
@@ -46,7 +46,7 @@ JGS_INLINE void FinishRow(void* array, int64 row, const T* partial, int64 count,
     if (piece == 0 && ending == jgs::Ending::kStore) {
       EACH(kSize) out[c] = partial[c];
     } else {
-      EACH(kSize) out[c] = T(out[c] + partial[c]);
+      EACH(kSize) out[c] = T(join(out[c], partial[c]));
     }
   }
 }

@@ -217,8 +217,8 @@ struct Channels {
 
 // A row's sum starts from this, which is NaN after a false `sorted=True`.
 template <class T>
-JGS_INLINE T Start(const Run& run) {
-  return T(0.5) != 0 && run.count < 0 ? T(FromBits(0x7fc00000u)) : T(0);
+JGS_INLINE T Start(const Run& run, T identity = 0) {
+  return T(0.5) != 0 && run.count < 0 ? T(FromBits(0x7fc00000u)) : identity;
 }
 
 // The second launch. Its first blocks merge the pieces of cut rows, and the others fill in the padding.
@@ -242,23 +242,27 @@ struct Merge {
     cut = __ballot_sync(~0u, pieces > 0), hubs = __ballot_sync(~0u, pieces > kHubPieces);
   }
 
-  template <int kSize, int kPack, class T>
-  JGS_INLINE Pack<T, kPack> AddPieces(const T* carries, int first, int count, int step) {
-    Pack<T, kPack> sum = {};
+  template <int kSize, int kPack, class T, class Join>
+  JGS_INLINE Pack<T, kPack> AddPieces(const T* carries, int first, int count, int step, T identity,
+                                      Join join) {
+    Pack<T, kPack> sum;
+    EACH(kPack) sum.at[c] = identity;
     for (; first < count; first += kAtOnce * step) {
-      Pack<T, kPack> parts[kAtOnce] = {};
+      Pack<T, kPack> parts[kAtOnce];
       UNROLLED(i, kAtOnce) {
+        EACH(kPack) parts[i].at[c] = identity;
         if (first + i * step < count)
           parts[i] = *(const Pack<T, kPack>*)(carries + int64(first + i * step) * kSize);
       }
-      UNROLLED(i, kAtOnce) EACH(kPack) sum.at[c] += parts[i].at[c];
+      UNROLLED(i, kAtOnce) EACH(kPack) sum.at[c] = join(sum.at[c], parts[i].at[c]);
     }
     return sum;
   }
 
   // A warp adds up a row alone, but all of them share a hub. `tile` counts the column tiles of all outputs.
-  template <int kSize, class T, class Stored>
-  JGS_MEMBER void Output(Stored* out, const T* carries, int first_tile, void* memory) const {
+  template <int kSize, class T, class Stored, class Identity, class Join>
+  JGS_MEMBER void Output(Stored* out, const T* carries, int first_tile, void* memory, Identity identity,
+                         Join join) const {
     constexpr int kPack = kSize % 4 == 0 && sizeof(T) == 4 ? 4 : 1;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const uint32 own = cut & ~hubs & 0x10001u << warp;
@@ -272,12 +276,13 @@ struct Merge {
         const T* const from = carries + int64(__shfl_sync(~0u, slot, which)) * kSize + column;
         Stored* const to = out + int64(__shfl_sync(~0u, row, which)) * kSize + column;
         const bool is_hub = count > kHubPieces;
-        auto sum = AddPieces<kSize, kPack>(from, is_hub ? warp : 0, count, is_hub ? kFinishWarps : 1);
+        auto sum = AddPieces<kSize, kPack>(from, is_hub ? warp : 0, count, is_hub ? kFinishWarps : 1,
+                                           T(identity), join);
         if (is_hub) {
           parts[threadIdx.x] = sum;
           __syncthreads();
           for (int other = 1; other < kFinishWarps && warp == 0; ++other) {
-            EACH(kPack) sum.at[c] += parts[other * 32 + lane].at[c];
+            EACH(kPack) sum.at[c] = join(sum.at[c], parts[other * 32 + lane].at[c]);
           }
           __syncthreads();
         }

@@ -1,0 +1,69 @@
+"""Makes two kernels compute a value to the same bits, as the derivative of a max needs of its terms.
+
+That derivative finds the winners by comparing each term with the max, which another kernel has found. A
+kernel may fuse a product into a sum, and add up channels in any order. So the steps behind a *pinned* value
+each round by themselves, and those whose order could differ are computed once and stored.
+
+    message:  tanh(a * b + c) * norm(h)
+    stored:   norm(h), one number for each edge
+    pinned:   tanh(a * b + c) * stored
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jgs._compiler import moves
+from jgs._compiler.message import Message, places_of, varies
+from jgs._compiler.operations import COMPOSED, RULES
+from jgs._compiler.program import Program, Step, Value, ancestors
+
+_MARK = "jgs_pinned"
+# A product with fewer terms is always added up one term after the other.
+_FEWEST_REORDERED = 8
+
+
+def pinned(value: Any) -> Array:
+    return checkpoint_name(value, _MARK)
+
+
+def pinned_steps(program: Program) -> set[Step]:
+    marks = [step for step in program.steps if step.name == "name" and step.params["name"] == _MARK]
+    return set(ancestors(program, [step.inputs[0] for step in marks]))
+
+
+def to_store(message: Message, outputs: list[Value]) -> list[Value]:
+    """The values of `message.opened` that no kernel may compute twice on the way to these outputs."""
+    program = message.opened
+    places = places_of(program, message.inputs.values())
+    loose = {
+        value
+        for step in program.steps
+        if not _can_pin(step)
+        for value in step.outputs
+        if varies(places[value])
+    }
+    read = [*outputs, *(value for step in ancestors(program, outputs, loose) for value in step.inputs)]
+    return [value for value in dict.fromkeys(read) if value in loose]
+
+
+def _can_pin(step: Step) -> bool:
+    if step.name == "dot_general":
+        contracted = step.params["dimension_numbers"][0][0]
+        return math.prod(step.inputs[0].shape[axis] for axis in contracted) < _FEWEST_REORDERED
+    return step.name in (*moves.MOVES, *moves.READS, *RULES, *COMPOSED)
+
+
+def computed_once(array: Array) -> Array:
+    """Keeps XLA from computing the array again in each of its fusions, where it could round otherwise."""
+    if jax.__version_info__ < (
+        0,
+        11,
+        2,
+    ):  # It drops barriers before it fuses on a CPU, but repeats no division.
+        array = array / lax.optimization_barrier(np.ones((), array.dtype))
+    return lax.optimization_barrier(array)

@@ -1,0 +1,90 @@
+"""Splits the product of a concatenation, so that `hoisting` can move the parts that read one end.
+
+    concatenate([e, x[s], x[d]]) @ W        becomes   e @ W1 + x[s] @ W2 + x[d] @ W3
+    concatenate([x[d], x[s] - x[d]]) @ W    becomes   x[d] @ W1 + x[s] @ W2 - x[d] @ W2
+
+A difference is split only beside one of its own operands, as in the second line. By itself it may be far
+smaller than they are, and would then lose its accuracy.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jgs._compiler.message import ENDS, Place, places_of, varies
+from jgs._compiler.parameters import unknown_parameters
+from jgs._compiler.program import Program, Step, Value, bind, evaluate, flatten
+from jgs._structure.dtypes import accumulator, is_float
+
+
+def split_products(program: Program, places: Sequence[Place]) -> Program:
+    depends = places_of(program, places)
+
+    def is_of_one_end(value: Value) -> bool:
+        return any(depends[value] - {"shared"} == {end} for end in ENDS)
+
+    def difference(value: Value, beside: list[Value]) -> Step | None:
+        step = value.made_by("sub")
+        if not step or is_of_one_end(value) or unknown_parameters(step) or not is_float(value.aval.dtype):
+            return None
+        fits = all(is_of_one_end(each) and each.shape == value.shape for each in step.inputs)
+        return step if fits and any(each in beside for each in step.inputs) else None
+
+    def parts_of(step: Step) -> tuple[int, list[tuple[Step | None, list[Value]]]] | None:
+        """The concatenation's side, and its parts with any difference. Neighbours of the same places stay one."""
+        for side in (0, 1) if step.name == "dot_general" else ():
+            contracted, batch = step.params["dimension_numbers"]
+            joined = step.inputs[side].made_by("concatenate")
+            if (
+                joined
+                and not batch[0]
+                and not (unknown_parameters(step) or unknown_parameters(joined))
+                and not varies(depends[step.inputs[1 - side]])
+                and tuple(contracted[side]) == (joined.params["dimension"],)
+            ):
+                keys = [
+                    (difference(each, joined.inputs), depends[each] - {"shared"}, place)
+                    for place, each in enumerate(joined.inputs)
+                ]
+                groups = itertools.groupby(keys, lambda key: key if key[0] else key[:2])
+                parts = [(key[0], [joined.inputs[place] for *_, place in own]) for key, own in groups]
+                if len(parts) > 1 and any(is_of_one_end(values[0]) for _, values in parts):
+                    return side, parts
+        return None
+
+    def rewritten(*rows: Any) -> list[Any]:
+        known = dict(zip(program.inputs, rows, strict=True))
+
+        def run(step: Step, operands: list[Any]) -> Sequence[Any]:
+            if not (found := parts_of(step)):
+                return bind(step, operands)
+            (side, parts), dtype = found, step.outputs[0].aval.dtype
+            own_axis, other_axis = (step.params["dimension_numbers"][0][each][0] for each in (side, 1 - side))
+
+            def multiply(values: list[Value], start: int) -> Array:
+                part = lax.concatenate(evaluate(program, values, known), own_axis)
+                block = lax.slice_in_dim(
+                    operands[1 - side], start, start + part.shape[own_axis], axis=other_axis
+                )
+                return bind(
+                    step, [block, part] if side else [part, block], preferred_element_type=accumulator(dtype)
+                )[0]
+
+            start, terms = 0, list[Array]()
+            for sub, values in parts:
+                terms.append(
+                    lax.sub(*(multiply([each], start) for each in sub.inputs))
+                    if sub
+                    else multiply(values, start)
+                )
+                start += sum(value.shape[own_axis] for value in values)
+            return [sum(terms[1:], terms[0]).astype(dtype)]
+
+        return evaluate(program, program.outputs, known, run)
+
+    if not any(map(parts_of, program.steps)):
+        return program
+    return flatten(jax.make_jaxpr(rewritten)(*(value.aval for value in program.inputs)))

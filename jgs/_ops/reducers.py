@@ -1,0 +1,148 @@
+"""A message's softmax, max and min, each as a pass that finds the greatest term and a message that sums.
+
+    softmax:  top = max(score);  p = exp(score - top);     out = sum(p * value) / sum(p)
+    max:      top = max(term);   p = (term == top);        out = top, with the derivative of sum(p * term) / sum(p)
+
+Neither result depends on `top` where it is differentiated. So the first pass has no derivative, and the second
+has those of any message.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgs._compiler import exactness
+from jgs._compiler.message import Message, Place
+from jgs._compiler.program import evaluate
+from jgs._primitives.propagate import propagate, row_types
+from jgs._sharding import combine, mesh
+from jgs._structure import Edges, nan_where
+from jgs._structure.dtypes import is_float
+from jgs._structure.reductions import finish, identity
+
+# Two kernels may round a score differently. From this size on, that could change its weight severalfold.
+_HUGE_SCORE, _ROUNDING = 2.0**20, 2.0**-20
+# Only rounding takes a score above the greatest. Further above than this, its weight could overflow.
+_MOST_EXCESS = 16
+
+
+@dataclasses.dataclass
+class Passes:
+    """Runs functions of one edge's rows on this device's edges."""
+
+    edges: Edges
+    places: list[Place]
+    arrays: list[Array]
+    backend: str
+
+    def reading(self, place: Place, arrays: Sequence[Array]) -> "Passes":
+        """The same with further operands."""
+        return Passes(
+            self.edges, [*self.places, *[place] * len(arrays)], [*self.arrays, *arrays], self.backend
+        )
+
+    def fixed(self) -> "Passes":
+        return dataclasses.replace(self, arrays=lax.stop_gradient(self.arrays))
+
+    def run(
+        self, function: Callable[..., Sequence[Any]], results: list[Place], join: str = "add"
+    ) -> list[Array]:
+        # The primitive takes an empty operand or result to mean that there is nothing to compute.
+        rows = row_types(self.arrays, self.places)
+        given = [index for index, row in enumerate(rows) if row.size != 0]
+
+        def with_empty(*own: Array) -> list[Array]:
+            held = dict(zip(given, own, strict=True))
+            every = (
+                held[index] if index in held else jnp.zeros(row.shape, row.dtype)
+                for index, row in enumerate(rows)
+            )
+            return list(map(jnp.asarray, function(*every)))
+
+        arrays = mesh.vary_alike([self.edges.destinations, *(self.arrays[index] for index in given)])[1:]
+        places = [self.places[index] for index in given]
+        message = dataclasses.replace(
+            Message.trace(with_empty, row_types(arrays, places), places, results), join=join
+        )
+        wanted = [value.aval.size != 0 for value in message.program.outputs]
+        found = propagate(combine.local(self.edges), message, arrays, wanted, backend=self.backend)
+        return [
+            jnp.zeros(*like) if each is None else each
+            for each, like in zip(found, message.result_shapes(self.edges), strict=True)
+        ]
+
+    def greatest(self, function: Callable[..., Sequence[Any]], count: int) -> list[Array]:
+        """The max of each output over all devices' edges. A node without edges gets the least number."""
+
+        def across_devices(own: Array) -> Array:
+            own = finish("max", own, per_node(self.edges.in_degree, own), identity("max", own.dtype))
+            if not (axes := self.edges.split_over):
+                return own
+            best = lax.pmax(own, axes)
+            if not is_float(own.dtype):
+                return best
+            # Not every collective library keeps NaN in a max.
+            return best * nan_where(lax.pmax(jnp.isnan(own).astype(np.uint8), axes) > 0, own.dtype)
+
+        return list(map(across_devices, self.fixed().run(function, ["destination"] * count, "max")))
+
+
+def per_node(numbers: Array, like: Array) -> Array:
+    """Gives an array the further axes of `like`, whose shape begins with its own."""
+    return lax.expand_dims(numbers, range(numbers.ndim, like.ndim))
+
+
+def weight_of(score: Array, top: Array) -> Array:
+    """`exp(score - top)`, and 0 if all scores are -inf."""
+    top = jnp.where(top == -np.inf, 0, top)
+    excess = score - top
+    is_top = excess > jnp.where(abs(top) > _HUGE_SCORE, -_ROUNDING * abs(top), _MOST_EXCESS)
+    return jnp.exp(excess - lax.stop_gradient(jnp.where(is_top, excess, 0)))
+
+
+def extremes(passes: Passes, message: Message, names: Sequence[str]) -> list[Array]:
+    """The max or the min of each output, in at least 32 bits. Tied terms share the gradient equally."""
+    program, count = message.opened, len(message.inputs)
+    stored = exactness.to_store(message, program.outputs)
+
+    def signed(terms: Sequence[Any]) -> list[Array]:
+        """A min is the max of the reversed order."""
+        pairs = zip(map(jnp.asarray, terms), names, strict=True)
+        return [term if name == "max" else -term if is_float(term.dtype) else ~term for term, name in pairs]
+
+    def widened(terms: Sequence[Any]) -> list[Array]:
+        return [combine.widen(term) if is_float(term.dtype) else term for term in signed(terms)]
+
+    def pinned(*rows: Array) -> list[Array]:
+        known = dict(zip([*program.inputs, *stored], lax.stop_gradient(rows), strict=False))
+        return list(map(exactness.pinned, widened(evaluate(program, program.outputs, known))))
+
+    def of_winners(*rows: Array) -> list[Array]:
+        tops, terms = rows[count + len(stored) :], widened(message(*rows[:count]))
+        wins = [term == top for term, top in zip(pinned(*rows), tops, strict=True)]
+        sums = [
+            jnp.where(won, term, jnp.zeros((), term.dtype)) for won, term in zip(wins, terms, strict=True)
+        ]
+        return [*sums, *(won.astype(np.float32) for won in wins)]
+
+    def to_store(*rows: Array) -> list[Any]:
+        return evaluate(program, stored, dict(zip(program.inputs, rows, strict=True)))
+
+    passes = passes.reading("edge", passes.fixed().run(to_store, ["edge"] * len(stored)))
+    tops = passes.greatest(pinned, len(names))
+    found = passes.reading("destination", tops).run(of_winners, ["destination"] * 2 * len(names))
+    sums, ties = (
+        lax.psum(each, passes.edges.split_over) for each in (found[: len(names)], found[len(names) :])
+    )
+    return signed(
+        [
+            combine.with_derivatives_of(top, total / jnp.maximum(tied, 1).astype(top.dtype))
+            if is_float(top.dtype)
+            else top
+            for top, total, tied in zip(tops, sums, ties, strict=True)
+        ]
+    )

@@ -1,0 +1,164 @@
+"""A message's softmax, max and min: their values, their derivatives, and what they store."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import programs
+import pytest
+from test_propagate_values import HUB, SMALL, check, thorough
+
+import jgs
+
+INF, NAN = np.inf, np.nan
+HEADS = 3, 8
+ATTENTION = {
+    "source": {"k": HEADS, "v": HEADS},
+    "destination": {"q": HEADS},
+    "edge": {"e": (5,)},
+    "shared": {"w": (5, 3)},
+}
+EDGE_CONV = {"source": {"x": (16,)}, "destination": {"x": (16,)}, "shared": {"w": (32, 24)}}
+
+
+def attention(shared, source, destination, edge):
+    score = (destination["q"] * source["k"]).sum(-1) + edge["e"] @ shared["w"]
+    return score, {"v": source["v"], "score": score}
+
+
+def mixed(shared, source, destination, edge):
+    terms = source["k"] * jnp.tanh(destination["q"]) + edge["e"][0]
+    return (terms, terms), terms, terms / (1 + jnp.linalg.norm(terms)), (edge["e"][1], source["v"])
+
+
+def edge_conv(shared, source, destination, edge):
+    return jnp.tanh(jnp.concatenate([destination["x"], source["x"] - destination["x"]]) @ shared["w"] / 9)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("shapes", "message", "reduce", "graph", "order"),
+    [
+        pytest.param(ATTENTION, attention, "softmax", HUB, 1, id="attention"),
+        pytest.param(EDGE_CONV, edge_conv, "max", SMALL, 1, id="edge_conv"),
+        pytest.param(
+            ATTENTION, mixed, ("softmax", "max", "min", "softmax"), HUB, 2, marks=pytest.mark.slow, id="mixed"
+        ),
+    ],
+)
+def test_values_and_derivatives(shapes, message, reduce, graph, order, backend):
+    text = check(shapes, message, reduce, backend, graph, order=order, slack=40)
+    names = ["propagate"] if backend == "xla" else programs.kernel_names(text, backend)
+    assert (
+        "propagate" in names and not [each for each in names if "spmm" in each or "softmax" in each]
+    )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message", "reduce"),
+    [(ATTENTION, attention, "softmax"), (EDGE_CONV, edge_conv, "max")],
+    ids=["softmax", "max"],
+)
+def test_no_derivative_stores_a_message(shapes, message, reduce):
+    nodes, edges = 50, 3001
+    counts = {"source": (nodes,), "destination": (nodes,), "edge": (edges,), "shared": ()}
+    operands = {
+        place: {name: np.ones((*counts[place], *shape), "f4") for name, shape in own.items()}
+        for place, own in shapes.items()
+    }
+
+    def loss(operands, ends):
+        shared, rest = (
+            operands["shared"],
+            {place: own for place, own in operands.items() if place != "shared"},
+        )
+        out = jgs.propagate(functools.partial(message, shared), ends, reduce, backend="cpu", **rest)
+        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(out))
+
+    def twice(*arguments):
+        return sum((leaf**2).sum() for leaf in jax.tree.leaves(jax.grad(loss)(*arguments)))
+
+    report = jgs.hlo.inspect(jax.grad(twice), operands, np.zeros((2, edges), "i4"), platform="cpu")
+    assert report.kernels and max(np.prod(each.shape) for each in report.intermediates) <= 5 * edges
+
+
+def softmax_of(scores, values, backend, receivers=(0, 0, 0, 1, 1)):
+    ends = np.zeros(len(receivers), "i4"), np.int32(receivers)
+    return jgs.propagate(
+        lambda s, d, e: e, ends, "softmax", edge=(scores, values), num_segments=3, backend=backend
+    )
+
+
+def test_a_score_of_minus_infinity_masks_an_edge_and_huge_ones_stay_finite(backend):
+    values = np.float32([1, 3, 100, 7, 9])
+    run = jax.jit(jax.jacrev(lambda scores: (softmax_of(scores, values, backend),) * 2, has_aux=True))
+    gradient, out = run(np.float32([5, 5, -INF, -INF, -INF]))
+    assert out.tolist() == [2, 0, 0]
+    assert gradient.tolist() == [[-0.5, 0.5, 0, 0, 0], [0] * 5, [0] * 5]
+    gradient, out = run(np.float32([3e38, -3e38, 2e38, -1e30, -1e30]))
+    assert out.tolist() == [1, 8, 0] and np.isfinite(gradient).all()
+    np.testing.assert_array_equal(run(np.float32([0, NAN, 0, 0, 0]))[1], [NAN, 8, 0])
+
+
+@pytest.mark.parametrize("reduce", ["max", thorough("min")])
+def test_every_channel_has_a_winner_and_ties_share_the_gradient(reduce, backend):
+    """Each edge is listed twice. A term that is rounded otherwise in the gradient would lose it."""
+    rng = np.random.default_rng(0)
+    x, ends = rng.normal(size=(9, 40)).astype("f4"), np.tile(rng.integers(9, size=(2, 60), dtype="i4"), 2)
+
+    def total(offsets):
+        def message(s, d, e):
+            return jax.nn.gelu(s * d + s * s) * jnp.linalg.norm(s - 2 * d) + s[:3] @ x[:3] + e
+
+        return jgs.propagate(
+            message, ends, reduce, source=x, destination=x, edge=offsets, backend=backend
+        ).sum()
+
+    gradient = np.asarray(jax.jit(jax.grad(total))(np.zeros((120, 40), "f4")))
+    np.testing.assert_array_equal(gradient[:60], gradient[60:])
+    np.testing.assert_allclose(jax.ops.segment_sum(gradient, ends[1], 9), 1, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["int8", thorough("uint32"), thorough("bfloat16")])
+def test_the_extremes_of_other_types(dtype, backend):
+    x, ends = jnp.array([0, 3, 127], dtype), np.int32([[0, 1, 2, 2], [0, 0, 1, -1]])
+    found = jgs.propagate(
+        lambda s, d, e: (s - d, s - d),
+        ends,
+        ("max", "min"),
+        source=x,
+        destination=0 * x,
+        empty_value=5,
+        backend=backend,
+    )
+    assert [(each.dtype.name, each.tolist()) for each in found] == [
+        (dtype, [3, 127, 5]),
+        (dtype, [0, 127, 5]),
+    ]
+
+
+def test_batches_and_tangents(backend):
+    rng = np.random.default_rng(0)
+    scores, values, tangent = rng.normal(size=(3, 2, 5)).astype("f4")
+
+    def plain(scores, values):
+        return jnp.stack([jax.nn.softmax(scores[own]) @ values[own] for own in (slice(3), slice(3, 5))] + [0])
+
+    def both(function):
+        return jax.jit(lambda *given: jax.jvp(jax.vmap(function), given, (tangent, tangent)))(scores, values)
+
+    np.testing.assert_allclose(both(functools.partial(softmax_of, backend=backend)), both(plain), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("message", "match"),
+    [
+        (lambda s, d, e: s, r"must be a pair \(score, value\)"),
+        (lambda s, d, e: ({"a": s}, s), "must be a pair"),
+        (lambda s, d, e: (s[0], s), r"score has the shape \(3,\) and a value \(2, 3\)"),
+    ],
+)
+def test_a_softmax_needs_a_score_and_values_that_fit_it(message, match):
+    with pytest.raises(ValueError, match=match):
+        jgs.propagate(message, ([0], [0]), "softmax", source=np.ones((1, 2, 3), "f4"))
