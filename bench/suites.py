@@ -16,7 +16,6 @@ A suite uses the core cases and `backend="auto"` unless it says otherwise here.
 - `models`: on a GPU, training steps against XLA's scatter and PyG. On github, the time of the first step, on
   a GPU also for `triton`.
 - `fuse`: the GCN step under `jgs.fuse`, on the real graphs.
-- `published`: training steps of the models in `bench.published`, with and without `jgs.fuse`.
 - `sweep`: the sum at F = 1 to 602 on three real graphs, and the small graphs.
 - `unseen`: the sum on the graphs of `bench.unseen`, whose kinds the core lacks.
 - `bandwidth`, on a GPU: bfloat16 against float32, and the share of copy bandwidth.
@@ -43,14 +42,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bench import arrays, contenders, graphs, measures, messages, published, results, sweeps, training, unseen
+from bench import arrays, contenders, graphs, measures, messages, results, sweeps, training, unseen
 from bench.cases import CORE_WIDTHS, REAL, SMALL, Case, Request, expand_datasets
 from bench.measures import Measure
 from bench.ops import REDUCTIONS, make_case
 from bench.results import Document
 
 SUITES = (
-    *("sum", "ops", "attention", "routes", "messages", "matmul", "models", "fuse", "published"),
+    *("sum", "ops", "attention", "routes", "messages", "matmul", "models", "fuse"),
     *("sweep", "unseen", "bandwidth", "memory", "compile", "scatter", "atomics", "arrays", "training"),
     *("raw", "optimize"),
 )
@@ -147,19 +146,6 @@ def _messages(platform: str) -> Iterator[Comparison]:
     title = "x * weight with gradient through propagate / gather_segment_reduce"
     measure = measures.speedup(("jgs-weighted",))
     yield Comparison("messages", title, _cases("propagate", REAL, backward=True), (), measure)
-
-
-def _published(platform: str) -> Iterator[Comparison]:
-    saving = measures.against_plain("peak_bytes", lambda ours, theirs: theirs / ours)
-    for op in published.MODELS:
-        usual, *others = (
-            Case(op, f"{size} nodes", width) for size, width in published.settings(op, platform)
-        )
-        for note, cases in (("", (usual,)), (", small or narrow", tuple(others))):
-            yield _speed("published", cases, "without fuse", ("jax",), note)
-            yield Comparison(
-                "published", f"{op}{note}: peak memory without fuse over with", cases, ("jax",), saving
-            )
 
 
 def _everywhere(core: tuple[str, ...], plain: tuple[str, ...]) -> Iterator[Comparison]:
@@ -279,7 +265,7 @@ def comparisons(platform: str) -> list[Comparison]:
         mixed = [*_everywhere(core, ("jax-sorted",)), *_on_cpu(core)]
     else:
         mixed = [*_everywhere(core, ("jax",)), *_on_gpu(core)]
-    mixed += [*_messages(platform), *_published(platform), *_training(platform)]
+    mixed += [*_messages(platform), *_training(platform)]
     return [
         dataclasses.replace(each, cases=cases)
         for kind in ("real", "generated", "small", "unseen", "none")

@@ -44,14 +44,13 @@ from bench.contenders import (
     models,
     ours,
     plain,
-    published,
     raw,
 )
 from bench.contenders.base import Contender, Entry
 
 ALL = tuple(
     each
-    for module in (ours, plain, libraries, cusparse, models, messages, published, raw, atomics, arrays, loops)
+    for module in (ours, plain, libraries, cusparse, models, messages, raw, atomics, arrays, loops)
     for each in module.CONTENDERS
 )
 PEER_NAMES = sorted({name for peer in ALL if peer.group != "jgs" for name in (peer.name, peer.group)})
