@@ -1,4 +1,4 @@
-"""What is measured: a case, and who is asked to run it."""
+"""What is measured: a case, and the graphs that most cases run on."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -34,23 +34,8 @@ class Case:
         """The graph and the widths."""
         return f"{self.dataset} F={self.feature}" + (f" to {self.out_feature}" if self.out_feature else "")
 
-    @property
-    def is_core(self) -> bool:
-        return self.dataset in _CORE and self.feature in CORE_WIDTHS
-
     def __str__(self) -> str:
         return f"{self.subject}, {self.setting}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """A case with its back ends and peers. Peers are contender or group names; None means all."""
-
-    case: Case
-    backends: tuple[str, ...] = ("auto",)
-    peers: tuple[str, ...] | None = None
-    repeats: int = 0  # runs whose bits are compared
-    times_compile: bool = False  # whether the compile time is a result, so that nothing may disturb it
 
 
 def expand_datasets(names: Iterable[str], platform: str) -> tuple[str, ...]:

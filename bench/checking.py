@@ -1,4 +1,4 @@
-"""Compares a sample of each result with its reference.
+"""Draws the operands of `bench.ops`, and compares a sample of each result with its reference.
 
 The cotangent of the checking call is zero outside the sample. So gradients, like values, depend only on the
 edges into the sampled rows, and the cost of a check does not grow with the graph.
@@ -8,16 +8,22 @@ very many edges. The error is relative to the largest value of the row. In gradi
 relative to that of an average row, if that is larger.
 """
 
+import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from bench import data, ops, reference
+from bench import ops, reference
 from bench.cases import Case
-from bench.graphs import Sample, spread
+from bench.graphs import Sample, Size, spread
 from bench.ops import OPS, Operand
 
-COTANGENT_SEED = 100
+_COTANGENT_SEED = 100
+# An operand repeats after this many numbers. It is a prime, so that the rows of any width still differ.
+_PERIOD = 1_000_003
 # Elements in one of the reference's per-edge arrays. Beyond it, fewer features or heads are checked.
 _ELEMENT_BUDGET = 1 << 21
 # In a row of at least this many values, they never all cancel by chance.
@@ -26,31 +32,64 @@ _WIDE_ROW = 16
 _HALF_TOLERANCE = 4e-2
 
 
-def columns(case: Case, sample: Sample) -> np.ndarray | None:
-    """The positions on axis 1 that are checked; None for all."""
+@functools.cache
+def _numbers(dtype: str, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).uniform(-1, 1, _PERIOD).astype(jnp.dtype(dtype))
+
+
+def values(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
+    return np.resize(_numbers(dtype, seed), shape)
+
+
+def _rows(case: Case, sample: Sample, operand: Operand, rows: np.ndarray, seed: int) -> np.ndarray:
+    """The checked columns of some rows of `values`, in float64."""
+    offsets = np.arange(math.prod(operand.trailing)).reshape(operand.trailing)
+    places = np.add.outer(rows.astype(np.int64) * offsets.size, offsets[_columns(case, sample)])
+    return _numbers(case.dtype, seed)[places % _PERIOD].astype(np.float64)
+
+
+def cotangent(case: Case, size: Size, sample: Sample | None) -> np.ndarray:
+    """With a sample, it is zero outside that."""
+    output = ops.results(case)[0]
+    if sample is None:
+        return values(output.shape(size), case.dtype, _COTANGENT_SEED)
+    array, rows = np.zeros(output.shape(size), jnp.dtype(case.dtype)), _support(output, sample)
+    columns = np.arange(array.shape[1])[_columns(case, sample)]
+    array[np.ix_(rows, columns)] = _rows(case, sample, output, rows, _COTANGENT_SEED)
+    return array
+
+
+def watch(case: Case, size: Size, sample: Sample, outputs: Sequence[Any]) -> list[np.ndarray]:
+    """The watched rows of each result, which can be an array of JAX, NumPy or PyTorch."""
+    found = []
+    for result, array in zip(ops.results(case), outputs, strict=True):
+        if tuple(array.shape) != result.shape(size):
+            raise ValueError(f"a result has shape {tuple(array.shape)}, not {result.shape(size)}")
+        part = array[sample.watched[result.place].astype(np.int32)]
+        part = np.asarray(part.detach().cpu() if hasattr(part, "detach") else part)
+        found.append(part[:, _columns(case, sample)].astype(np.float64))
+    return found
+
+
+def _columns(case: Case, sample: Sample) -> np.ndarray | slice:
+    """The positions on axis 1 that are checked."""
     if not OPS[case.op].by_column:
-        return None
+        return slice(None)
     count, *rest = ops.results(case)[0].trailing
     return spread(np.arange(count), max(_ELEMENT_BUDGET // (len(sample.edges) * math.prod(rest)), 1))
 
 
-def expected(case: Case, sample: Sample) -> list[np.ndarray] | None:
-    """The watched rows of each result in float64, or None if the op has no reference."""
-    function = OPS[case.op].reference
-    if function is None:
-        return None
-    rows, checked = reference.Rows(sample.degree), columns(case, sample)
-
-    def values(operand: Operand, at: np.ndarray, seed: int) -> np.ndarray:
-        return data.rows_on_host(at, operand.trailing, checked, case.dtype, seed)
+def expected(case: Case, sample: Sample) -> list[np.ndarray]:
+    """The watched rows of each result in float64."""
+    rows, read = reference.Rows(sample.degree), functools.partial(_rows, case, sample)
 
     def at_edges(operand: Operand, seed: int) -> np.ndarray:
         if operand.place == "source":
             sources, inverse = np.unique(sample.sources, return_inverse=True)
-            return values(operand, sources, seed)[inverse]
+            return read(operand, sources, seed)[inverse]
         if operand.place == "destination":
-            return rows.to_edges(values(operand, sample.rows, seed))
-        return values(operand, sample.edges if operand.place == "edge" else sample.watched["shared"], seed)
+            return rows.to_edges(read(operand, sample.rows, seed))
+        return read(operand, sample.edges if operand.place == "edge" else sample.watched["shared"], seed)
 
     def watched(operand: Operand, per_edge: np.ndarray) -> np.ndarray:
         wanted = sample.watched[operand.place]
@@ -64,15 +103,16 @@ def expected(case: Case, sample: Sample) -> list[np.ndarray] | None:
         return per_edge[np.searchsorted(sample.edges, wanted)] if operand.place == "edge" else per_edge
 
     inputs, output = ops.operands(case), ops.results(case)[0]
-    out, pullback = function(case, rows, *(at_edges(operand, seed) for seed, operand in enumerate(inputs)))
+    out, pullback = OPS[case.op].reference(
+        case, rows, *(at_edges(operand, seed) for seed, operand in enumerate(inputs))
+    )
     found = [watched(output, out) if output.place == "edge" else out]
     if case.backward:
-        cotangent = values(output, support(output, sample), COTANGENT_SEED)
-        found += map(watched, inputs, pullback(cotangent))
+        found += map(watched, inputs, pullback(read(output, _support(output, sample), _COTANGENT_SEED)))
     return found
 
 
-def support(output: Operand, sample: Sample) -> np.ndarray:
+def _support(output: Operand, sample: Sample) -> np.ndarray:
     """The rows in which the checking cotangent is not zero."""
     return sample.edges if output.place == "edge" else sample.rows
 

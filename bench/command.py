@@ -1,7 +1,6 @@
 """The command line."""
 
 import argparse
-import dataclasses
 import datetime
 import itertools
 import shlex
@@ -13,16 +12,19 @@ from pathlib import Path
 import jax
 
 import jgs
-from bench import contenders, machine, ops, report, results, suites
-from bench.cases import Request, expand_datasets
+from bench import machine, ops, report, results, suites
+from bench.base import Entry
+from bench.cases import Case, expand_datasets
+from bench.comparisons import Comparison
 from bench.results import Document
 from bench.runner import Runner
+from bench.suites import models
 
 _DEFAULT_DATASETS = ("arxiv-like", "star")
 _DEFAULT_FEATURE = 64
-_CASE_FLAGS = ("op", "model", "feature", "out_feature", "reduce", "dtype", "backward", "backend")
-# A worker takes seconds to start, which pays only if it gets about this many cases.
-_CASES_PER_WORKER = 2
+_CASE_FLAGS = ("op", "feature", "out_feature", "reduce", "dtype", "backward", "backend")
+# A worker takes seconds to start, which pays only if it gets about this many contenders to compile.
+_ENTRIES_PER_WORKER = 4
 _MOST_WORKERS = 16  # Each holds about half a gigabyte of the card.
 
 
@@ -40,16 +42,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     flag = parser.add_argument
     flag("--dataset", nargs="+", metavar="NAME", help="names of jgs.datasets, files, or core, real, small")
-    flag("--op", nargs="+", choices=[op for op in ops.OPS if op not in ops.MODELS], help="default: reduce")
-    flag("--model", nargs="+", choices=ops.MODELS, help="whole training steps")
+    flag("--op", nargs="+", choices=[*ops.OPS, *models.PROBLEMS], help="default: reduce")
     flag("--feature", nargs="+", type=_positive, metavar="F", help=f"default: {_DEFAULT_FEATURE}")
     flag("--out-feature", nargs="+", type=_positive, metavar="K", help="of matmul; default: F")
     flag("--reduce", nargs="+", choices=ops.REDUCTIONS, help="default: sum")
     flag("--dtype", nargs="+", choices=["float32", "bfloat16", "float16"], help="default: float32")
     flag("--backward", action="store_true", help="time the forward pass and one vjp")
     flag("--backend", nargs="+", metavar="NAME", help="default: auto and all here but the interpreter")
-    flag("--peers", nargs="*", choices=contenders.PEER_NAMES, help="default: all; no names: none")
-    flag("--suite", nargs="+", choices=[*suites.SUITES, "all"], help="sets of cases, with a summary")
+    flag("--peers", nargs="*", choices=suites.PEER_NAMES, help="default: all; no names: none")
+    flag("--suite", nargs="+", choices=[*suites.names(), "all"], help="sets of cases, with a summary")
     flag("--only", nargs="+", metavar="TEXT", help="those cases of a suite whose names contain any of these")
     flag("--repeat", type=_positive, metavar="N", help="count the distinct results of N more runs")
     flag("--platform", choices=["cpu", "gpu"], help="default: JAX's")
@@ -65,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _requests_from_flags(options: argparse.Namespace, platform: str) -> list[Request]:
+def _plan_from_flags(options: argparse.Namespace, platform: str) -> dict[Entry, int]:
     if options.only:
         raise ValueError("--only needs --suite.")
     available = jgs.available_backends()
@@ -75,7 +76,7 @@ def _requests_from_flags(options: argparse.Namespace, platform: str) -> list[Req
             f"--backend {unknown[0]} is not available here. Use one of auto, {', '.join(available)}."
         )
     settings = itertools.product(
-        [*(options.op or ()), *(options.model or ())] or ["reduce"],
+        options.op or ["reduce"],
         expand_datasets(options.dataset or _DEFAULT_DATASETS, platform),
         options.feature or [_DEFAULT_FEATURE],
         options.reduce or ["sum"],
@@ -83,32 +84,27 @@ def _requests_from_flags(options: argparse.Namespace, platform: str) -> list[Req
         [options.backward],
         options.out_feature or [None],
     )
-    peers = None if options.peers is None else tuple(options.peers)
-    cases = (ops.make_case(*setting) for setting in settings)
-    return [
-        Request(case, tuple(backends), peers, options.repeat or 0, case.op in ops.MODELS) for case in cases
+    cases = [
+        Case(op, dataset, models.WIDTH) if op in models.PROBLEMS else ops.make_case(op, dataset, *others)
+        for op, dataset, *others in settings
     ]
+    entries = (entry for case in cases for entry in suites.entries(case, platform, backends, options.peers))
+    return dict.fromkeys(entries, options.repeat or 0)
 
 
-def _requests_from_suites(
-    options: argparse.Namespace, chosen: list[suites.Comparison], platform: str
-) -> list[Request]:
+def _plan_from_suites(
+    options: argparse.Namespace, chosen: list[Comparison], platform: str
+) -> dict[Entry, int]:
     if clashing := [name for name in _CASE_FLAGS if getattr(options, name)]:
         raise ValueError(f"--suite sets its own cases. Leave out --{clashing[0].replace('_', '-')}.")
     datasets = options.dataset and expand_datasets(options.dataset, platform)
-    allowed = None if options.peers is None else tuple(options.peers)
-    found = []
-    for request in suites.requests(chosen, platform):
-        is_named = any(text in str(request.case) for text in options.only or [""])
-        if is_named and (not datasets or request.case.dataset in datasets):
-            peers = tuple(
-                peer.name
-                for peer in contenders.ALL
-                if request.case.op in peer.ops
-                and contenders.is_chosen(peer, request.peers)
-                and contenders.is_chosen(peer, allowed)
-            )
-            found.append(dataclasses.replace(request, peers=peers, repeats=options.repeat or request.repeats))
+    found = {
+        entry: options.repeat or repeats
+        for entry, repeats in suites.plan(chosen, platform).items()
+        if any(text in str(entry.case) for text in options.only or [""])
+        and (not datasets or entry.case.dataset in datasets)
+        and entry.contender.is_among(options.peers)
+    }
     if not found:
         which = "with these names" if options.only else "on these datasets"
         raise ValueError(f"--suite {' '.join(options.suite)} has no cases for {platform} {which}.")
@@ -152,16 +148,13 @@ def _measure(options: argparse.Namespace, arguments: Sequence[str]) -> int:
             f"--platform is {options.platform}, but JAX runs on {platform}. Install its CUDA plugin."
         )
     chosen = [each for each in suites.comparisons(platform) if {each.suite, "all"} & {*names}]
-    requests = (
-        _requests_from_suites(options, chosen, platform) if names else _requests_from_flags(options, platform)
-    )
+    plan = _plan_from_suites(options, chosen, platform) if names else _plan_from_flags(options, platform)
     document, workers = _open_document(options), options.workers
     if workers is None:
-        most = min(machine.cores() - 1, len(requests) // _CASES_PER_WORKER, _MOST_WORKERS)
+        most = min(machine.cores() - 1, len(plan) // _ENTRIES_PER_WORKER, _MOST_WORKERS)
         workers = most if platform == "gpu" and most > 1 else 0
 
-    runner = Runner(requests, max(workers, 0), say)
-    runner.prepare()
+    runner = Runner(plan, max(workers, 0), say)
     document["runs"].append(
         {
             "command": shlex.join(["python", "bench/run.py", *arguments]),
@@ -186,7 +179,9 @@ def _measure(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     parts = [report.hardware(document), *report.warnings(fresh)]
     if left_out := report.left_out(fresh) + [f"- {name}: {why}" for name, why in runner.unreadable.items()]:
         parts.append("\n".join(["Left out:", *left_out]))
-    parts.append(report.summary(document, chosen) if names else report.details(fresh))
+    parts += (
+        [*report.first_calls(fresh), report.summary(document, chosen)] if names else [report.details(fresh)]
+    )
     print("\n\n".join(parts), flush=True)
     if faults:
         print(

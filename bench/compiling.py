@@ -1,88 +1,51 @@
-"""Compiles a run's programs before anything is timed, since a compiler's own kernels would be counted.
+"""Compiles a run's programs side by side, before anything is timed.
 
-Tracing and lowering hold the GIL, so threads alone cannot use many cores. Worker processes each compile
-whole programs and send back the executables. Whatever they do not deliver is compiled here.
-
-Where the compile time is a result, the program gets a new process, whose caches are as empty as a user's.
-That holds for `closed_over`, for `--model`, and for the steps on github in the suite `models`. With workers,
-those training steps compile after everything else, half as many at a time. All other programs compile side by
-side and share caches, so their first call's time is only a rough figure.
+Tracing and lowering hold the GIL, so worker processes each compile whole programs and send back the
+executables. What they do not deliver is compiled in the main process when its turn comes.
 """
 
 import concurrent.futures
-import dataclasses
-import functools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import serialize_executable
 
 import jgs
-from bench.machine import cores
-from bench.programs import Program
+from bench import suites
+from bench.base import Entry, Problem, Workload
 
-# XLA compiles on several threads, so a timed compilation takes the place of this many workers.
-_WORKERS_PER_TIMED = 2
-
-
-class CompileError(Exception):
-    """A program does not compile. Holds only text, so that it can leave a worker."""
+# XLA compiles a whole model on several threads, and its autotuner needs room on the GPU.
+_MOST_COLD = 6
 
 
-@dataclasses.dataclass(frozen=True)
-class Executable:
+class Executable(NamedTuple):
     call: Any
-    compile_s: float  # tracing and lowering included
-    temp_bytes: int | None
-    peak_bytes: int | None  # arguments, results and temporaries
-
-    @property
-    def figures(self) -> dict[str, Any]:
-        return {"compile_s": self.compile_s, "temp_bytes": self.temp_bytes, "peak_bytes": self.peak_bytes}
+    checked_call: Any  # None unless the workload has one
+    figures: dict[str, Any]  # fields of the contender's result
 
 
 def describe(error: BaseException) -> str:
     first_line = (str(error).strip() or "no message").splitlines()[0][:400]
-    return first_line if isinstance(error, CompileError) else f"{type(error).__name__}: {first_line}"
+    return f"{type(error).__name__}: {first_line}"
 
 
-def _is_out_of_memory(message: str) -> bool:
-    signs = ("resource_exhausted", "out of memory", "memoryerror", "failed to allocate", "can't allocate")
-    return any(sign in message.lower() for sign in signs)
-
-
-def failure(error: Exception) -> dict[str, str]:
-    """The status and the reason of a contender that raised `error`."""
-    reason = describe(error)
-    return {"status": "does not fit" if _is_out_of_memory(reason) else "failed", "reason": reason}
-
-
-def compile_program(
-    program: Program, edges: Any = None, *, closes_over: bool = False, cold: bool = False
-) -> Executable:
-    """`edges` replace the first argument, or are closed over. If `cold`, JAX's caches are emptied first."""
-    try:
-        function, shapes = program.recipe(*program.arguments)
-        if closes_over:
-            function, shapes = functools.partial(function, edges), shapes[1:]
-        elif edges is not None:
-            shapes = edges, *shapes[1:]
-        if cold or closes_over:
-            jax.clear_caches()
-        options: Any = None if program.is_timed else {"xla_gpu_autotune_level": 0}
-        start = time.perf_counter()
-        compiled = jax.jit(function).lower(*shapes).compile(options)
-        seconds = time.perf_counter() - start
-    except Exception as error:
-        raise CompileError(describe(error)) from error
-    if (memory := compiled.memory_analysis()) is None:
-        return Executable(compiled, seconds, None, None)
-    peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
-    return Executable(compiled, seconds, memory.temp_size_in_bytes, peak)
+def compile_workload(workload: Workload, arguments: tuple[Any, ...] | None = None) -> Executable:
+    if arguments is None:
+        arguments = workload.shapes() if workload.shapes else jax.eval_shape(workload.arguments)
+    start = time.perf_counter()
+    call = jax.jit(workload.call).lower(*arguments).compile()
+    figures: dict[str, Any] = {"compile_s": time.perf_counter() - start}
+    if memory := call.memory_analysis():
+        figures["temp_bytes"] = temporary = memory.temp_size_in_bytes
+        figures["peak_bytes"] = temporary + memory.argument_size_in_bytes + memory.output_size_in_bytes
+    if workload.checked_call is None:
+        return Executable(call, None, figures)
+    untuned: Any = {"xla_gpu_autotune_level": 0}
+    return Executable(call, jax.jit(workload.checked_call).lower(*arguments).compile(untuned), figures)
 
 
 def _start_worker() -> None:
@@ -91,97 +54,54 @@ def _start_worker() -> None:
     jgs.available_backends()
 
 
-def _compile_in_worker(program: Program) -> Executable:
-    executable = compile_program(program)
-    return dataclasses.replace(executable, call=serialize_executable.serialize(executable.call))
-
-
 def _processes(count: int) -> concurrent.futures.Executor:
     return concurrent.futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker)
 
 
-def _compile_in_new_process(program: Program) -> Executable:
+def _in_worker(problem: Problem, name: str, backend: str | None) -> Executable:
+    """A contender cannot be pickled, so it is found by its name."""
+    [contender] = (each for each in suites.CONTENDERS if each.name == name and problem.case.op in each.ops)
+    call, checked, figures = compile_workload(Entry(problem.case, contender, backend).build(problem))
+    pack = serialize_executable.serialize
+    return Executable(
+        pack(call), checked and pack(checked), figures | {"cold": True} if problem.is_cold else figures
+    )
+
+
+def _in_new_process(*job: Any) -> Executable:
+    """Its caches are as empty as a user's."""
     with _processes(1) as process:
-        return process.submit(_compile_in_worker, program).result()
+        return process.submit(_in_worker, *job).result()
 
 
-class Compiler:
-    def __init__(self, workers: int, say: Callable[[str], None]) -> None:
-        self._say, self._workers = say, workers
-        self._timed: list[Program] = []
-        self._done: dict[Program, Executable | CompileError] = {}
-        self._pool = _processes(workers) if workers else None
-        if self._pool is not None:
-            for _ in range(workers):  # They start up while the graphs load.
-                self._pool.submit(int)
+def _load(packed: Any) -> Any:
+    load: Any = serialize_executable.deserialize_and_load
+    return packed and load(*packed, execution_devices=jax.devices()[:1])
 
-    def compile_ahead(self, programs: Iterable[Program], meanwhile: Callable[[], None]) -> None:
-        """Compiles programs whose compile time is not reported. Calls `meanwhile` while any workers run."""
-        wanted = list(dict.fromkeys(programs))
-        self._say(f"Compiling {len(wanted)} programs")
-        if self._pool is not None:
-            with self._pool as pool:
-                self._collect_from(pool, _compile_in_worker, wanted, meanwhile)
-        with concurrent.futures.ThreadPoolExecutor(cores()) as threads:
-            list(
-                threads.map(self._compile_here, [program for program in wanted if program not in self._done])
-            )
 
-    def compile_timed(self, programs: Iterable[Program]) -> None:
-        """Compiles programs whose compile time is reported. Without workers, that waits until first use."""
-        wanted = self._timed = list(dict.fromkeys(programs))
-        if wanted and self._workers:
-            self._say(f"Compiling {len(wanted)} programs in a process each")
-            with concurrent.futures.ThreadPoolExecutor(-(-self._workers // _WORKERS_PER_TIMED)) as threads:
-                self._collect_from(threads, _compile_in_new_process, wanted, lambda: None)
-
-    def __getitem__(self, program: Program) -> Executable:
-        if program not in self._done:
-            self._compile_here(program)
-        if isinstance(outcome := self._done[program], CompileError):
-            raise CompileError(str(outcome))
-        return outcome
-
-    def _compile_here(self, program: Program) -> None:
-        try:
-            self._done[program] = compile_program(program, cold=program in self._timed)
-        except CompileError as error:
-            self._done[program] = CompileError(str(error))
-
-    def _collect_from(
-        self,
-        pool: concurrent.futures.Executor,
-        build: Callable[[Program], Executable],
-        programs: list[Program],
-        meanwhile: Callable[[], None],
-    ) -> None:
-        jgs.available_backends()  # registers the custom calls that the executables name
-        try:
-            futures = {pool.submit(build, program): program for program in programs}
-        except concurrent.futures.BrokenExecutor as error:
-            self._say(f"The workers did not start, so this process compiles: {describe(error)}")
-            futures = {}
-        meanwhile()
-        problems = []
-        for count, future in enumerate(concurrent.futures.as_completed(futures), 1):
-            try:
-                executable = future.result()
-                payload, in_tree, out_tree = executable.call
-                loaded = serialize_executable.deserialize_and_load(
-                    payload, in_tree, out_tree, execution_devices=jax.devices()[:1]
-                )
-                self._done[futures[future]] = dataclasses.replace(executable, call=loaded)
-            except CompileError as error:
-                # The autotuner may have run short of memory only because of the other workers.
-                if _is_out_of_memory(str(error)) or "autotun" in str(error).lower():
-                    problems.append(describe(error))
-                else:
-                    self._done[futures[future]] = error
-            except Exception as error:
-                problems.append(describe(error))
-            if count % 100 == 0:
-                self._say(f"Compiled {count} of {len(futures)}")
-        if problems:
-            self._say(
-                f"{len(problems)} programs are compiled again in this process. First cause: {problems[0]}"
-            )
+def compile_ahead(
+    jobs: Mapping[Entry, Problem], workers: int, say: Callable[[str], None], meanwhile: Callable[[bool], None]
+) -> dict[Entry, Executable]:
+    """Calls `meanwhile(is_cold)` while the workers are busy. With none, only cold problems are compiled."""
+    jgs.available_backends()  # registers the custom calls that the executables name
+    done = {}
+    for is_cold in (False, True):
+        entries = [entry for entry in jobs if jobs[entry].is_cold == is_cold]
+        if not entries or not (workers or is_cold):
+            continue
+        count = min(workers or 1, _MOST_COLD) if is_cold else workers
+        say(f"Compiling {len(entries)} programs, {count} at a time")
+        task = _in_new_process if is_cold else _in_worker
+        with concurrent.futures.ThreadPoolExecutor(count) if is_cold else _processes(count) as pool:
+            futures = [pool.submit(task, jobs[each], each.contender.name, each.backend) for each in entries]
+            if workers:
+                meanwhile(is_cold)
+            for entry, future in zip(entries, futures, strict=True):
+                try:
+                    call, checked, figures = future.result()
+                    done[entry] = Executable(_load(call), _load(checked), figures)
+                    if is_cold:
+                        say(f"{entry.name} compiled in {figures['compile_s']:.0f} s: {entry.case}")
+                except Exception as error:  # The cause may be the other workers, which share the memory.
+                    say(f"{entry.name} is left to this process, after {describe(error)}: {entry.case}")
+    return done

@@ -33,7 +33,8 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench import arrays, report
+from bench import report
+from bench.suites import arrays
 from pallas_kernels.routes import triton_call
 from pallas_kernels.scatter import take_in_tile
 from pallas_kernels.scatter.tiling import for_take_in_tile
@@ -78,7 +79,7 @@ def table() -> str:
     rows = []
     for side in arrays.TILE_SIDES:
         for axis in (0, 1):
-            constants, ptx = _compile(arrays.tile_problem(side, axis).array)
+            constants, ptx = _compile(arrays.tiles(side, axis))
             outer, held, inner = (constants[name] for name in ("TILE_OUTER", "TILE_TAKEN", "TILE_INNER"))
             counts = _instructions(ptx)
             rows.append(

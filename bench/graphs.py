@@ -1,6 +1,7 @@
 """Graphs on the host, each with the sample of rows on which results are checked."""
 
 import dataclasses
+import functools
 import os
 from typing import Literal, NamedTuple
 
@@ -15,9 +16,8 @@ Place = Literal["source", "destination", "edge", "shared"]
 
 # A graph of the size of products-like, with four edges in five inside communities of 500 nodes.
 CLUSTERED = "clustered"
-# The watched rows are those that are read back from each result and compared. Their number is fixed, so that
-# one compiled gather serves every case of a shape.
-WATCHED_ROWS = 256
+# The watched rows are those that are read back from each result and compared.
+_WATCHED_ROWS = 256
 # This many of them are destinations of the source with the most edges. They are evenly spaced, so that the
 # check covers the whole of that source's long sum in the gradient.
 _HUB_DESTINATIONS = 32
@@ -67,6 +67,7 @@ def describe(in_degree: ArrayLike, synthetic: bool) -> dict[str, int | bool]:
     return sizes | {"largest_in_degree": int(degree.max()), "synthetic": synthetic}
 
 
+@functools.cache
 def load(name: str) -> HostGraph:
     if point := sweeps.GRAPHS.get(name):
         dataset = datasets.power_law(sweeps.EDGES // point.degree, sweeps.EDGES, point.hub)
@@ -103,12 +104,12 @@ def _sample(sources: np.ndarray, destinations: np.ndarray, row_start: np.ndarray
         degree.argmax(0, keepdims=True),
         spread(destinations[sources == largest_source], _HUB_DESTINATIONS),
     ]
-    chosen.append(spread(np.arange(len(degree)), WATCHED_ROWS - _HUB_DESTINATIONS - 1))
+    chosen.append(spread(np.arange(len(degree)), _WATCHED_ROWS - _HUB_DESTINATIONS - 1))
     rows = np.unique(np.concatenate(chosen))
     edges = np.concatenate([np.arange(row_start[row], row_start[row + 1]) for row in rows])
     # Half of the watched edges are the rows' first, since an even spread would all fall into the hub.
-    first_edges = spread(row_start[rows[degree[rows] > 0]], WATCHED_ROWS // 2 - 1)
-    watched_edges = np.union1d(first_edges, spread(edges, WATCHED_ROWS // 2))
+    first_edges = spread(row_start[rows[degree[rows] > 0]], _WATCHED_ROWS // 2 - 1)
+    watched_edges = np.union1d(first_edges, spread(edges, _WATCHED_ROWS // 2))
     watched: dict[Place, np.ndarray] = {
         "destination": rows,
         "edge": watched_edges,

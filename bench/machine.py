@@ -20,6 +20,7 @@ from bench import timing
 _PACKAGES = (
     *("jax", "jaxlib", "numpy", "scipy", "flax"),
     *("torch", "torch_geometric", "triton", "jax-triton", "e3j"),
+    *("mlip", "nequix", "pet-jax", "e3x", "lagrangebench"),
 )
 # Far beyond any cache.
 _COPY_BYTES = {"cpu": 1 << 28, "gpu": 1 << 30}

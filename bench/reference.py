@@ -47,26 +47,12 @@ def reduce(case: Case, rows: Rows, messages: np.ndarray) -> Outcome:
     return out, lambda cotangent: (won * rows.to_edges(cotangent / np.maximum(rows.sum(won), 1)),)
 
 
-def weighted(case: Case, rows: Rows, x: np.ndarray, weight: np.ndarray) -> Outcome:
-    out, to_messages = reduce(case, rows, x * weight[:, None])
-
-    def pullback(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
-        (gradient,) = to_messages(cotangent)
-        return gradient * weight[:, None], (gradient * x).sum(1)
-
-    return out, pullback
-
-
 def matmul(case: Case, rows: Rows, x: np.ndarray, kernel: np.ndarray) -> Outcome:
     total, to_messages = reduce(case, rows, x)
     return total @ kernel[0], lambda cotangent: (
         *to_messages(cotangent @ kernel[0].T),
         (total.T @ cotangent)[None],
     )
-
-
-def edge_dot(case: Case, rows: Rows, a: np.ndarray, b: np.ndarray) -> Outcome:
-    return (a * b).sum(1), lambda cotangent: (cotangent[:, None] * b, cotangent[:, None] * a)
 
 
 def softmax(case: Case, rows: Rows, scores: np.ndarray) -> Outcome:
@@ -107,16 +93,5 @@ def gatv2(case: Case, rows: Rows, source: np.ndarray, destination: np.ndarray, a
         of_scores, of_messages = to_parts(cotangent)
         of_sum = of_scores[..., None] * att * slope
         return of_sum + of_messages, of_sum, (of_scores[..., None] * hidden).sum(0, keepdims=True)
-
-    return out, pullback
-
-
-def dot(case: Case, rows: Rows, query: np.ndarray, key: np.ndarray, value: np.ndarray) -> Outcome:
-    scale = query.shape[-1] ** -0.5
-    out, to_parts = _attend(case, rows, scale * (query * key).sum(-1), value)
-
-    def pullback(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
-        of_scores, of_values = to_parts(cotangent)
-        return scale * of_scores[..., None] * key, scale * of_scores[..., None] * query, of_values
 
     return out, pullback

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from bench import results, suites
+from bench.comparisons import Comparison
 from bench.results import Document, Record, Result
 
 # These releases of jaxlib are reported to scatter slowly into hubs on a GPU, which would flatter jgs.
@@ -51,7 +52,7 @@ def hardware(document: Document) -> str:
 
 def _detail_row(record: Record, result: Result) -> list[str]:
     if "wall_s" not in result:
-        return [result["name"], result["status"], *[""] * 6]
+        return [result["name"], result["status"], *[""] * 7]
     ours = next((r for r in results.timed(record) if r["group"] == "jgs"), None)
     seconds, spread = results.seconds(record, result), result["device_s"] or result["wall_s"]
     error = "" if result.get("error") is None else f"{result['error']:.0e}"
@@ -63,13 +64,14 @@ def _detail_row(record: Record, result: Result) -> list[str]:
         _times(seconds / results.seconds(record, ours) if ours else None),
         error + (" WRONG" if result["status"] == "wrong" else ""),
         _megabytes(result.get("temp_bytes")),
+        _megabytes(result.get("peak_bytes")),
         duration(result["first_call_s"]),
     ]
 
 
 def details(document: Document) -> str:
     """For each case, one row for each contender."""
-    head = ["contender", "time", "spread", "wall", "over jgs", "error", "temp MB", "first call"]
+    head = ["contender", "time", "spread", "wall", "over jgs", "error", "temp MB", "peak MB", "first call"]
     parts = []
     for record in (record for records in by_subject(document).values() for record in records):
         title = f"{results.case_of(record).subject}, {label(record)}"
@@ -79,6 +81,12 @@ def details(document: Document) -> str:
         title += f"; distinct results: {', '.join(counts)}" if counts else ""
         parts += [title, table(head, [_detail_row(record, result) for result in record["results"]])]
     return "\n\n".join(parts)
+
+
+def first_calls(document: Document) -> list[str]:
+    """The details of the cases whose compile times are results, if there are any."""
+    cold = [record for record in document["cases"] if any("cold" in each for each in record["results"])]
+    return ["### Memory and first calls", details(document | {"cases": cold})] if cold else []
 
 
 def _overview(document: Document, records: list[Record]) -> str:
@@ -103,7 +111,7 @@ def _overview(document: Document, records: list[Record]) -> str:
     return table([head[place] for place in used], [[row[place] for place in used] for row in rows])
 
 
-def summary(document: Document, chosen: Iterable[suites.Comparison]) -> str:
+def summary(document: Document, chosen: Iterable[Comparison]) -> str:
     rows = []
     for comparison in chosen:
         values, lacking = suites.evaluate(document, comparison)
@@ -187,7 +195,7 @@ def markdown(document: Document) -> str:
         parts += ["### Summary", summary(document, measured)]
     for subject, records in by_subject(document).items():
         parts += [f"### {subject}", _overview(document, records)]
-    parts += run_to_run(document)
+    parts += first_calls(document) + run_to_run(document)
     parts += ["### Losses", "\n".join(losses(document)) or "None."]
     parts += ["### Left out", "\n".join(left_out(document)) or "Nothing."]
     return "\n\n".join(parts)

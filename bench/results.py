@@ -17,11 +17,11 @@ That is "ok", or with a `reason` "wrong", "failed", "missing" or "does not fit".
 
 - One that ran has `wall_s` and `device_s` (or null), each with `median`, `min`, `max` and `runs`, and
   `first_call_s`. If it was compared it has `error`, which is null if that is not finite.
-- One in JAX has `compile_s`, `temp_bytes` and `peak_bytes`. With `--repeat` it has `repeats`,
-  `distinct_results` and `run_to_run`, the largest relative difference on the checked rows.
+- One in JAX has `compile_s`, `temp_bytes` and `peak_bytes`, and `cold` if it compiled in a new process.
+  With `--repeat` it has `repeats`, `distinct_results` and `run_to_run`, the largest relative difference.
 - One on a GPU has `timer`, which says what `device_s` is: "profiler" for kernels, copies and memsets, "queue"
   for calls sent back to back, "events" for CUDA events, or "cupti" for kernels alone. For jgs it has
-  `kernels`, the names and times of one run.
+  `kernels`, the names and times of one run's longest.
 """
 
 import json

@@ -1,210 +1,179 @@
-"""Runs requests: load, compile, then time, with each phase over before the next begins."""
+"""Runs every case of every suite: loads all, compiles all, and then checks and times one call at a time."""
 
 import collections
 import concurrent.futures
 import contextlib
-import dataclasses
+import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from bench import arrays, checking, contenders, graphs, machine, ops, programs, training, workloads
-from bench.cases import Case, Request
-from bench.compiling import Compiler, failure
-from bench.contenders.base import Entry
-from bench.results import Record
-from bench.workspace import Workspace
+from bench import compiling, machine, suites, timing
+from bench.base import Entry, Problem, Workload
+from bench.cases import Case
+from bench.results import Record, Result
 
-# Above this many edges JAX needs the whole card, so PyTorch runs on all such graphs first.
-_LARGE_EDGES = 10_000_000
-
-
-def _slowest_first(entry: Entry) -> tuple[bool, bool]:
-    return entry.case.op not in ops.MODELS, not entry.case.backward
-
-
-def _gigabytes(count: float) -> str:
-    return f"{count / 1e9:.3g} GB"
+_OUT_OF_MEMORY = (
+    "resource_exhausted",
+    "out of memory",
+    "memoryerror",
+    "failed to allocate",
+    "can't allocate",
+)
 
 
 class Runner:
-    def __init__(self, requests: Sequence[Request], workers: int, say: Callable[[str], None]) -> None:
-        self._say = say
-        self._compiler = Compiler(workers, say)
-        self._platform = jax.default_backend()
-        self._memory = machine.Memory()
-        # Requests for the same case are served together.
-        self._repeats: dict[Entry, int] = {}
-        self._times_compile: set[Entry] = set()
-        for request in requests:
-            for entry in contenders.entries(request, self._platform):
-                self._repeats[entry] = max(self._repeats.get(entry, 0), request.repeats)
-                if request.times_compile:
-                    self._times_compile.add(entry)
-        # These entries need no graph from the runner. Each maps to the module that runs it.
-        self._standalone: dict[Entry, Any] = {
-            entry: module
-            for entry in self._repeats
-            for module in (arrays, workloads)
-            if module.covers(entry.case)
-        }
-        self._training_entries = [entry for entry in self._repeats if entry.case.op in training.TASKS]
-        for entry in (*self._standalone, *self._training_entries):
-            del self._repeats[entry]
-        self._graphs: dict[str, graphs.HostGraph] = {}
-        self.unreadable: dict[str, str] = {}  # datasets, with the reason
-        self._expected: dict[Case, list[np.ndarray] | None] = {}
+    """`repeats` has every entry, with the number of extra runs whose bits are compared."""
 
-    def prepare(self) -> None:
-        """Loads the graphs, compiles the programs and computes the references."""
-        names = list(dict.fromkeys(entry.case.dataset for entry in self._repeats))
-        self._say(f"Loading {', '.join(names) or 'no graphs'}")
+    def __init__(self, repeats: Mapping[Entry, int], workers: int, say: Callable[[str], None]) -> None:
+        self._repeats, self._say = repeats, say
+        self._on_gpu, self._memory = jax.default_backend() == "gpu", machine.Memory()
+        self._problems: dict[Case, Problem] = {}
+        self._wanted: dict[Case, tuple[str, Any]] = {}  # what results are compared with, and its name
+        self.unreadable: dict[str, str] = {}  # datasets, with the reason
+
+        self._cases = list(dict.fromkeys(entry.case for entry in repeats))
+        datasets = dict.fromkeys(case.dataset for case in self._cases)
+        say(f"Loading {'; '.join(datasets)}")
         with concurrent.futures.ThreadPoolExecutor(machine.cores()) as threads:
-            for name, future in [(name, threads.submit(graphs.load, name)) for name in names]:
-                try:
-                    self._graphs[name] = future.result()
-                except (OSError, ValueError, ImportError) as error:
-                    self._leave_out(name, error)
-            self._entries = [entry for entry in self._repeats if entry.case.dataset in self._graphs]
-            cases = dict.fromkeys(entry.case for entry in self._entries)
-            references = {
-                case: threads.submit(checking.expected, case, self._graphs[case.dataset].sample)
-                for case in cases
-            }
-            # The slowest to compile go first, so that no worker ends long after the others.
-            wanted = [
-                module.program(entry)
-                for entry, module in self._standalone.items()
-                if not contenders.missing(entry)
-            ]
-            wanted += [
-                program
-                for entry in sorted(self._entries, key=_slowest_first)
-                if not self._reason_to_skip(entry, compiled=False)
-                for program in programs.needed_by(entry, self._size(entry))
-            ]
-            timed = {
-                programs.contend(entry, self._size(entry))
-                for entry in self._times_compile.intersection(self._entries)
-            }
-            ahead = (program for program in wanted if program not in timed)
-            self._compiler.compile_ahead(ahead, meanwhile=self._start_peers)
-            self._expected = {case: future.result() for case, future in references.items()}
-        self._compiler.compile_timed(program for program in wanted if program in timed)
+            list(threads.map(self._load, datasets))
+        self._entries = [entry for entry in repeats if entry.case in self._problems]
+        jobs = {
+            entry: self._problems[entry.case]
+            for entry in self._entries
+            if entry.contender.ahead and not entry.contender.eager and not self._reason_to_skip(entry)
+        }
+        self._compiled = compiling.compile_ahead(jobs, workers, say, self._warm_up)
 
     def records(self) -> Iterator[Record]:
         """Yields each case once all its contenders have run."""
-        for record in training.records(self._training_entries, self._leave_out):
-            yield record
-            self._say(str(Case(**record["case"])))
-        for case, module in {entry.case: module for entry, module in self._standalone.items()}.items():
-            yield module.record([entry for entry in self._standalone if entry.case == case], self._compiler)
-            self._say(str(case))
-        waiting = collections.Counter(entry.case for entry in self._entries)
-        total, results, watched = len(waiting), {}, {}
-        workspace, current = None, None
+        results, waiting = {}, collections.Counter(entry.case for entry in self._entries)
         for entry in sorted(self._entries, key=self._running_order):
-            case = entry.case
-            if workspace is None or case.dataset != current:
-                workspace = None  # frees the previous graph first
-                workspace, current = Workspace(self._graphs[case.dataset], self._compiler), case.dataset
-            results[entry], watched[entry] = self._run(entry, workspace)
+            case, problem = entry.case, self._problems[entry.case]
+            results[entry] = {"name": entry.name, "group": entry.contender.group} | self._attempt(entry)
             waiting[case] -= 1
             if not waiting[case]:
-                del waiting[case]
-                own = [each for each in self._entries if each.case == case]
-                record = self._record(case, [(results.pop(each), watched.pop(each)) for each in own])
-                yield record
-                self._say(f"{total - len(waiting)}/{total} {case}")
+                self._wanted.pop(case, None)
+                record = {"case": vars(case), "graph": None, "floor_bytes": None, "gathered_bytes": None}
+                own = [results[each] for each in self._entries if each.case == case]
+                yield record | problem.describe() | {"results": own}
+                self._say(f"{len(waiting) - len(+waiting)}/{len(waiting)} {case}")
 
-    def _leave_out(self, dataset: str, error: Exception) -> None:
-        self.unreadable[dataset] = str(error)
-        self._say(f"{dataset} is left out: {error}")
-
-    def _size(self, entry: Entry) -> graphs.Size:
-        return self._graphs[entry.case.dataset].size
+    def _load(self, dataset: str) -> None:
+        try:
+            for case in (case for case in self._cases if case.dataset == dataset):
+                self._problems[case] = problem = suites.PROBLEMS[case.op](case)
+                if (expected := problem.expected()) is not None:
+                    self._wanted[case] = "float64", expected
+        except (OSError, ValueError, ImportError) as error:
+            self.unreadable[dataset] = str(error)
+            self._say(f"{dataset} is left out: {error}")
 
     def _running_order(self, entry: Entry) -> tuple[Any, ...]:
-        """A sort key. Small graphs run first, and on a GPU eager peers run before JAX takes the memory."""
-        edges, is_jax = self._size(entry).edges, not contenders.find(entry).eager
-        if self._platform == "cpu":
-            return edges, entry.case.dataset, str(entry.case)
-        large = edges > _LARGE_EDGES
-        return large, large and is_jax, edges, entry.case.dataset, is_jax
+        """A sort key. JAX never gives memory back, so it comes last on the large problems of a GPU."""
+        is_large = self._on_gpu and self._problems[entry.case].is_large
+        takes_card, is_jgs = is_large and not entry.contender.eager, entry.contender.group == "jgs"
+        return is_large, takes_card, entry.case.dataset, str(entry.case), is_jgs
 
-    def _start_peers(self) -> None:
-        """Imports and warms up contenders while the workers compile. An error shows again when one runs."""
-        entries = *self._entries, *self._standalone
-        for module in dict.fromkeys(name for entry in entries for name in contenders.find(entry).needs):
-            with contextlib.suppress(Exception):
-                importlib.import_module(module)
-        for entry, runner in self._standalone.items():
-            if runner is workloads and entry.backend:
-                with contextlib.suppress(Exception):
-                    workloads.warm_up(entry)
-        slow = [entry for entry in self._entries if contenders.find(entry).slow_start]
-        last_first = sorted(slow, key=self._running_order, reverse=True)
-        for entry in {entry.case.feature: entry for entry in last_first}.values():  # the first of each width
-            with contextlib.suppress(Exception):
-                Workspace(self._graphs[entry.case.dataset], self._compiler).warm_up(entry)
+    def _warm_up(self, is_cold: bool) -> None:
+        for entry in sorted(self._entries, key=self._running_order):
+            problem = self._problems[entry.case]
+            with contextlib.suppress(Exception):  # It shows again when the entry runs.
+                if entry.contender.slow_start and problem.is_cold == is_cold and not entry.missing:
+                    workload = entry.build(problem)
+                    arguments = workload.arguments()
+                    if entry.contender.eager:
+                        workload.call(*arguments)
 
-    def _reason_to_skip(self, entry: Entry, compiled: bool) -> tuple[str, str] | None:
-        """The status and the reason if the entry is not to run."""
-        case, contender, size = entry.case, contenders.find(entry), self._size(entry)
-        if reason := contenders.missing(entry):
-            return "missing", reason
-        if contender.eager and not compiled:
-            return None
-        on_torch = "torch" in contender.needs
-        if on_torch and self._platform == "gpu" and not importlib.import_module("torch").cuda.is_available():
-            return "missing", "this PyTorch has no CUDA"
-        needed = contender.copies * ops.message_bytes(case, size)
-        if not contender.eager:
-            needed = max(needed, ops.traffic(case, size)["floor_bytes"] or 0)
-            if compiled and contender.form not in programs.BOUND_TO_EDGES and needed <= self._memory.room():
-                needed = self._compiler[programs.contend(entry, size)].peak_bytes or needed
+    def _reason_to_skip(self, entry: Entry, peak_bytes: int = 0) -> Result | None:
+        if entry.missing:
+            return {"status": "missing", "reason": f"{entry.missing[0]} is not installed"}
+        on_torch = "torch" in entry.contender.needs
+        if on_torch and self._on_gpu and not importlib.import_module("torch").cuda.is_available():
+            return {"status": "missing", "reason": "this PyTorch has no CUDA"}
+        needed = peak_bytes or entry.contender.copies * self._problems[entry.case].message_bytes
         if needed > (room := self._memory.room(on_torch)):
-            return "does not fit", f"needs about {_gigabytes(needed)}, with room for {_gigabytes(room)}"
+            reason = f"needs about {needed / 1e9:.3g} GB, with room for {room / 1e9:.3g} GB"
+            return {"status": "does not fit", "reason": reason}
         return None
 
-    def _run(self, entry: Entry, workspace: Workspace) -> tuple[dict[str, Any], list[np.ndarray] | None]:
-        contender = contenders.find(entry)
-        result = {"name": entry.name, "group": contender.group}
+    def _attempt(self, entry: Entry) -> Result:
         try:
-            if not contender.eager:
+            if not entry.contender.eager:
                 self._memory.release_torch()
-                if self._size(entry).edges > _LARGE_EDGES:
+                if self._problems[entry.case].is_large:
                     self._memory.reserve()
-            if skipped := self._reason_to_skip(entry, compiled=True):
-                return result | {"status": skipped[0], "reason": skipped[1]}, None
-            measured, watched = workspace.run(entry, self._repeats[entry])
-            return result | {"status": "ok"} | measured, watched
+            return self._reason_to_skip(entry) or self._run(entry)
         except Exception as error:
-            return result | failure(error), None
+            reason = compiling.describe(error)
+            is_too_large = any(sign in reason.lower() for sign in _OUT_OF_MEMORY)
+            return {"status": "does not fit" if is_too_large else "failed", "reason": reason}
 
-    def _record(self, case: Case, outcomes: list[tuple[dict[str, Any], list[np.ndarray] | None]]) -> Record:
-        graph, wanted, judge = self._graphs[case.dataset], self._expected[case], None
-        if wanted is None:  # An op without a float64 reference is compared with the first peer that ran.
-            peers = (outcome for outcome in outcomes if outcome[0]["group"] != "jgs" and outcome[1])
-            judge, wanted = next(peers, (None, None))
-        for result, watched in outcomes:
-            if watched is None or wanted is None or result is judge:
-                continue
-            error, limit = checking.error(watched, wanted), checking.tolerance(case)
-            result["error"] = error if math.isfinite(error) else None
-            if error > limit:
-                against = judge["name"] if judge else "float64"
-                result |= {
-                    "status": "wrong",
-                    "reason": f"differs from {against} by {error:.2g}, above {limit:g}",
-                }
-        return {
-            "case": dataclasses.asdict(case),
-            "graph": graph.describe(),
-            **ops.traffic(case, graph.size),
-            "results": [result for result, _ in outcomes],
-        }
+    def _run(self, entry: Entry) -> Result:
+        contender, problem = entry.contender, self._problems[entry.case]
+        workload = entry.build(problem)
+        executable = compiling.Executable(workload.call, workload.checked_call, {})
+        if not contender.eager:
+            if entry in self._compiled:
+                executable = self._compiled.pop(entry)
+            else:
+                executable = compiling.compile_workload(
+                    workload, None if contender.ahead else workload.arguments()
+                )
+            if skipped := self._reason_to_skip(entry, executable.figures.get("peak_bytes", 0)):
+                return skipped
+        with_torch = self._on_gpu and "torch" in contender.needs
+        arguments = checked = jax.block_until_ready(workload.arguments())
+        if workload.checked_argument:
+            checked = jax.block_until_ready((*arguments[:-1], workload.checked_argument()))
+
+        start = time.perf_counter()
+        outputs = timing.wait(executable.call(*checked), for_torch=with_torch)
+        first_call = executable.figures.get("compile_s", 0) + time.perf_counter() - start
+        if executable.checked_call:
+            outputs = executable.checked_call(*checked)
+        result = {"first_call_s": first_call} | self._check(entry, workload.comparable(outputs))
+        del outputs, checked
+
+        send = functools.partial(executable.call, *arguments)
+        if workload.steps:
+            result |= timing.measure_loop(send, workload.steps)
+        else:
+            result |= timing.measure(send, on_gpu=self._on_gpu, with_torch=with_torch)
+        if contender.group != "jgs":
+            result.pop("kernels", None)
+        if self._repeats[entry] and not contender.eager:
+            result |= _compare_runs(problem, workload, send, self._repeats[entry])
+        return result | executable.figures | workload.figures()
+
+    def _check(self, entry: Entry, found: Any) -> Result:
+        problem = self._problems[entry.case]
+        if entry.case not in self._wanted:
+            if entry.contender.group != "jgs":
+                self._wanted[entry.case] = entry.name, found
+            return {"status": "ok"}
+        judge, wanted = self._wanted[entry.case]
+        error = problem.error(found, wanted)
+        result = {"status": "ok", "error": error if math.isfinite(error) else None}
+        if error <= problem.tolerance:
+            return result
+        reason = f"differs from {judge} by {error:.2g}, above {problem.tolerance:g}"
+        return result | {"status": "wrong", "reason": reason}
+
+
+def _compare_runs(problem: Problem, workload: Workload, send: Callable[[], Any], repeats: int) -> Result:
+    """All bits are compared, and the size of the differences is measured on the part that is checked."""
+    hashes, errors, first = set(), [], None
+    for _ in range(repeats):
+        outputs = send()
+        hashes.add(tuple(hash(np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(outputs)))
+        found = workload.comparable(outputs)
+        first = found if first is None else first
+        errors.append(problem.error(found, first))
+    largest = max(errors) if np.isfinite(errors).all() else None
+    return {"repeats": repeats, "distinct_results": len(hashes), "run_to_run": largest}

@@ -12,7 +12,8 @@ import numpy as np
 import scipy.sparse
 
 import jgs
-from bench import data, graphs
+from bench import checking, graphs
+from bench.base import Problem
 from bench.cases import Case
 
 BATCH_SIZE, GIN_LAYERS = 128, 5
@@ -32,10 +33,22 @@ def _sums(sources: np.ndarray, destinations: np.ndarray, shape: tuple[int, int])
     return scipy.sparse.csr_array((np.ones(len(sources)), (destinations, sources)), shape)
 
 
-class Molecules:
-    """GIN on a TUDataset. `expected` is the sum of all graphs' losses."""
+class _Task(Problem):
+    description: dict[str, Any]
 
     def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.tolerance = 1e-2 if jax.default_backend() == "gpu" else 1e-4  # TF32
+
+    def describe(self) -> dict[str, Any]:
+        return {"graph": self.description}
+
+
+class Molecules(_Task):
+    """GIN on a TUDataset."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
         if not os.environ.get("JGS_DATA"):
             raise FileNotFoundError(f"Put it at tu/{case.dataset} in the folder that JGS_DATA names.")
         self.graphs = jgs.datasets.load_graphs(Path(os.environ["JGS_DATA"], "tu", case.dataset))
@@ -48,13 +61,16 @@ class Molecules:
             ]
             for inputs, outputs in itertools.pairwise(widths)
         ]
+        self.description = graphs.describe(whole.graph.in_degree, synthetic=False)
+
+    def expected(self) -> np.ndarray:
+        """The sum of all graphs' losses."""
+        whole = jgs.loader.collate(self.graphs)
         nodes, (sources, destinations) = len(whole.x), whole.edge_index
         aggregate = _sums(sources, destinations, (nodes, nodes))
         pool = _sums(np.arange(nodes), whole.batch, (len(self.graphs), nodes))
         logits = self.model(self.parameters, whole.x.astype(np.float64), aggregate.dot, pool.dot)
-        self.expected = (np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), whole.y]).sum()
-        self.description = graphs.describe(whole.graph.in_degree, synthetic=False)
-        self.figures: dict[str, float] = {}
+        return (np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), whole.y]).sum()
 
     @staticmethod
     def model(parameters: Any, x: Any, aggregate: Callable[[Any], Any], pool: Callable[[Any], Any]) -> Any:
@@ -69,18 +85,17 @@ class Molecules:
         return mlp(parameters[-1], pool(x))
 
 
-class Neighbourhoods:
+class Neighbourhoods(_Task):
     """GraphSAGE on samples of a graph. `expected` is the logits of the last of the `draws`.
 
     `nodes`, `block_edges` and `block_sizes` are that sample without any padding.
     """
 
     def __init__(self, case: Case) -> None:
+        super().__init__(case)
         dataset, random, width = jgs.datasets.load(case.dataset), np.random.default_rng(0), case.feature
         self.graph = jgs.prepare(jax.device_put(dataset.edge_index), dataset.num_nodes)
-        fill = jax.jit(data.fill, static_argnums=(0, 1))
-        everywhere = np.ones(dataset.num_nodes, bool), np.ones(width, bool)
-        self.x = fill((dataset.num_nodes, width), case.dtype, np.uint32(0), *everywhere)
+        self.x = jax.device_put(checking.values((dataset.num_nodes, width), case.dtype, 0))
         self.parameters: list[dict[str, Any]] = [
             {name: {"kernel": _kernel(random, width, width)} for name in ("neighbors", "root")}
             | {"bias": np.zeros(width, np.float32)}
@@ -103,7 +118,7 @@ class Neighbourhoods:
             nodes, blocks, count = jax.device_get(draw(key, self.graph, seeds))
             dropped, kept = dropped + int(count), kept + sum(int((ends[0] >= 0).sum()) for ends in blocks)
         self.description = graphs.describe(self.graph.in_degree, dataset.synthetic)
-        self.figures = {"dropped_per_million": 1e6 * dropped / (dropped + kept)}
+        self.dropped_per_million = 1e6 * dropped / (dropped + kept)
 
         real_before = np.cumsum(np.r_[0, nodes >= 0], dtype=np.int32)
         rows = [
@@ -112,10 +127,9 @@ class Neighbourhoods:
         ]
         self.nodes, self.block_sizes = nodes[nodes >= 0], list(itertools.pairwise(real_before[rows].tolist()))
         self.block_edges = [real_before[np.stack(ends)[:, ends[0] >= 0]] for ends in blocks]
-        self.expected = self._logits(case)
 
-    def _logits(self, case: Case) -> np.ndarray:
-        h = data.rows_on_host(self.nodes, (case.feature,), None, case.dtype, 0)
+    def expected(self) -> np.ndarray:
+        h = np.asarray(self.x)[self.nodes].astype(np.float64)
         for own, ends, sizes in zip(self.parameters, self.block_edges, self.block_sizes, strict=True):
             matrix: Any = _sums(ends[0], ends[1], sizes[::-1])
             mean = matrix @ h / np.maximum(matrix.sum(1), 1)[:, None]

@@ -1,8 +1,7 @@
 """Times a call that is already warm.
 
 On a GPU, the device time of a short call is the sum of its kernels, copies and memsets, as JAX's profiler
-records them. That of a long call is the wall time of calls sent back to back. If the profiler fails, PyTorch
-is timed by CUDA events.
+records them. That of a long call is the wall time of calls sent back to back.
 """
 
 import functools
@@ -26,6 +25,8 @@ _BUDGET_S = {"gpu": 0.03, "cpu": 0.3}
 _SLOW_S = {"gpu": 0.03, "cpu": 0.5}
 _SINGLE_RUN_S = 0.5  # on a GPU, where atomics into a hub can take this long
 _QUEUED_CALLS = 8
+_LOOP_RUNS = 7
+_MOST_KERNELS = 32  # in a result; a whole model has thousands
 
 Kernels = list[tuple[str, float]]  # names and seconds
 
@@ -66,16 +67,20 @@ def measure(send: Callable[[], Any], *, on_gpu: bool, with_torch: bool = False) 
     try:
         runs = split_runs(_record_kernels(call, len(wall)), len(wall))
     except Exception as error:
-        _warn_once(f"The profiler failed ({error}): PyTorch is timed by CUDA events, and JAX by wall time.")
-        if with_torch:
-            found |= {"timer": "events", "device_s": summary([_between_events(call) for _ in wall])}
+        _warn_once(f"The profiler failed ({error}), so calls are compared by wall time.")
         return found
     device, timer = [sum(seconds for _, seconds in run) for run in runs], "profiler"
     if statistics.median(device) >= LONG_CALL_S:
         count = _QUEUED_CALLS if min(wall) < _SLOW_S[platform] else 1
         device, timer = [_seconds(lambda: call(count)) / count for _ in wall[:_ENOUGH_RUNS]], "queue"
-    kernels = [(name[:60], seconds) for name, seconds in runs[-1]]
+    longest = sorted(runs[-1], key=lambda kernel: -kernel[1])[:_MOST_KERNELS]
+    kernels = [(name[:60], seconds) for name, seconds in runs[-1] if (name, seconds) in longest]
     return found | {"timer": timer, "device_s": summary(device), "kernels": kernels}
+
+
+def measure_loop(run: Callable[[], Any], steps: int) -> dict[str, Any]:
+    """The wall time of one step of a loop that waits for its own results."""
+    return {"wall_s": summary([_seconds(run) / steps for _ in range(_LOOP_RUNS)]), "device_s": None}
 
 
 def _seconds(call: Callable[[], Any]) -> float:
@@ -122,14 +127,3 @@ def on_streams(profile: Any) -> Kernels:
         for event in line.events
     ]
     return [(name, seconds) for _, name, seconds in sorted(events)]
-
-
-def _between_events(call: Callable[[], Any]) -> float:
-    import torch
-
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    call()
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) / 1e3

@@ -1,50 +1,32 @@
 """Atomic scatter and simpler kernels, against jgs's segment reduction."""
 
-import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from typing import Any
 
 from jax import Array
 
 import jgs
+from bench.base import Contender
 from bench.cases import Case
-from bench.contenders import ours, plain
-from bench.contenders.base import Contender
+from bench.operations import Form, in_jax
 
-TRITON = ("triton", "jax_triton")
-
-
-def _like(contenders: tuple[Contender, ...], name: str, op: str, new_op: str) -> Contender:
-    found = next(each for each in contenders if each.name == name and op in each.ops)
-    return dataclasses.replace(found, ops=(new_op,))
+_TRITON = ("triton", "jax_triton")
 
 
 def _gather_scatter(case: Case, edges: Array, x: Array, *, backend: str) -> Array:
     return jgs.gather_scatter(x, edges, case.reduce, backend=backend)
 
 
-def _atomic(backend: str) -> list[Contender]:
-    """One program serves both orders of the edges."""
-    on_sorted = Contender(
+def _atomic(backend: str, op: str, form: Form) -> Contender:
+    return in_jax(
         f"atomic-{backend}",
         "atomic",
-        ("sorted",),
+        (op,),
         functools.partial(_gather_scatter, backend=backend),
-        "pairs",
-        lambda case, platform: backend == "xla" or platform == "gpu",
-        needs=TRITON if backend == "triton" else (),
-    )
-    return [
-        on_sorted,
-        dataclasses.replace(on_sorted, ops=("shuffled",), form="shuffled", compiled_as="sorted"),
-    ]
-
-
-def triton_kernel(name: str) -> Callable[..., Array]:
-    """A function of `bench.contenders.kernels`, which is imported at the call since Triton is optional."""
-    return lambda case, *arguments: getattr(importlib.import_module("bench.contenders.kernels"), name)(
-        *arguments
+        form,
+        applies=lambda case, platform: backend == "xla" or platform == "gpu",
+        needs=_TRITON if backend == "triton" else (),
     )
 
 
@@ -52,22 +34,17 @@ def _is_forward_sum(case: Case, platform: str) -> bool:
     return (platform, case.reduce, case.dtype, case.backward) == ("gpu", "sum", "float32", False)
 
 
+def _kernel(name: str) -> Contender:
+    def call(case: Case, *arguments: Any) -> Array:
+        kernels = importlib.import_module("bench.contenders.kernels")  # Triton is optional.
+        return getattr(kernels, name.replace("-", "_"))(*arguments)
+
+    return in_jax(name, "kernels", ("sorted",), call, "sorted", applies=_is_forward_sum, needs=_TRITON)
+
+
 CONTENDERS = (
-    Contender("jgs", "jgs", ("gather_scatter",), _gather_scatter, "shuffled", lacks=("cpu",)),
-    _like(plain.CONTENDERS, "jax-scatter", "raw", "gather_scatter"),
-    _like(ours.CONTENDERS, "jgs", "reduce", "sorted"),
-    _like(ours.CONTENDERS, "jgs", "raw", "shuffled"),
-    _like(plain.CONTENDERS, "jax-sorted", "reduce", "sorted"),
-    *(contender for backend in ("xla", "pallas", "triton") for contender in _atomic(backend)),
-    *(
-        Contender(
-            name.replace("_", "-"),
-            "kernels",
-            ("sorted",),
-            triton_kernel(name),
-            applies=_is_forward_sum,
-            needs=TRITON,
-        )
-        for name in ("csr_row", "csr_rows", "edge_chunks")
-    ),
+    in_jax("jgs", "jgs", ("gather_scatter",), _gather_scatter, "shuffled", lacks=("cpu",)),
+    *(_atomic(backend, "sorted", "pairs") for backend in ("xla", "pallas", "triton")),
+    *(_atomic(backend, "shuffled", "shuffled") for backend in ("xla", "pallas", "triton")),
+    *map(_kernel, ("csr-row", "csr-rows", "edge-chunks")),
 )

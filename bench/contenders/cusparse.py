@@ -12,8 +12,8 @@ from typing import Any
 from jax import Array
 
 from bench.cases import Case
-from bench.contenders.base import Contender, Matrix
-from bench.contenders.libraries import Call, csr_tensor, tensor
+from bench.contenders.libraries import Call, csr_tensor
+from bench.operations import Matrix, eager, tensor
 
 # These are the values of the enumerations in cusparse.h.
 _ALGORITHMS = {"alg1": 4, "alg2": 6, "alg3": 12}
@@ -70,14 +70,13 @@ def _sum(algorithm: int, case: Case, edges: Matrix, x: Array) -> Call:
 
 
 CONTENDERS = tuple(
-    Contender(
+    eager(
         f"cusparse-{name}",
         "cusparse",
         ("reduce",),
         functools.partial(_sum, algorithm),
         "matrix",
-        lambda case, platform: (platform, case.reduce, case.dtype) == ("gpu", "sum", "float32"),
-        eager=True,
+        applies=lambda case, platform: (platform, case.reduce, case.dtype) == ("gpu", "sum", "float32"),
         needs=("torch",),
     )
     for name, algorithm in _ALGORITHMS.items()

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from bench.contenders.base import Sorted
+from bench.operations import Sorted
 from pallas_kernels.routes import triton_call
 from pallas_kernels.routes.base import Launch
 from pallas_kernels.tiling import CACHE_LINE, WARP, WIDEST_LOAD, Tiling, tiling
@@ -55,13 +55,6 @@ def edge_chunks(edges: Sorted, x: Array) -> Array:
     return _over_slabs(
         bench_edge_chunks, programs, tile, *inputs, start=jnp.zeros_like(x), num_edges=count, CHUNK=_CHUNK
     )
-
-
-def serial_scatter_add(operand: Array, indices: Array, updates: Array) -> Array:
-    """One thread for each feature walks all the updates in order. Indices must be in range."""
-    width = operand.shape[1]
-    launch = Launch("bench_serial_scatter_add", (triton.cdiv(width, WARP),), 1, (indices, updates), [operand])
-    return triton_call.call(bench_serial_scatter_add, launch, count=len(indices), WIDTH=width, SLAB=WARP)[0]
 
 
 @triton.jit
@@ -169,19 +162,3 @@ def bench_edge_chunks(
             row = next_row
     last_pointers, last_mask = _rows(out, row, row >= 0, WIDTH, SLAB)
     tl.atomic_add(last_pointers, total, last_mask, sem="relaxed")
-
-
-@triton.jit
-def bench_serial_scatter_add(
-    indices: tl.tensor,
-    updates: tl.tensor,
-    out: tl.tensor,
-    count: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SLAB: tl.constexpr,
-) -> None:
-    features = tl.program_id(0) * SLAB + tl.arange(0, SLAB)
-    live = features < WIDTH
-    for position in range(count):
-        place = out + tl.load(indices + position) * WIDTH + features
-        tl.store(place, tl.load(place, live) + tl.load(updates + position * WIDTH + features, live), live)

@@ -10,7 +10,7 @@ import scipy.sparse
 from jax import Array
 
 from bench.cases import Case
-from bench.contenders.base import Contender, Matrix, Sorted
+from bench.operations import Matrix, Sorted, eager, tensor
 from bench.reference import NEGATIVE_SLOPE
 
 Call = Callable[[Any], Sequence[Any]]
@@ -24,12 +24,6 @@ def _scipy(case: Case, edges: Matrix, x: Array) -> Call:
         return lambda _: (matrix @ dense,)
     transposed = matrix.T.tocsr()
     return lambda cotangent: (matrix @ dense, transposed @ np.asarray(cotangent))
-
-
-def tensor(array: Array) -> Any:
-    import torch
-
-    return torch.from_dlpack(array.block_until_ready())
 
 
 def csr_tensor(values: Any, sources: Any, row_start: Any) -> Any:
@@ -118,11 +112,7 @@ def _pyg(case: Case, edges: Sorted, *operands: Array) -> Call:
         messages = at_source(source)
         return attend((att * leaky(messages + at_destination(destination))).sum(-1), messages)
 
-    def dot(query: Any, key: Any, value: Any) -> Any:
-        scores = (at_destination(query) * at_source(key)).sum(-1) * query.shape[-1] ** -0.5
-        return attend(scores, at_source(value))
-
-    forms: dict[str, Any] = {"segment_softmax": softmax, "gat": gat, "gatv2": gatv2, "dot": dot}
+    forms: dict[str, Any] = {"segment_softmax": softmax, "gat": gat, "gatv2": gatv2}
     return _differentiated(case, forms[case.op], operands)
 
 
@@ -135,28 +125,25 @@ def _sum(case: Case, platform: str) -> bool:
     return _single(case, platform) and case.reduce == "sum"
 
 
-_eager = functools.partial(Contender, eager=True, needs=("torch",))
+def _on_cpu(applies: Callable[[Case, str], bool]) -> Callable[[Case, str], bool]:
+    return lambda case, platform: platform == "cpu" and applies(case, platform)
+
+
+_in_torch = functools.partial(eager, needs=("torch",))
 
 CONTENDERS = (
-    _eager("scipy", "scipy", ("reduce",), _scipy, "matrix", lambda c, p: _sum(c, p) and p == "cpu", needs=()),
-    _eager("torch-csr", "torch", ("reduce",), _torch_csr, "matrix", _sum),
-    _eager(
-        "torch-reduce",
-        "torch",
-        ("reduce",),
-        _torch_reduce,
-        "matrix",
-        lambda c, p: _single(c, p) and p == "cpu",
-    ),
-    _eager(
+    eager("scipy", "scipy", ("reduce",), _scipy, "matrix", applies=_on_cpu(_sum), needs=()),
+    _in_torch("torch-csr", "torch", ("reduce",), _torch_csr, "matrix", applies=_sum),
+    _in_torch("torch-reduce", "torch", ("reduce",), _torch_reduce, "matrix", applies=_on_cpu(_single)),
+    _in_torch(
         "torch-compile",
         "torch-compile",
         ("reduce",),
         _torch_compile,
         "sorted",
-        lambda c, p: _sum(c, p) and not c.backward,
+        applies=lambda case, platform: _sum(case, platform) and not case.backward,
         slow_start=True,
     ),
-    _eager("pyg", "pyg", ("segment_softmax", "gat"), _pyg, applies=_single, needs=PYG, copies=4),
-    _eager("pyg", "pyg", ("gatv2", "dot"), _pyg, applies=_single, needs=PYG, copies=6),
+    eager("pyg", "pyg", ("segment_softmax", "gat"), _pyg, "sorted", applies=_single, needs=PYG, copies=4),
+    eager("pyg", "pyg", ("gatv2",), _pyg, "sorted", applies=_single, needs=PYG, copies=6),
 )

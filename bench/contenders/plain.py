@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import sparse
 
+from bench.base import Contender
 from bench.cases import Case
-from bench.contenders.base import Contender, Matrix, Sorted
+from bench.operations import Matrix, Sorted, in_jax
 from bench.reference import NEGATIVE_SLOPE
 
 _IN_BOUNDS = "promise_in_bounds"
@@ -68,17 +69,9 @@ def _reduce(case: Case, edges: _Edges, x: Array) -> Array:
     return edges.reduce(edges.at_source(x), case.reduce)
 
 
-def _weighted(case: Case, edges: _Edges, x: Array, weight: Array) -> Array:
-    return edges.reduce(edges.at_source(x) * weight[:, None], case.reduce)
-
-
 def _softmax(case: Case, edges: _Edges, scores: Array) -> Array:
     share = edges.exponentials(scores)
     return share / edges.at_destination(edges.reduce(share))
-
-
-def _edge_dot(case: Case, edges: _Edges, a: Array, b: Array) -> Array:
-    return (edges.at_source(a) * edges.at_destination(b)).sum(-1)
 
 
 def _gat(case: Case, edges: _Edges, source: Array, destination: Array, values: Array) -> Array:
@@ -89,11 +82,6 @@ def _gat(case: Case, edges: _Edges, source: Array, destination: Array, values: A
 def _gatv2(case: Case, edges: _Edges, source: Array, destination: Array, att: Array) -> Array:
     messages = edges.at_source(source)
     return edges.attend((att * _leaky(messages + edges.at_destination(destination))).sum(-1), messages)
-
-
-def _dot(case: Case, edges: _Edges, query: Array, key: Array, value: Array) -> Array:
-    scores = _edge_dot(case, edges, key, query) * query.shape[-1] ** -0.5
-    return edges.attend(scores, edges.at_source(value))
 
 
 def _accumulating(function: Callable[..., Array], sorted: bool) -> Callable[..., Array]:
@@ -112,7 +100,7 @@ def _accumulating(function: Callable[..., Array], sorted: bool) -> Callable[...,
 
 def _both(op: str, function: Callable[..., Array], copies: float = 0) -> list[Contender]:
     return [
-        Contender(name, "jax", (op,), _accumulating(function, sorted), copies=copies)
+        in_jax(name, "jax", (op,), _accumulating(function, sorted), "sorted", copies=copies)
         for name, sorted in (("jax-sorted", True), ("jax-scatter", False))
     ]
 
@@ -129,15 +117,12 @@ def _bcsr_applies(case: Case, platform: str) -> bool:
 
 CONTENDERS = (
     *_both("reduce", _reduce),
-    *_both("weighted", _weighted),
     *_both("segment_sum", lambda case, edges, data: edges.reduce(data)),
     *_both("segment_softmax", _softmax),
-    *_both("edge_dot", _edge_dot),
     *_both("gat", _gat),
     *_both("gatv2", _gatv2, copies=2.4),
-    *_both("dot", _dot),
     *_both("matmul", lambda case, edges, x, kernel: _reduce(case, edges, x) @ kernel[0]),
-    Contender("jax-scatter", "jax", ("raw",), _accumulating(_reduce, False), "shuffled"),
-    Contender("jax-scatter", "jax", ("closed_over",), _accumulating(_reduce, False), "constant"),
-    Contender("bcsr", "bcsr", ("reduce",), _bcsr, "matrix", _bcsr_applies),
+    in_jax("jax-sorted", "jax", ("sorted",), _accumulating(_reduce, True), "sorted"),
+    in_jax("jax-scatter", "jax", ("raw", "gather_scatter"), _accumulating(_reduce, False), "shuffled"),
+    in_jax("bcsr", "bcsr", ("reduce",), _bcsr, "matrix", applies=_bcsr_applies),
 )

@@ -85,7 +85,7 @@ def nequix(size: int, cutoff: float = 6.0, **options: Any) -> Model:
         """The function that `Nequix.__call__` differentiates."""
         species, senders, receivers, shifts, cell = graph
         apart = positions[senders] - positions[receivers] + shifts @ cell
-        module = equinox.combine(jax.tree.structure(arrays).unflatten(parameters), static)
+        module = equinox.combine(jax.tree.unflatten(jax.tree.structure(arrays), parameters), static)
         return module.node_energies(apart, species, senders, receivers)[:-1].sum()
 
     def init(key: Array, *_: Any) -> Any:

@@ -8,10 +8,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jgs
-from bench import arrays, command, contenders, graphs, programs, results, suites, sweeps
-from bench.cases import Case, Request
-from bench.contenders.base import Entry, Sorted
+from bench import command, results, suites, sweeps
+from bench.cases import Case
+from bench.contenders import atomics
+from bench.operations import Sorted
 from bench.runner import Runner
+from bench.suites import arrays
 
 
 @pytest.fixture
@@ -38,39 +40,35 @@ def test_the_study_runs_and_is_reported_and_drawn(tmp_path, monkeypatch, capsys)
     assert drawn == ["results-atomics-backward.png", "results-atomics-forward.png"]
 
 
-def test_skews_and_orders_share_their_programs():
-    size = graphs.Size(64, 1024)
-    cases = (Case(order, point.dataset, 8) for order in sweeps.ORDERS for point in sweeps.POINTS)
-    assert len({programs.contend(Entry(case, "atomic-xla"), size) for case in cases}) == 1
-
-
 def test_the_array_cases_are_checked(monkeypatch):
     small = {
-        Case("scatter_add", "tiny", 2): arrays.Problem((5, 2), (30,)),
-        Case("scatter", "tiny", 2): arrays.Problem((5, 2), (30,)),
-        Case("bincount", "tiny", 1, dtype="int32"): arrays.Problem((5, 1), (30,)),
-        Case("take_along_axis", "tiny", 4): arrays.Problem((3, 4, 4), (3, 4, 4)),
+        Case("scatter_add", "tiny", 2): ((5, 2), (30,)),
+        Case("scatter", "tiny", 2): ((5, 2), (30,)),
+        Case("bincount", "tiny", 1, dtype="int32"): ((5, 1), (30,)),
+        Case("take_along_axis", "tiny", 4): ((3, 4, 4), (3, 4, 4)),
     }
-    monkeypatch.setattr(arrays, "PROBLEMS", small)
+    monkeypatch.setattr(arrays, "SHAPES", small)
 
     def statuses():
-        runner = Runner([Request(case, ("xla",), ()) for case in small], 0, print)
-        runner.prepare()
+        runner = Runner(
+            {entry: 0 for case in small for entry in suites.entries(case, "cpu", ["xla"], ())}, 0, print
+        )
         return [result["status"] for record in runner.records() for result in record["results"]]
 
     assert statuses() == ["ok"] * 4
-    monkeypatch.setattr(jgs, "take_along_axis", lambda x, *rest, backend: x)
+    monkeypatch.setattr(jgs, "take_along_axis", lambda x, indices, **options: x)
     assert statuses() == ["ok"] * 3 + ["wrong"]
 
 
 def test_every_contender_is_in_a_gpu_suite():
     chosen = [each for each in suites.comparisons("gpu") if each.suite in ("scatter", "atomics", "arrays")]
-    entries = [entry for each in suites.requests(chosen, "gpu") for entry in contenders.entries(each, "gpu")]
-    listed = (*contenders.atomics.CONTENDERS, *contenders.arrays.CONTENDERS)
-    assert {entry.contender for entry in entries} == {each.name for each in listed}
+    assert {entry.contender for entry in suites.plan(chosen, "gpu")} >= {
+        *atomics.CONTENDERS,
+        *arrays.CONTENDERS,
+    }
 
 
-@pytest.mark.parametrize("name", ["csr_row", "csr_rows", "edge_chunks", "serial_scatter_add"])
+@pytest.mark.parametrize("name", ["csr_row", "csr_rows", "edge_chunks"])
 def test_a_kernel_compiles_and_sums(name, rig):
     kernel = getattr(importlib.import_module("bench.contenders.kernels"), name)
     rng = np.random.default_rng(0)
@@ -81,8 +79,6 @@ def test_a_kernel_compiles_and_sums(name, rig):
     expected = np.zeros(x.shape)
     np.add.at(expected, destinations, x[sources])
     arguments = Sorted(sources, destinations, np.append(0, degree.cumsum()).astype(np.int32)), x
-    if name == "serial_scatter_add":
-        arguments = 0 * x, destinations, x[sources]
 
     [built] = rig.compiled(kernel, *arguments)
     assert ("tt.atomic_rmw" in built.asm["ttgir"]) == (name == "edge_chunks")

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.linalg import expm
 
-from bench import command, contenders, messages, results, suites, workloads
+from bench import command, messages, results, suites
+from bench.base import Contender
 from bench.cases import Case
-from bench.contenders.base import Contender, Entry
-from bench.contenders.messages import _differentiated, e3j_convolution
+from bench.suites.messages import Messages, _differentiated, _in_plain_jax, e3j_convolution
 
 
 @pytest.mark.parametrize(("name", "counts"), [("tensor_product", (15, 137)), ("mace", (10, 86))])
@@ -43,11 +43,10 @@ def test_the_second_order_differentiates_the_gradient_by_operands_and_cotangent(
 
 def test_e3j_runs_mace_at_each_order_on_a_gpu_only():
     def timed(platform):
-        requests = suites.requests(
-            [c for c in suites.comparisons(platform) if c.suite == "messages"], platform
+        entries = suites.plan(
+            [each for each in suites.comparisons(platform) if each.suite == "messages"], platform
         )
-        entries = (entry for request in requests for entry in contenders.entries(request, platform))
-        return {entry.case.subject for entry in entries if entry.contender.startswith("e3j")}
+        return {entry.case.subject for entry in entries if entry.contender.group == "e3j"}
 
     assert (timed("gpu"), timed("cpu")) == ({"mace", "mace with gradient", "mace_second_order"}, set())
 
@@ -56,11 +55,11 @@ def test_e3j_runs_mace_at_each_order_on_a_gpu_only():
 @pytest.mark.parametrize("ordering", ["RECEIVER", "SENDER"])
 def test_e3j_computes_the_same_numbers(ordering):
     pytest.importorskip("e3j")
-    case = Case("mace_second_order", "20 dense atoms", 128)
-    plain, peer = workloads._build(Entry(case, "jax-sorted")), e3j_convolution(case, ordering, "UNFUSED")
+    problem = Messages(Case("mace_second_order", "20 dense atoms", 128))
+    plain, peer = _in_plain_jax(True, problem), e3j_convolution(problem, ordering, "UNFUSED")
     with jax.default_matmul_precision("highest"):
         found = [own.comparable(jax.jit(own.call)(*own.arguments())) for own in (peer, plain)]
-    assert workloads._error(*found) < 1e-5
+    assert problem.error(*found) < 1e-5
     ends, (_, _, edge), *_ = peer.arguments()
     assert np.all(np.diff(ends[ordering == "RECEIVER"]) >= 0)
     # The fused kernel for edges sorted by sender relies on this symmetry, which the unfused form ignores.
@@ -74,10 +73,8 @@ def test_e3j_computes_the_same_numbers(ordering):
 def test_a_message_is_checked_against_plain_jax(monkeypatch, tmp_path):
     atoms = "50 atoms"
 
-    def scaled(case):
-        right = next(
-            each for each in contenders.ALL if each.name == "jax-sorted" and case.op in each.ops
-        ).function(case)
+    def scaled(problem):
+        right = _in_plain_jax(True, problem)
         return right._replace(
             call=lambda *arguments: jax.tree.map(
                 lambda x: (1.001 if jax.default_backend() == "cpu" else 1.01) * x, right.call(*arguments)
@@ -85,7 +82,7 @@ def test_a_message_is_checked_against_plain_jax(monkeypatch, tmp_path):
         )
 
     monkeypatch.setattr(
-        contenders, "ALL", (*contenders.ALL, Contender("scaled", "jax", ("painn",), scaled, "own"))
+        suites, "CONTENDERS", (*suites.CONTENDERS, Contender("scaled", "jax", ("painn",), scaled))
     )
     monkeypatch.setattr(messages, "dataset", lambda op, platform: atoms if op == "painn" else "other")
     path = tmp_path / "results.json"

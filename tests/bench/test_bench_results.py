@@ -9,8 +9,9 @@ from pathlib import Path
 import jax
 import pytest
 
-from bench import command, contenders, report, results, suites, timing
+from bench import command, report, results, suites, timing
 from bench.cases import REAL, SMALL
+from bench.comparisons import speed
 
 FIXTURE = Path(__file__).with_name("format_1.json")
 
@@ -67,7 +68,7 @@ def test_report_shows_times_floor_losses_and_what_was_left_out(document):
 def test_a_summary_row_has_the_mean_the_worst_case_and_what_is_lacking(document):
     github, star = map(results.case_of, document["cases"])
     cases = github, star, dataclasses.replace(github, feature=5)
-    comparison = dataclasses.replace(suites.comparisons("gpu")[0], cases=cases)
+    comparison = speed("sum", cases, "fastest peer", None)
 
     def row(**changes):
         table = report.summary(document, [dataclasses.replace(comparison, **changes)])
@@ -94,12 +95,11 @@ def test_a_suite_on_its_own_gives_its_cases_all_their_contenders(platform):
     """Otherwise `--update` would take results away from the suites that ran before."""
 
     def entries(chosen):
-        requests = suites.requests(chosen, platform)
-        return {entry for request in requests for entry in contenders.entries(request, platform)}
+        return set(suites.plan(chosen, platform))
 
     comparisons = suites.comparisons(platform)
     everything = entries(comparisons)
-    for suite in suites.SUITES:
+    for suite in suites.names():
         own = entries([each for each in comparisons if each.suite == suite])
         cases = {entry.case for entry in own}
         assert own == {entry for entry in everything if entry.case in cases}
@@ -110,18 +110,15 @@ def test_every_comparison_asks_for_the_contenders_that_it_reads(document, platfo
     document["machine"]["platform"] = platform
     record = document["cases"][0]
     result = record["results"][0] | dict.fromkeys(
-        ["distinct_results", "temp_bytes", "peak_bytes", "dropped_per_million", "optimize_s"], 1
+        ["distinct_results", "temp_bytes", "peak_bytes", "dropped_per_million", "optimize_s", "cold"], 1
     )
     for comparison in suites.comparisons(platform):
         case = comparison.cases[0]
         found = [
-            result | {"name": entry.name, "group": contenders.find(entry).group}
-            for entry in contenders.entries(comparison.request(case), platform)
+            result | {"name": entry.name, "group": entry.contender.group}
+            for entry in suites.entries(case, platform, comparison.backends, comparison.peers)
         ]
-        document["cases"] = [
-            record | {"case": vars(each), "results": found}
-            for each in (case, dataclasses.replace(case, dtype="float32"))
-        ]
+        document["cases"] = [record | {"case": vars(case), "results": found}]
         if case.op == "optimized":  # Its peers are those of the plain sum.
             document["cases"].append(record | {"case": vars(dataclasses.replace(case, op="reduce"))})
         values, lacking = suites.evaluate(document, comparison)

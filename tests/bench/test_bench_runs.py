@@ -1,6 +1,5 @@
 """Whole runs of the benchmark on a tiny graph. No test looks at a time."""
 
-import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +8,9 @@ import numpy as np
 import pytest
 
 import jgs
-from bench import checking, command, contenders, graphs, machine, report, results
-from bench.contenders.base import Contender
+from bench import checking, command, graphs, report, results, suites
+from bench.base import Problem
+from bench.operations import eager, in_jax
 
 RUN = Path(command.__file__).with_name("run.py")
 
@@ -41,13 +41,13 @@ def statuses(record):
 
 
 def add_contenders(monkeypatch, *added):
-    monkeypatch.setattr(contenders, "ALL", (*contenders.ALL, *added))
+    monkeypatch.setattr(suites, "CONTENDERS", (*suites.CONTENDERS, *added))
 
 
 @pytest.mark.parametrize(
     "flags",
     [
-        "--op weighted raw segment_sum segment_softmax edge_dot gat dot --peers",
+        "--op raw optimized segment_sum segment_softmax gat --peers",
         "--op reduce gatv2 --reduce max --peers jax-sorted",
     ],
 )
@@ -57,8 +57,19 @@ def test_contenders_agree_with_the_reference(run, monkeypatch, flags):
     code, document = run(f"--backward {flags}")
     assert code == 0 and document["cases"]
     for record in document["cases"]:
-        assert statuses(record) == dict.fromkeys(["jgs", *flags.partition("--peers")[2].split()], "ok")
+        names = ["jgs", *flags.partition("--peers")[2].split()]
+        names += ["jgs-prepared"] * (record["case"]["op"] == "optimized")
+        assert statuses(record) == dict.fromkeys(names, "ok")
         assert all(result["error"] < 1e-4 for result in record["results"])
+
+
+def test_leaves_are_compared_each_by_its_own_scale():
+    error = Problem.error
+    wanted = [np.array([100.0]), np.array([0.01, 0]), np.zeros(2)]
+    assert error(None, [wanted[0], wanted[1] + 1e-4, wanted[2]], wanted) == pytest.approx(0.01)
+    assert error(None, [*wanted[:2], wanted[2] + 1e-5], wanted) == pytest.approx(0.1)
+    assert not error(None, [*wanted[:2], wanted[2] * np.nan], wanted) <= 1
+    assert error(None, wanted[:2], wanted) == np.inf
 
 
 def test_a_hub_with_tiny_shares_is_still_checked():
@@ -86,17 +97,27 @@ def test_unseen_graphs(name, edges, largest):
     assert found["largest_in_degree"] == largest if largest else found["largest_in_degree"] > 5000
 
 
+@pytest.mark.parametrize(
+    "flags", ["--op gcn --peers torch pyg", "--backward --op reduce gat --peers torch pyg"]
+)
+def test_the_peers_in_torch_agree(run, flags):
+    pytest.importorskip("torch_geometric")
+    code, document = run(flags)
+    found = {name: status for record in document["cases"] for name, status in statuses(record).items()}
+    assert code == 0 and len(found) > 2 and set(found.values()) == {"ok"}
+
+
 def test_every_matmul_strategy_runs(run):
     code, document = run("--op matmul --out-feature 3 --reduce mean --peers")
     assert code == 0 and list(statuses(document["cases"][0]).values()) == ["ok"] * 4
 
 
 @pytest.mark.slow
-def test_a_training_step_is_compiled_apart_and_checked_against_its_peer(run, capsys):
+def test_a_training_step_is_compiled_by_a_worker_and_checked_against_its_peer(run, capsys):
     pytest.importorskip("flax")
-    code, document = run("--model sage --peers jax --workers 1")
+    code, document = run("--op gcn --peers jax --workers 1")
     said = capsys.readouterr().err
-    assert "2 programs in a process each" in said and "this process" not in said
+    assert "Compiling 2 programs" in said and "this process" not in said
     ours, peer = document["cases"][0]["results"]
     assert code == 0 and ours["status"] == peer["status"] == "ok"
     assert ours["error"] < 0.25 and "error" not in peer
@@ -120,13 +141,15 @@ def test_one_lost_edge_is_loud_and_a_bad_peer_does_not_stop_the_run(run, monkeyp
             x, (graph.senders.at[hub_edge].set(-1), graph.receivers), backend="xla"
         )
 
-    peer = Contender("fails", "jax", ("reduce",), lambda *arguments: 1 / 0)
+    def peer(name, **fields):
+        return in_jax(name, "jax", ("reduce",), lambda *arguments: 1 / 0, "sorted", **fields)
+
     add_contenders(
         monkeypatch,
-        Contender("jgs-lossy", "jgs", ("reduce",), loses_an_edge, "graph"),
-        peer,
-        dataclasses.replace(peer, name="absent", needs=("no_such_module",)),
-        dataclasses.replace(peer, name="huge", copies=1e12),
+        in_jax("jgs-lossy", "jgs", ("reduce",), loses_an_edge, "graph"),
+        peer("fails"),
+        peer("absent", needs=("no_such_module",)),
+        peer("huge", copies=1e12),
     )
     code, document = run("--peers jax")
     assert code == 1
@@ -145,12 +168,9 @@ def test_a_killed_run_keeps_its_cases_and_update_merges(run, monkeypatch, tmp_pa
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        add_contenders(patch, Contender("stop", "scipy", ("segment_sum",), interrupts, eager=True))
+        add_contenders(patch, eager("stop", "scipy", ("segment_sum",), interrupts, "sorted", needs=()))
         run("--op reduce segment_sum --peers scipy")
-    if machine.describe()["platform"] == "cpu":  # On a GPU, eager peers run first.
-        assert [record["case"]["op"] for record in results.read(tmp_path / "results.json")["cases"]] == [
-            "reduce"
-        ]
+    assert [record["case"]["op"] for record in results.read(tmp_path / "results.json")["cases"]] == ["reduce"]
     run("--update --dtype bfloat16 --peers")
     code, document = run("--update --peers --repeat 3")
     assert code == 0
@@ -164,7 +184,7 @@ def test_a_killed_run_keeps_its_cases_and_update_merges(run, monkeypatch, tmp_pa
         ("--backend nothing", "not available here"),
         ("--suite sum --feature 3", "Leave out --feature"),
         ("--update", "needs --json"),
-        ("--op weighted --reduce max", "sum or mean"),
+        ("--op matmul --reduce max", "sum or mean"),
         ("--feature 0", "positive integer"),
     ],
 )

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import jgs
-from bench import command, contenders, report, results, tasks, training
+from bench import command, report, results, suites, tasks, timing
+from bench.base import Workload
+from bench.suites import training
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(jgs.datasets, "load", lambda name: jgs.datasets.power_law(300, 1500, 50))
     for name, value in {"GIN_LAYERS": 1, "SEEDS": 8, "FANOUTS": (3, 2)}.items():
         monkeypatch.setattr(tasks, name, value)
-    monkeypatch.setattr(training, "_ROUNDS", 1)
+    monkeypatch.setattr(timing, "_LOOP_RUNS", 1)
 
     def run(flags):
         code = command.main(f"--suite training --workers 0 --json {tmp_path}/out.json {flags}".split())
@@ -39,17 +41,17 @@ def run(monkeypatch, tmp_path):
 
 
 def test_an_epoch_is_checked_and_a_bad_peer_does_not_stop_it(run, monkeypatch):
-    ours = contenders.loops.CONTENDERS[0]
+    ours = training.CONTENDERS[0]
     added = [
-        dataclasses.replace(ours, name="fails", group="jraph", function=lambda task: 1 / 0),
+        dataclasses.replace(ours, name="fails", group="jraph", build=lambda task: 1 / 0),
         dataclasses.replace(
             ours,
             name="off",
             group="jraph",
-            function=lambda task: contenders.loops.Loop(lambda rate: task.expected * 1.02),
+            build=lambda task: Workload(lambda: task.expected() * 1.02, tuple),
         ),
     ]
-    monkeypatch.setattr(contenders, "ALL", (*contenders.ALL, *added))
+    monkeypatch.setattr(suites, "CONTENDERS", (*suites.CONTENDERS, *added))
     code, _, statuses = run("--dataset NCI109 --peers jraph")
     jraph = "ok" if importlib.util.find_spec("jraph") else "missing"
     assert code == 0 and statuses == {"jgs": "ok", "jraph": jraph, "fails": "failed", "off": "wrong"}

@@ -1,7 +1,11 @@
-"""The messages of `bench.messages` through `jgs.propagate`, in plain JAX, and with e3j."""
+"""The suite `messages`: those of `bench.messages` through `jgs.propagate`, in plain JAX, and with e3j.
+
+`jax-unrolled-sorted` and `jax-unrolled-scatter` write a tensor product as a sum of its non-zero terms.
+`e3j-receiver` and `e3j-sender` are e3j's Mosaic GPU kernels for `mace`, on edges sorted by that end.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +15,11 @@ from jax import Array
 
 import jgs
 from bench import graphs, messages
+from bench.base import Contender, Problem, Workload
 from bench.cases import REAL, Case
-from bench.contenders.base import Contender, Workload
+from bench.comparisons import Comparison, figure, saving, speed
 from bench.messages import MESSAGES, RADIAL, SECOND_ORDER, TENSOR_PRODUCTS, WIDTH
+from bench.results import Document, Record
 
 _LAYERS = 3
 
@@ -61,6 +67,32 @@ def _graph(name: str) -> tuple[np.ndarray | None, np.ndarray, dict[str, Any]]:
         return None, np.stack([graph.sources, graph.destinations]), graph.describe()
     positions, edges = messages.generate(name)
     return positions, edges, graphs.describe(np.bincount(edges[1], minlength=len(positions)), synthetic=True)
+
+
+class Messages(Problem):
+    is_large = True
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self._description = _graph(case.dataset)[2]
+        # On an H100, TF32 makes two right forms differ by up to 5e-4, and each learned product adds more.
+        message = MESSAGES[case.op.removesuffix(SECOND_ORDER).removesuffix("_forces")]
+        self.tolerance = 1e-4 if jax.default_backend() == "cpu" else 5e-3 if message.parameters else 1e-3
+
+    def describe(self) -> dict[str, Any]:
+        return {"graph": self._description}
+
+    def error(self, found: Any, wanted: Any) -> float:
+        return float(_distance(found, wanted))
+
+
+@jax.jit
+def _distance(found: Any, wanted: Any) -> Array:
+    """The largest relative distance between two leaves. One that is all zeros gets an average leaf's norm."""
+    pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True))
+    distances = jnp.stack([jnp.sqrt(jnp.mean(jnp.square(ours - theirs))) for ours, theirs in pairs])
+    norms = jnp.stack([jnp.sqrt(jnp.mean(jnp.square(theirs))) for _, theirs in pairs])
+    return jnp.max(distances / jnp.where(norms > 1e-6 * jnp.median(norms), norms, jnp.mean(norms)))
 
 
 def _normal(seed: int, shapes: Any) -> Any:
@@ -131,14 +163,14 @@ def _message(case: Case, how: Implementation, unrolled: bool = False) -> Workloa
             return *found, cotangents
         return *found, cotangents, (parameters, _normal(4, on_nodes), _normal(5, on_edges))
 
-    return Workload(_differentiated(case, forward), arguments, graph)
+    return Workload(_differentiated(case, forward), arguments)
 
 
-def e3j_convolution(case: Case, ordering: str, kernel: str = "FUSED_MOSAIC_GPU") -> Workload:
+def e3j_convolution(problem: Messages, ordering: str, kernel: str = "FUSED_MOSAIC_GPU") -> Workload:
     """`mace` on plain JAX's numbers, which are put into e3j's layout before the call and back after it."""
     import e3j
 
-    plain, edges = _message(case, _plain(True)), _graph(case.dataset)[1]
+    plain, edges = _message(problem.case, _plain(True)), _graph(problem.case.dataset)[1]
     harmonics = e3j.O3Space("0e+1o+2e+3o")
     convolution = e3j.core.Convolution(
         (e3j.O3Space("0e+1o"), harmonics),
@@ -168,7 +200,7 @@ def e3j_convolution(case: Case, ordering: str, kernel: str = "FUSED_MOSAIC_GPU")
     def comparable(outputs: Any) -> Any:
         return [reorder(own) if isinstance(own, tuple) else jnp.split(own, starts, 1) for own in outputs]
 
-    return Workload(_differentiated(case, forward), arguments, plain.graph, comparable)
+    return Workload(_differentiated(problem.case, forward), arguments, comparable=comparable)
 
 
 def _forces(case: Case, how: Implementation) -> Workload:
@@ -208,11 +240,19 @@ def _forces(case: Case, how: Implementation) -> Workload:
             _normal(1, (graph["nodes"], WIDTH)),
         )
 
-    return Workload(call, arguments, graph)
+    return Workload(call, arguments)
 
 
-def _workload(case: Case, how: Implementation) -> Workload:
-    return _forces(case, how) if case.op == "painn_forces" else _message(case, how)
+def _with_jgs(problem: Messages, backend: str) -> Workload:
+    return (_forces if problem.case.op == "painn_forces" else _message)(problem.case, _fused(backend))
+
+
+def _in_plain_jax(is_sorted: bool, problem: Messages) -> Workload:
+    return (_forces if problem.case.op == "painn_forces" else _message)(problem.case, _plain(is_sorted))
+
+
+def _unrolled(is_sorted: bool, problem: Messages) -> Workload:
+    return _message(problem.case, _plain(is_sorted), unrolled=True)
 
 
 def _unsorted_too(case: Case, platform: str) -> bool:
@@ -223,28 +263,45 @@ def _unsorted_too(case: Case, platform: str) -> bool:
     return platform == "gpu" and not case.op.endswith(SECOND_ORDER)
 
 
-def _unrolled(is_sorted: bool, case: Case) -> Workload:
-    return _message(case, _plain(is_sorted), unrolled=True)
+def _temporary_share(document: Document, record: Record) -> float | None:
+    temporary = figure("temp_bytes")(document, record)
+    return temporary and temporary / (4 * record["graph"]["edges"] * record["case"]["feature"])
+
+
+def comparisons(platform: str) -> Iterator[Comparison]:
+    for op in (*MESSAGES, "painn_forces"):
+        datasets = REAL if op == "gated" else [messages.dataset(op, platform)]
+        width = messages.CHANNELS if op == "tensor_product" else WIDTH
+        cases = tuple(Case(op, dataset, width, backward=True) for dataset in datasets)
+        forward, second = ((Case(name, datasets[0], width),) for name in (op, op + SECOND_ORDER))
+        for order in (forward, cases, second) if op in TENSOR_PRODUCTS else (cases,):
+            yield speed("messages", order, "plain JAX", ("jax",))
+            if op == "mace" and platform == "gpu":
+                yield speed("messages", order, "e3j", ("e3j",))
+        if op == "gated":
+            title = f"{cases[0].subject}: temporary bytes over E x F"
+            yield Comparison("messages", title, cases, ("jax",), _temporary_share, is_cost=True)
+        else:
+            title = f"{cases[0].subject}: plain JAX's temporary memory over that of jgs"
+            yield Comparison("messages", title, cases, ("jax",), saving("temp_bytes"))
 
 
 _PRODUCTS = tuple(name + ending for name in TENSOR_PRODUCTS for ending in ("", SECOND_ORDER))
 _OPS = (*dict.fromkeys((*MESSAGES, *_PRODUCTS)), "painn_forces")
 
+PROBLEMS = dict.fromkeys(_OPS, Messages)
 CONTENDERS = (
-    Contender("jgs", "jgs", _OPS, lambda case, backend: _workload(case, _fused(backend)), "own"),
-    Contender("jax-sorted", "jax", _OPS, lambda case: _workload(case, _plain(True)), "own"),
-    Contender("jax-scatter", "jax", _OPS, lambda case: _workload(case, _plain(False)), "own", _unsorted_too),
-    Contender("jax-unrolled-sorted", "jax", _PRODUCTS, functools.partial(_unrolled, True), "own"),
-    Contender(
-        "jax-unrolled-scatter", "jax", _PRODUCTS, functools.partial(_unrolled, False), "own", _unsorted_too
-    ),
+    Contender("jgs", "jgs", _OPS, _with_jgs, slow_start=True),
+    Contender("jax-sorted", "jax", _OPS, functools.partial(_in_plain_jax, True)),
+    Contender("jax-scatter", "jax", _OPS, functools.partial(_in_plain_jax, False), _unsorted_too),
+    Contender("jax-unrolled-sorted", "jax", _PRODUCTS, functools.partial(_unrolled, True)),
+    Contender("jax-unrolled-scatter", "jax", _PRODUCTS, functools.partial(_unrolled, False), _unsorted_too),
     *(
         Contender(
             f"e3j-{ordering.lower()}",
             "e3j",
             ("mace", "mace" + SECOND_ORDER),
             functools.partial(e3j_convolution, ordering=ordering),
-            "own",
             lambda case, platform: platform == "gpu",
             needs=("e3j",),
         )

@@ -1,6 +1,8 @@
-"""Training loops that pay for their own data: an epoch of mini-batches, and steps on sampled neighbourhoods.
+"""The suite `training`: loops that pay for their own data, by wall time.
 
-A contender here is `function(task) -> Loop`, with a task of `bench.tasks`. It compiles what it will need.
+`gin_epoch` is an epoch of mini-batches. Its peers are jraph's batching, and PyG's loader without and with
+worker processes. `sampled_sage` is a step with its sampling, and `jgs-presampled` the model alone. Each call
+trains at the learning rate that it gets. The check is at a rate of 0, against the float64 of `bench.tasks`.
 """
 
 import concurrent.futures
@@ -9,7 +11,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +19,25 @@ import numpy as np
 from jax import Array
 
 import jgs
-from bench import machine
-from bench.contenders.base import Contender
+from bench import machine, results
+from bench.base import Contender, Workload
+from bench.cases import Case
+from bench.comparisons import Comparison, figure, speed
 from bench.contenders.libraries import PYG
+from bench.results import Document, Record
 from bench.tasks import BATCH_SIZE, Molecules, Neighbourhoods
 from jgs.loader import Batch, DataLoader
 
+EPOCH = Case("gin_epoch", "NCI109", 64)
+_LEARNING_RATE = 1e-3
 # jgs's loader repeats this many passes, so that every shape is compiled before it is timed.
 _PASSES = 8
 _MOST_LOADER_WORKERS = 4
 _WORKER_TIMEOUT_S = 30
 
 
-class Loop(NamedTuple):
-    # Trains at a learning rate, waits for the device, and returns what the task's `expected` is at rate 0.
-    run: Callable[[float], Any]
-    steps: int = 1  # The time of a run is divided by this.
+def _loop(run: Callable[[float], Any], steps: int = 1) -> Workload:
+    return Workload(run, lambda: (_LEARNING_RATE,), checked_argument=lambda: 0.0, steps=steps)
 
 
 def _adam(loss: Callable[..., tuple[Array, Any]], parameters: Any) -> tuple[Callable[..., Any], Any]:
@@ -58,7 +63,7 @@ def _cross_entropy(logits: Array, labels: Array) -> Array:
 
 def _gin_loop(
     task: Molecules, read: Callable[[Any], tuple[Any, ...]], examples: list[Any], passes: Iterator[Any]
-) -> Loop:
+) -> Workload:
     """`read(batch)` gives `x`, the sums over edges and over graphs, the labels and their mask."""
 
     def loss(parameters: Any, batch: Any) -> tuple[Array, Array]:
@@ -83,15 +88,17 @@ def _gin_loop(
     zero = jax.device_put(np.float32(0))
     with concurrent.futures.ThreadPoolExecutor() as threads:
         list(threads.map(lambda batch: step.lower(state, zero, zero, batch).compile(), examples))
-    return Loop(run)
+    return _loop(run)
 
 
-def _jgs_epoch(task: Molecules) -> Loop:
+def _jgs_epoch(task: Molecules, backend: str) -> Workload:
     def read(batch: Batch) -> tuple[Any, ...]:
         return (
             batch.x,
-            lambda x: jgs.gather_segment_reduce(x, batch.graph),
-            lambda x: jgs.segment_sum(x, batch.batch, batch.num_graphs, indices_are_sorted=True),
+            lambda x: jgs.gather_segment_reduce(x, batch.graph, backend=backend),
+            lambda x: jgs.segment_sum(
+                x, batch.batch, batch.num_graphs, indices_are_sorted=True, backend=backend
+            ),
             batch.y,
             batch.graph_mask,
         )
@@ -105,7 +112,7 @@ def _jgs_epoch(task: Molecules) -> Loop:
     return _gin_loop(task, read, list(shapes.values()), map(loader.epoch, itertools.cycle(range(_PASSES))))
 
 
-def _jraph_epoch(task: Molecules) -> Loop:
+def _jraph_epoch(task: Molecules) -> Workload:
     """Batches are filled to the size of `BATCH_SIZE` average graphs, which leaves the least padding."""
     import jraph
 
@@ -137,7 +144,7 @@ def _jraph_epoch(task: Molecules) -> Loop:
     return _gin_loop(task, read, [next(one_pass())], iter(one_pass, None))
 
 
-def _pyg_epoch(task: Molecules, *, with_workers: bool) -> Loop:
+def _pyg_epoch(task: Molecules, *, with_workers: bool) -> Workload:
     import torch
     import torch_geometric as pyg
 
@@ -184,19 +191,23 @@ def _pyg_epoch(task: Molecules, *, with_workers: bool) -> Loop:
             total.add_(loss.detach(), alpha=batch.num_graphs)
         return total.item()
 
-    return Loop(run)
+    return _loop(run)
 
 
-def _sage_loop(task: Neighbourhoods, blocks_of: Callable[..., tuple[Any, Any]], inputs: list[Any]) -> Loop:
+def _sage_loop(
+    task: Neighbourhoods, blocks_of: Callable[..., tuple[Any, Any]], inputs: list[Any], backend: str
+) -> Workload:
     """One step for each of the `inputs`, from which `blocks_of` makes the nodes and the blocks."""
     from flax import nnx
 
     width = task.x.shape[1]
-    definition, _ = nnx.split(nnx.eval_shape(lambda: jgs.nn.SAGEConv(width, width, rngs=nnx.Rngs(0))))
+    definition, _ = nnx.split(
+        nnx.eval_shape(lambda: jgs.nn.SAGEConv(width, width, backend=backend, rngs=nnx.Rngs(0)))
+    )
 
     def loss(parameters: Any, x: Array, given: Any) -> tuple[Array, Array]:
         nodes, blocks = blocks_of(*given)
-        h = jgs.gather(x, nodes)
+        h = jgs.gather(x, nodes, backend=backend)
         for depth, (own, block) in enumerate(zip(parameters, blocks, strict=True)):
             h = jax.nn.relu(h) if depth else h
             h = nnx.merge(definition, own)((h, h[: block.num_destinations]), block)
@@ -213,34 +224,50 @@ def _sage_loop(task: Neighbourhoods, blocks_of: Callable[..., tuple[Any, Any]], 
         return jax.block_until_ready((logits, state))[0]
 
     step.lower(state, jax.device_put(np.float32(0)), task.x, inputs[0]).compile()
-    return Loop(run, len(inputs))
+    return _loop(run, len(inputs))
 
 
-def _sampling_steps(task: Neighbourhoods) -> Loop:
+def _sampling_steps(task: Neighbourhoods, backend: str) -> Workload:
     def blocks_of(key: Array, graph: jgs.Graph, seeds: Array) -> tuple[Any, Any]:
         sample = jgs.sample_neighbors(key, graph, seeds, task.fanouts, max_nodes=task.max_nodes)
         return sample.nodes, sample.blocks
 
-    return _sage_loop(task, blocks_of, [(key, task.graph, seeds) for key, seeds in task.draws])
+    loop = _sage_loop(task, blocks_of, [(key, task.graph, seeds) for key, seeds in task.draws], backend)
+    return loop._replace(figures=lambda: {"dropped_per_million": task.dropped_per_million})
 
 
-def _model_steps(task: Neighbourhoods) -> Loop:
+def _model_steps(task: Neighbourhoods, backend: str) -> Workload:
     """Every step gets the same sample, since each exact size would be a compilation."""
     prepare = jax.jit(lambda ends: [jgs.prepare(*each) for each in zip(ends, task.block_sizes, strict=True)])
     given = jax.device_put(task.nodes), prepare(task.block_edges)
-    return _sage_loop(task, lambda nodes, blocks: (nodes, blocks), [given] * len(task.draws))
+    return _sage_loop(task, lambda nodes, blocks: (nodes, blocks), [given] * len(task.draws), backend)
 
 
-_EPOCH, _SAMPLED = ("gin_epoch",), ("sampled_sage",)
+def _over_the_model(document: Document, record: Record) -> float | None:
+    gain = results.ratio(record, ("jgs-presampled",))
+    return gain and 1 / gain
+
+
+def comparisons(platform: str) -> Iterator[Comparison]:
+    for against, peer in (("PyG", "pyg-loader"), ("PyG with workers", "pyg-workers"), ("jraph", "jraph")):
+        yield speed("training", (EPOCH,), against, (peer,), ", with loading")
+    sampled = Case("sampled_sage", "products-like" if platform == "gpu" else "arxiv-like", 128)
+    for title, measure in (
+        ("time over that of the model alone", _over_the_model),
+        ("edges dropped in a million", figure("dropped_per_million")),
+    ):
+        yield Comparison("training", f"sampled_sage: {title}", (sampled,), (), measure, is_cost=True)
+
+
+_epoch = functools.partial(Contender, ops=("gin_epoch",), eager=True)
+_sampled = functools.partial(Contender, ops=("sampled_sage",), eager=True, needs=("flax", "optax"))
+
+PROBLEMS = {"gin_epoch": Molecules, "sampled_sage": Neighbourhoods}
 CONTENDERS = (
-    Contender("jgs", "jgs", _EPOCH, _jgs_epoch, needs=("optax",)),
-    Contender("jraph", "jraph", _EPOCH, _jraph_epoch, needs=("jraph", "optax")),
-    Contender(
-        "pyg-loader", "pyg", _EPOCH, functools.partial(_pyg_epoch, with_workers=False), eager=True, needs=PYG
-    ),
-    Contender(
-        "pyg-workers", "pyg", _EPOCH, functools.partial(_pyg_epoch, with_workers=True), eager=True, needs=PYG
-    ),
-    Contender("jgs", "jgs", _SAMPLED, _sampling_steps, needs=("flax", "optax")),
-    Contender("jgs-presampled", "jgs", _SAMPLED, _model_steps, needs=("flax", "optax")),
+    _epoch("jgs", "jgs", build=_jgs_epoch, needs=("optax",)),
+    _epoch("jraph", "jraph", build=_jraph_epoch, needs=("jraph", "optax")),
+    _epoch("pyg-loader", "pyg", build=functools.partial(_pyg_epoch, with_workers=False), needs=PYG),
+    _epoch("pyg-workers", "pyg", build=functools.partial(_pyg_epoch, with_workers=True), needs=PYG),
+    _sampled("jgs", "jgs", build=_sampling_steps),
+    _sampled("jgs-presampled", "jgs", build=_model_steps),
 )
