@@ -28,8 +28,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.spatial
 from jax import Array
+
+from bench.published.systems import pairs
 
 WIDTH, RADIAL, CHANNELS = 128, 32, 64
 SECOND_ORDER = "_second_order"  # the ending of such an op's name
@@ -209,6 +210,4 @@ def generate(name: str) -> tuple[np.ndarray, np.ndarray]:
     count, neighbours = int(number.replace(",", "")), {"atoms": 40, "dense atoms": 50, "points": 6}[kind]
     side, radius = count ** (1 / 3), (neighbours / (4 / 3 * math.pi)) ** (1 / 3)
     positions = np.random.default_rng(0).random((count, 3)) * side
-    pairs = scipy.spatial.KDTree(positions, boxsize=side).query_pairs(radius, output_type="ndarray").T
-    edges = np.concatenate([pairs, pairs[::-1]], 1)
-    return positions.astype(np.float32), edges[:, np.lexsort(edges)].astype(np.int32)
+    return positions.astype(np.float32), pairs(positions, radius, side)[::-1].astype(np.int32)

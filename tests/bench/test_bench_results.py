@@ -110,7 +110,7 @@ def test_every_comparison_asks_for_the_contenders_that_it_reads(document, platfo
     document["machine"]["platform"] = platform
     record = document["cases"][0]
     result = record["results"][0] | dict.fromkeys(
-        ["distinct_results", "temp_bytes", "peak_bytes", "dropped_per_million", "optimize_s", "cold"], 1
+        ["distinct_results", "temp_bytes", "peak_bytes", "optimize_s", "cold"], 1
     )
     for comparison in suites.comparisons(platform):
         case = comparison.cases[0]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jgs
-from bench import command, report, results, suites, tasks, timing
+from bench import command, results, suites, timing
 from bench.base import Workload
 from bench.suites import training
 
@@ -27,9 +27,7 @@ def run(monkeypatch, tmp_path):
     ]
     monkeypatch.setenv("JGS_DATA", str(tmp_path))
     monkeypatch.setattr(jgs.datasets, "load_graphs", lambda path: molecules)
-    monkeypatch.setattr(jgs.datasets, "load", lambda name: jgs.datasets.power_law(300, 1500, 50))
-    for name, value in {"GIN_LAYERS": 1, "SEEDS": 8, "FANOUTS": (3, 2)}.items():
-        monkeypatch.setattr(tasks, name, value)
+    monkeypatch.setattr(training, "_LAYERS", 1)
     monkeypatch.setattr(timing, "_LOOP_RUNS", 1)
 
     def run(flags):
@@ -62,13 +60,7 @@ def test_an_epoch_in_pyg(run):
     assert run("--dataset NCI109 --peers pyg")[2] == dict.fromkeys(["jgs", "pyg-loader", "pyg-workers"], "ok")
 
 
-@pytest.mark.slow
-def test_sampled_steps_run_without_the_molecules(run, monkeypatch, capsys):
-    monkeypatch.delenv("JGS_DATA")
-    code, document, statuses = run("--peers")
-    assert code == 1 and "- NCI109: Put it at tu/NCI109" in capsys.readouterr().out
-    assert statuses == {"jgs": "ok", "jgs-presampled": "ok"}
-    ours, alone = (result["wall_s"]["median"] for result in document["cases"][0]["results"])
-    assert f"model alone | generated | 1/1 | | {ours / alone:.2f}" in " ".join(
-        report.markdown(document).split()
-    )
+def test_missing_molecules_are_listed(monkeypatch, capsys):
+    monkeypatch.delenv("JGS_DATA", raising=False)
+    assert command.main(["--suite", "training"]) == 1
+    assert "- NCI109: Put it at tu/NCI109" in capsys.readouterr().out
