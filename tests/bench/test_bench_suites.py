@@ -14,7 +14,8 @@ PLAN = suites.plan(suites.comparisons("gpu"), "gpu")
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
     monkeypatch.setattr(jgs.datasets, "load", lambda name: jgs.datasets.power_law(300, 1500, 100))
-    monkeypatch.setattr(graphs, "load", lambda name, graph=graphs.load.__wrapped__("tiny"): graph)
+    graph = graphs.load.__wrapped__("tiny")
+    monkeypatch.setattr(graphs, "load", lambda name: graph)
     yield
     _on_device.cache_clear()
 
