@@ -111,6 +111,12 @@ def _plan_from_suites(
     return found
 
 
+def _default_workers(plan: dict[Entry, int], platform: str) -> int:
+    cold = sum(suites.PROBLEMS[entry.case.op].is_cold for entry in plan)  # Each needs a process in any case.
+    most = min(machine.cores() - 1, max(cold, len(plan) // _ENTRIES_PER_WORKER), _MOST_WORKERS)
+    return most if platform == "gpu" and most > 1 else 0
+
+
 def _open_document(options: argparse.Namespace) -> Document:
     if options.update and not options.json:
         raise ValueError("--update needs --json FILE.")
@@ -149,11 +155,8 @@ def _measure(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         )
     chosen = [each for each in suites.comparisons(platform) if {each.suite, "all"} & {*names}]
     plan = _plan_from_suites(options, chosen, platform) if names else _plan_from_flags(options, platform)
-    document, workers = _open_document(options), options.workers
-    if workers is None:
-        most = min(machine.cores() - 1, len(plan) // _ENTRIES_PER_WORKER, _MOST_WORKERS)
-        workers = most if platform == "gpu" and most > 1 else 0
-
+    document = _open_document(options)
+    workers = _default_workers(plan, platform) if options.workers is None else options.workers
     runner = Runner(plan, max(workers, 0), say)
     document["runs"].append(
         {

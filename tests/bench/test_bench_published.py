@@ -11,7 +11,7 @@ import programs
 import pytest
 
 import jgs
-from bench import command, compiling, report, results, suites
+from bench import command, compiling, machine, report, results, suites
 from bench.published import MODELS, Published, jobs, systems
 from bench.runner import Runner
 from bench.suites import published
@@ -96,6 +96,12 @@ def test_a_wrong_gradient_in_the_checked_call_is_found(toys, monkeypatch):
     [record] = Runner(dict.fromkeys([entries[0], entries[-1]], 0), 0, print).records()
     assert [each["status"] for each in record["results"]] == ["ok", "wrong"]
     assert record["results"][1]["error"] == pytest.approx(0.002, rel=0.01)
+
+
+def test_the_contenders_of_one_model_compile_side_by_side_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 16)
+    chosen = {entry: 0 for entry in plan("gpu") if "PET" in entry.case.dataset}
+    assert [command._default_workers(chosen, platform) for platform in ("gpu", "cpu")] == [3, 0]
 
 
 def test_at_most_six_models_compile_at_once(monkeypatch):
