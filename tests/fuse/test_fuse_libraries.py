@@ -80,7 +80,7 @@ def jraphx_layers(name, width=32):
 # Each model's builder, and a kernel that must be among its own.
 MODELS = {
     "GraphNetwork": (functools.partial(jraph_network, inputs=(4, 4, 3)), "segment_reduce"),
-    "InteractionNetwork": (functools.partial(jraph_network, inputs=(3, 2)), "segment_reduce"),
+    "InteractionNetwork": (functools.partial(jraph_network, inputs=(3, 2)), "propagate"),
     **dict.fromkeys(("GCNConv", "SAGEConv", "GINConv", "GATConv"), (jraphx_layers, "gather_segment_reduce")),
     "GATv2Conv": (jraphx_layers, "propagate"),
     "TransformerConv": (jraphx_layers, "edge_dot"),
