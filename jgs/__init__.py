@@ -22,7 +22,8 @@ from jgs._ops.segments import (
     segment_softmax,
     segment_sum,
 )
-from jgs._sampling import Sample, choose_max_nodes, sample_neighbors
+from jgs._ops.undirected import to_undirected
+from jgs._sampling import Sample, choose_max_nodes, sample_negatives, sample_neighbors
 
 _library.register_early()
 
@@ -51,6 +52,7 @@ __all__ = [
     "optimize",
     "prepare",
     "propagate",
+    "sample_negatives",
     "sample_neighbors",
     "scatter",
     "scatter_add",
@@ -61,6 +63,7 @@ __all__ = [
     "segment_softmax",
     "segment_sum",
     "take_along_axis",
+    "to_undirected",
 ]
 
 # Imported on first use, since some need packages that are optional or slow to load.

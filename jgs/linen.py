@@ -5,6 +5,7 @@ dropout needs `deterministic`, when built or when called, and draws on the "drop
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from jax import Array
@@ -19,7 +20,8 @@ except ImportError as error:
     ) from error
 
 from jgs._graph import EdgeIndex
-from jgs._layers import attention, convolutions, gated, graph_norm, pna, relational, wrappers
+from jgs._graph.typed import Relation
+from jgs._layers import attention, convolutions, gated, graph_norm, heterogeneous, pna, relational, wrappers
 from jgs._layers.base import NodeFeatures
 from jgs._layers.linen_modules import Module, ModuleWithDropout
 from jgs._layers.pooling import global_add_pool, global_max_pool, global_mean_pool, global_sum_pool
@@ -33,6 +35,8 @@ __all__ = [
     "GINConv",
     "GINEConv",
     "GraphNorm",
+    "HGTConv",
+    "HeteroConv",
     "PNAConv",
     "RGCNConv",
     "ResGatedGraphConv",
@@ -153,6 +157,40 @@ class RGCNConv(relational.RGCN, _Sized, Module):
     @linen.compact
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_type: ArrayLike) -> Array:
         return self._call(x, edge_index, edge_type)
+
+
+class _Labelled(tuple[str, str, str]):
+    """Linen names a module in a dictionary by the text of its key."""
+
+    def __str__(self) -> str:
+        return heterogeneous.label(self)
+
+
+class HeteroConv(linen.Module):
+    """A layer for each relation. See `jgs.nn.HeteroConv`."""
+
+    layers: Mapping[Relation, Any]
+    aggr: str = "sum"
+
+    def __post_init__(self) -> None:
+        heterogeneous.check_layers(self.layers, self.aggr)
+        self.layers = {_Labelled(relation): layer for relation, layer in self.layers.items()}
+        super().__post_init__()
+
+    def __call__(
+        self, x: Mapping[str, ArrayLike], graphs: Mapping[Relation, EdgeIndex], **keywords: Any
+    ) -> dict[str, Array]:
+        return heterogeneous.convolve(self.layers, self.aggr, x, graphs, keywords)
+
+
+class HGTConv(heterogeneous.HGT, _Sized, Module):
+    """The heterogeneous graph transformer. See `jgs.nn.HGTConv`."""
+
+    @linen.compact
+    def __call__(self, x: Mapping[str, ArrayLike], graphs: Mapping[Relation, EdgeIndex]) -> dict[str, Array]:
+        features = heterogeneous.read_features(x, self.metadata[0])
+        widths = {kind: rows.shape[1] for kind, rows in features.items()}
+        return self._run_on_types(self._parameters(widths), features, graphs)
 
 
 class GraphNorm(graph_norm.GraphNorm, Module):

@@ -4,7 +4,7 @@ They need the `flax` extra. Graph options have the names of PyTorch Geometric (P
 layer never caches a graph. For one that stays the same, call `jgs.prepare` once and pass the `Graph` as
 `edge_index`.
 
-**Keywords.** Every layer takes these three:
+**Keywords.** Every layer but `HeteroConv` takes these three:
 
 - `method` is "segment", for the deterministic kernels on sorted edges, or "scatter", which runs the same
   formulas by atomic scatter and sorts nothing. The parameters are the same, so
@@ -47,7 +47,8 @@ would without the layer.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -61,7 +62,8 @@ except ImportError as error:
     ) from error
 
 from jgs._graph import EdgeIndex
-from jgs._layers import attention, convolutions, gated, graph_norm, pna, relational, wrappers
+from jgs._graph.typed import Relation
+from jgs._layers import attention, convolutions, gated, graph_norm, heterogeneous, pna, relational, wrappers
 from jgs._layers.base import NodeFeatures
 from jgs._layers.nnx_modules import Keys, Module, ModuleWithKernels, Sized, check_rngs, input_width
 from jgs._layers.pooling import global_add_pool, global_max_pool, global_mean_pool, global_sum_pool
@@ -76,6 +78,8 @@ __all__ = [
     "GINConv",
     "GINEConv",
     "GraphNorm",
+    "HGTConv",
+    "HeteroConv",
     "PNAConv",
     "RGCNConv",
     "ResGatedGraphConv",
@@ -400,6 +404,85 @@ class RGCNConv(relational.RGCN, Sized, ModuleWithKernels):
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, edge_type: ArrayLike) -> Array:
         """`edge_type` is `[E]`. A type out of range is refused if concrete, and is padding if traced."""
         return self._call(x, edge_index, edge_type)
+
+
+class HeteroConv(nnx.Module):
+    """Runs a layer on each relation, and combines the results for each type of destination.
+
+    `x` and the result are dictionaries by node type, and `graphs` is one by relation, as from `jgs.prepare`.
+    A relation that `graphs` lacks is skipped, and a type that receives none is returned unchanged. On a
+    sampled block, the result has a row for each destination.
+
+    Its parameter tree has each layer under a name such as `layers_author__writes__paper` (`convs`).
+
+    Args:
+        layers: a layer for each relation. One between two types gets `x` as a pair, and must add no
+            self-loops.
+        aggr: "sum", "mean", "max", "min", or "cat", which joins the results in the order of `layers`.
+
+    >>> writes = ("author", "writes", "paper")
+    >>> graphs = jgs.prepare({writes: [[0, 1], [2, 2]]}, {"author": 2, "paper": 3})
+    >>> layer = jgs.nn.HeteroConv({writes: jgs.nn.SAGEConv((4, 5), 8, rngs=nnx.Rngs(0))})
+    >>> layer({"author": jnp.ones((2, 4)), "paper": jnp.ones((3, 5))}, graphs)["paper"].shape
+    (3, 8)
+    """
+
+    def __init__(self, layers: Mapping[Relation, Any], aggr: str = "sum") -> None:
+        self._relations, self.aggr = tuple(heterogeneous.check_layers(layers, aggr)), aggr
+        for relation, layer in layers.items():
+            setattr(self, f"layers_{heterogeneous.label(relation)}", layer)
+
+    @property
+    def layers(self) -> dict[Relation, Any]:
+        """The layer of each relation."""
+        return {each: getattr(self, f"layers_{heterogeneous.label(each)}") for each in self._relations}
+
+    def __call__(
+        self, x: Mapping[str, ArrayLike], graphs: Mapping[Relation, EdgeIndex], **keywords: Any
+    ) -> dict[str, Array]:
+        """A keyword such as `edge_attr` is a dictionary by relation, whose entries go to those layers."""
+        return heterogeneous.convolve(self.layers, self.aggr, x, graphs, keywords)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class HGTConv(heterogeneous.HGT, Sized, ModuleWithKernels):
+    """The heterogeneous graph transformer of Hu et al., with one softmax over all the edges into a node.
+
+    It is called as `HeteroConv` is. A type that receives no relation of `metadata` is returned unchanged. The
+    layer keeps a key and a value for each relation and each of its sources, and nothing wide for an edge.
+    Where several relations lead to one type, each call sorts their edges together.
+
+    Its parameter tree has these for a type `paper` and a relation `("author", "writes", "paper")`:
+
+    - `kqv_paper/{kernel,bias}` (`kqv_lin`);
+    - `output_paper/{kernel,bias,skip}` (`out_lin`, `skip`);
+    - `relation_author__writes__paper/{key,value,prior}` (`k_rel`, `v_rel`, `p_rel`), each with a first axis
+      for the heads.
+
+    Args:
+        in_features: one width, or a dictionary of them by node type. A type whose width is `out_features`
+            gets a gated skip connection.
+        out_features: the width of all heads together.
+        metadata: a pair of the node types and the relations.
+        heads: the number of heads.
+    """
+
+    in_features: int | Mapping[str, int]  # type: ignore[assignment]
+
+    _collections: ClassVar[tuple[str, ...]] = ("metadata", "in_features")
+
+    def _declared_widths(self) -> Any:
+        return self._read_widths(self.in_features)
+
+    def __call__(self, x: Mapping[str, ArrayLike], graphs: Mapping[Relation, EdgeIndex]) -> dict[str, Array]:
+        widths = self._declared_widths()
+        features = heterogeneous.read_features(x, widths)
+        for kind, rows in features.items():
+            if rows.shape[1] != widths[kind]:
+                raise ValueError(
+                    f"x[{kind!r}] has {rows.shape[1]} features, but the layer was built for {widths[kind]}."
+                )
+        return self._run_on_types(self._parameters(widths), features, graphs)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jgs._graph import build
+from jgs._graph import build, links
+from jgs._graph.indices import as_ends, narrow
 from jgs._graph.packing import PackedEdges, RunningCounts, pack
 from jgs._sharding import combine, explicit
 from jgs._structure import Edges, serializable
@@ -124,6 +125,19 @@ class Graph:
         if self.num_sources != self.num_destinations:
             raise ValueError(f"Self-loops need as many sources as destinations, but this is {self}.")
         return _with_self_loops(self._single("The Graph"), packs=isinstance(self._stored, PackedEdges))
+
+    def find_edges(self, pairs: EdgeIndex) -> Array:
+        """`[L]`: the first column of `edge_index` that holds each of the `[2, L]` pairs, or -1.
+
+        It works under `jit` and `vmap`. Each call passes over all edges once, and sorts them unless they are
+        distinct and sorted by both ends, as those of `to_undirected` are. So find many pairs at once.
+
+        >>> jgs.prepare(jnp.array([[0, 1, 1], [1, 2, 2]]), 3).find_edges([[1, 2], [2, 1]]).tolist()
+        [1, -1]
+        """
+        edges = self._single("The Graph")
+        links.check_whole(edges)
+        return links.find(edges, *(narrow(end, "pairs") for end in as_ends(pairs, "pairs")))
 
     def _single(self, name: str) -> Edges:
         """The edges, unless this is a batch of graphs outside `vmap`."""

@@ -1,27 +1,24 @@
 """Builds a `Graph` in NumPy, for loaders. It has the leaves that `build` gives `prepare`, value for value."""
 
+from typing import Any
+
 import numpy as np
 
 from jgs._backends.gpu import schedule
 from jgs._backends.gpu.schedule import order_on_host
 from jgs._graph.graph import Graph
-from jgs._structure import Edges
+from jgs._graph.indices import as_node_counts
+from jgs._structure import Edges, Ordering
 
 
-def prepare_on_host(edge_index: np.ndarray, num_nodes: int) -> Graph:
-    """`jgs.prepare` for an int32 `[2, E]` array that is in range, apart from padding with -1 at both ends."""
-    sources, destinations = edge_index
-    forward, reverse = (
-        order_on_host(destinations, sources, num_nodes),
-        order_on_host(sources, destinations, num_nodes),
-    )
-    if num_nodes and len(sources) and schedule.fits(forward):
-        forward = forward._replace(schedule=schedule.make(forward, order_on_host, np))
-        # A schedule depends only on the rows' lengths, which an undirected graph has the same both ways.
-        is_same = np.array_equal(forward.stop, reverse.stop)
-        reverse = reverse._replace(
-            schedule=forward.schedule if is_same else schedule.make(reverse, order_on_host, np)
-        )
+def prepare_on_host(edge_index: Any, num_nodes: int | tuple[int, int]) -> Graph:
+    """`jgs.prepare` for int32 `[2, E]` edges that are in range, apart from padding with -1 at both ends."""
+    (sources, destinations), (num_sources, num_destinations) = edge_index, as_node_counts(num_nodes)
+    forward = _scheduled(order_on_host(destinations, sources, num_destinations))
+    reverse = order_on_host(sources, destinations, num_sources)
+    # A schedule depends only on the rows' lengths, which an undirected graph has the same both ways.
+    is_same = np.array_equal(forward.stop, reverse.stop)
+    reverse = reverse._replace(schedule=forward.schedule) if is_same else _scheduled(reverse)
     edges = Edges(
         sources=sources,
         destinations=destinations,
@@ -29,8 +26,14 @@ def prepare_on_host(edge_index: np.ndarray, num_nodes: int) -> Graph:
         out_degree=reverse.stop - reverse.start,
         ordering=forward,
         reverse_ordering=reverse,
-        num_sources=num_nodes,
-        num_destinations=num_nodes,
+        num_sources=num_sources,
+        num_destinations=num_destinations,
         prepared=True,
     )
     return Graph(edges)._packed()
+
+
+def _scheduled(ordering: Ordering) -> Ordering:
+    if not (len(ordering.start) and len(ordering.row) and schedule.fits(ordering)):
+        return ordering
+    return ordering._replace(schedule=schedule.make(ordering, order_on_host, np))

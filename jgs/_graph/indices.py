@@ -59,25 +59,23 @@ def as_indices(value: Any, name: str) -> Indices:
     return value
 
 
-def as_ends(edge_index: Any) -> Indices | tuple[Indices, Indices]:
+def as_ends(edge_index: Any, name: str = "edge_index") -> Indices | tuple[Indices, Indices]:
     """`edge_index` as a `[2, E]` array, or as a pair of `[E]` arrays."""
     if isinstance(edge_index, (tuple, list)) and len(edge_index) == 2:
-        sources, destinations = (as_indices(end, "edge_index") for end in edge_index)
+        sources, destinations = (as_indices(end, name) for end in edge_index)
         if sources.ndim != 1 or sources.shape != destinations.shape:
             raise ValueError(
-                "edge_index as (senders, receivers) needs two 1-D arrays of equal length, "
+                f"{name} as (senders, receivers) needs two 1-D arrays of equal length, "
                 f"got shapes {sources.shape} and {destinations.shape}."
             )
         return sources, destinations
     if matrix_ends(edge_index):
-        raise TypeError("edge_index is a sparse matrix. Pass jgs.prepare(matrix) in its place.")
-    array = as_indices(edge_index, "edge_index")
+        raise TypeError(f"{name} is a sparse matrix. Pass jgs.prepare(matrix) in its place.")
+    array = as_indices(edge_index, name)
     if array.ndim != 2 or array.shape[0] != 2:
-        remedy = (
-            "Pass edge_index.T." if array.ndim == 2 and array.shape[1] == 2 else "Use jax.vmap for a batch."
-        )
+        remedy = f"Pass {name}.T." if array.ndim == 2 and array.shape[1] == 2 else "Use jax.vmap for a batch."
         raise ValueError(
-            f"edge_index must have shape [2, E] (sources, destinations), got {array.shape}. {remedy}"
+            f"{name} must have shape [2, E] (sources, destinations), got {array.shape}. {remedy}"
         )
     return tuple(array) if isinstance(array, np.ndarray) else array
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from jgs._graph.indices import (
     warn_of_lost_ids,
 )
 from jgs._graph.packing import PackedEdges
+from jgs._graph.typed import Relation, as_dictionary, as_relations, naming, node_types
 from jgs._sharding import explicit, mesh
 from jgs._structure import Edges, RawEdges
 
@@ -36,14 +38,29 @@ def _build(raw: RawEdges, *, packs: bool = False) -> Graph:
     return graph._packed() if packs else graph
 
 
+@overload
 def prepare(
     edge_index: EdgeIndex,
     num_nodes: int | tuple[int, int] | None = None,
     *,
+    sorted: bool = ...,
+    axis_name: Any = ...,
+) -> Graph: ...
+@overload
+def prepare(
+    edge_index: EdgeIndex, num_nodes: Mapping[str, int], *, sorted: bool = ..., axis_name: Any = ...
+) -> dict[Relation, Graph]: ...
+def prepare(
+    edge_index: EdgeIndex,
+    num_nodes: int | tuple[int, int] | Mapping[str, int] | None = None,
+    *,
     sorted: bool = False,
     axis_name: Any = None,
-) -> Graph:
+) -> Any:
     """Sorts edges once, so that later calls need not. Works under `jit` and `vmap`.
+
+    For several types of nodes and edges, `edge_index` is a dictionary with keys such as
+    `("author", "writes", "paper")`, and `num_nodes` one by node type. The result is then a dictionary too.
 
     Args:
         edge_index: a `[2, E]` integer array or PyTorch tensor (row 0 sources, row 1 destinations), a pair
@@ -58,6 +75,14 @@ def prepare(
     >>> jgs.prepare(jnp.array([[0, 1, 2], [1, 1, 0]]), 3).in_degree.tolist()
     [1, 2, 0]
     """
+    if isinstance(edge_index, Mapping):
+        relations, graphs = as_relations(edge_index, "edge_index"), {}
+        counts = as_dictionary(num_nodes, "num_nodes", needed=node_types(relations))
+        for relation in relations:
+            with naming(relation):
+                sizes = counts[relation[0]], counts[relation[2]]
+                graphs[relation] = prepare(edge_index[relation], sizes, sorted=sorted, axis_name=axis_name)
+        return graphs
     if ends := matrix_ends(edge_index):
         if num_nodes is not None and as_node_counts(num_nodes) != edge_index.shape:
             raise ValueError(

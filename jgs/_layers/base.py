@@ -1,7 +1,7 @@
 """The base classes of all layers, which take a call from the caller's arguments to `_forward`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, KeysView, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
@@ -43,6 +43,13 @@ class Widths(NamedTuple):
     source: int
     destination: int
     paired: bool  # whether the two were given separately, as a pair
+
+
+class OneType(NamedTuple):
+    """A pair `x` whose two sides are one type of node, so that Linen gives them no separate kernels."""
+
+    sources: Array
+    destinations: Array
 
 
 class Inputs(NamedTuple):
@@ -107,7 +114,7 @@ class Layer:
         raise NotImplementedError
 
     def _read_edge_data(self, edge_data: ArrayLike, dtype: DTypeLike) -> Any:
-        return _as_operand(edge_data, dtype)
+        return as_operand(edge_data, dtype)
 
     def _check_edge_data(self, edges: Any, edge_data: ArrayLike, dtype: DTypeLike) -> None:
         """Refuses values that the formula cannot take. It gets the caller's own arrays, before tracing."""
@@ -127,7 +134,7 @@ class Layer:
                 raise ValueError(f"x[1] is None, but {name} needs the features of the destinations.")
             return source, None, Widths(source.shape[1], source.shape[1], paired=False)
         destination = as_matrix(x[1], "x[1]")
-        return source, destination, Widths(source.shape[1], destination.shape[1], paired=True)
+        return source, destination, Widths(source.shape[1], destination.shape[1], not isinstance(x, OneType))
 
     def _run(
         self,
@@ -142,29 +149,18 @@ class Layer:
         with_weights: bool = False,
         is_initializing: bool = False,
     ) -> Any:
-        self._check_options()  # again, as the attributes of an NNX module can be set at any time
-        nodes = [source] if destination is None else [source, destination]
-        types = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (*nodes, *parameters.values())]
-        dtype = jnp.result_type(*types) if self.dtype is None else self.dtype
-        if jnp.issubdtype(dtype, jnp.complexfloating):
-            raise TypeError(f"x and the parameters must be real, got {dtype}. Split off the imaginary parts.")
-        dtype = dtype if is_float(dtype) else np.float32
-        wide, is_bipartite = accumulator(dtype), destination is not source
-        edges = self._read_edges(edge_index, source, destination)
-        formula = next(base for base in type(self).__mro__ if _is_formula(base))
-        settings = Settings(
-            formula,
-            self._options(formula),
-            as_static(getattr(self, "out_features", None)),
-            np.dtype(dtype),
-            is_bipartite,
-            bool(with_weights),
-            is_initializing,
+        nodes, is_bipartite = (
+            [source] if destination is None else [source, destination],
+            destination is not source,
         )
+        settings = self._settings([*nodes, *parameters.values()])._replace(
+            is_bipartite=is_bipartite, with_weights=bool(with_weights), is_initializing=is_initializing
+        )
+        wide, edges = accumulator(settings.dtype), self._read_edges(edge_index, source, destination)
         operands = Operands(
             parameters,
-            _as_operand(source, wide),
-            _as_operand(destination, wide) if is_bipartite and destination is not None else None,
+            as_operand(source, wide),
+            as_operand(destination, wide) if is_bipartite and destination is not None else None,
             edges,
             None if edge_data is None else self._read_edge_data(edge_data, wide),
             dropout,
@@ -174,6 +170,19 @@ class Layer:
         if edge_data is not None:  # This comes last because it relies on the shape checks in `_forward`.
             self._check_edge_data(edges, edge_data, wide)
         return out
+
+    def _settings(self, arrays: list[Array]) -> Settings:
+        """`arrays` are the node features and the parameters, which decide the result's type."""
+        self._check_options()  # again, as the attributes of an NNX module can be set at any time
+        types = [jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays]
+        dtype = jnp.result_type(*types) if self.dtype is None else self.dtype
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            raise TypeError(f"x and the parameters must be real, got {dtype}. Split off the imaginary parts.")
+        formula = next(base for base in type(self).__mro__ if _is_formula(base))
+        out_features = as_static(getattr(self, "out_features", None))
+        return Settings(
+            formula, self._options(formula), out_features, np.dtype(dtype if is_float(dtype) else np.float32)
+        )
 
     def _with_network(self, settings: Settings, operands: Operands) -> Any:
         """Calls `evaluate` with the wrapped module as a `Network`. NNX and Linen each implement this."""
@@ -317,10 +326,11 @@ def as_static(value: Any) -> Any:
         return tuple((key, as_static(own)) for key, own in value.items())
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
-    return tuple(map(as_static, value)) if isinstance(value, list) else value
+    is_sequence = isinstance(value, list | KeysView) or type(value) is tuple
+    return tuple(map(as_static, value)) if is_sequence else value
 
 
-def _as_operand(value: Any, dtype: DTypeLike) -> Any:
+def as_operand(value: Any, dtype: DTypeLike) -> Any:
     """Converts host data to `dtype` in NumPy, which compiles nothing. `jit` would truncate int64 first."""
     value = from_torch(value)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):

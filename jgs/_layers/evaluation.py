@@ -46,10 +46,10 @@ class Settings(NamedTuple):
     options: tuple[tuple[str, Any], ...]  # the fields of `formula`
     out_features: int | None  # not among them, since NNX and Linen each declare it in their own place
     dtype: np.dtype  # of the result
-    is_bipartite: bool
-    with_weights: bool  # `return_attention_weights`
+    is_bipartite: bool = False
+    with_weights: bool = False  # `return_attention_weights`
     # `propagate` fuses nothing while Linen may create parameters, so that trace must not serve later calls.
-    is_initializing: bool
+    is_initializing: bool = False
 
 
 class Operands(NamedTuple):

@@ -48,14 +48,18 @@ class Module(base.Layer, linen.Module):
     ) -> Any:
         """`options` are the keywords of `_run`."""
         source, destination, widths = self._read_nodes(x)
+        options["is_initializing"] = self.is_mutable_collection("params")
+        return self._run(self._parameters(widths), source, destination, edge_index, edge_data, **options)
+
+    @linen.nowrap
+    def _parameters(self, widths: Any) -> dict[str, Array]:
         group_named = functools.cache(lambda name: _Group(name=name))
         parameters = {}
         for path, shape in self._shapes(widths).items():
             group, _, name = path.rpartition("/")
             declare = group_named(group) if group else self.param
             parameters[path] = declare(name, functools.partial(self._initial_value, path), shape)
-        options["is_initializing"] = self.is_mutable_collection("params")
-        return self._run(parameters, source, destination, edge_index, edge_data, **options)
+        return parameters
 
     @linen.nowrap
     def _with_network(self, settings: Settings, operands: Operands) -> Any:

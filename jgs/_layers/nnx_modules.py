@@ -16,7 +16,7 @@ from jgs._layers import base, networks
 from jgs._layers.arguments import check_fraction
 from jgs._layers.base import NodeFeatures
 from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate, is_eager
-from jgs._layers.parameters import Shapes, check_parameter
+from jgs._layers.parameters import Parameters, Shapes, check_parameter
 
 Keys = nnx.Rngs | nnx.RngStream | None
 
@@ -76,11 +76,14 @@ class Module(base.Layer, nnx.Module):
                 f"x has {given[:2] if given.paired else given.source} features, but the layer was built with "
                 f"in_features={declared[:2] if declared.paired else declared.source}."
             )
+        return self._run(self._parameters(declared), source, destination, edge_index, edge_data, **options)
+
+    def _parameters(self, widths: Any) -> Parameters:
         parameters = {path: operator.attrgetter(path.replace("/", "."))(self)[...] for path in self._paths}
-        for path, shape in self._shapes(declared).items():
+        for path, shape in self._shapes(widths).items():
             if path in parameters:
                 check_parameter(path, parameters[path].shape, shape)
-        return self._run(parameters, source, destination, edge_index, edge_data, **options)
+        return parameters
 
     def _active_dropout(self, deterministic: bool | None, rngs: Keys) -> DropoutKeys | None:
         module = self.edge_dropout

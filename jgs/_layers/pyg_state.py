@@ -1,6 +1,7 @@
 """Copies the `state_dict` of a PyTorch Geometric layer into an NNX layer."""
 
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jgs._layers import attention, convolutions, gated, graph_norm, pna, relational, wrappers
+from jgs._graph.typed import naming
+from jgs._layers import attention, convolutions, gated, graph_norm, heterogeneous, pna, relational, wrappers
 from jgs._layers.nnx_modules import Module
 
 _ADDITIVE = {"edge": "lin_edge", "skip": "res"}
@@ -27,7 +29,13 @@ _NAMES: dict[type, dict[str, str]] = {
     relational.RGCN: {"kernel": "weight", "coefficients": "comp", "root/kernel": "root"},
     graph_norm.GraphNorm: {"scale": "weight"},
 }
-# The same for the variables of the Flax modules that a layer may wrap.
+_HGT_NAMES = {
+    r"^kqv_lin\.lins\.": "kqv_",
+    r"^out_lin\.lins\.": "output_",
+    r"^skip\.<?(.*?)>?$": r"output_\1.skip",
+    r"^p_rel\.(.*)": r"relation_\1.prior",
+}
+# This maps the variables of the Flax modules that a layer may wrap.
 _VARIABLES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _VARIABLES["negative_slope"] = "weight"
 
@@ -54,13 +62,23 @@ def load_pyg_state(layer: nnx.Module, state_dict: Mapping[str, Any]) -> None:
     >>> layer.kernel[...].tolist()
     [[1.0], [2.0]]
     """
-    if not isinstance(layer, Module):
+    if not isinstance(layer, Module) and not hasattr(layer, "_relations"):
         raise TypeError(
             f"layer must be a layer of jgs.nn, got {type(layer).__name__}. Load a model layer by layer."
         )
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(state_dict).__name__}. Call .state_dict().")
     state = {key: _as_numpy(value) for key, value in state_dict.items() if "num_batches_tracked" not in key}
+    values = _values(layer, state) if isinstance(layer, Module) else _values_by_relation(layer, state)
+    for variable, value in values:
+        variable[...] = jax.numpy.array(
+            value, variable.dtype, device=variable[...].sharding if variable[...].committed else None
+        )
+
+
+def _values(layer: Any, state: dict[str, np.ndarray]) -> list[tuple[nnx.Variable, np.ndarray]]:
+    if isinstance(layer, heterogeneous.HGT):
+        state = _as_paths(layer, state)
     unused = set(state) - _check_constants(layer, state)
     values = []
     for variable, keys, is_transposed in [*_own_entries(layer), *_wrapped_entries(layer, state)]:
@@ -70,14 +88,47 @@ def load_pyg_state(layer: nnx.Module, state_dict: Mapping[str, Any]) -> None:
             value = np.stack([_read(state, key, variable.shape[1:], is_transposed) for key in keys])
         unused -= {keys} if isinstance(keys, str) else set(keys)
         values.append((variable, value))
+    _refuse_unused(layer, unused)
+    return values
+
+
+def _values_by_relation(layer: Any, state: dict[str, np.ndarray]) -> list[tuple[nnx.Variable, np.ndarray]]:
+    values = []
+    for relation, own in layer.layers.items():
+        prefix = f"convs.<{'___'.join(relation).replace('.', '#')}>."
+        part = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+        with naming(relation):
+            if not isinstance(own, Module):
+                raise TypeError(f"{type(own).__name__} is no layer of jgs.nn. Load the others one by one.")
+            values += _values(own, part)
+    _refuse_unused(layer, set(state))
+    return values
+
+
+def _as_paths(layer: Any, state: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Renames HGT's entries after its parameters, and cuts apart the matrices of all heads and relations."""
+    renamed, label = {}, heterogeneous.label
+    for key, value in state.items():
+        for pattern, replacement in _HGT_NAMES.items():
+            key = re.sub(pattern, replacement, key.replace("/", "#"))
+        renamed[key] = value
+    names = [f"relation_{label(relation)}" for relation in layer.metadata[1]]
+    # The keys of `p_rel` come in PyG's order of the relations, unless they were sorted on the way here.
+    listed = [key.removesuffix(".prior") for key in renamed if key.endswith(".prior")]
+    names = names if listed == sorted(listed) or set(listed) != set(names) else listed
+    width = layer.out_features // layer.heads
+    for key, name in (("k_rel.weight", "key"), ("v_rel.weight", "value")):
+        stack = _read(state, key, (layer.heads * len(names), width, width), False)
+        renamed |= {f"{own}.{name}": stack[place :: len(names)] for place, own in enumerate(names)}
+        del renamed[key]
+    return renamed
+
+
+def _refuse_unused(layer: Any, unused: set[str]) -> None:
     if unused:
         raise ValueError(
             f"{type(layer).__name__} has no parameter for {', '.join(sorted(unused))}. Build it with the "
             "options of PyG's layer."
-        )
-    for variable, value in values:
-        variable[...] = jax.numpy.array(
-            value, variable.dtype, device=variable[...].sharding if variable[...].committed else None
         )
 
 

@@ -4,42 +4,49 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._graph import Graph
+from jgs._graph.lookup import first_places, take
+from jgs._graph.typed import Relation
 from jgs._primitives import arrays
 from jgs._primitives.order import order
-from jgs._sampling.lookup import first_places, take
 from jgs._structure import Edges, Ordering, Schedule
 
 # Up to this fanout, a GPU kernel sums each destination's edges in one go, and has no partial sums to merge.
 _LONGEST_RUN = 32
 
 
-def add_rows(nodes: Array, drawn: Array, room: int, num_nodes: int) -> tuple[Array, Array]:
-    """Appends `room` rows to `nodes`, for the new ones among the `[len(nodes), fanout]` nodes that are drawn.
+def add_rows(
+    nodes: Array, drawn: dict[Relation, Array], room: int, num_nodes: int
+) -> tuple[Array, dict[Relation, Array]]:
+    """Appends `room` rows to `nodes`, for the new ones among those that the relations have drawn.
 
     Returns the longer `nodes`, and each drawn node's row, which is -1 if it is padding or found no room. New
     nodes get their rows in the order in which they were drawn.
     """
-    known, ids = len(nodes), drawn.ravel()
+    known, ids = len(nodes), jnp.concatenate([own.ravel() for own in drawn.values()])
     first = first_places(jnp.concatenate([nodes, ids]), num_nodes)[known:] - known  # negative if known
     is_new = (ids >= 0) & (first == lax.iota(jnp.int32, len(ids)))
     number = jnp.cumsum(is_new, dtype=jnp.int32) - 1
     added = arrays.add(
         jnp.full(room, -1, jnp.int32), jnp.where(is_new, number, room), ids + 1, axis=0, backend="xla"
     )
-    rows = known + jnp.where(first < 0, first, take(number, first)).reshape(drawn.shape)
-    # A seed that is repeated has several rows, and its self-loop must not join two of them.
-    rows = jnp.where(drawn == nodes[:, None], lax.broadcasted_iota(jnp.int32, drawn.shape, 0), rows)
-    return jnp.concatenate([nodes, added]), jnp.where((drawn >= 0) & (rows < known + room), rows, -1)
+    flat = known + jnp.where(first < 0, first, take(number, first))
+    rows, start = {}, 0
+    for relation, own in drawn.items():
+        found, start = flat[start : start + own.size].reshape(own.shape), start + own.size
+        # A seed that is repeated has several rows, and its self-loop must not join two of them.
+        if relation[0] == relation[2]:
+            found = jnp.where(own == nodes[:, None], lax.broadcasted_iota(jnp.int32, own.shape, 0), found)
+        rows[relation] = jnp.where((own >= 0) & (found < known + room), found, -1)
+    return jnp.concatenate([nodes, added]), rows
 
 
-def as_block(rows: Array, num_sources: int, is_broken: Array | None) -> Graph:
+def as_block(rows: Array, num_sources: int, sampled: Graph) -> Graph:
     """The `Graph` with an edge from `rows[d, j]` to `d` in each slot.
 
     The slots are already in the order of their destinations, so the forward ordering needs no sort. The
     reverse ordering does, but under `jit` that runs only if a gradient reads it.
 
-    `is_broken` is None unless the sampled graph was prepared with `sorted=True`. It is True if that promise
-    was false, and the block is then marked in the same way.
+    If the `sampled` graph was prepared with a false `sorted=True`, the block is marked in the same way.
     """
     (num_destinations, fanout), sources = rows.shape, rows.ravel()
     row = lax.broadcasted_iota(jnp.int32, rows.shape, 0).ravel()
@@ -48,7 +55,8 @@ def as_block(rows: Array, num_sources: int, is_broken: Array | None) -> Graph:
     forward = Ordering(each * fanout, (each + 1) * fanout, row, sources, None)
     reverse = order(sources, destinations, num_sources)
     in_degree = jnp.sum(rows >= 0, axis=1, dtype=jnp.int32)
-    if is_broken is not None:
+    if sampled._edges.promised:
+        is_broken = jnp.any(sampled.in_degree[:1] < 0)
         forward, reverse = forward.marked(is_broken), reverse.marked(is_broken)
         in_degree = jnp.where(is_broken, -1, in_degree)
     if fanout <= _LONGEST_RUN:
@@ -64,6 +72,6 @@ def as_block(rows: Array, num_sources: int, is_broken: Array | None) -> Graph:
         num_sources=num_sources,
         num_destinations=num_destinations,
         prepared=False,
-        promised=is_broken is not None,
+        promised=sampled._edges.promised,
     )
     return Graph(edges)

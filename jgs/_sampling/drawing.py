@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._graph import Graph
-from jgs._graph.build import running_count
-from jgs._sampling.lookup import is_repeat, search, take
+from jgs._graph.build import in_range, running_count
+from jgs._graph.lookup import is_repeat, search, take
 from jgs._structure import MAX_COUNT
 
 
@@ -25,13 +25,17 @@ class IncomingEdges:
         self._ordering = self._edges.ordering
         if self._counts is None and self._ordering.edge is None:  # the graph is itself a sampled block
             self._counts = running_count(self._ordering)
-        self._excluded = None if exclude is None else self._ranks_of(exclude)
+        self._excluded = None
+        if exclude is not None and len(exclude):
+            self._excluded = self._ranks_of(in_range(exclude, graph.num_edges))
 
     def draw(self, bits: Array, nodes: Array) -> tuple[Array, Array]:
         """The sources and the ids of edges into `nodes`, with -1 for padding.
 
         Both have the shape of the random `bits`, `[len(nodes), fanout]`.
         """
+        if not bits.size:
+            return bits.astype(jnp.int32), bits.astype(jnp.int32)
         ordering = self._ordering
         start = take(ordering.start, nodes)[:, None]
         degree = jnp.where(nodes >= 0, take(self._edges.in_degree, nodes), 0)[:, None]

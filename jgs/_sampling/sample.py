@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +13,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jgs._graph import Graph, refuse_partitioned
+from jgs._graph import Graph
 from jgs._graph.build import in_range
-from jgs._graph.indices import as_count, as_indices, narrow, warn_of_lost_ids
+from jgs._graph.typed import Relation, naming
+from jgs._sampling.arguments import Types, as_ids, block_sizes, check_graph, check_key, for_each_hop
 from jgs._sampling.blocks import add_rows, as_block
 from jgs._sampling.drawing import IncomingEdges
-from jgs._sharding import explicit
 from jgs._structure import MAX_COUNT, serializable
+
+Graphs = Mapping[Relation, Graph]
+PerHop = Sequence[int] | Mapping[Any, Sequence[int]]
 
 # `choose_max_nodes` draws at least this many samples, and leaves this many standard deviations of room.
 _FEWEST_TRIALS, _DEVIATIONS = 16, 3
@@ -33,6 +36,9 @@ _ROW_MULTIPLE = 8
 class Sample:
     """The sampled neighbourhood of some seeds, as a pytree. Made by `jgs.sample_neighbors`.
 
+    If the graph has types, `nodes` is a dictionary with every node type, and each block and each entry of
+    `edge_ids` is one with every relation. `jgs.loader.NeighborLoader` makes samples of NumPy arrays.
+
     Attributes:
         nodes: int32 ids in the original graph, with -1 for padding. The seeds come first, as given. Each hop
             then adds the nodes that are new, followed by its padding.
@@ -42,26 +48,25 @@ class Sample:
         dropped: an int32 scalar, the number of edges that became padding because of `max_nodes`.
     """
 
-    nodes: Array
-    blocks: tuple[Graph, ...]
-    edge_ids: tuple[Array, ...]
-    dropped: Array
+    nodes: Any
+    blocks: tuple[Any, ...]
+    edge_ids: tuple[Any, ...]
+    dropped: Any
 
 
 class _Hop(NamedTuple):
-    destinations: int
-    fanout: int
-    room: int  # The number of rows that it adds.
+    fanouts: tuple[int, ...]  # For each relation, in sorted order.
+    rooms: tuple[int, ...]  # The number of rows that it adds, for each node type in sorted order.
 
 
 def sample_neighbors(
     key: Array,
-    graph: Graph,
-    seeds: ArrayLike,
-    fanouts: Sequence[int],
+    graph: Graph | Graphs,
+    seeds: ArrayLike | Mapping[str, ArrayLike],
+    fanouts: PerHop,
     *,
-    max_nodes: Sequence[int] | None = None,
-    exclude: ArrayLike | None = None,
+    max_nodes: PerHop | None = None,
+    exclude: ArrayLike | Mapping[Relation, ArrayLike] | None = None,
 ) -> Sample:
     """Samples the neighbourhood of `seeds`, as GraphSAGE does. Works under `jit` and `vmap`.
 
@@ -81,6 +86,11 @@ def sample_neighbors(
     padding. Blocks are made in the order of their destinations, so a forward pass sorts none. The gradient of
     a block's sources sorts that block.
 
+    With a dictionary of graphs, a node draws from each of its relations separately. `seeds` and `max_nodes`
+    are then dictionaries by node type, and `exclude` by relation; each may leave types out. `fanouts` is one
+    list, or one for each relation, in which 0 leaves that relation of the hop without edges. `HeteroConv` and
+    `HGTConv` run on such a block as `h = layer(h, block)`.
+
     Args:
         key: a JAX random key.
         graph: from `jgs.prepare`, with as many sources as destinations, and whole on each device.
@@ -95,21 +105,29 @@ def sample_neighbors(
     >>> sample.nodes.tolist(), [ids.tolist() for ids in sample.edge_ids]
     ([0, 1, 2, -1], [[0, 1], [0]])
     """
-    _check_key(key)
-    _check_graph(graph)
-    seeds = _as_ids(seeds, graph.num_sources, "seeds")
-    excluded = None if exclude is None else _as_ids(exclude, graph.num_edges, "exclude")
-    hops = _plan(graph, len(seeds), fanouts, max_nodes)
-    return _sample(key, graph, seeds, excluded if excluded is not None and len(excluded) else None, hops)
+    check_key(key)
+    types, graphs, counts = _read_graphs(graph)
+    seeds = _read_seeds(types, counts, seeds, "seeds")
+
+    def read_excluded(relation: Relation, ids: Any) -> Any:
+        return None if ids is None else as_ids(ids, graphs[relation].num_edges, "exclude")
+
+    excluded = {} if exclude is None else types.read(exclude, "exclude", types.relations, read_excluded)
+    hops = _plan(types, graphs, counts, seeds, fanouts, max_nodes)
+    return as_sample(types, *_sample(key, graphs, seeds, excluded, hops))
 
 
-def choose_max_nodes(
-    key: Array, graph: Graph, batches: Iterable[ArrayLike], fanouts: Sequence[int]
-) -> tuple[int, ...]:
+def as_sample(types: Types, nodes: Any, blocks: list[Any], edge_ids: list[Any], dropped: Any) -> Sample:
+    """Takes dictionaries, and the hops in the order in which they were drawn."""
+    given = types.as_given
+    return Sample(given(nodes), tuple(map(given, blocks[::-1])), tuple(map(given, edge_ids[::-1])), dropped)
+
+
+def choose_max_nodes(key: Array, graph: Graph | Graphs, batches: Iterable[Any], fanouts: PerHop) -> Any:
     """Returns a `max_nodes` for `sample_neighbors` that drops few edges, from trial samples. Not for `jit`.
 
     Each hop gets room for three standard deviations above its mean number of new nodes, and for the most
-    that any trial had.
+    that any trial had. The result is a tuple, or a dictionary of those if the graph has types.
 
     Args:
         key: a JAX random key.
@@ -122,116 +140,137 @@ def choose_max_nodes(
     >>> jgs.choose_max_nodes(jax.random.key(0), star, jnp.arange(1, 61).reshape(4, 15), [10])
     (16,)
     """
-    _check_key(key)
-    _check_graph(graph)
-    trials = [_as_ids(seeds, graph.num_sources, "Each of batches") for seeds in batches]
-    lengths = sorted(set(map(len, trials)))
-    if len(lengths) != 1:
-        raise ValueError(f"batches must be one or more arrays of seeds of one length, got lengths {lengths}.")
-    hops = _plan(graph, lengths[0], fanouts, None)
+    check_key(key)
+    types, graphs, counts = _read_graphs(graph)
+    trials = [_read_seeds(types, counts, seeds, "Each of batches") for seeds in batches]
+    lengths = [{kind: len(ids) for kind, ids in seeds.items()} for seeds in trials]
+    if len(distinct := list(dict.fromkeys(str(types.as_given(own)) for own in lengths))) != 1:
+        raise ValueError(
+            f"batches must be one or more arrays of seeds of one length, got lengths [{', '.join(distinct)}]."
+        )
+    hops = _plan(types, graphs, counts, trials[0], fanouts, None)
     keys = jax.random.split(key, max(len(trials), _FEWEST_TRIALS))
-    found = [_count_new(own, graph, seeds, hops) for own, seeds in zip(keys, itertools.cycle(trials))]
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(found)):
+    found = [_count_new(own, graphs, seeds, hops) for own, seeds in zip(keys, itertools.cycle(trials))]
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in found):
         raise TypeError("choose_max_nodes reads its samples to choose a shape. Call it outside jit.")
-    counts = np.array(jax.device_get(found))
-    rooms = np.maximum(counts.max(0), counts.mean(0) + _DEVIATIONS * counts.std(0, ddof=1))
-    rows = [lengths[0]]
-    for room in rooms:
-        rows.append(math.ceil((rows[-1] + room) / _ROW_MULTIPLE) * _ROW_MULTIPLE)
-    return tuple(rows[1:])
+    new = np.array(jax.device_get(found))
+    rooms = np.maximum(new.max(0), new.mean(0) + _DEVIATIONS * new.std(0, ddof=1))
+
+    def add(rows: int, room: float) -> int:
+        return math.ceil((rows + room) / _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+    bounds = {
+        kind: tuple(itertools.accumulate(own, add, initial=rows))[1:]
+        for (kind, rows), own in zip(lengths[0].items(), rooms, strict=True)
+    }
+    return types.as_given(bounds)
 
 
-def _check_key(key: Any) -> None:
-    dtype = getattr(key, "dtype", object)
-    is_typed = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (key.ndim == 0 if is_typed else dtype == np.uint32 and key.ndim == 1):
-        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), got {key!r}.")
+def _read_graphs(graph: Any) -> tuple[Types, dict[Relation, Graph], dict[str, int]]:
+    """Also returns the number of nodes of each type."""
+    types, counts = Types(graph, "graph"), dict[str, int]()
+
+    def read(relation: Relation, own: Any) -> Graph:
+        check_graph(own)
+        if relation[0] == relation[2] and own.num_sources != own.num_destinations:
+            raise ValueError(f"Sampling needs as many sources as destinations, but graph is a {own}.")
+        for kind, count in zip(relation[::2], (own.num_sources, own.num_destinations), strict=True):
+            if counts.setdefault(kind, count) != count:
+                raise ValueError(f"graph has {count} nodes of {kind!r} here, and {counts[kind]} elsewhere.")
+        return own
+
+    return types, types.read(graph, "graph", types.relations, read), counts
 
 
-def _check_graph(graph: Any) -> None:
-    refuse_partitioned(graph, "graph")
-    if not isinstance(graph, Graph) or graph._edges.ordering is None:
-        raise TypeError(
-            f"graph must be a Graph, got {type(graph).__name__}. Call jgs.prepare(edge_index, num_nodes) "
-            "once, outside the training step."
-        )
-    edges = graph._single("graph")
-    if graph.num_sources != graph.num_destinations:
-        raise ValueError(f"Sampling needs as many sources as destinations, but graph is a {graph}.")
-    if explicit.edge_axes(edges) or edges.split_over:
-        raise ValueError(
-            "The edges of graph are split between devices, but a node draws from all its edges. Give each "
-            "device the whole graph, and split the seeds."
-        )
+def _read_seeds(types: Types, counts: dict[str, int], seeds: Any, name: str) -> dict[str, Any]:
+    given = types.read(seeds, name, types.nodes, lambda kind, ids: as_ids(ids, counts[kind], name))
+    return dict.fromkeys(types.nodes, np.empty(0, np.int32)) | given
 
 
-def _as_ids(value: Any, count: int, name: str) -> Any:
-    if str(getattr(value, "dtype", "")).endswith("bool"):
-        raise TypeError(f"{name} is a boolean mask, but must hold ids. Pass numpy.flatnonzero(mask).")
-    ids = as_indices(value, name)
-    if ids.ndim != 1:
-        raise ValueError(f"{name} must be a 1-D array of ids, got shape {ids.shape}.")
-    ids = narrow(ids, name)
-    warn_of_lost_ids((ids,), (count,), name)
-    return ids
+def _plan(
+    types: Types, graphs: Graphs, counts: dict[str, int], seeds: dict[str, Any], fanouts: Any, max_nodes: Any
+) -> tuple[_Hop, ...]:
+    """The sizes of each hop."""
+    fanouts = types.hops(fanouts)
 
+    def read_bounds(_: str, values: Any) -> list[int]:
+        if len(bounds := for_each_hop(values, "max_nodes")) != len(fanouts):
+            raise ValueError(f"max_nodes has {len(bounds)} entries, but fanouts has {len(fanouts)} hops.")
+        return bounds
 
-def _for_each_hop(values: Any, name: str) -> list[int]:
-    if not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
-        raise TypeError(f"{name} must be a sequence with an integer for each hop, got {values!r}.")
-    counts = list(values)
-    if name == "fanouts" and any(isinstance(count, (int, np.integer)) and count < 1 for count in counts):
-        raise ValueError(
-            f"fanouts must be at least 1, got {counts}. For all neighbours, pass the largest in-degree."
-        )
-    return [as_count(count, f"{name}[{hop}]") for hop, count in enumerate(counts)]
-
-
-def _plan(graph: Graph, rows: int, fanouts: Any, max_nodes: Any) -> tuple[_Hop, ...]:
-    """The sizes of each hop, starting with `rows` seeds."""
-    fanouts = _for_each_hop(fanouts, "fanouts")
-    bounds = [MAX_COUNT] * len(fanouts) if max_nodes is None else _for_each_hop(max_nodes, "max_nodes")
-    if len(bounds) != len(fanouts):
-        raise ValueError(f"max_nodes has {len(bounds)} entries, but fanouts has {len(fanouts)} hops.")
-    hops = []
-    for hop, (fanout, bound) in enumerate(zip(fanouts, bounds, strict=True)):
-        if bound < rows:
-            raise ValueError(
-                f"max_nodes[{hop}] is {bound}, but there are {rows} rows before that hop. It counts all rows "
-                "so far, the seeds included, and starts next to the seeds."
-            )
-        fanout = min(fanout, max(graph.num_edges, 1))
-        if rows * (fanout + 1) > MAX_COUNT:
-            raise ValueError(
-                f"Hop {hop} would draw {fanout} edges for each of {rows} rows, which passes the limit of "
-                "2**31 - 1. Lower fanouts or max_nodes, or pass fewer seeds."
-            )
-        hops.append(_Hop(rows, fanout, min(rows * fanout, graph.num_sources, bound - rows)))
-        rows += hops[-1].room
+    bounds = {} if max_nodes is None else types.read(max_nodes, "max_nodes", types.nodes, read_bounds)
+    hops, rows = [], {kind: len(ids) for kind, ids in seeds.items()}
+    for hop, wanted in enumerate(fanouts):
+        own = {relation: min(wanted[relation], max(graphs[relation].num_edges, 1)) for relation in graphs}
+        slots, rooms = dict.fromkeys(rows, 0), {}
+        for (source, _, destination), fanout in own.items():
+            slots[source] += rows[destination] * fanout
+        for kind, known in rows.items():
+            with naming(kind if types.are_named else None):
+                if (bound := bounds[kind][hop] if kind in bounds else MAX_COUNT) < known:
+                    raise ValueError(
+                        f"max_nodes[{hop}] is {bound}, but there are {known} rows before that hop. It counts "
+                        "all rows so far, the seeds included, and starts next to the seeds."
+                    )
+                if known + slots[kind] > MAX_COUNT:
+                    raise ValueError(
+                        f"Hop {hop} would add {slots[kind]} edges to {known} rows, which passes the limit of "
+                        "2**31 - 1. Lower fanouts or max_nodes, or pass fewer seeds."
+                    )
+            rooms[kind] = min(slots[kind], counts[kind], bound - known)
+        hops.append(_Hop(tuple(own.values()), tuple(rooms.values())))
+        rows = {kind: rows[kind] + rooms[kind] for kind in rows}
     return tuple(hops)
 
 
 @functools.partial(jax.jit, static_argnames="hops")
-def _sample(key: Array, graph: Graph, seeds: Array, exclude: Array | None, hops: tuple[_Hop, ...]) -> Sample:
+def _sample(
+    key: Array,
+    graphs: Graphs,
+    seeds: dict[str, Array],
+    exclude: dict[Relation, Array],
+    hops: tuple[_Hop, ...],
+) -> tuple[dict[str, Array], list[Any], list[Any], Array]:
+    """The fields of a `Sample`. `jit` has sorted the dictionaries."""
     # Without the barrier, XLA would work on closed-over arguments at compile time.
     key, seeds, exclude = jax.lax.optimization_barrier((key, seeds, exclude))
-    incoming = IncomingEdges(graph, None if exclude is None else in_range(exclude, graph.num_edges))
-    is_broken = jnp.any(graph.in_degree[:1] < 0) if graph._edges.promised else None
+    _, _, counts = _read_graphs(graphs)
+    incoming = {relation: IncomingEdges(graph, exclude.get(relation)) for relation, graph in graphs.items()}
+    nodes = {kind: in_range(ids, counts[kind]) for kind, ids in seeds.items()}
+    sizes = [{kind: len(ids) for kind, ids in nodes.items()}]
+    for hop in hops:
+        sizes.append({kind: sizes[-1][kind] + room for kind, room in zip(nodes, hop.rooms, strict=True)})
+    shapes = [
+        (rows[relation[2]], fanout)
+        for rows, hop in zip(sizes, hops, strict=False)
+        for relation, fanout in zip(graphs, hop.fanouts, strict=True)
+    ]
     # One call for all hops saves the launches that splitting the key takes.
-    bounds = [0, *itertools.accumulate(hop.destinations * hop.fanout for hop in hops)]
-    bits = jax.random.bits(key, (bounds[-1],), jnp.uint32)
-    nodes, blocks, edge_ids, dropped = in_range(seeds, graph.num_sources), [], [], jnp.int32(0)
-    for hop, (start, stop) in zip(hops, itertools.pairwise(bounds), strict=True):
-        drawn, ids = incoming.draw(bits[start:stop].reshape(hop.destinations, hop.fanout), nodes)
-        nodes, rows = add_rows(nodes, drawn, hop.room, graph.num_sources)
-        blocks.append(as_block(rows, len(nodes), is_broken))
-        edge_ids.append(jnp.where(rows >= 0, ids, -1).ravel())
-        dropped += jnp.sum((drawn >= 0) & (rows < 0), dtype=jnp.int32)
-    return Sample(nodes, tuple(blocks[::-1]), tuple(edge_ids[::-1]), dropped)
+    bounds = [0, *itertools.accumulate(map(math.prod, shapes))]
+    pieces = jnp.split(jax.random.bits(key, (bounds[-1],), jnp.uint32), bounds[1:-1])
+    bits = map(jnp.reshape, pieces, shapes)
+
+    blocks, edge_ids, dropped = [], [], jnp.int32(0)
+    for number, hop in enumerate(hops):
+        known, drawn, ids, rows = dict(nodes), {}, {}, dict[Relation, Array]()
+        for relation in graphs:
+            drawn[relation], ids[relation] = incoming[relation].draw(next(bits), known[relation[2]])
+        for kind, room in zip(known, hop.rooms, strict=True):
+            if own := {relation: ends for relation, ends in drawn.items() if relation[0] == kind}:
+                nodes[kind], found = add_rows(known[kind], own, room, counts[kind])
+                rows |= found
+        sides = block_sizes(sizes, number, graphs)
+        blocks.append({each: as_block(rows[each], sides[each][0], graphs[each]) for each in graphs})
+        edge_ids.append({each: jnp.where(rows[each] >= 0, ids[each], -1).ravel() for each in graphs})
+        dropped += sum(jnp.sum((drawn[each] >= 0) & (rows[each] < 0), dtype=jnp.int32) for each in graphs)
+    return nodes, blocks, edge_ids, dropped
 
 
 @functools.partial(jax.jit, static_argnames="hops")
-def _count_new(key: Array, graph: Graph, seeds: Array, hops: tuple[_Hop, ...]) -> Array:
-    """How many nodes each hop of a sample adds."""
-    nodes = _sample(key, graph, seeds, None, hops).nodes
-    return jnp.array([jnp.sum(nodes[hop.destinations :][: hop.room] >= 0) for hop in hops])
+def _count_new(key: Array, graphs: Graphs, seeds: dict[str, Array], hops: tuple[_Hop, ...]) -> Array:
+    """`[types, hops]`: how many nodes each hop of a sample adds."""
+    counts = []
+    for place, (kind, nodes) in enumerate(_sample(key, graphs, seeds, {}, hops)[0].items()):
+        bounds = itertools.accumulate((hop.rooms[place] for hop in hops), initial=len(seeds[kind]))
+        counts.append([jnp.sum(nodes[start:stop] >= 0) for start, stop in itertools.pairwise(bounds)])
+    return jnp.array(counts)

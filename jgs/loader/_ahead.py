@@ -1,7 +1,7 @@
 """Makes the items of a sequence in the background, shortly before they are asked for.
 
-While the caller takes one stretch of items, a thread makes the next stretch and then ends. No thread ever
-waits for the caller, so an iterator that is dropped or collected has nothing to clean up.
+While the caller takes one stretch of items, threads make the next stretches, one each, and then end. No
+thread ever waits for the caller, so an iterator that is dropped or collected has nothing to clean up.
 
 The caller makes any item that it finds missing. That is how it gets a thread's error, and how a forked
 process, which inherits no threads, carries on.
@@ -21,25 +21,28 @@ _STRETCH = 4
 class Ahead(Iterator[Item]):
     """Yields `make(position)` for each position. After an error or an interrupt, it tries that one again."""
 
-    def __init__(self, make: Callable[[int], Item], positions: range) -> None:
-        self._make, self._left = make, positions
+    def __init__(
+        self, make: Callable[[int], Item], positions: range, *, threads: int = 1, stretch: int = _STRETCH
+    ) -> None:
+        self._make, self._left, self._most_threads, self._stretch = make, positions, threads, stretch
         self._made: dict[int, Item] = {}
-        self._thread: threading.Thread | None = None
-        self._stretch = positions[:1]  # The one that was begun last. No thread makes the first item.
+        self._threads: dict[int, threading.Thread] = {}  # By the start of their stretch.
+        self._not_begun = positions[1:]  # No thread makes the first item.
 
     def __next__(self) -> Item:
         if not self._left:
             raise StopIteration
         position = self._left[0]
-        starts_stretch = position == self._stretch.start
-        if starts_stretch and self._thread:
-            self._thread.join()
+        if position in self._threads:
+            self._threads[position].join()
         item = self._made.pop(position) if position in self._made else self._make(position)
-        if starts_stretch and (following := self._left[len(self._stretch) :][:_STRETCH]):
-            arguments = self._make, following, self._made
-            thread = threading.Thread(target=_fill, args=arguments, name="jgs-loader")
+        self._threads.pop(position, None)
+        while len(self._threads) < self._most_threads and (following := self._not_begun[: self._stretch]):
+            thread = threading.Thread(
+                target=_fill, args=(self._make, following, self._made), name="jgs-loader"
+            )
             thread.start()
-            self._thread, self._stretch = thread, following
+            self._threads[following.start], self._not_begun = thread, self._not_begun[self._stretch :]
         self._left = self._left[1:]
         return item
 

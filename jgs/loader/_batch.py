@@ -19,9 +19,10 @@ RESERVED = ("graph", "edge_index", "batch", "node_mask", "edge_mask", "graph_mas
 
 
 @functools.lru_cache
-def _layout(num_nodes: int, num_edges: int) -> tuple[Any, tuple[int, ...]]:
-    """The structure that every `Graph` of these sizes has, and where its leaves lie when they are joined."""
-    leaves, structure = jax.tree.flatten(prepare_on_host(np.full((2, num_edges), -1, np.int32), num_nodes))
+def _layout(sizes: tuple[Any, ...]) -> tuple[Any, tuple[int, ...]]:
+    """The structure that every graph of these sizes has, and where its leaves lie when they are joined."""
+    graphs = {key: prepare_on_host(np.full((2, edges), -1, np.int32), nodes) for key, nodes, edges in sizes}
+    leaves, structure = jax.tree.flatten(graphs.get(None, graphs))
     return structure, (0, *itertools.accumulate(map(len, leaves)))
 
 
@@ -34,7 +35,8 @@ class Batch:
     in indices and 0 in data.
 
     Padding comes last, and there is no dummy graph. `graph` and `num_graphs` cannot be assigned to, and
-    assigning to `edge_index` does not change `graph`.
+    assigning to `edge_index` does not change `graph`. If the graphs have types, whatever is on nodes or
+    edges is a dictionary by type.
 
     Attributes:
         graph: the prepared `Graph`, for use wherever `edge_index` goes.
@@ -48,15 +50,17 @@ class Batch:
     # A transfer to a GPU has a fixed cost for each array. So the Graph's arrays are concatenated into the one
     # leaf `_graph`, and `_layout` says how to cut that apart.
     _graph: Any
-    _sizes: tuple[int, int]
+    _sizes: tuple[Any, ...]  # For each graph: its relation or None, its two node counts, and its edges.
 
-    def __init__(self, graph: Graph, **fields: Any) -> None:
-        sizes = graph.num_sources, graph.num_edges
-        vars(self).update(fields, _graph=np.concatenate(jax.tree.leaves(graph)), _sizes=sizes)
+    def __init__(self, graph: Graph | dict[Any, Graph], **fields: Any) -> None:
+        graphs = graph.items() if isinstance(graph, dict) else [(None, graph)]
+        sizes = tuple((key, (own.num_sources, own.num_destinations), own.num_edges) for key, own in graphs)
+        joined = np.concatenate(jax.tree.leaves(graph) or [np.empty(0, np.int32)])
+        vars(self).update(fields, _graph=joined, _sizes=sizes)
 
     @property
-    def graph(self) -> Graph:
-        structure, bounds = _layout(*self._sizes)
+    def graph(self) -> Any:
+        structure, bounds = _layout(self._sizes)
         if self._graph.shape[-1] != bounds[-1]:
             raise ValueError(
                 "The Batch was cut or concatenated, so its graph is no longer valid. Stack batches instead."

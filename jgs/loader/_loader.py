@@ -8,7 +8,7 @@ import numpy as np
 from jgs._graph.indices import as_count
 from jgs.loader._ahead import Ahead
 from jgs.loader._batch import Batch
-from jgs.loader._collate import Collection
+from jgs.loader._collate import collect
 from jgs.loader._reading import GRAPHS, Fields
 from jgs.loader._shapes import choose_shapes, first_fit
 
@@ -68,7 +68,7 @@ class DataLoader:
         if not isinstance(seed, (int, np.integer)) or seed < 0:
             raise ValueError(f"seed must be an integer of at least 0, got {seed!r}.")
         self._batch_size, self._shuffle, self._seed = int(batch_size), shuffle, seed
-        self._graphs = Collection(graphs, Fields.named(node_fields, edge_fields, graph_fields, index_fields))
+        self._graphs = collect(graphs, Fields.named(node_fields, edge_fields, graph_fields, index_fields))
         self._count = len(graphs)
         self._used = self._count - (self._count % self._batch_size if drop_last else 0)
         self._axes = [axis for axis in self._graphs.counts if axis != GRAPHS]

@@ -25,6 +25,8 @@ Structures = dict[str, Any]
 NODES, EDGES, GRAPHS = "num_nodes", "num_edges", "num_graphs"
 _DEFAULT_AXES = {"x": NODES, "pos": NODES, "edge_attr": EDGES, "edge_weight": EDGES, "y": GRAPHS}
 _EDGE_INDEX = ("edge_index", "")
+# Stands for a node type or a relation that a graph lacks.
+ABSENT = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,30 +62,37 @@ def _names(names: Iterable[str]) -> Iterable[str]:
     return (names,) if isinstance(names, str) else names
 
 
-def read(graphs: Any, fields: Fields) -> tuple[Record, Structures, dict[str, np.ndarray]]:
+def read(
+    graphs: Iterable[Any], fields: Fields, ends: np.ndarray | None = None
+) -> tuple[Record, Structures, dict[str, np.ndarray]]:
     """Returns each field's rows for all graphs, the structures, and each graph's number of rows on each axis.
 
     Indices are int32 and count within their graph. An edge that is padding has -1 at both ends.
+
+    For a relation between node types, `ends` is `[2, graphs]`, the numbers of sources and destinations.
     """
-    records, sizes, structures = [], [], Structures()
-    for position in range(len(graphs)):
-        graph = graphs[position]
+    records, sizes, structures = {}, [], Structures()
+    for position, graph in enumerate(graphs):
+        if graph is ABSENT:
+            sizes.append({NODES: 0, EDGES: 0, GRAPHS: 1})
+            continue
         try:
-            record, size = _read_one(graph, fields, structures)
+            records[position], size = _read_one(graph, fields, structures)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"Cannot batch graph {position}: {error}") from None
-        records.append(record)
         sizes.append(size)
     axes = dict.fromkeys((NODES, EDGES, GRAPHS, *fields.axes.values()))
-    counts = {axis: np.array([size[axis] for size in sizes], np.int64) for axis in axes}
-    keys = dict.fromkeys(key for record in records for key in record)
+    counts = {axis: np.array([size.get(axis, 0) for size in sizes], np.int64) for axis in axes}
+    keys = dict.fromkeys(key for record in records.values() for key in record)
     columns = {key: _join(key, records, fields) for key in keys}
-    if records:
+    if _EDGE_INDEX in columns:
         _mark_padding(columns, fields)
     for key in keys:
         if key[0] in fields.indices:
-            columns[key] = _checked_indices(key, columns[key], counts[fields.axes[key[0]]], counts[NODES])
+            columns[key] = _checked_indices(
+                key, columns[key], counts[fields.axes[key[0]]], counts[NODES] if ends is None else ends
+            )
     return columns, structures, counts
 
 
@@ -117,7 +126,7 @@ def _read_one(graph: Any, fields: Fields, structures: Structures) -> tuple[Recor
                     there = f"there are {size[axis]} {axis.removeprefix('num_')}"
                     raise ValueError(f"{_label(key)} has {len(rows)} rows, but {there}.")
                 record[key] = rows[:0]
-    if NODES not in size:
+    if NODES not in size and NODES in fields.axes.values():
         raise ValueError("it has neither x nor num_nodes, so its nodes cannot be counted.")
     return record, size
 
@@ -215,11 +224,11 @@ def _as_rows(key: Key, array: np.ndarray, fields: Fields) -> np.ndarray:
     return array
 
 
-def _join(key: Key, records: list[Record], fields: Fields) -> np.ndarray:
+def _join(key: Key, records: dict[int, Record], fields: Fields) -> np.ndarray:
     """Concatenates one field. Empty arrays do not affect its shape or type, unless all are empty."""
-    arrays = {position: record[key] for position, record in enumerate(records) if key in record}
+    arrays = {position: record[key] for position, record in records.items() if key in record}
     if len(arrays) < len(records):
-        lacking = next(position for position in range(len(records)) if position not in arrays)
+        lacking = next(position for position in records if position not in arrays)
         raise ValueError(
             f"Cannot batch graph {lacking}: it has no {_label(key)}, but graph {min(arrays)} has."
         )
@@ -248,13 +257,14 @@ def _mark_padding(columns: Record, fields: Fields) -> None:
 
 
 def _checked_indices(key: Key, indices: np.ndarray, rows: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    outside = (indices < -1) | (nodes.repeat(rows) <= indices.T).T
+    outside = (indices < -1) | (nodes.repeat(rows, axis=-1) <= indices.T).T
     if outside.any():
         place = tuple(np.argwhere(outside)[0])
         position = np.searchsorted(rows.cumsum(), place[0], side="right")
+        count = nodes[position] if nodes.ndim == 1 else nodes[place[1], position]
         raise ValueError(
             f"Cannot batch graph {position}: its {_label(key)} holds {indices[place]}, out of range for "
-            f"{nodes[position]} nodes. Number each graph's nodes from 0, and mark padding with -1."
+            f"{count} nodes. Number each graph's nodes from 0, and mark padding with -1."
         )
     return indices.astype(np.int32, order="C")
 

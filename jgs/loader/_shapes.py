@@ -4,6 +4,8 @@ import numpy as np
 
 # Shapes whose costs differ by less than this share count as one candidate, which bounds the search.
 _RESOLUTION = 0.005
+# The room that `shapes_up_to` leaves above the trials, in standard deviations.
+_DEVIATIONS = 2
 
 
 def choose_shapes(needs: np.ndarray, most: int) -> np.ndarray:
@@ -35,6 +37,20 @@ def choose_shapes(needs: np.ndarray, most: int) -> np.ndarray:
     for previous in reversed(smaller):
         chosen.append(previous[chosen[-1]])
     return candidates[np.unique(chosen)]
+
+
+def shapes_up_to(largest: np.ndarray, needs: np.ndarray, most: int) -> np.ndarray:
+    """Like `choose_shapes`, where `needs` are only a few trials. The last shape is `largest`.
+
+    Half of the shapes are fitted to the trials, with room for what those did not show. A batch that passes
+    them usually does so by little, so the steps from there to `largest` start small.
+    """
+    if most == 1:
+        return largest[None]
+    fitted = choose_shapes(needs, most // 2) + _DEVIATIONS * needs.std(axis=0)
+    steps = np.linspace(0, 1, most - len(fitted) + 1)[1:-1, None] ** 2
+    between = (fitted[-1] + 1) * np.maximum(largest / (fitted[-1] + 1), 1) ** steps
+    return np.minimum(np.ceil(np.vstack([fitted, between, largest])).astype(np.int64), largest)
 
 
 def first_fit(shapes: np.ndarray, needs: np.ndarray) -> np.ndarray:

@@ -27,7 +27,8 @@ MAGNITUDES = [(2e4, 2e-3, 1e-2), (1e4, 4, 1e-3), (1e-4, 1e-3, 1e4), (1, 1, 1)]
 
 
 def test_every_public_layer_is_covered():
-    assert {case.kind for case in LAYERS} | set(POOLS) == set(jgs.linen.__all__)
+    with_types = {"HeteroConv", "HGTConv"}  # They have their own tests.
+    assert {case.kind for case in LAYERS} | set(POOLS) | with_types == set(jgs.linen.__all__)
     assert set(jgs.nn.__all__) == {*jgs.linen.__all__, "load_pyg_state"}
 
 

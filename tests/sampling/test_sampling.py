@@ -229,7 +229,7 @@ def test_chosen_max_nodes_are_tight_and_drop_little():
     ("change", "error", "message"),
     [
         ({"fanouts": [2, 0]}, ValueError, "fanouts must be at least 1"),
-        ({"fanouts": [-1]}, ValueError, "pass the largest in-degree"),
+        ({"fanouts": [-1]}, ValueError, "pass -1 to jgs.loader.NeighborLoader"),
         ({"fanouts": [1.5]}, TypeError, r"fanouts\[0\] must be an integer"),
         ({"fanouts": 2}, TypeError, "an integer for each hop"),
         ({"max_nodes": [9]}, ValueError, "1 entries, but fanouts has 2"),

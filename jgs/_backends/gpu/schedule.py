@@ -124,7 +124,10 @@ def _descending(order: Sort, keys: Array, largest: int) -> Array:
 def order_on_host(rows: Any, sources: Any, num_rows: int) -> Ordering:
     """`Backend.order` in NumPy, whose stable sort is a radix sort for keys of up to 16 bits."""
     keys: Any = np.where(rows < 0, num_rows, rows)
-    edge: Any = keys.astype(np.min_scalar_type(num_rows)).argsort(kind="stable")
+    if num_rows < 1 << 16:
+        edge: Any = keys.astype(np.min_scalar_type(num_rows)).argsort(kind="stable")
+    else:  # Sorting each key together with its place is several times as fast as a stable sort.
+        edge = np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))) & 0xFFFFFFFF
     bounds: Any = np.zeros(num_rows + 1, np.int32)
     np.bincount(keys, minlength=num_rows)[:num_rows].cumsum(out=bounds[1:])
     source = None if sources is None else sources.take(edge)
