@@ -32,7 +32,7 @@ class Encoder(nnx.Module):
 def train_step(
     model: Encoder, optimizer: nnx.Optimizer, x: jax.Array, graph: jgs.Graph, pairs: np.ndarray
 ) -> None:
-    """The first half of the `[2, 2 L]` pairs are links, and the others are drawn at random."""
+    """The first half of the `[2, 2 L]` pairs are links, and the others are not."""
 
     def loss_of(model: Encoder) -> jax.Array:
         z, is_link = model(x, graph), jnp.arange(pairs.shape[1]) < pairs.shape[1] // 2
@@ -75,6 +75,13 @@ def run_pyg(
     return model(x, edges).detach().numpy()
 
 
+def other_pairs(key: jax.Array, graph: jgs.Graph, count: int) -> np.ndarray:
+    """`[2, count]` pairs of a random node and one that it has no link to."""
+    first, second = jax.random.split(key)
+    sources = jax.random.randint(first, count, 0, graph.num_sources)
+    return np.stack([sources, jgs.sample_negatives(second, graph, sources, 1)[:, 0]])
+
+
 def area_under_curve(z: np.ndarray, links: np.ndarray, others: np.ndarray) -> float:
     """The share of all choices of a link and another pair in which the link scores higher. A tie is half."""
     positive, negative = (np.sort(z[pairs].prod(0).sum(1)) for pairs in (links, others))
@@ -94,8 +101,8 @@ def main(argv: list[str] | None = None) -> None:
         dataset = jgs.datasets.load(args.dataset)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    # Each link stands once, so that both of its directions are held out together.
-    nodes, links = dataset.num_nodes, np.unique(np.sort(dataset.edge_index, axis=0), axis=1)
+    nodes, edges = dataset.num_nodes, jgs.to_undirected(dataset.edge_index)
+    links = edges[:, edges[0] <= edges[1]]  # Each stands once, so that both directions are held out together.
     if dataset.x is None or links.shape[1] < 10:
         parser.error(f"{args.dataset} lacks features, or has fewer than 10 links")
     x = (dataset.x / np.maximum(abs(dataset.x).sum(1, keepdims=True), 1)).astype(np.float32)
@@ -105,11 +112,15 @@ def main(argv: list[str] | None = None) -> None:
         for seed in range(args.seeds):
             random = np.random.default_rng(seed)
             test, train = np.split(random.permutation(links, axis=1), [links.shape[1] // 10], axis=1)
-            # In a sparse graph, hardly any random pair is a link.
-            others = random.integers(nodes, size=test.shape)
-            bar = tqdm(range(args.epochs), f"{name}, seed {seed}", unit="epoch", leave=False)
-            epochs = (np.hstack([train, random.integers(nodes, size=train.shape)]) for _ in bar)
-            z = run(x, np.hstack([train, train[::-1]]), seed, epochs)
+            known, keys = jgs.to_undirected(train), jax.random.split(jax.random.key(seed), args.epochs + 1)
+            graph, others = (
+                jgs.prepare(known, nodes),
+                other_pairs(keys[0], jgs.prepare(edges, nodes), test.shape[1]),
+            )
+            bar = tqdm(keys[1:], f"{name}, seed {seed}", unit="epoch", leave=False)
+            z = run(
+                x, known, seed, (np.hstack([train, other_pairs(key, graph, train.shape[1])]) for key in bar)
+            )
             areas.append(100 * area_under_curve(z, test, others))
         print(f"{name} on {dataset.name}: test ROC AUC {np.mean(areas):.1f} +- {np.std(areas):.1f}")
 

@@ -19,18 +19,26 @@ def prepare_on_host(edge_index: Any, num_nodes: int | tuple[int, int]) -> Graph:
     # A schedule depends only on the rows' lengths, which an undirected graph has the same both ways.
     is_same = np.array_equal(forward.stop, reverse.stop)
     reverse = reverse._replace(schedule=forward.schedule) if is_same else _scheduled(reverse)
-    edges = Edges(
-        sources=sources,
-        destinations=destinations,
-        in_degree=forward.stop - forward.start,
-        out_degree=reverse.stop - reverse.start,
-        ordering=forward,
-        reverse_ordering=reverse,
-        num_sources=num_sources,
-        num_destinations=num_destinations,
-        prepared=True,
-    )
-    return Graph(edges)._packed()
+    return _as_graph(sources, destinations, forward, reverse, prepared=True)._packed()
+
+
+def block_on_host(sources: Any, destinations: Any, num_nodes: tuple[int, int]) -> Graph:
+    """For edges that are in the order of their destinations, with the padding last, and serve one step.
+
+    A GPU makes their schedules far sooner than NumPy would.
+    """
+    rows = np.where(destinations < 0, np.int32(num_nodes[1]), destinations)
+    forward = Ordering(*schedule.bounds_on_host(rows, num_nodes[1]), rows, sources, None)
+    reverse = order_on_host(sources, destinations, num_nodes[0])
+    return _as_graph(sources, destinations, forward, reverse, prepared=False)
+
+
+def _as_graph(
+    sources: Any, destinations: Any, forward: Ordering, reverse: Ordering, *, prepared: bool
+) -> Graph:
+    degrees = forward.stop - forward.start, reverse.stop - reverse.start
+    counts = len(reverse.start), len(forward.start)
+    return Graph(Edges(sources, destinations, *degrees, forward, reverse, *counts, prepared=prepared))
 
 
 def _scheduled(ordering: Ordering) -> Ordering:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jgs._graph.host import prepare_on_host
+from jgs._backends.gpu.schedule import sort_on_host
+from jgs._graph.host import block_on_host
 from jgs._graph.typed import Relation
 from jgs._sampling.arguments import Types, block_sizes
 from jgs._sampling.incoming import IncomingOnHost
@@ -92,7 +93,9 @@ class HostSampler:
             for relation, sides in block_sizes(sizes, number, hop.edges).items():
                 length, (sources, destinations, _) = len(edge_ids[number][relation]), hop.edges[relation]
                 ends = places[relation[0]].take(sources), places[relation[2]].take(destinations)
-                blocks[number][relation] = prepare_on_host([_padded(end, length) for end in ends], sides)
+                blocks[number][relation] = block_on_host(
+                    _padded(ends[0], length), _padded(ends[1], length), sides
+                )
         return as_sample(self._types, nodes, blocks, edge_ids, np.zeros((), np.int32))
 
 
@@ -105,15 +108,12 @@ def _add_rows(known: np.ndarray, drawn: list[np.ndarray]) -> tuple[np.ndarray, l
 
     The new ones ascend, so that their edges and features are read in the order in which they are stored.
     """
-    keys = np.concatenate([known, *drawn], dtype=np.int64) << 32
-    keys |= np.arange(len(keys))
-    keys.sort()
-    ids, places = (keys >> 32).astype(np.int32), keys & 0xFFFFFFFF
-    [starts] = np.nonzero(np.diff(ids, prepend=np.int32(-2)))
+    ids, places = sort_on_host(np.concatenate([known, *drawn]))
+    [starts] = np.nonzero(np.diff(ids, prepend=np.int32(-2)) != 0)
     row_of_id = places.take(starts).astype(np.int32)
     [new] = np.nonzero(row_of_id >= len(known))
     row_of_id[new] = np.arange(len(known), len(known) + len(new))
-    rows = np.empty(len(keys), np.int32)
-    rows[places] = row_of_id.repeat(np.diff(starts, append=len(keys)))
+    rows = np.empty(len(ids), np.int32)
+    rows[places] = row_of_id.repeat(np.diff(starts, append=len(ids)))
     bounds = itertools.accumulate(map(len, drawn), initial=len(known))
     return ids.take(starts.take(new)), [rows[start:stop] for start, stop in itertools.pairwise(bounds)]

@@ -1,6 +1,5 @@
 """Makes a `Batch` from any choice of graphs, in a number of NumPy calls that does not depend on how many."""
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -115,10 +114,16 @@ def _axis(key: Any) -> Any:
 
 def collect(graphs: Sequence[Any], fields: Fields) -> Collection | TypedCollection:
     """Reads each graph once. The first says whether they have types."""
-    rest = (graphs[position] for position in range(len(graphs)))
-    first = list(itertools.islice(rest, 1))
-    kind = TypedCollection if first and has_types(first[0], fields) else Collection
-    return kind(itertools.chain(first, rest), fields)
+    first = graphs[0] if len(graphs) else None
+    is_typed = has_types(first, fields)
+
+    def read_one(position: int) -> Any:
+        graph = graphs[position] if position else first
+        if has_types(graph, fields) != is_typed:
+            raise TypeError(f"Cannot batch graph {position}: only one of it and graph 0 has types of nodes.")
+        return graph
+
+    return (TypedCollection if is_typed else Collection)(map(read_one, range(len(graphs))), fields)
 
 
 def collate(

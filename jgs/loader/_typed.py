@@ -22,10 +22,6 @@ def has_types(graph: Any, fields: Fields) -> bool:
 
 def stores_of(graph: Any, position: int, fields: Fields) -> dict[Any, Any]:
     """Takes `HeteroData`, `{"paper": {"x": x}}` or `{"x": {"paper": x}}`."""
-    if not has_types(graph, fields):
-        raise TypeError(
-            f"Cannot batch graph {position}: it has no types of nodes and edges, but graph 0 has."
-        )
     given = graph if isinstance(graph, Mapping) else graph.to_dict()
     stores: dict[Any, Any] = {None: dict(given.get(_GLOBAL, {}))}
     for name, value in given.items():

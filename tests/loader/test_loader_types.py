@@ -84,7 +84,7 @@ def test_a_batch_of_hetero_data_is_that_of_pyg():
         ({"site": {}}, {}, "touches.*graph 3.*out of range for 0 nodes"),
         ({"atom": {"x": np.ones((2, 2))}}, {}, "For 'atom': Cannot batch graph 3: its x has rows of shape"),
         ({("atom", "site"): {"edge_index": [[0], [0]]}}, {}, r"Graph 3 has \('atom', 'site'\)"),
-        ({"edge_index": [[0], [0]]}, {}, "graph 3: it has no types"),
+        ({"edge_index": [[0], [0]]}, {}, "graph 3: only one of it and graph 0 has types"),
         ({}, {"num_nodes": {"site": 6}}, r"num_nodes\['site'\] is 6, but they need 7"),
         ({}, {"num_nodes": {"sites": 9}}, "num_nodes has the unknown type 'sites'"),
         ({}, {"num_edges": 9}, "num_edges must be a dictionary"),

@@ -126,12 +126,27 @@ def order_on_host(rows: Any, sources: Any, num_rows: int) -> Ordering:
     keys: Any = np.where(rows < 0, num_rows, rows)
     if num_rows < 1 << 16:
         edge: Any = keys.astype(np.min_scalar_type(num_rows)).argsort(kind="stable")
-    else:  # Sorting each key together with its place is several times as fast as a stable sort.
-        edge = np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))) & 0xFFFFFFFF
-    bounds: Any = np.zeros(num_rows + 1, np.int32)
-    np.bincount(keys, minlength=num_rows)[:num_rows].cumsum(out=bounds[1:])
+        row = keys.take(edge)
+    else:
+        row, edge = sort_on_host(keys)
     source = None if sources is None else sources.take(edge)
-    return Ordering(bounds[:-1], bounds[1:], keys.take(edge), source, edge.astype(np.int32))
+    return Ordering(*bounds_on_host(row, num_rows), row, source, edge.astype(np.int32))
+
+
+def sort_on_host(keys: Any) -> tuple[Any, Any]:
+    """Sorted int32 keys, and where they were. Sorting both as one int64 is far faster than a stable sort."""
+    pairs = np.left_shift(keys, 32, dtype=np.int64)
+    pairs |= np.arange(len(keys), dtype=np.int32)
+    pairs.sort()
+    ascending = np.right_shift(pairs, 32, out=np.empty(len(keys), np.int32), casting="unsafe")
+    pairs &= 0xFFFFFFFF
+    return ascending, pairs
+
+
+def bounds_on_host(rows: Any, num_rows: int) -> tuple[Any, Any]:
+    bounds: Any = np.zeros(num_rows + 1, np.int32)
+    np.bincount(rows, minlength=num_rows)[:num_rows].cumsum(out=bounds[1:])
+    return bounds[:-1], bounds[1:]
 
 
 def with_loops(ordering: Ordering) -> Schedule | None:
