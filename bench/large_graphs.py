@@ -103,7 +103,7 @@ def hgt(scale: float, rounds: int, compiles: bool) -> None:
         [*(HGTConv(*own) for own in options), torch.nn.Linear(HGT_WIDTH, VENUES)]
     ).to(device)
     their_x, their_edges, their_y = jax.tree.map(lambda own: torch.tensor(own, device=device), (x, edges, y))
-    ours = nnx.List(
+    ours: Any = nnx.List(
         [
             *(jgs.nn.HGTConv(*own, rngs=nnx.Rngs(0)) for own in options),
             nnx.Linear(HGT_WIDTH, VENUES, rngs=nnx.Rngs(0)),

@@ -78,7 +78,7 @@ def run_pyg(
 def other_pairs(key: jax.Array, graph: jgs.Graph, count: int) -> np.ndarray:
     """`[2, count]` pairs of a random node and one that it has no link to."""
     first, second = jax.random.split(key)
-    sources = jax.random.randint(first, count, 0, graph.num_sources)
+    sources = jax.random.randint(first, (count,), 0, graph.num_sources)
     return np.stack([sources, jgs.sample_negatives(second, graph, sources, 1)[:, 0]])
 
 

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 try:
     from flax import linen
+    from flax.core import FrozenDict
 except ImportError as error:
     raise ImportError(
         f"jgs.linen needs Flax, which cannot be imported ({error}). Install jgs with its `flax` extra, "
@@ -174,7 +175,7 @@ class HeteroConv(linen.Module):
 
     def __post_init__(self) -> None:
         heterogeneous.check_layers(self.layers, self.aggr)
-        self.layers = {_Labelled(relation): layer for relation, layer in self.layers.items()}
+        self.layers = FrozenDict({_Labelled(relation): layer for relation, layer in self.layers.items()})
         super().__post_init__()
 
     def __call__(

@@ -27,7 +27,7 @@ def block_on_host(sources: Any, destinations: Any, num_nodes: tuple[int, int]) -
 
     A GPU makes their schedules far sooner than NumPy would.
     """
-    rows = np.where(destinations < 0, np.int32(num_nodes[1]), destinations)
+    rows: Any = np.where(destinations < 0, np.int32(num_nodes[1]), destinations)
     forward = Ordering(*schedule.bounds_on_host(rows, num_nodes[1]), rows, sources, None)
     reverse = order_on_host(sources, destinations, num_nodes[0])
     return _as_graph(sources, destinations, forward, reverse, prepared=False)

@@ -26,29 +26,25 @@ def distinct_neighbors(edges: Edges) -> Neighbors:
     """Each source's destinations in ascending order, with the first of any repeated edges."""
     forward, reverse = edges.ordering, edges.reverse_ordering
     assert forward and reverse and forward.source is not None and reverse.source is not None
-    positions = lax.iota(jnp.int32, edges.num_edges)
-
-    def follows(rows: Array) -> Array:
-        return (rows == jnp.roll(rows, 1)) & (positions > 0)
 
     def as_they_are() -> Neighbors:
-        ids = positions if reverse.edge is None else reverse.edge
+        ids = lax.iota(jnp.int32, edges.num_edges) if reverse.edge is None else reverse.edge
         return reverse.start, reverse.stop, ends, ids
 
     def by_sorting() -> Neighbors:
         # The edges are in the order of their destinations, and the sort is stable.
         _, _, rows, ends, first, *_ = order(sources, forward.row, edges.num_sources)
         assert ends is not None and first is not None
-        rows = jnp.where(follows(rows) & follows(ends), -1, rows)
+        rows = jnp.where((jnp.diff(rows, prepend=-1) == 0) & (jnp.diff(ends, prepend=-1) == 0), -1, rows)
         start, stop, _, ends, second, *_ = order(rows, ends, edges.num_sources)
         assert ends is not None and second is not None
         ids = take(first, second)
         return start, stop, ends, ids if forward.edge is None else take(forward.edge, ids)
 
-    sources, ends = forward.source, reverse.source
-    is_amiss = (ends < 0) | (follows(reverse.row) & (ends <= jnp.roll(ends, 1)))
-    is_in_row = (reverse.row >= 0) & (reverse.row < edges.num_sources)
-    return lax.cond(jnp.any(is_amiss & is_in_row), by_sorting, as_they_are)
+    sources, rows, ends = forward.source, reverse.row, reverse.source
+    is_amiss = (rows[1:] == rows[:-1]) & (ends[1:] <= ends[:-1]) & (rows[1:] < edges.num_sources)
+    has_holes = jnp.any(reverse.stop - reverse.start != edges.out_degree)
+    return lax.cond(has_holes | jnp.any(is_amiss), by_sorting, as_they_are)
 
 
 @jax.jit

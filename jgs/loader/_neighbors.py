@@ -104,7 +104,7 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
         repeats = 1
         for kind, own in given.items():
             self._seeds[kind][: len(own)] = np.where((own >= 0) & (own < counts[kind]), own, -1)
-            repeats = max(repeats, np.unique_counts(own[own >= 0]).counts.max(initial=1))
+            repeats = int(np.unique_counts(own[own >= 0]).counts.max(initial=repeats))
         self._sampler = HostSampler(types, ends, counts, hops)
         self._shapes = self._choose_shapes(min(repeats, self._batch_size), max_shapes)
 
@@ -143,7 +143,7 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
                 _rows_at(array, sample.nodes[kind] if self._types.are_named else sample.nodes)
                 for kind, _, array in self._fields
             )
-            return sample, self._structure.unflatten(rows)
+            return sample, jax.tree.unflatten(self._structure, rows)
 
         return len(self), Ahead(batch, range(start, len(self)), threads=self._threads, stretch=1)
 

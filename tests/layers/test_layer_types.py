@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from typed_graphs import CITES, COUNTS, EDGES, HOSTS, REVIEWS, WIDTHS, WRITES, WRITTEN, X, backwards
 
@@ -96,9 +96,11 @@ def test_the_relations_are_combined(aggr):
     parts = np.stack([X["paper"] * factor for factor in (2, -1, 5)])
     expected = np.hstack(parts) if aggr == "cat" else getattr(parts, aggr)(0)
     arguments = X, {relation: EDGES[relation] for relation in sorted(layers)}
+    module = jgs.linen.HeteroConv(layers | {HOSTS: linen.Sequential((layers[HOSTS],))}, aggr)
+    assert hash(module) == hash(module.clone())
     for out in (
         jgs.nn.HeteroConv(layers, aggr)(*arguments, scale={WRITES: 5}),
-        jgs.linen.HeteroConv(layers, aggr).apply({}, *arguments, scale={WRITES: 5}),
+        module.apply({}, *arguments, scale={WRITES: 5}),
     ):
         assert_allclose(out["paper"], expected, 1e-6)
         assert_array_equal(out["author"], X["author"])
