@@ -68,6 +68,7 @@ def graphs():
     return jgs.prepare(FEW, COUNTS)
 
 
+@pytest.mark.slow
 def test_each_relation_has_its_own_fanout_and_each_type_its_own_room(graphs):
     seeds, exclude = {"paper": np.array([3, -1, 3, 7, 0])}, {WRITES: np.arange(0, 30, 3)}
     options = {"exclude": exclude, "max_nodes": {"author": [3, 4]}}
