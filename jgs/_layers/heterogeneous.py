@@ -20,7 +20,7 @@ from jgs._layers.base import LayerWithKernels, OneType, as_operand
 from jgs._layers.evaluation import Operands, Settings, evaluate
 from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
 from jgs._sharding import explicit
-from jgs._structure import RawEdges
+from jgs._structure import RawEdges, nan_where
 from jgs._structure.dtypes import accumulator
 
 _COMBINE: dict[str | None, Callable[[list[Array]], Array]] = {
@@ -202,6 +202,9 @@ class HGT(LayerWithKernels):
         heads = dot_product_attention(
             query, jnp.concatenate(keys), jnp.concatenate(values), graph, backend=self.backend
         )
+        for own in graphs.values():  # Joining drops the mark that makes a graph's results NaN.
+            if own is not graph and own._edges.promised:
+                heads *= nan_where(jnp.any(own.in_degree[:1] < 0), heads.dtype)
         return heads.reshape(heads.shape[0], self.out_features)
 
     def _project(

@@ -9,6 +9,7 @@ from jgs._graph.indices import as_count
 from jgs.loader._ahead import Ahead
 from jgs.loader._batch import Batch
 from jgs.loader._collate import collect
+from jgs.loader._passes import Passes
 from jgs.loader._reading import GRAPHS, Fields
 from jgs.loader._shapes import choose_shapes, first_fit
 
@@ -18,7 +19,7 @@ _TRIAL_SHUFFLES = (8, 64)  # The fewest and the most.
 _TRIAL_BATCHES = 1 << 16  # Within those bounds, the trials have about this many batches in all.
 
 
-class DataLoader:
+class DataLoader(Passes[Batch]):
     """Yields every graph once in each pass, as padded `Batch`es of NumPy arrays.
 
     The graphs are read, checked and copied once, here, into one array for each field. They must fit in
@@ -62,17 +63,11 @@ class DataLoader:
         graph_fields: Iterable[str] = (),
         index_fields: Iterable[str] = (),
     ) -> None:
-        for name, value in (("batch_size", batch_size), ("max_shapes", max_shapes)):
-            if not as_count(value, name):
-                raise ValueError(f"{name} must be at least 1, got 0.")
-        if not isinstance(seed, (int, np.integer)) or seed < 0:
-            raise ValueError(f"seed must be an integer of at least 0, got {seed!r}.")
-        self._batch_size, self._shuffle, self._seed = int(batch_size), shuffle, seed
+        super().__init__(batch_size, shuffle, seed, max_shapes)
         self._graphs = collect(graphs, Fields.named(node_fields, edge_fields, graph_fields, index_fields))
         self._count = len(graphs)
         self._used = self._count - (self._count % self._batch_size if drop_last else 0)
         self._axes = [axis for axis in self._graphs.counts if axis != GRAPHS]
-        self._passes = 0
         if self._used:
             random = np.random.default_rng(0)
             trials = np.clip(_TRIAL_BATCHES // len(self), *_TRIAL_SHUFFLES) if shuffle else 1
@@ -84,22 +79,9 @@ class DataLoader:
         """The number of batches in a pass."""
         return -(-self._used // self._batch_size)
 
-    def __iter__(self) -> Iterator[Batch]:
-        """Starts the pass after the one that was started last."""
-        return self.epoch(self._passes)
-
-    def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
-        """Starts pass `number`, counted from 0, at its batch `start`. This resumes an interrupted run.
-
-        The batches depend only on the loader's arguments and on `number`. Plain iteration goes on from the
-        next pass.
-        """
-        number, start = as_count(number, "number"), as_count(start, "start")
-        if start > len(self):
-            raise ValueError(f"start is {start}, but a pass has {len(self)} batches.")
-        self._passes = number + 1
+    def _pass(self, number: int, start: int) -> tuple[int, Iterator[Batch]]:
         if not self._used:
-            return iter(())
+            return 0, iter(())
         order, shapes = self._plan(number)
 
         def batch(position: int) -> Batch:
@@ -107,11 +89,11 @@ class DataLoader:
             chosen = order[position * self._batch_size :][: self._batch_size]
             return self._graphs.batch(chosen, sizes | {GRAPHS: self._batch_size})
 
-        return Ahead(batch, range(start, len(self)))
+        return len(self), Ahead(batch, range(start, len(self)))
 
     def _plan(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The order of the graphs in a pass, and the shape of each of its batches."""
-        random = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(number,)))
+        random = self._random(number)
         while True:
             order = self._order(random)
             fits = first_fit(self._shapes, self._needs(order))

@@ -161,6 +161,14 @@ def test_the_program_grows_no_faster_than_the_relations(name):
     assert lines(50) <= 10 * lines(5)
 
 
+@pytest.mark.slow
+def test_a_graph_that_gives_nan_does_so_in_hgt():
+    layer = jgs.nn.HGTConv(WIDTHS, 4, (list(COUNTS), [WRITES, CITES]), rngs=nnx.Rngs(0))
+    run = jax.jit(lambda ends: layer(X, {WRITES: EDGES[WRITES], CITES: jgs.prepare(ends, 12, sorted=True)}))
+    assert np.isnan(run(EDGES[CITES])["paper"]).all()
+    assert np.isfinite(run(np.sort(EDGES[CITES]))["paper"]).all()
+
+
 def test_refusals_name_the_type():
     rngs, graphs = nnx.Rngs(0), on_host(EDGES)
     hgt, hetero = nnx.eval_shape(lambda: (build("HGTConv"), build("sum")))
