@@ -92,7 +92,8 @@ def _second_launch(printer: Printer) -> Iterator[str]:
     yield "if (!merge.cut) return;"
     tile = 0
     for name, output in printer.sums.items():
-        yield f"merge.Output<{output.value.aval.size}>(a.{name}, a.{name}_pieces, {tile}, memory, {', '.join(printer.reducer(output))});"
+        reducer = ", ".join(printer.reducer(output))
+        yield f"merge.Output<{output.value.aval.size}>(a.{name}, a.{name}_pieces, {tile}, memory, {reducer});"
         tile += _merge_tiles(output.value)
     yield "} else {"
     yield "const Fill fill(a.graph, a.sizes);"

@@ -26,7 +26,8 @@ _MOST_RESIDENT = 150
 _FEWEST_TO_PREFETCH = 110
 # Such a kernel that also stores vectors gained another sixth from loading the next edge's into registers.
 _MOST_WITH_NEXT_EDGE = 190
-# NVRTC's time grows faster than the loops over a thread's channels: 2 s for 300 operations, and 60 s for 2,000.
+# With loops over a thread's channels, NVRTC took 2 s for 300 operations and 60 s for 2,000, against 2 s
+# without them.
 _LONGEST_WITH_LOOPS = 500
 
 

@@ -47,10 +47,8 @@ class Walk:
         for write in (each for each in self._part.writes if each.is_sum):
             kind, width = held_type(write.output.value.aval.dtype), write.width
             yield f"{self._type(kind, width)} {_total(write)};"
-            yield self._each(
-                width,
-                f"{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run, {self._printer.reducer(write.output)[0]});",
-            )
+            start, _ = self._printer.reducer(write.output)
+            yield self._each(width, f"{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run, {start});")
         yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
         yield f"const int count = run.count - first < {chunk} ? run.count - first : {chunk};"
         yield "const Link link = ReadLink(a.graph, a.sizes, run.first + first, thread, count);"
@@ -184,7 +182,8 @@ class Walk:
         kind, width = held_type(operation.dtype), operation.width
         if operation.name == "within":
             (join, depth), [vector] = operation.detail, operation.operands
-            return f"const auto {name} = Width{width}::Within<{depth}>({self._name(vector)}, {joining(join, operation.dtype)});"
+            arguments = f"{self._name(vector)}, {joining(join, operation.dtype)}"
+            return f"const auto {name} = Width{width}::Within<{depth}>({arguments});"
         if operation.name == "across":
             join = joining(operation.detail, operation.dtype)
             text = f"Threads::Across({self._own(number)}, {join}, memory.exchange, turn)"
@@ -250,7 +249,8 @@ class Walk:
         if len(elements) == 1:
             return f"Put(a.{array}[{at}], {text});"
         if write.width > len(elements):
-            return f"Width{write.width}::StoreRepeated<{write.width // len(elements)}>(a.{array} + {at}, {text});"
+            depth = write.width // len(elements)
+            return f"Width{write.width}::StoreRepeated<{depth}>(a.{array} + {at}, {text});"
         options = f"{elements.step}, {self._at_once(value, elements)}"
         return f"Width{len(elements)}::Store<{options}>(a.{array} + {at}, {text});"
 

@@ -62,7 +62,8 @@ class Message:
         return evaluate(self.program, self.program.outputs, dict(zip(self.program.inputs, rows, strict=True)))
 
     def __repr__(self) -> str:
-        return f"({', '.join(self.inputs.values())}) -> ({', '.join(self.outputs.values())}){' by max' * (self.join == 'max')}"
+        join = "max" * (self.join == "max")
+        return f"({', '.join(self.inputs.values())}) -> {join}({', '.join(self.outputs.values())})"
 
     def result_shapes(self, edges: Edges) -> list[tuple[tuple[int, ...], Any]]:
         """The shape and type of each output over all edges."""

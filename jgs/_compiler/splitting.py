@@ -34,7 +34,7 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
         return step if fits and any(each in beside for each in step.inputs) else None
 
     def parts_of(step: Step) -> tuple[int, list[tuple[Step | None, list[Value]]]] | None:
-        """The concatenation's side, and its parts with any difference. Neighbours of the same places stay one."""
+        """The concatenation's side, and its parts with any difference. Like neighbours stay together."""
         for side in (0, 1) if step.name == "dot_general" else ():
             contracted, batch = step.params["dimension_numbers"]
             joined = step.inputs[side].made_by("concatenate")

@@ -21,7 +21,7 @@ from jgs._fuse.storing import values_to_store
 class Finder:
     """A value is *done* when XLA can read it, and a step is *ready* when a region could compute it.
 
-    The last bit of a `compared` value matters, so it is computed once. `accepts` has the last word on a region.
+    A `compared` value is computed once, since its last bit matters. `accepts` can refuse a region.
     """
 
     def __init__(
@@ -153,7 +153,7 @@ class Finder:
         return is_result or any(user not in self._ready for user in self._labels.users[value])
 
     def _flush(self, step: Step, wanted: list[Value]) -> None:
-        """Makes one region, or leaves its steps to XLA. Either way the step's `wanted` results are then done."""
+        """Makes one region, or leaves its steps to XLA. Either way its `wanted` results are then done."""
         around = self._around(step)
         wide = (each for each in around if each in self._wide and each.name != "broadcast_in_dim")
         steps = self._behind(wide, self._is_open)

@@ -250,7 +250,8 @@ def compared(program: Program) -> set[Value]:
 def merge_equal_values(program: Program) -> None:
     """Makes one value of indices that are computed twice, as `edge_index[0]` is in every layer.
 
-    It does the same for gathers, and for the floats behind a comparison, which a kernel and XLA could round differently.
+    It does the same for gathers, and for the floats behind a comparison, which a kernel and XLA could round
+    differently.
     """
     behind = {step for step in ancestors(program, compared(program)) if _is_arithmetic(step)}
     first: dict[Any, Any] = {}

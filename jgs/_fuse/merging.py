@@ -83,7 +83,7 @@ def _following(step: Step, steps: list[Step]) -> dict[Step, None]:
 
 
 def _merged(first: Step, second: Step, read: set[Value], for_gpu: bool) -> list[Step] | None:
-    """The steps that give the results which are `read`. None if one message would move more bytes than two."""
+    """The steps that give the results which are `read`. None if one message would cost more than two."""
     edges, given = _operands(first)
     inputs = list(dict.fromkeys(each for each in given + _operands(second)[1] if each[0].step is not first))
     outputs = [each for each in _results(first) + _results(second) if each[0] in read]

@@ -81,7 +81,7 @@ class Follower:
         return self._found[key]
 
     def adds_up(self, step: Step, index: int, axes: Axes) -> bool:
-        """Whether the step sums these axes of an operand. If so, its result's axes are `SUMMED` from now on."""
+        """Whether the step sums these axes of an operand. Its result then has the axes `SUMMED`."""
         if found := summed_axes(step, index, axes):
             self._found[step, SUMMED] = found
         return bool(found)

@@ -30,7 +30,7 @@ Sizes = tuple[int, ...]
 
 
 def cut_into_parts(program: Program, too_small: Container[int]) -> list[Step]:
-    """The program's steps, with new ones for some of its values. Edge lists of the lengths `too_small` stay."""
+    """The program's steps, with new ones for some values. Edge lists that are `too_small` stay."""
     if not any(step.name in ("concatenate", "split") for step in program.steps):
         return program.steps
     cutter = _Cutter(program, Labels(program.steps, Follower(reads_rules=False)))
@@ -171,7 +171,7 @@ class _Cutter:
     def _in_parts(
         self, step: Step, axes: Sequence[int | None], sizes: Sizes, result_axis: int | None
     ) -> None:
-        """Applies the step to each part of the operands' `axes`. Without a `result_axis`, the results add up."""
+        """Applies the step to each part of the operands' `axes`. With no `result_axis`, they add up."""
         operands = [
             (axis is not None and (self._parts(value, axis, sizes) or _leaves(value, axis))) or [value]
             for value, axis in zip(step.inputs, axes, strict=True)

@@ -24,8 +24,8 @@ from jgs._structure.reductions import Reduce, identity
 
 # A gather or a scatter on its own still moves every message, so its rows must be wider to repay the sort.
 _MIN_LONE_WIDTH = 16
-# On a GPU, the atomics of narrower rows wait for each other where a node has this many edges on average. Such a
-# list tends to be padded on one node, which took 1.5 ms for a million edges on an H200.
+# On a GPU, the atomics of narrower rows wait for each other where a node has this many edges on average.
+# Such a list tends to be padded on one node, which took 1.5 ms for a million edges on an H200.
 _CROWDED = 32
 # An atomic that waits, or that is a loop as in a half type, takes as long as moving this many elements.
 _SLOW_ATOMIC = 160
@@ -186,7 +186,7 @@ def is_sorted(scatter: Rows) -> bool:
 
 
 def _saved_alone(rows: Rows, chosen: str, repays_sort: Callable[[int, int], bool]) -> int:
-    """`Replacement.saved`. Narrow rows seldom share their sort with a message, so they must repay it alone."""
+    """`Replacement.saved`. Narrow rows seldom share their sort with a message, so must repay it alone."""
     is_slow = is_half(rows.table.aval.dtype) or rows.num_edges >= _CROWDED * rows.access.num_rows
     saved = max(rows.width // 4, _SLOW_ATOMIC * (is_slow and chosen not in ("cpu", "xla")))
     if chosen in ("cpu", "xla") or not repays_sort(rows.num_edges, saved):

@@ -24,7 +24,8 @@ class EdgeArray:
     reason: str
 
     def __str__(self) -> str:
-        return f"{_size(self.nbytes):>9}  {self.operation} {list(self.shape)}{_at(self.source)}\n{'':11}{self.reason}"
+        what = f"{self.operation} {list(self.shape)}{_at(self.source)}"
+        return f"{_size(self.nbytes):>9}  {what}\n{'':11}{self.reason}"
 
 
 @dataclasses.dataclass(frozen=True)

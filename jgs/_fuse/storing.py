@@ -58,7 +58,7 @@ def values_to_store(
         arcs[_SOURCE, number(step)] = _NEVER if step in once else _cost_of(labels, step, step in computed)
         if any(value.step in at_hand for value in joined):
             at_hand.add(step)
-            # Later regions share their loads only in part, so a step that shrinks its operands is best done now.
+            # Later regions seldom share their loads, so a step that shrinks its operands is best done now.
             read, written = (
                 sum(_bytes(labels, step, each) for each in own) for own in (joined, step.outputs)
             )

@@ -77,7 +77,7 @@ def _as_array(result: Any) -> Any:
 
 
 def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FusionReport:
-    """Says which arrays on edges remain under `fuse(fn)`, what it replaces and what it leaves. Nothing is run.
+    """Says which arrays on edges remain under `fuse(fn)`, and what it replaces. Nothing is run.
 
     Arrays may be given as `jax.ShapeDtypeStruct`s.
 

@@ -52,7 +52,7 @@ def _too_small(plan: Plan) -> frozenset[int]:
 
 def _crossed_calls(plan: Plan) -> set[int]:
     """The ids of the outermost equations that must be inlined for this plan."""
-    # A gradient's call gets its index tables from the forward pass's, and must still see that they are tables.
+    # A gradient's call gets its index tables from the forward pass's, and must still know them.
     readers = [step for step in plan.program.steps if any(each.table is not None for each in step.inputs)]
     tables = (value for step in readers for value in step.inputs if value.table is not None)
     crossed = {id(step.origin) for step in (*readers, *ancestors(plan.program, tables))}

@@ -1,14 +1,14 @@
 """A message's softmax, max and min, each as a pass that finds the greatest term and a message that sums.
 
-    softmax:  top = max(score);  p = exp(score - top);     out = sum(p * value) / sum(p)
-    max:      top = max(term);   p = (term == top);        out = top, with the derivative of sum(p * term) / sum(p)
+    softmax:  top = max(score);  p = exp(score - top);  out = sum(p * value) / sum(p)
+    max:      top = max(term);   p = (term == top);     out = top, differentiated as sum(p * term) / sum(p)
 
-Neither result depends on `top` where it is differentiated. So the first pass has no derivative, and the second
-has those of any message.
+Neither quotient changes with `top`. So the first pass needs no derivative, and the second has those of any
+message.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class Passes:
         return dataclasses.replace(self, arrays=lax.stop_gradient(self.arrays))
 
     def run(
-        self, function: Callable[..., Sequence[Any]], results: list[Place], join: str = "add"
+        self, function: Callable[..., Iterable[Any]], results: list[Place], join: str = "add"
     ) -> list[Array]:
         # The primitive takes an empty operand or result to mean that there is nothing to compute.
         rows = row_types(self.arrays, self.places)
@@ -75,7 +75,7 @@ class Passes:
             for each, like in zip(found, message.result_shapes(self.edges), strict=True)
         ]
 
-    def greatest(self, function: Callable[..., Sequence[Any]], count: int) -> list[Array]:
+    def greatest(self, function: Callable[..., Iterable[Any]], count: int) -> list[Array]:
         """The max of each output over all devices' edges. A node without edges gets the least number."""
 
         def across_devices(own: Array) -> Array:
@@ -134,7 +134,7 @@ def extremes(passes: Passes, message: Message, names: Sequence[str]) -> list[Arr
 
     passes = passes.reading("edge", passes.fixed().run(to_store, ["edge"] * len(stored)))
     tops = passes.greatest(pinned, len(names))
-    found = passes.reading("destination", tops).run(of_winners, ["destination"] * 2 * len(names))
+    found = passes.reading("destination", tops).run(of_winners, ["destination" for _ in [*names, *names]])
     sums, ties = (
         lax.psum(each, passes.edges.split_over) for each in (found[: len(names)], found[len(names) :])
     )

@@ -50,9 +50,7 @@ def edge_conv(shared, source, destination, edge):
 def test_values_and_derivatives(shapes, message, reduce, graph, order, backend):
     text = check(shapes, message, reduce, backend, graph, order=order, slack=40)
     names = ["propagate"] if backend == "xla" else programs.kernel_names(text, backend)
-    assert (
-        "propagate" in names and not [each for each in names if "spmm" in each or "softmax" in each]
-    )
+    assert "propagate" in names and not [each for each in names if "spmm" in each or "softmax" in each]
 
 
 @pytest.mark.parametrize(
