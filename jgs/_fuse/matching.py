@@ -49,7 +49,7 @@ _EXTREMES = "reduce_max", "reduce_min", "scatter-max", "scatter-min"
 
 class Settings(NamedTuple):
     backend: str
-    costs: Costs
+    costs: Costs = Costs()
     too_small: frozenset[int] = frozenset()  # The lengths of the edge lists that do not repay a sort.
 
     @property

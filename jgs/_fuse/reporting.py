@@ -19,9 +19,10 @@ from jgs._fuse.replacements import Replacement
 from jgs._fuse.report import EdgeArray, FusionReport, FusionSite
 from jgs._fuse.tables import has_table, mark_tables
 from jgs._ops.one_device import SCOPE
+from jgs._ops.reducers import FIRST_PASS
 
 _USUAL_NAMES = {"remat2": "checkpoint", "custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vjp"}
-_STORED = "the messages are stored, for a max or a min, or because the message has side effects"
+_STORED = "the messages are stored, since there are no kernels or the message cannot be fused"
 _NO_GAIN = "a message would move no fewer bytes here, or would not repay its sort"
 _NO_KERNEL = "no step of the message is one for the kernels"
 
@@ -83,8 +84,9 @@ class _Reporter:
             if item in plan.reasons and not has_table(item):
                 shape = getattr(item.outputs[0].aval, "shape", ()) if item.outputs else ()
                 self.sites.append(FusionSite(item.name, shape, item.source, inside, None, plan.reasons[item]))
-            elif SCOPE in str(item.source_info.name_stack):
-                self.sites += self._message(item, inside)
+            elif SCOPE in (scope := str(item.source_info.name_stack)):
+                sites = list(self._message(item, inside))
+                self.sites += [] if FIRST_PASS in scope else sites
             for value in item.outputs if _writes_edges(labels, item) else ():
                 reason = _NO_GAIN if item in wide else "it is narrow, so XLA computes it"
                 self._keep(item, value, plan.reasons.get(item, reason))

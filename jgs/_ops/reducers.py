@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,6 +25,8 @@ from jgs._structure import Edges, nan_where
 from jgs._structure.dtypes import is_float
 from jgs._structure.reductions import finish, identity
 
+# `fusion_report` lists a call once, and knows the passes that only prepare it by this name.
+FIRST_PASS = "jgs_first_pass"
 # Two kernels may round a score differently. From this size on, that could change its weight severalfold.
 _HUGE_SCORE, _ROUNDING = 2.0**20, 2.0**-20
 # Only rounding takes a score above the greatest. Further above than this, its weight could overflow.
@@ -45,8 +48,14 @@ class Passes:
             self.edges, [*self.places, *[place] * len(arrays)], [*self.arrays, *arrays], self.backend
         )
 
-    def fixed(self) -> "Passes":
-        return dataclasses.replace(self, arrays=lax.stop_gradient(self.arrays))
+    def prepare(
+        self, function: Callable[..., Iterable[Any]], results: list[Place], join: str = "add"
+    ) -> list[Array]:
+        """Runs a pass that has no derivative."""
+        with jax.named_scope(FIRST_PASS):
+            return dataclasses.replace(self, arrays=lax.stop_gradient(self.arrays)).run(
+                function, results, join
+            )
 
     def run(
         self, function: Callable[..., Iterable[Any]], results: list[Place], join: str = "add"
@@ -88,7 +97,7 @@ class Passes:
             # Not every collective library keeps NaN in a max.
             return best * nan_where(lax.pmax(jnp.isnan(own).astype(np.uint8), axes) > 0, own.dtype)
 
-        return list(map(across_devices, self.fixed().run(function, ["destination"] * count, "max")))
+        return list(map(across_devices, self.prepare(function, ["destination"] * count, "max")))
 
 
 def per_node(numbers: Array, like: Array) -> Array:
@@ -132,7 +141,7 @@ def extremes(passes: Passes, message: Message, names: Sequence[str]) -> list[Arr
     def to_store(*rows: Array) -> list[Any]:
         return evaluate(program, stored, dict(zip(program.inputs, rows, strict=True)))
 
-    passes = passes.reading("edge", passes.fixed().run(to_store, ["edge"] * len(stored)))
+    passes = passes.reading("edge", passes.prepare(to_store, ["edge"] * len(stored)))
     tops = passes.greatest(pinned, len(names))
     found = passes.reading("destination", tops).run(of_winners, ["destination" for _ in [*names, *names]])
     sums, ties = (

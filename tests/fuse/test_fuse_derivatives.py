@@ -132,6 +132,7 @@ def test_a_random_model_is_the_same_wherever_fuse_stands(seed, backend):
             assert_close(jax.jit(fused)(*arguments), expected, 2e-4, least=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "rows"), [(mesh, 11), (filtered, 4), (by_table, 2), (path_weights, 2), (rotated, 5), (heads, 3)]
 )

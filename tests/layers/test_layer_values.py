@@ -273,7 +273,7 @@ def test_edge_conv_gives_all_rows_to_a_module_that_mixes_them():
 def test_messages_are_fused(case):
     layer = case.nnx_layer()
     report = str(jgs.fusion_report(lambda inputs: layer(*case.arguments(inputs, EDGES)), case.inputs()))
-    assert report.startswith("1 fused, 0 left") and __file__ in report
+    assert "\n1 fused, 0 left\n" in report and __file__ in report
 
 
 @pytest.mark.parametrize("form", ["raw", "prepared", "optimized"])
