@@ -8,6 +8,7 @@ from jgs._backends import library as _library
 from jgs._backends.export import export_safety_checks
 from jgs._fuse import EdgeArray, FusionReport, FusionSite, fuse, fusion_report
 from jgs._graph import Graph, check_edges, optimize, prepare
+from jgs._neighbors import Neighbors, knn_graph, radius_graph
 from jgs._ops.arrays import scatter, scatter_add, take_along_axis
 from jgs._ops.attention import dot_product_attention, gat_attention, gatv2_attention
 from jgs._ops.matmul import gather_segment_matmul
@@ -34,6 +35,7 @@ __all__ = [
     "FusionReport",
     "FusionSite",
     "Graph",
+    "Neighbors",
     "Sample",
     "available_backends",
     "check_edges",
@@ -49,9 +51,11 @@ __all__ = [
     "gather_segment_matmul",
     "gather_segment_reduce",
     "gatv2_attention",
+    "knn_graph",
     "optimize",
     "prepare",
     "propagate",
+    "radius_graph",
     "sample_negatives",
     "sample_neighbors",
     "scatter",

@@ -1,0 +1,137 @@
+// The three passes that list the pairs of close points. jgs/_neighbors/bins.py explains the grid.
+//
+// An item is a point, in the order of the buckets, so that neighbouring items read the same candidates.
+// The first pass counts its edges, and once XLA has added up the counts, the second writes them. A row
+// ascends by step and then by source, so the third finds each edge's reverse by bisection.
+#pragma once
+
+#include "lanes.h"
+
+// The rows of `Grid.labels`.
+enum Label { kBin, kSystem = 3, kIndex, kWraps };
+
+// A bin on one axis, `step` bins from the point's own, in the periodic image `image`.
+struct Cursor {
+  int step, bin, image;
+
+  JGS_MEMBER void Advance(int by, int num_bins) {
+    step += by, bin += by;
+    if (bin == num_bins) bin = 0, ++image;
+  }
+};
+
+template <class T>
+struct Search {
+  const T* coordinates;
+  const int *labels, *first, *last;
+  const T *basis, *squared_radius;
+  const int *transform, *num_bins, *reach;
+  const int *start, *count;  // The count is negative if the list is void.
+  int *degree, *steps, *sources, *shifts;
+  int64 stride, num_cells, bucket_bits;
+
+  JGS_MEMBER int At(int label, int place) const { return labels[label * stride + place]; }
+};
+
+template <class T, bool kFills, int kDimensions>
+JGS_INLINE void Walk(const Search<T>& a, int place) {
+  const int system = a.At(kSystem, place), index = a.At(kIndex, place), cell = a.num_cells > 1 ? system : 0;
+  if (kFills && *a.count < 0) return;
+  if (system < 0) {
+    if (!kFills) a.degree[index] = 0;
+    return;
+  }
+  const T *const basis = a.basis + 9ll * cell, limit = *a.squared_radius;
+  const int* const transform = a.transform + 9ll * cell;
+  T own[3];
+  int num_bins[3], reach[3], wraps[3];
+  Cursor lowest[3];
+  UNROLLED(d, 3) {
+    own[d] = a.coordinates[d * a.stride + place], wraps[d] = a.At(kWraps + d, place);
+    num_bins[d] = a.num_bins[3ll * cell + d], reach[d] = a.reach[3ll * cell + d];
+    const int bin = a.At(kBin + d, place) - reach[d], image = bin < 0 ? (bin + 1) / num_bins[d] - 1 : 0;
+    lowest[d] = {-reach[d], bin - image * num_bins[d], image};
+  }
+  const int num_buckets = 1 << a.bucket_bits;
+  int64 edge = kFills ? a.start[index] : 0;
+  for (Cursor z = lowest[2]; z.step <= reach[2]; z.Advance(1, num_bins[2])) {
+    for (Cursor y = lowest[1]; y.step <= reach[1]; y.Advance(1, num_bins[1])) {
+      const uint32 hash = system * 0xd1b54a33u + y.bin * 0xabc98389u + z.bin * 0x8cb92ba7u;  // as in bins.py
+      const int column = (z.step * (2 * reach[1] + 1) + y.step) * (2 * reach[0] + 1);
+      // Bins that follow each other along x lie in consecutive buckets, and are searched together.
+      int length;
+      for (Cursor x = lowest[0]; x.step <= reach[0]; x.Advance(length, num_bins[0])) {
+        const int bucket = ((hash >> (32 - a.bucket_bits)) + x.bin) & (num_buckets - 1);
+        length = reach[0] + 1 - x.step;
+        if (length > num_bins[0] - x.bin) length = num_bins[0] - x.bin;
+        if (length > num_buckets - bucket) length = num_buckets - bucket;
+        const int itself = x.image | y.image | z.image ? -1 : place, end = a.last[bucket + length - 1];
+        T offset[3];
+        UNROLLED(d, 3) offset[d] = x.image * basis[d] + y.image * basis[3 + d] + z.image * basis[6 + d];
+        for (int first = a.first[bucket]; first < end; first += kLanes) {
+          const uint32 votes = Vote([&](int c) {
+            const int64 other = int64(first) + Thread() + c;
+            // The reverse edge has each term with the other sign, so both are found or neither is.
+            const auto apart = [&](int d) { return a.coordinates[d * a.stride + other] - own[d] + offset[d]; };
+            const auto label = [&](int row) { return a.labels[row * a.stride + other]; };
+            const T dx = apart(0), dy = apart(1), dz = apart(2);
+            return (MultiplyAdd(dx, dx, MultiplyAdd(dy, dy, dz * dz)) < limit) & (first + Thread() + c < end) &
+                   (first + Thread() + c != itself) & (uint32(label(kBin) - x.bin) < uint32(length)) &
+                   ((label(kBin + 1) ^ y.bin | label(kBin + 2) ^ z.bin | label(kSystem) ^ system) == 0);
+          });
+          if (kFills) {
+            int shift[kDimensions];
+            UNROLLED(d, kDimensions) {
+              shift[d] = x.image * transform[d] + y.image * transform[3 + d] + z.image * transform[6 + d];
+            }
+            ForVoters(votes, [&](int lane, int rank) {
+              const int other = first + lane;
+              a.sources[edge + rank] = a.At(kIndex, other);
+              a.steps[edge + rank] = column + x.step + a.At(kBin, other) - x.bin;
+              UNROLLED(d, kDimensions) {
+                a.shifts[(edge + rank) * kDimensions + d] = shift[d] + wraps[d] - a.At(kWraps + d, other);
+              }
+            });
+          }
+          edge += CountBits(votes);
+        }
+      }
+    }
+  }
+  if (!kFills) a.degree[index] = edge < kHighest<int> ? edge : kHighest<int>;
+}
+
+struct Pairing {
+  const int *order, *start, *degree, *count, *steps;
+  const int *given_sources, *given_shifts;  // the same memory as the next two
+  int *sources, *shifts, *destinations, *reverse;
+  int64 num_points, max_edges;
+};
+
+template <int kDimensions>
+JGS_INLINE void Pair(const Pairing& a, int place) {
+  // Each point writes its share of the padding. A void list has loops at point 0 instead.
+  const int count = *a.count, used = count < 0 ? 0 : count, own = a.order[place];
+  const uint32 share = (uint32(a.max_edges - used) + uint32(a.num_points) - 1) / uint32(a.num_points);
+  const int64 rest = used + int64(share) * place;
+  for (int64 edge = rest + Thread(); edge < rest + share && edge < a.max_edges; edge += kThreads) {
+    a.sources[edge] = a.destinations[edge] = count < 0 ? 0 : -1, a.reverse[edge] = edge;
+    UNROLLED(d, kDimensions) a.shifts[edge * kDimensions + d] = 0;
+  }
+  if (count < 0) return;
+
+  const auto key = [](int step, int source) { return int64(uint64(step) << 32) | source; };
+  const int start = a.start[own], stop = start + a.degree[own];
+  for (int edge = stop - 1 - Thread(); edge >= start; edge -= kThreads) a.destinations[edge] = own;
+  // Of two edges that are each other's reverse, the one in the upper half of its row writes both entries.
+  for (int edge = stop - 1 - Thread(); edge >= start; edge -= kThreads) {
+    const int source = a.sources[edge], step = a.steps[edge];
+    if (key(step, source) < key(0, own)) break;
+    int found = a.start[source];
+    for (int length = a.degree[source]; length > 1; length -= length / 2) {
+      const int middle = found + length / 2;
+      found = key(a.steps[middle], a.sources[middle]) <= key(-step, own) ? middle : found;
+    }
+    a.reverse[edge] = found, a.reverse[found] = edge;
+  }
+}

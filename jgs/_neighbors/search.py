@@ -1,0 +1,95 @@
+"""The primitive that runs a search for neighbours, as kernels where a back end has them and else in JAX."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jgs import _backends
+from jgs._backends.base import Backend
+from jgs._backends.launch import Target, launch
+from jgs._primitives.base import Shapes, TreePrimitive, broadcast
+
+# An item's function reads up to this many entries past its candidates.
+OVERREAD = 128
+_WARPS, _ITEMS_PER_TASK, _BYTES_PER_ITEM = 4, 64, 1 << 13
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """A subclass has a search's static arguments as its fields. All results are int32."""
+
+    def shapes(self, operands: Any) -> list[tuple[int, ...]]:
+        raise NotImplementedError
+
+    def in_jax(self, operands: Any) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def in_kernels(self, operands: Any, run: Callable[..., Sequence[Array]]) -> Sequence[Array]:
+        """The operands and results have a leading axis for `vmap`. `run` is `_run_items` on a target."""
+        raise NotImplementedError
+
+    def __call__(self, operands: Any, backend: str) -> list[Array]:
+        stacked = jax.tree.map(lambda leaf: leaf[None], operands)
+        return [each[0] for each in _primitive.bind(stacked, search=self, backend=backend)]
+
+
+class _Primitive(TreePrimitive[Any]):
+    def shapes(self, operands: Any, **params: Any) -> Shapes:
+        size = jax.tree.leaves(operands)[0].shape[0]
+        return [((size, *shape), np.dtype(np.int32)) for shape in params["search"].shapes(operands)]
+
+    def choose(self, platform: str, operands: Any, **params: Any) -> Backend:
+        return _backends.select_for_messages(params["backend"], platform)
+
+    def run(self, backend: Backend, operands: Any, /, **params: Any) -> Sequence[Array]:
+        if backend.target is None:
+            return jax.vmap(params["search"].in_jax)(operands)
+        return params["search"].in_kernels(operands, functools.partial(_run_items, backend.target))
+
+    def batch(self, operands: Any, size: int, batched: Any, **params: Any) -> Sequence[Array]:
+        stacked = broadcast(operands, batched, size)
+        members = jax.tree.leaves(stacked)[0].shape[:2]
+        found = self.bind(jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), stacked), **params)
+        return [each.reshape(members + each.shape[1:]) for each in found]
+
+
+_primitive = _Primitive("jgs_search")
+
+
+def _run_items(
+    target: Target,
+    name: str,
+    code: tuple[str, str, str],
+    num_items: int,
+    operands: Sequence[Array | None],
+    shapes: Sequence[tuple[int, ...]],
+    sizes: Sequence[int],
+    aliases: Mapping[int, int] | None = None,
+) -> Sequence[Array]:
+    """Calls a function on each item, as `include/lanes.h` explains.
+
+    `code` has its header, the struct of the operands, results and `sizes`, and its name.
+    """
+    header, struct, function = code
+    members = next(len(each) for each in operands if each is not None)
+    results = [ShapeDtypeStruct((members, *shape), jnp.int32) for shape in shapes]
+    strides = [0 if each is None else each.size * each.dtype.itemsize // members for each in (*operands, *results)]
+    call, total = f"a.Run<{int(members > 1)}, {function}>", members * num_items
+    if target == "cpu":
+        include, grid = "cpu.h", (-(-total // _ITEMS_PER_TASK), _ITEMS_PER_TASK * _BYTES_PER_ITEM)
+        entry = f"""extern "C" void jgs_entry(const Arguments& a, int64 task) {{
+  for (int i = 0; i < {_ITEMS_PER_TASK}; ++i) {call}(task * {_ITEMS_PER_TASK} + i);
+}}"""
+    else:
+        include, grid = "cuda.h", (-(-total // _WARPS), _WARPS * 32)
+        entry = f"""JGS_KERNEL({name}, {grid[1]}) {{ {call}(int64(blockIdx.x) * {_WARPS} + threadIdx.x / 32); }}
+JGS_EXPORT({name})"""
+    source = f'#include "{include}"\n#include "{header}"\n\nusing Arguments = Items<{struct}>;\n{entry}\n'
+    words = [*sizes, *strides, *[0] * len(sizes), num_items, total]
+    return launch(target, source, {name: grid}, operands, results, words, aliases)
