@@ -151,8 +151,10 @@ class Backend(abc.ABC):
         def output(value: Value, place: Place) -> Array:
             if (value, place) in batch.sums:
                 return batch.sums[value, place]
-            if place in ("edge", "shared"):
-                return batch.per_edge(value) if place == "edge" else totals.total(batch, value, summing)
+            if place == "shared":
+                return totals.total(batch, value, summing)
+            if place == "edge":
+                return batch.per_edge(value) if plan else edges.voided(batch.per_edge(value))
             terms, own = batch.unmasked(value), edges.T if place == "source" else edges
             if message.join == "max":
                 return self.reduce_edges(own, terms, "max")

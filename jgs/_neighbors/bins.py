@@ -62,7 +62,9 @@ def of_system(table: Array, system: Array) -> Array:
 
 
 @jax.jit
-def sort_points(positions: Array, cell: Array, periodic: Array, system: Array, radius: Array) -> tuple[Grid, Array, Array]:
+def sort_points(
+    positions: Array, cell: Array, periodic: Array, system: Array, radius: Array
+) -> tuple[Grid, Array, Array]:
     """The grid, each point's number in `PROBLEMS`, and the inverse of each cell.
 
     Points that have a problem are left out.
@@ -78,7 +80,8 @@ def sort_points(positions: Array, cell: Array, periodic: Array, system: Array, r
     wanted = fine / cells_per_radius
     density = jnp.where(periodic, jnp.clip(jnp.floor(wanted), 1, _FARTHEST_BIN // 16), wanted)
     reach = jnp.ceil(density * cells_per_radius)
-    reach = jnp.where(density <= wanted, jnp.minimum(reach, fine), reach) * (np.arange(3) < dimensions)[None].astype(dtype)
+    reach = jnp.where(density <= wanted, jnp.minimum(reach, fine), reach)
+    reach = jnp.where(dual[..., :dimensions].any(-1), reach, 0)  # Points in a plane share one bin across it.
     num_bins = jnp.where(periodic, density.astype(jnp.int32), _OPEN_BINS)
 
     unwrapped = jnp.floor(times(positions, of_system((dual * density[..., None]).mT, system)))
@@ -108,5 +111,7 @@ def sort_points(positions: Array, cell: Array, periodic: Array, system: Array, r
     num_buckets = 1 << min(max(num_points - 1, 63).bit_length(), 30)
     buckets = order(jnp.where(system >= 0, bucket_of(system, bins, num_buckets), -1), None, num_buckets)
     rows = (jnp.pad(each[buckets.edge].T, ((0, 0), (0, OVERREAD))) for each in (wrapped, labels))
-    grid = Grid(*rows, buckets.start, buckets.stop, basis, radius**2, whole, num_bins, reach.astype(jnp.int32))
+    grid = Grid(
+        *rows, buckets.start, buckets.stop, basis, radius**2, whole, num_bins, reach.astype(jnp.int32)
+    )
     return grid, problem, times(dual.mT, transform[:, None])[:, :dimensions, :dimensions]

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jgs import _backends
-from jgs._compiler.printing import stored_type
 from jgs._graph import Graph, prepare
 from jgs._graph.indices import as_count
 from jgs._neighbors.points import as_points, as_systems
@@ -113,8 +112,8 @@ class _Nearest(Search):
         return [(operands.begin.shape[-1], self.k)]
 
     def in_kernels(self, operands: _Clouds, run: Callable[..., Sequence[Array]]) -> Sequence[Array]:
-        (_, features, stride), real = operands.points.shape, stored_type(operands.points.dtype)
-        code = "nearest.h", f"Clouds<{real}>", f"Nearest<{real}, {features}, {self.k}>"
+        _, features, stride = operands.points.shape
+        code = "nearest.h", "Clouds", f"Nearest<{features}, {self.k}>"
         return run("jgs_nearest", code, operands.queries.shape[1], operands, self.shapes(operands), [stride])
 
     def in_jax(self, operands: _Clouds) -> Sequence[Array]:
@@ -128,7 +127,9 @@ class _Nearest(Search):
             def merge(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 first, best, found = state
                 places = first + lax.broadcasted_iota(jnp.int32, (size, OVERREAD), 1)
-                distances = ((lax.dynamic_slice_in_dim(points, first, OVERREAD, 1) - queries[..., None]) ** 2).sum(1)
+                distances = (
+                    (lax.dynamic_slice_in_dim(points, first, OVERREAD, 1) - queries[..., None]) ** 2
+                ).sum(1)
                 counts = (places >= begin) & (places < end) & (places != excluded) & (distances < jnp.inf)
                 best, kept = lax.top_k(jnp.hstack([best, jnp.where(counts, -distances, -jnp.inf)]), self.k)
                 return first + OVERREAD, best, jnp.take_along_axis(jnp.hstack([found, places]), kept, 1)

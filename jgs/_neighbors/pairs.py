@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgs._compiler.printing import stored_type
 from jgs._neighbors.bins import Grid, bucket_of, of_system
 from jgs._neighbors.lattice import times
 from jgs._neighbors.search import OVERREAD, Search
@@ -49,32 +48,37 @@ class PairSearch(Search):
         stop = jnp.cumsum(degree, -1, jnp.int32)
         has_wrapped = (stop < 0).any(-1)
         count = jnp.where(has_wrapped, MAX_COUNT, stop[..., -1])
-        return stop - degree, count, jnp.where(has_problem | has_wrapped | (count > self.max_edges), -1, count)
+        return (
+            stop - degree,
+            count,
+            jnp.where(has_problem | has_wrapped | (count > self.max_edges), -1, count),
+        )
 
-    def in_kernels(self, operands: tuple[Grid, Array], run: Callable[..., Sequence[Array]]) -> Sequence[Array]:
+    def in_kernels(
+        self, operands: tuple[Grid, Array], run: Callable[..., Sequence[Array]]
+    ) -> Sequence[Array]:
         grid, has_problem = operands
         nodes, _, _, edges, _, vectors, _ = self.shapes(operands)
-        real, absent = stored_type(grid.basis.dtype), (0,)
+        absent = (0,)
         sizes = grid.labels.shape[-1], grid.basis.shape[1], grid.first.shape[1].bit_length() - 1
 
         def walk(name: str, rows: list[Any], shapes: list[Any]) -> Sequence[Array]:
-            function = f"Walk<{real}, {int(name == 'fill')}, {self.dimensions}>"
-            code = "radius.h", f"Search<{real}>", function
+            code = "radius.h", "Search", f"Walk<{int(name == 'fill')}, {self.dimensions}>"
             return run(f"jgs_radius_{name}", code, *nodes, [*grid, *rows], shapes, sizes)
 
-        degree, *_ = walk("count", [None, None], [nodes, absent, absent, absent])
+        degree, *_ = walk("count", [None, None], [nodes, absent, absent])
         start, count, used = self._rows(degree, has_problem)
-        _, *found = walk("fill", [start, used], [absent, edges, edges, vectors])
-        sources, shifts, destinations, reverse = run(
+        _, *found = walk("fill", [start, used], [absent, vectors, (*edges, 2)])
+        per_edge = run(
             "jgs_radius_pair",
             ("radius.h", "Pairing", f"Pair<{self.dimensions}>"),
             *nodes,
             [grid.labels[:, 4], start, degree, used, *found],
-            [edges, vectors, edges, edges],
+            [edges, edges, vectors, edges],
             (*nodes, *edges),
-            {5: 0, 6: 1},
+            {4: 2},
         )
-        return Pairs(start, degree, count, sources, destinations, shifts, reverse)
+        return Pairs(start, degree, count, *per_edge)
 
     def in_jax(self, operands: tuple[Grid, Array]) -> Sequence[Array]:
         """Finds one edge of each pair, adds the reverses, and sorts."""
@@ -85,11 +89,20 @@ class PairSearch(Search):
         both = jnp.stack([half, mirrored], 1).reshape(-1, 6)
         positions = lax.iota(jnp.int32, len(both))
         exists = positions < used
-        ranked = lax.sort((jnp.where(exists, both[:, 0], MAX_COUNT), both[:, 1], both[:, 2], positions), num_keys=3)[3]
+        ranked = lax.sort(
+            (jnp.where(exists, both[:, 0], MAX_COUNT), both[:, 1], both[:, 2], positions), num_keys=3
+        )[3]
         reverse = jnp.where(exists, positions.at[ranked].set(positions)[ranked ^ 1], positions)
-        destinations, sources = (jnp.where(exists, both[ranked, end], -(used >= 0).astype(jnp.int32)) for end in (0, 2))
+        destinations, sources = (
+            jnp.where(exists, both[ranked, end], -(used >= 0).astype(jnp.int32)) for end in (0, 2)
+        )
         shifts = jnp.where(exists[:, None], both[ranked, 3 : 3 + self.dimensions], 0)
-        return Pairs(start, degree, count, *(each[: self.max_edges] for each in (sources, destinations, shifts, reverse)))
+        return Pairs(
+            start,
+            degree,
+            count,
+            *(each[: self.max_edges] for each in (sources, destinations, shifts, reverse)),
+        )
 
 
 def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
@@ -99,7 +112,9 @@ def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
     """
     coordinates, labels = grid.coordinates[:, :-OVERREAD].T, grid.labels[:, :-OVERREAD].T
     bins, system, index, wraps = labels[:, :3], labels[:, 3], labels[:, 4], labels[:, 5:]
-    num_bins, reach = (jnp.broadcast_to(of_system(each, system), bins.shape) for each in (grid.num_bins, grid.reach))
+    num_bins, reach = (
+        jnp.broadcast_to(of_system(each, system), bins.shape) for each in (grid.num_bins, grid.reach)
+    )
     width, lanes = 2 * reach + 1, lax.iota(jnp.int32, len(system))
     middle = jnp.where(system >= 0, width.prod(-1, dtype=jnp.int32) // 2, -1)
     strides = jnp.column_stack([jnp.ones_like(system), width[:, 0], width[:, 0] * width[:, 1]])
@@ -107,7 +122,9 @@ def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
     def take_step(step: Array, found: Any) -> Any:
         image, target = jnp.divmod(bins + (middle + step)[:, None] // strides % width - reach, num_bins)
         bucket = bucket_of(system, target, len(grid.first))
-        stop = jnp.cumsum(jnp.where(step <= middle, grid.last[bucket] - grid.first[bucket], 0), dtype=jnp.int32)
+        stop = jnp.cumsum(
+            jnp.where(step <= middle, grid.last[bucket] - grid.first[bucket], 0), dtype=jnp.int32
+        )
         offset = times(image.astype(coordinates.dtype), of_system(grid.basis, system))
         shift = times(image, of_system(grid.transform, system)) + wraps
 
@@ -120,7 +137,9 @@ def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
             hit = (candidate < stop[-1]) & ((apart * apart).sum(-1) < grid.squared_radius)
             hit &= (bins[other] == target[own]).all(-1) & (system[other] == system[own])
             hit &= (step > 0) | (index[other] > index[own])
-            edges = jnp.column_stack([index[own], jnp.full_like(lanes, step), index[other], shift[own] - wraps[other]])
+            edges = jnp.column_stack(
+                [index[own], jnp.full_like(lanes, step), index[other], shift[own] - wraps[other]]
+            )
             hits = hit.astype(jnp.int32)
             half = half.at[jnp.where(hit, jnp.minimum(count + jnp.cumsum(hits) - 1, room), room)].set(edges)
             degree = degree.at[index[own]].add(hits).at[index[other]].add(hits)

@@ -21,7 +21,7 @@ from jgs._neighbors.bins import PROBLEMS, Grid, of_system, sort_points
 from jgs._neighbors.lattice import times
 from jgs._neighbors.pairs import PairSearch
 from jgs._neighbors.points import as_points, as_systems
-from jgs._ops.arguments import as_constant, as_data
+from jgs._ops.arguments import as_constant
 from jgs._ops.segments import gather
 from jgs._sharding.mesh import vary_alike
 from jgs._structure import MAX_COUNT, Edges, Ordering, Schedule, nan_where, serializable, static
@@ -62,7 +62,9 @@ class Neighbors:
         size, degree = start.shape[-1], stop - start
         rows = Ordering(start, stop, jnp.where(destinations < 0, size, destinations), sources, None, schedule)
         orderings = rows, rows._replace(edge=reverse)
-        return Graph(Edges(sources, destinations, degree, degree, *orderings, size, size, True, promised=True))
+        return Graph(
+            Edges(sources, destinations, degree, degree, *orderings, size, size, True, promised=True)
+        )
 
     def vectors(self, positions: ArrayLike, cell: ArrayLike | None = None) -> Array:
         """`[E, D]`: from each edge's destination to its source, differentiable in both arguments.
@@ -78,20 +80,23 @@ class Neighbors:
         `cell` defaults to the one given last.
         """
         points, cells = (each.astype(self._cell.dtype) for each in self._read(positions, cell))
-        old, *given = lax.stop_gradient((self, points, cells))
+        leaves, tree = jax.tree.flatten(self)
+        points, cells, *leaves = vary_alike([points, cells, *leaves])
+        old, *given = lax.stop_gradient((jax.tree.unflatten(tree, leaves), points, cells))
         is_stale = _is_stale(old, *given)
 
-        def rebuilt(old: Neighbors) -> Neighbors:
-            options = old._radius, old._skin, old._backend
-            return _build(*given, old._periodic, old._systems, len(old.shifts), *options)
+        def rebuilt(periodic: Array, systems: Array) -> Neighbors:
+            return _build(*given, periodic, systems, len(old.shifts), old._radius, old._skin, old._backend)
+
+        def once(state: tuple[Array, Neighbors]) -> tuple[Array, Neighbors]:
+            # XLA would move whatever does not depend on the state out of the loop, and always compute it.
+            return ~state[0], rebuilt(old._periodic & state[0], jnp.where(state[0], old._systems, -1))
 
         if is_concrete(is_stale):
-            new = rebuilt(old) if is_stale else old
+            new = rebuilt(old._periodic, old._systems) if is_stale else old
         else:
             # Unlike `cond`, a loop leaves its arrays in place, and under `vmap` runs only if a member needs it.
-            leaves, tree = jax.tree.flatten((is_stale, old))
-            start = jax.tree.unflatten(tree, vary_alike(leaves))
-            _, new = lax.while_loop(lambda state: state[0], lambda state: (~state[0], rebuilt(state[1])), start)
+            _, new = lax.while_loop(lambda state: state[0], once, (is_stale, old))
         return dataclasses.replace(new, _cell=cells)
 
     def _read(self, positions: Any, cell: Any) -> tuple[Array, Array]:
@@ -148,14 +153,17 @@ def radius_graph(
     _backends.check_name(backend)
     cutoff, skin = as_constant(cutoff, "cutoff"), as_constant(skin, "skin")
     if not (0 < cutoff < math.inf and 0 <= skin < math.inf):
-        raise ValueError(f"cutoff must be positive and skin at least 0, both finite, got {cutoff} and {skin}.")
+        raise ValueError(
+            f"cutoff must be positive and skin at least 0, both finite, got {cutoff} and {skin}."
+        )
     points = as_points(positions, "positions")
     if points.shape[1] not in (2, 3):
         raise ValueError(f"positions must have shape [N, 2] or [N, 3], got {points.shape}.")
     cells, periodic = _as_lattice(cell, pbc, points)
     if batch is None and len(cells) > 1:
         raise ValueError(f"cell and pbc describe {len(cells)} systems. Pass batch, with each point's system.")
-    systems, cells = as_systems(batch, len(points), "batch"), cells.astype(points.dtype)
+    systems = as_systems(batch, len(points), "batch")
+    points, cells, periodic, systems = vary_alike([points, cells.astype(points.dtype), periodic, systems])
     max_edges = None if max_edges is None else as_count(max_edges, "max_edges")
     given = lax.stop_gradient((points, cells))
     built = _build(*given, periodic, systems, max_edges, float(cutoff + skin), float(skin), backend)
@@ -163,7 +171,8 @@ def radius_graph(
 
 
 def _as_cells(cell: Any, points: Array) -> Array:
-    cells, size = jnp.asarray(as_data(cell, "cell")), points.shape[1]
+    is_array = isinstance(cell, (jax.Array, list, tuple))  # JAX cannot convert ASE's Cell.
+    cells, size = jnp.asarray(cell if is_array else np.asarray(from_torch(cell))), points.shape[1]
     if cells.ndim not in (2, 3) or cells.shape[-2:] != (size, size) or not cells.size:
         raise ValueError(
             f"cell must have shape [{size}, {size}] with a lattice vector in each row, or [systems, {size}, "
@@ -190,7 +199,14 @@ def _as_lattice(cell: Any, pbc: Any, points: Array) -> tuple[Array, Array]:
 
 
 def _build(
-    points: Array, cells: Array, periodic: Array, systems: Array, max_edges: int | None, radius: float, skin: float, backend: str
+    points: Array,
+    cells: Array,
+    periodic: Array,
+    systems: Array,
+    max_edges: int | None,
+    radius: float,
+    skin: float,
+    backend: str,
 ) -> Neighbors:
     """Where the values are concrete, it refuses what would be an overflow."""
     grid, problems, inverses = sort_points(points, cells, periodic, systems, np.array(radius, points.dtype))
@@ -206,7 +222,9 @@ def _build(
     if is_concrete(overflow) and overflow:
         raise ValueError(f"max_edges is {max_edges}, but the list needs {count}.")
     built_for = points, cells, inverses
-    return Neighbors(shifts, count, overflow, rows, ends, built_for, cells, periodic, systems, radius, skin, backend)
+    return Neighbors(
+        shifts, count, overflow, rows, ends, built_for, cells, periodic, systems, radius, skin, backend
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -246,4 +264,6 @@ def _vectors(neighbors: Neighbors, points: Array, cells: Array) -> Array:
     apart = gather(points, graph.T, backend=backend) - gather(points, graph, backend=backend)
     vectors = apart + times(neighbors.shifts.astype(points.dtype), cells)
     padding = np.eye(1, points.shape[1], dtype=points.dtype) * neighbors._radius
-    return jnp.where(graph.receivers[:, None] >= 0, vectors, padding) * nan_where(neighbors.overflow, points.dtype)
+    return jnp.where(graph.receivers[:, None] >= 0, vectors, padding) * nan_where(
+        neighbors.overflow, points.dtype
+    )

@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct
 from jgs import _backends
 from jgs._backends.base import Backend
 from jgs._backends.launch import Target, launch
+from jgs._compiler.printing import stored_type
 from jgs._primitives.base import Shapes, TreePrimitive, broadcast
 
 # An item's function reads up to this many entries past its candidates.
@@ -22,7 +23,7 @@ _WARPS, _ITEMS_PER_TASK, _BYTES_PER_ITEM = 4, 64, 1 << 13
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """A subclass has a search's static arguments as its fields. All results are int32."""
+    """A subclass has a search's static arguments as its fields. The first operand has the coordinates, and all results are int32."""
 
     def shapes(self, operands: Any) -> list[tuple[int, ...]]:
         raise NotImplementedError
@@ -50,7 +51,8 @@ class _Primitive(TreePrimitive[Any]):
     def run(self, backend: Backend, operands: Any, /, **params: Any) -> Sequence[Array]:
         if backend.target is None:
             return jax.vmap(params["search"].in_jax)(operands)
-        return params["search"].in_kernels(operands, functools.partial(_run_items, backend.target))
+        real = stored_type(jax.tree.leaves(operands)[0].dtype)
+        return params["search"].in_kernels(operands, functools.partial(_run_items, backend.target, real))
 
     def batch(self, operands: Any, size: int, batched: Any, **params: Any) -> Sequence[Array]:
         stacked = broadcast(operands, batched, size)
@@ -64,6 +66,7 @@ _primitive = _Primitive("jgs_search")
 
 def _run_items(
     target: Target,
+    real: str,
     name: str,
     code: tuple[str, str, str],
     num_items: int,
@@ -79,7 +82,9 @@ def _run_items(
     header, struct, function = code
     members = next(len(each) for each in operands if each is not None)
     results = [ShapeDtypeStruct((members, *shape), jnp.int32) for shape in shapes]
-    strides = [0 if each is None else each.size * each.dtype.itemsize // members for each in (*operands, *results)]
+    strides = [
+        0 if each is None else each.size * each.dtype.itemsize // members for each in (*operands, *results)
+    ]
     call, total = f"a.Run<{int(members > 1)}, {function}>", members * num_items
     if target == "cpu":
         include, grid = "cpu.h", (-(-total // _ITEMS_PER_TASK), _ITEMS_PER_TASK * _BYTES_PER_ITEM)
@@ -90,6 +95,6 @@ def _run_items(
         include, grid = "cuda.h", (-(-total // _WARPS), _WARPS * 32)
         entry = f"""JGS_KERNEL({name}, {grid[1]}) {{ {call}(int64(blockIdx.x) * {_WARPS} + threadIdx.x / 32); }}
 JGS_EXPORT({name})"""
-    source = f'#include "{include}"\n#include "{header}"\n\nusing Arguments = Items<{struct}>;\n{entry}\n'
+    source = f'#include "{include}"\nusing Real = {real};\n#include "{header}"\n\nusing Arguments = Items<{struct}>;\n{entry}\n'
     words = [*sizes, *strides, *[0] * len(sizes), num_items, total]
     return launch(target, source, {name: grid}, operands, results, words, aliases)

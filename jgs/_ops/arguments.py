@@ -33,7 +33,8 @@ def on_edges(function: Callable[..., Array], layout: Callable[..., Layout]) -> C
     parameters = inspect.signature(function).parameters.values()
 
     def on_one_device(edges: Any, *arrays: Any, **static: Any) -> Array:
-        return function(build(edges), *arrays, **static)
+        result = function(edges := build(edges), *arrays, **static)
+        return edges.voided(result) if edges.num_edges == 0 else result
 
     def run(edges: Any, *arrays: Any, **static: Any) -> Array:
         if explicit.is_split(edges, arrays):

@@ -193,7 +193,7 @@ def edge_dot(a: ArrayLike, b: ArrayLike, edge_index: EdgeIndex, *, backend: str 
 
 @functools.partial(arguments.on_edges, layout=layouts.edge_dot)
 def _edge_dot(edges: Edges, a: Array, b: Array, *, dtype: np.dtype, backend: str) -> Array:
-    *heads, width = a.shape[1:]
+    given, (*heads, width) = edges, a.shape[1:]
     edges, a = arguments.only_touched(edges, a, dtype, backend)
     reverse, b = arguments.only_touched(edges.T, b, dtype, backend)
     types = arguments.Widening(dtype)
@@ -201,4 +201,4 @@ def _edge_dot(edges: Edges, a: Array, b: Array, *, dtype: np.dtype, backend: str
         reshape(array, array.shape[0], math.prod(heads), width) for array in (types.lift(a), types.factor(b))
     )
     out = Differentiable(backend).edge_dot(reverse.T, a, b, dtype=types.wide)
-    return reshape(types.lower(out), edges.num_edges, *heads)
+    return reshape(given.voided(types.lower(out)), edges.num_edges, *heads)

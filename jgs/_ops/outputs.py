@@ -115,7 +115,8 @@ def reduce_fused(
             part, used = message.only([index in own for index in range(len(names))])
             passes = Passes(edges, [*part.inputs.values()], [*itertools.compress(arrays, used)], backend)
             results.update(zip(own, run(passes, part, [names[index] for index in own], options), strict=True))
-    return [results[index] for index, name in enumerate(names) if name != "score"]
+    found = [results[index] for index, name in enumerate(names) if name != "score"]
+    return list(map(edges.voided, found)) if edges.num_edges == 0 else found
 
 
 def _extremes(passes: Passes, message: Message, names: list[Any], options: dict[str, Any]) -> list[Array]:

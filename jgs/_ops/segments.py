@@ -229,6 +229,8 @@ def _segment_softmax(edges: Edges, data: Array, *, dtype: np.dtype, backend: str
 @functools.partial(arguments.on_edges, layout=layouts.gather)
 def _gather(edges: Edges, x: Array, *, dtype: np.dtype, backend: str) -> Array:
     types = arguments.Widening(dtype)
-    if types.shift and is_tall(edges.num_destinations, edges.num_edges):
+    if not is_tall(edges.num_destinations, edges.num_edges):
+        return types.lower(Differentiable(backend).gather(edges, types.lift(edges.voided(x))))
+    if types.shift:
         return tables.gather(Differentiable(backend), edges, x)
-    return types.lower(Differentiable(backend).gather(edges, types.lift(x)))
+    return edges.voided(types.lower(Differentiable(backend).gather(edges, types.lift(x))))

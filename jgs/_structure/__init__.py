@@ -264,6 +264,12 @@ class Edges:
             jax.numpy.zeros((), per_edge.dtype),
         )
 
+    def voided(self, array: Array) -> Array:
+        """`array`, or NaN if it holds floats and the rows are marked, as those of a list that overflowed are."""
+        if not (self.promised and self.prepared and jax.numpy.issubdtype(array.dtype, jax.numpy.floating)):
+            return array
+        return array * nan_where((self.in_degree[:1] < 0).any(), array.dtype)
+
     @property
     def T(self) -> Edges:
         assert self.sources is not None and self.out_degree is not None

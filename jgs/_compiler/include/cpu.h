@@ -9,6 +9,15 @@ using Call = jgs::MessageCall;
 
 // A loop over a vector's channels `c`, which the compiler turns into vector instructions.
 #define EACH(width) _Pragma("omp simd") for (int c = 0; c < width; ++c)
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
+
+#ifdef __AVX512F__
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
 
 // Reduces the terms in place, by folding the upper half onto the lower. So the order of the arithmetic does
 // not depend on the instruction set.

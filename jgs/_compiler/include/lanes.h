@@ -1,59 +1,76 @@
-// Lets the kernels of jgs/_neighbors have one source for a GPU and a CPU. It follows cuda.h or cpu.h.
+// Lets the kernels of jgs/_neighbors have one source for a GPU and a CPU. It follows cuda.h or cpu.h, and the
+// definition of `Real`, the coordinates' type.
 //
 // A kernel is a function of one item, such as a point, and tests `kLanes` candidates at a time. On a GPU a
-// warp runs it, with a candidate in each thread. On a CPU one thread runs it, with a vector of candidates.
-// In both, `EACH(kOwn)` goes over the lanes `Thread() + c` that a thread holds.
+// warp runs it, and `Reals` is one candidate's number in each thread. On a CPU one thread runs it, on
+// vectors.
 #pragma once
 
-#ifdef __CUDACC__
-JGS_INLINE int CountBits(uint32 bits) { return __popc(bits); }
-#else
-JGS_INLINE int CountBits(uint32 bits) { return __builtin_popcount(bits); }
+#ifndef __CUDACC__
+#define __popc __builtin_popcount
 #endif
 
 #ifdef JGS_KERNEL
-constexpr int kLanes = 32, kThreads = kLanes, kOwn = 1;
-JGS_INLINE int Thread() { return threadIdx.x % kLanes; }
-JGS_INLINE int FirstLane(uint32 votes) { return __ffs(votes) - 1; }
+constexpr int kLanes = 32, kThreads = kLanes;
+using Reals = Real;
+using Integers = int;
 
-// Gives a bit for each lane in which `holds(c)`.
-template <class Test>
-JGS_INLINE uint32 Vote(Test holds) {
-  return __ballot_sync(~0u, holds(0));
-}
+JGS_INLINE int Thread() { return threadIdx.x % kLanes; }
+JGS_INLINE Integers Lanes() { return Thread(); }
+JGS_INLINE Reals Load(const Real* first) { return first[Thread()]; }
+JGS_INLINE Integers Load(const int* first) { return first[Thread()]; }
+JGS_INLINE Real FromLane(Reals values, int lane) { return __shfl_sync(~0u, values, lane); }
+template <int kCount = 64>
+JGS_INLINE void Prefetch(const void*) {}
+JGS_INLINE Reals AddSquare(Reals sum, Reals x) { return MultiplyAdd(x, x, sum); }
+
+// Gives a bit for each lane in which a comparison of `Reals` and one of `Integers` both hold.
+JGS_INLINE uint32 Vote(bool first, bool second) { return __ballot_sync(~0u, first & second); }
 
 // Calls `visit(lane, rank)` for each lane that has voted, with the number of lower ones that have.
 template <class Visit>
 JGS_INLINE void ForVoters(uint32 votes, Visit visit) {
-  if (votes >> Thread() & 1) visit(Thread(), CountBits(votes & ((1u << Thread()) - 1)));
-}
-
-template <class T>
-JGS_INLINE T FromLane(const T (&values)[kOwn], int lane) {
-  return __shfl_sync(~0u, values[0], lane);
+  if (votes >> Thread() & 1) visit(Thread(), __popc(votes & ((1u << Thread()) - 1)));
 }
 #else
-#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
+#define __ffs __builtin_ffs
 
-constexpr int kLanes = 16, kThreads = 1, kOwn = kLanes;
+constexpr int kLanes = kVectorBytes / sizeof(Real), kThreads = 1;
+typedef Real Reals __attribute__((vector_size(kLanes * sizeof(Real)), aligned(4)));
+typedef int Integers __attribute__((vector_size(kLanes * sizeof(int)), aligned(4)));
+
 JGS_INLINE int Thread() { return 0; }
-JGS_INLINE int FirstLane(uint32 votes) { return __builtin_ctz(votes); }
+JGS_INLINE Integers Lanes() {
+  static constexpr int kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return *(const Integers*)kNumbers;
+}
+JGS_INLINE Reals Load(const Real* first) { return *(const Reals*)first; }
+JGS_INLINE Integers Load(const int* first) { return *(const Integers*)first; }
+JGS_INLINE Real FromLane(const Reals& values, int lane) { return values[lane]; }
+template <int kCount = 64, class T>
+JGS_INLINE void Prefetch(const T* row) {
+  PrefetchRow<kCount>(row, 0);
+}
+JGS_INLINE Reals AddSquare(Reals sum, Reals x) { return sum + x * x; }
 
-template <class Test>
-JGS_INLINE uint32 Vote(Test holds) {
-  uint32 votes = 0;
-  _Pragma("omp simd reduction(|:votes)") for (int c = 0; c < kLanes; ++c) votes |= uint32(holds(c)) << c;
-  return votes;
+template <int kCount>
+JGS_INLINE uint32 Union(const int* bits) {
+  if constexpr (kCount == 2) {
+    return bits[0] | bits[1];
+  } else {
+    typedef int Half __attribute__((vector_size(kCount / 2 * sizeof(int)), aligned(4)));
+    const Half both = *(const Half*)bits | *(const Half*)(bits + kCount / 2);
+    return Union<kCount / 2>((const int*)&both);
+  }
+}
+JGS_INLINE uint32 Vote(decltype(Reals() < 0) first, Integers second) {
+  const Integers bits = __builtin_convertvector(first, Integers) & second & (1 << Lanes());
+  return Union<kLanes>((const int*)&bits);
 }
 
 template <class Visit>
 JGS_INLINE void ForVoters(uint32 votes, Visit visit) {
-  for (int rank = 0; votes; votes &= votes - 1) visit(FirstLane(votes), rank++);
-}
-
-template <class T>
-JGS_INLINE T FromLane(const T (&values)[kOwn], int lane) {
-  return values[lane];
+  for (int rank = 0; votes; votes &= votes - 1) visit(__builtin_ctz(votes), rank++);
 }
 #endif
 
@@ -67,7 +84,7 @@ struct Items {
   } first;
   int64 strides[kWords], num_items, total;
 
-  template <bool kIsBatch, void (*kKernel)(const Arrays&, int)>
+  template <bool kIsBatch, void (*kKernel)(Arrays, int)>
   JGS_MEMBER void Run(int64 item) const {
     if (item >= total) return;
     if (!kIsBatch) return kKernel(first.arrays, item);

@@ -15,15 +15,7 @@
 #include "outer_sum.h"
 
 // The sums of 4 rows by this many vectors fill half of the registers.
-#ifdef __AVX512F__
-constexpr int kVectorBytes = 64, kMostVectors = 4;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32, kMostVectors = 2;
-#else
-constexpr int kVectorBytes = 16, kMostVectors = 2;
-#endif
-
-#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
+constexpr int kMostVectors = kVectorBytes == 64 ? 4 : 2;
 
 // Copies the columns from `first` on, with zeros past the last one.
 template <int kColumns, int kCount, class T, class Stored>

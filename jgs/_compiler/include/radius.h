@@ -10,6 +10,8 @@
 // The rows of `Grid.labels`.
 enum Label { kBin, kSystem = 3, kIndex, kWraps };
 
+JGS_INLINE int64 Key(int step, int source) { return int64(uint64(step) << 32) | source; }
+
 // A bin on one axis, `step` bins from the point's own, in the periodic image `image`.
 struct Cursor {
   int step, bin, image;
@@ -20,30 +22,30 @@ struct Cursor {
   }
 };
 
-template <class T>
 struct Search {
-  const T* coordinates;
+  const Real* coordinates;
   const int *labels, *first, *last;
-  const T *basis, *squared_radius;
+  const Real *basis, *squared_radius;
   const int *transform, *num_bins, *reach;
   const int *start, *count;  // The count is negative if the list is void.
-  int *degree, *steps, *sources, *shifts;
+  int *degree, *shifts;
+  int64* keys;
   int64 stride, num_cells, bucket_bits;
 
   JGS_MEMBER int At(int label, int place) const { return labels[label * stride + place]; }
 };
 
-template <class T, bool kFills, int kDimensions>
-JGS_INLINE void Walk(const Search<T>& a, int place) {
+template <bool kFills, int kDimensions>
+JGS_INLINE void Walk(const Search a, int place) {
   const int system = a.At(kSystem, place), index = a.At(kIndex, place), cell = a.num_cells > 1 ? system : 0;
   if (kFills && *a.count < 0) return;
   if (system < 0) {
     if (!kFills) a.degree[index] = 0;
     return;
   }
-  const T *const basis = a.basis + 9ll * cell, limit = *a.squared_radius;
+  const Real *const basis = a.basis + 9ll * cell, limit = *a.squared_radius;
   const int* const transform = a.transform + 9ll * cell;
-  T own[3];
+  Real own[3];
   int num_bins[3], reach[3], wraps[3];
   Cursor lowest[3];
   UNROLLED(d, 3) {
@@ -51,6 +53,10 @@ JGS_INLINE void Walk(const Search<T>& a, int place) {
     num_bins[d] = a.num_bins[3ll * cell + d], reach[d] = a.reach[3ll * cell + d];
     const int bin = a.At(kBin + d, place) - reach[d], image = bin < 0 ? (bin + 1) / num_bins[d] - 1 : 0;
     lowest[d] = {-reach[d], bin - image * num_bins[d], image};
+  }
+  if (kFills && kThreads == 1) {
+    const int next = a.start[a.At(kIndex, place + 1)];
+    Prefetch(a.keys + next), Prefetch<64 * kDimensions>(a.shifts + int64(next) * kDimensions);
   }
   const int num_buckets = 1 << a.bucket_bits;
   int64 edge = kFills ? a.start[index] : 0;
@@ -66,19 +72,19 @@ JGS_INLINE void Walk(const Search<T>& a, int place) {
         if (length > num_bins[0] - x.bin) length = num_bins[0] - x.bin;
         if (length > num_buckets - bucket) length = num_buckets - bucket;
         const int itself = x.image | y.image | z.image ? -1 : place, end = a.last[bucket + length - 1];
-        T offset[3];
+        Real offset[3];
         UNROLLED(d, 3) offset[d] = x.image * basis[d] + y.image * basis[3 + d] + z.image * basis[6 + d];
-        for (int first = a.first[bucket]; first < end; first += kLanes) {
-          const uint32 votes = Vote([&](int c) {
-            const int64 other = int64(first) + Thread() + c;
-            // The reverse edge has each term with the other sign, so both are found or neither is.
-            const auto apart = [&](int d) { return a.coordinates[d * a.stride + other] - own[d] + offset[d]; };
-            const auto label = [&](int row) { return a.labels[row * a.stride + other]; };
-            const T dx = apart(0), dy = apart(1), dz = apart(2);
-            return (MultiplyAdd(dx, dx, MultiplyAdd(dy, dy, dz * dz)) < limit) & (first + Thread() + c < end) &
-                   (first + Thread() + c != itself) & (uint32(label(kBin) - x.bin) < uint32(length)) &
-                   ((label(kBin + 1) ^ y.bin | label(kBin + 2) ^ z.bin | label(kSystem) ^ system) == 0);
-          });
+        _Pragma("unroll 1") for (int first = a.first[bucket]; first < end; first += kLanes) {
+          const auto label = [&](int row) { return Load(a.labels + row * a.stride + first); };
+          // The reverse edge has each term with the other sign, so both are found or neither is.
+          Reals squared = {};
+          UNROLLED(d, 3)
+          squared = AddSquare(squared, Load(a.coordinates + d * a.stride + first) - own[d] + offset[d]);
+          const Integers other = first + Lanes(), along = label(kBin) - x.bin;
+          // A bucket may also hold other bins.
+          const Integers is_in_bins = (along >= 0) & (along < length) & (label(kBin + 1) == y.bin) &
+                                      (label(kBin + 2) == z.bin) & (label(kSystem) == system);
+          const uint32 votes = Vote(squared < limit, is_in_bins & (other < end) & (other != itself));
           if (kFills) {
             int shift[kDimensions];
             UNROLLED(d, kDimensions) {
@@ -86,14 +92,13 @@ JGS_INLINE void Walk(const Search<T>& a, int place) {
             }
             ForVoters(votes, [&](int lane, int rank) {
               const int other = first + lane;
-              a.sources[edge + rank] = a.At(kIndex, other);
-              a.steps[edge + rank] = column + x.step + a.At(kBin, other) - x.bin;
+              a.keys[edge + rank] = Key(column + x.step + a.At(kBin, other) - x.bin, a.At(kIndex, other));
               UNROLLED(d, kDimensions) {
                 a.shifts[(edge + rank) * kDimensions + d] = shift[d] + wraps[d] - a.At(kWraps + d, other);
               }
             });
           }
-          edge += CountBits(votes);
+          edge += __popc(votes);
         }
       }
     }
@@ -102,14 +107,14 @@ JGS_INLINE void Walk(const Search<T>& a, int place) {
 }
 
 struct Pairing {
-  const int *order, *start, *degree, *count, *steps;
-  const int *given_sources, *given_shifts;  // the same memory as the next two
-  int *sources, *shifts, *destinations, *reverse;
+  const int *order, *start, *degree, *count, *given_shifts;
+  const int64* keys;
+  int *sources, *destinations, *shifts, *reverse;  // `shifts` is the same memory as `given_shifts`
   int64 num_points, max_edges;
 };
 
 template <int kDimensions>
-JGS_INLINE void Pair(const Pairing& a, int place) {
+JGS_INLINE void Pair(const Pairing a, int place) {
   // Each point writes its share of the padding. A void list has loops at point 0 instead.
   const int count = *a.count, used = count < 0 ? 0 : count, own = a.order[place];
   const uint32 share = (uint32(a.max_edges - used) + uint32(a.num_points) - 1) / uint32(a.num_points);
@@ -120,18 +125,37 @@ JGS_INLINE void Pair(const Pairing& a, int place) {
   }
   if (count < 0) return;
 
-  const auto key = [](int step, int source) { return int64(uint64(step) << 32) | source; };
   const int start = a.start[own], stop = start + a.degree[own];
-  for (int edge = stop - 1 - Thread(); edge >= start; edge -= kThreads) a.destinations[edge] = own;
-  // Of two edges that are each other's reverse, the one in the upper half of its row writes both entries.
-  for (int edge = stop - 1 - Thread(); edge >= start; edge -= kThreads) {
-    const int source = a.sources[edge], step = a.steps[edge];
-    if (key(step, source) < key(0, own)) break;
-    int found = a.start[source];
-    for (int length = a.degree[source]; length > 1; length -= length / 2) {
-      const int middle = found + length / 2;
-      found = key(a.steps[middle], a.sources[middle]) <= key(-step, own) ? middle : found;
+  if (kThreads == 1 && place + 1 < a.num_points) {
+    const int next = a.start[a.order[place + 1]];
+    Prefetch(a.keys + next), Prefetch(a.sources + next), Prefetch(a.destinations + next),
+        Prefetch(a.reverse + next);
+  }
+  for (int64 edge = start + Thread(); edge < stop; edge += kThreads) {
+    a.sources[edge] = int(a.keys[edge]), a.destinations[edge] = own;
+    if (kThreads == 1 && a.keys[edge] > own) {
+      const int other = a.start[a.sources[edge]];
+      Prefetch<40>(a.keys + other), Prefetch<32>(a.reverse + other);
     }
-    a.reverse[edge] = found, a.reverse[found] = edge;
+  }
+  // Of two edges that are each other's reverse, the one in the upper half of its row writes both entries.
+  // A CPU advances several bisections together, so that their loads overlap.
+  constexpr int kAtOnce = kThreads == 1 ? 4 : 1;
+  for (int top = stop - 1 - Thread(); top >= start && a.keys[top] > own; top -= kThreads * kAtOnce) {
+    int edge[kAtOnce];
+    uint64 length[kAtOnce], lengths = 0;
+    int64 wanted[kAtOnce];
+    const int64* found[kAtOnce];
+    UNROLLED(i, kAtOnce) {
+      edge[i] = top - i >= start && a.keys[top - i] > own ? top - i : top;
+      const int source = a.keys[edge[i]];
+      found[i] = a.keys + a.start[source], lengths |= (length[i] = a.degree[source]) - 1;
+      wanted[i] = Key(-(a.keys[edge[i]] >> 32), own);
+    }
+    for (; lengths; lengths /= 2) UNROLLED(i, kAtOnce) {
+        const uint64 half = length[i] / 2;
+        found[i] += half & -uint64(found[i][half] <= wanted[i]), length[i] -= half;
+      }
+    UNROLLED(i, kAtOnce) a.reverse[edge[i]] = found[i] - a.keys, a.reverse[found[i] - a.keys] = edge[i];
   }
 }
