@@ -139,9 +139,9 @@ def collate(
 ) -> Batch:
     """Joins graphs into one `Batch` of NumPy arrays. It runs no JAX computation, so workers may call it.
 
-    A graph is a mapping or an object with `edge_index`, and `x` or `num_nodes`: a dict, a `Dataset` or PyG's
-    `Data`. A jraph `GraphsTuple` of one graph gives its `nodes`, `edges` and `globals` as `x`, `edge_attr`
-    and `y`. A batch of several graphs, from any of these libraries, is refused.
+    A graph is a mapping or an object with `x`, `pos` or `num_nodes`, and `edge_index` if it has edges: a
+    dict, a `Dataset` or PyG's `Data`. A jraph `GraphsTuple` of one graph gives its `nodes`, `edges` and
+    `globals` as `x`, `edge_attr` and `y`. A batch of several graphs, from any of these libraries, is refused.
 
     A field that is None is absent. One that is a dictionary, a tuple or another pytree of arrays is batched
     leaf by leaf. Nested numbers are one array, and so is a list of rows, except in a `GraphsTuple`.

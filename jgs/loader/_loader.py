@@ -10,7 +10,7 @@ from jgs.loader._ahead import Ahead
 from jgs.loader._batch import Batch
 from jgs.loader._collate import collect
 from jgs.loader._passes import Passes
-from jgs.loader._reading import GRAPHS, Fields
+from jgs.loader._reading import EDGES, GRAPHS, NODES, Fields
 from jgs.loader._shapes import choose_shapes, first_fit
 
 # The shapes are fitted to trial shuffles, since room for the worst possible batch would be mostly padding.
@@ -29,14 +29,16 @@ class DataLoader(Passes[Batch]):
     The shapes are fitted to trial shuffles, for the least padding. A rare, huge graph gets a shape of its
     own, unless `max_shapes` is 1. A shuffle with a batch that no shape holds is drawn again, which excludes
     the few percent of orders with the most extreme batches. Every batch has `batch_size` rows for graphs, and
-    `graph_mask` marks those that the last one fills.
+    `graph_mask` marks those that it fills.
 
     A thread makes the next few batches and then ends, so an iterator can be dropped, interrupted or forked at
     any time. Errors are raised in the caller's loop.
 
     Args:
         graphs: a sequence of graphs, as for `collate`.
-        batch_size: the number of graphs in a batch.
+        batch_size: the number of graphs in a batch, or the most if the next two end it sooner.
+        max_nodes: a batch ends before it would pass this many nodes. A graph that has more is refused.
+        max_edges: likewise for edges.
         shuffle: whether each pass has a new order.
         seed: fixes the orders of all passes. The shapes do not depend on it.
         drop_last: leaves out a last batch of fewer than `batch_size` graphs.
@@ -54,6 +56,8 @@ class DataLoader(Passes[Batch]):
         graphs: Sequence[Any],
         batch_size: int,
         *,
+        max_nodes: int | None = None,
+        max_edges: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
@@ -66,44 +70,70 @@ class DataLoader(Passes[Batch]):
         super().__init__(batch_size, shuffle, seed, max_shapes)
         self._graphs = collect(graphs, Fields.named(node_fields, edge_fields, graph_fields, index_fields))
         self._count = len(graphs)
-        self._used = self._count - (self._count % self._batch_size if drop_last else 0)
+        self._drop_last = drop_last
         self._axes = [axis for axis in self._graphs.counts if axis != GRAPHS]
-        if self._used:
-            random = np.random.default_rng(0)
-            trials = np.clip(_TRIAL_BATCHES // len(self), *_TRIAL_SHUFFLES) if shuffle else 1
-            needs = np.concatenate([self._needs(self._order(random)) for _ in range(trials)])
-            self._shapes = choose_shapes(needs, max_shapes)
-            as_count(self._shapes.max(), "The number of nodes or edges in a batch")
+        self._budgets = [
+            self._budget(axis, name, as_count(most, name))
+            for axis, name, most in ((NODES, "max_nodes", max_nodes), (EDGES, "max_edges", max_edges))
+            if most is not None
+        ]
+        random = np.random.default_rng(0)
+        first = self._needs(*self._cut(random))
+        trials = np.clip(_TRIAL_BATCHES // max(len(first), 1), *_TRIAL_SHUFFLES) if shuffle else 1
+        needs = np.concatenate([first, *(self._needs(*self._cut(random)) for _ in range(trials - 1))])
+        self._shapes = choose_shapes(needs, max_shapes) if len(needs) else needs
+        as_count(self._shapes.max(initial=0), "The number of nodes or edges in a batch")
 
     def __len__(self) -> int:
-        """The number of batches in a pass."""
-        return -(-self._used // self._batch_size)
+        """The number of batches in the next pass. With `max_nodes` or `max_edges` it depends on the order."""
+        if self._budgets:
+            return len(self._plan(self._passes)[2])
+        return self._count // self._batch_size if self._drop_last else -(-self._count // self._batch_size)
 
     def _pass(self, number: int, start: int) -> tuple[int, Iterator[Batch]]:
-        if not self._used:
-            return 0, iter(())
-        order, shapes = self._plan(number)
+        order, bounds, shapes = self._plan(number)
 
         def batch(position: int) -> Batch:
             sizes = dict(zip(self._axes, shapes[position].tolist(), strict=True))
-            chosen = order[position * self._batch_size :][: self._batch_size]
+            chosen = order[bounds[position] : bounds[position + 1]]
             return self._graphs.batch(chosen, sizes | {GRAPHS: self._batch_size})
 
-        return len(self), Ahead(batch, range(start, len(self)))
+        return len(shapes), Ahead(batch, range(start, len(shapes)))
 
-    def _plan(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """The order of the graphs in a pass, and the shape of each of its batches."""
+    def _budget(self, axis: str, name: str, most: int) -> tuple[np.ndarray, int]:
+        """Each graph's nodes or edges, of all types together, and the most that a batch may have."""
+        parts = (counts for own, counts in self._graphs.counts.items() if axis in (own, own[0]))
+        sizes = sum(parts, np.zeros(self._count, np.int64))
+        if len(large := np.flatnonzero(sizes > most)):
+            raise ValueError(
+                f"Graph {large[0]} fits no batch: {name} is {most}, but it has {sizes[large[0]]}."
+            )
+        return sizes, most
+
+    def _plan(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`_cut` for a pass, and the shape of each of its batches."""
         random = self._random(number)
         while True:
-            order = self._order(random)
-            fits = first_fit(self._shapes, self._needs(order))
-            if fits.max() < len(self._shapes):
-                return order, self._shapes[fits]
+            order, bounds = self._cut(random)
+            fits = first_fit(self._shapes, self._needs(order, bounds))
+            if (fits < len(self._shapes)).all():
+                return order, bounds, self._shapes[fits]
 
-    def _order(self, random: np.random.Generator) -> np.ndarray:
-        return (random.permutation(self._count) if self._shuffle else np.arange(self._count))[: self._used]
+    def _cut(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """An order of the graphs, and the bounds of the batches in it."""
+        order = random.permutation(self._count) if self._shuffle else np.arange(self._count)
+        # Where a batch would end that starts at each graph.
+        ends = np.minimum(np.arange(self._count) + self._batch_size, self._count)
+        for sizes, most in self._budgets:
+            total = sizes[order].cumsum()
+            ends = np.minimum(ends, np.searchsorted(total, total - sizes[order] + most, "right"))
+        bounds = [0]
+        while bounds[-1] < self._count:
+            bounds.append(ends.item(bounds[-1]))
+        is_short = len(bounds) > 1 and bounds[-1] - bounds[-2] < self._batch_size
+        return order, np.array(bounds[:-1] if self._drop_last and is_short else bounds)
 
-    def _needs(self, order: np.ndarray) -> np.ndarray:
-        """Returns `[batches, axes]`, the number of rows that each batch of this order needs on each axis."""
-        starts = np.arange(0, len(order), self._batch_size)
-        return np.stack([np.add.reduceat(self._graphs.counts[axis][order], starts) for axis in self._axes], 1)
+    def _needs(self, order: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """Returns `[batches, axes]`, the number of rows that each batch needs on each axis."""
+        counts = (self._graphs.counts[axis][order[: bounds[-1]]] for axis in self._axes)
+        return np.stack([np.add.reduceat(each, bounds[:-1]) for each in counts], 1)

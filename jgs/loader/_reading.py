@@ -110,7 +110,9 @@ def _read_one(graph: Any, fields: Fields, structures: Structures) -> tuple[Recor
     if (num_nodes := get("num_nodes")) is not None:
         size[NODES] = as_count(num_nodes, "num_nodes")
     for name, axis in fields.axes.items():
-        if (value := get(name)) is None:
+        if (value := get(name)) is None and name == "edge_index":
+            value = ()
+        if value is None:
             if name in fields.required:
                 raise ValueError(f"this {type(graph).__name__} has no {name}.")
             continue

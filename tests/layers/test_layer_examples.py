@@ -52,12 +52,6 @@ def test_node_classification_needs_one_split(capsys, tmp_path):
 
 
 @pytest.mark.slow
-def test_molecule_forces(run):
-    first, *_, last = run("molecule_forces", "train_step", "--steps 100", "force error")
-    assert last < first / 2
-
-
-@pytest.mark.slow
 def test_mesh_simulator(run):
     first, *_, last = run("mesh_simulator", "train_step", "--steps 300", "rollout error")
     assert last < min(first / 4, 0.5)

@@ -248,7 +248,6 @@ def test_input_padding_stays_padding():
     ("change", "message"),
     [
         ({"y": None}, "it has no y, but graph 0 has"),
-        ({"edge_index": None}, "this dict has no edge_index"),
         ({"x": None}, "it has neither x nor num_nodes"),
         ({"x": np.ones((2, 4))}, r"its x has rows of shape \(4,\), but that of graph 0 has \(3,\)"),
         ({"y": [1, 2]}, "its y .* pass node_fields"),
