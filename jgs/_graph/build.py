@@ -56,7 +56,7 @@ def _sort(raw: RawEdges) -> Edges:
         if sources is None and given_destinations.dtype == np.int32:
             ordering = ordering._replace(given=given_destinations)
     if raw.prepared and reverse_ordering:
-        ordering, reverse_ordering = scheduled(ordering), scheduled(reverse_ordering)
+        ordering, reverse_ordering = _scheduled(ordering), _scheduled(reverse_ordering)
     return Edges(
         sources=sources,
         destinations=destinations,
@@ -71,7 +71,7 @@ def _sort(raw: RawEdges) -> Edges:
     )
 
 
-def scheduled(ordering: Ordering) -> Ordering:
+def _scheduled(ordering: Ordering) -> Ordering:
     sizes = (*ordering.start.shape, *ordering.row.shape)
     if is_symbolic(*sizes) or 0 in sizes or not schedule.fits(ordering):
         return ordering

@@ -33,6 +33,16 @@ PROBLEMS = (
 )
 
 
+class Points(NamedTuple):
+    positions: Array  # `[N, D]`
+    cell: Array  # `[cells, D, D]`: one for each system, or one for all.
+    periodic: Array  # `[cells, D]`
+    system: Array  # `[N]`, negative for padding.
+
+
+jax.export.register_namedtuple_serialization(Points, serialized_name="jgs.Points")
+
+
 class Grid(NamedTuple):
     """`Search` in `include/radius.h` starts with the same fields. Points are in the order of their buckets."""
 
@@ -62,13 +72,12 @@ def of_system(table: Array, system: Array) -> Array:
 
 
 @jax.jit
-def sort_points(
-    positions: Array, cell: Array, periodic: Array, system: Array, radius: Array
-) -> tuple[Grid, Array, Array]:
+def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     """The grid, each point's number in `PROBLEMS`, and the inverse of each cell.
 
     Points that have a problem are left out.
     """
+    positions, cell, periodic, system = points
     (num_points, dimensions), dtype = positions.shape, positions.dtype
     flat = (0, 3 - dimensions)
     positions, periodic = jnp.pad(positions, ((0, 0), flat)), jnp.pad(periodic, ((0, 0), flat))

@@ -5,9 +5,11 @@ opposite step. A row ascends by step and then by source, on every back end.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,25 +19,31 @@ from jgs._neighbors.search import OVERREAD, Search
 from jgs._structure import MAX_COUNT
 
 
-class Pairs(NamedTuple):
-    """A list that does not fit, or whose points have a problem, is *void*, and holds only loops at point 0.
+# Where each row starts, its length, and each edge's source, destination and the position of its reverse.
+Pairs = tuple[Array, Array, Array, Array, Array]
 
-    So a NaN on its edges also reaches a program that masks the padding itself.
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def list_pairs(
+    grid: Grid, problems: Array, max_edges: int, dimensions: int, backend: str
+) -> tuple[Array, Array, Array, Pairs]:
+    """The shifts, the number of edges up to 2**31 - 1, whether the list is *void*, and the edges.
+
+    It is void if it does not fit or a point has a problem. Its rows are then marked, as after a false
+    `sorted=True`. Its edges are loops at point 0, so that NaN also reaches a program that masks the padding.
     """
-
-    start: Array  # `[N]`
-    degree: Array  # `[N]`
-    count: Array  # The number of edges that there are, up to 2**31 - 1.
-    sources: Array  # `[E]`, with -1 for padding.
-    destinations: Array
-    shifts: Array  # `[E, D]`
-    reverse: Array  # `[E]`: the position of each edge's reverse.
+    has_problem = (problems != 0).any()
+    start, degree, count, *per_edge = _PairSearch(max(max_edges, 1), dimensions)((grid, has_problem), backend)
+    sources, destinations, shifts, reverse = (each[:max_edges] for each in per_edge)
+    if not len(problems):
+        sources = destinations = jnp.full_like(sources, -1)
+    is_void = has_problem | (count > max_edges) | (count == MAX_COUNT)
+    rows = jnp.where(is_void, 0, start), jnp.where(is_void, -1, degree)
+    return shifts, count, is_void, (*rows, sources, destinations, reverse)
 
 
 @dataclasses.dataclass(frozen=True)
-class PairSearch(Search):
-    """Its operands are a `Grid`, and whether any point has a problem."""
-
+class _PairSearch(Search):
     max_edges: int
     dimensions: int
 
@@ -64,7 +72,7 @@ class PairSearch(Search):
 
         def walk(name: str, rows: list[Any], shapes: list[Any]) -> Sequence[Array]:
             code = "radius.h", "Search", f"Walk<{int(name == 'fill')}, {self.dimensions}>"
-            return run(f"jgs_radius_{name}", code, *nodes, [*grid, *rows], shapes, sizes)
+            return run(f"jgs_radius_{name}", code, *nodes, [*grid, *rows], shapes, sizes, threads=1)
 
         degree, *_ = walk("count", [None, None], [nodes, absent, absent])
         start, count, used = self._rows(degree, has_problem)
@@ -78,7 +86,7 @@ class PairSearch(Search):
             (*nodes, *edges),
             {4: 2},
         )
-        return Pairs(start, degree, count, *per_edge)
+        return (start, degree, count, *per_edge)
 
     def in_jax(self, operands: tuple[Grid, Array]) -> Sequence[Array]:
         """Finds one edge of each pair, adds the reverses, and sorts."""
@@ -97,7 +105,7 @@ class PairSearch(Search):
             jnp.where(exists, both[ranked, end], -(used >= 0).astype(jnp.int32)) for end in (0, 2)
         )
         shifts = jnp.where(exists[:, None], both[ranked, 3 : 3 + self.dimensions], 0)
-        return Pairs(
+        return (
             start,
             degree,
             count,

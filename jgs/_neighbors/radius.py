@@ -15,17 +15,15 @@ from jax.typing import ArrayLike
 
 from jgs import _backends
 from jgs._graph import Graph
-from jgs._graph.build import scheduled
 from jgs._graph.indices import as_count, is_concrete
-from jgs._neighbors.bins import PROBLEMS, Grid, of_system, sort_points
+from jgs._neighbors.bins import PROBLEMS, Points, of_system, sort_points
 from jgs._neighbors.lattice import times
-from jgs._neighbors.pairs import PairSearch
-from jgs._neighbors.points import as_points, as_systems
+from jgs._neighbors.pairs import Pairs, list_pairs
+from jgs._neighbors.points import as_cells, as_lattice, as_points, as_systems
 from jgs._ops.arguments import as_constant
 from jgs._ops.segments import gather
 from jgs._sharding.mesh import vary_alike
-from jgs._structure import MAX_COUNT, Edges, Ordering, Schedule, nan_where, serializable, static
-from jgs._structure.tensors import from_torch
+from jgs._structure import MAX_COUNT, Edges, Ordering, Schedule, serializable, static
 
 
 @serializable
@@ -35,7 +33,7 @@ class Neighbors:
     """A neighbour list, made by `radius_graph`. It is a pytree, so it can be carried through `scan`.
 
     Attributes:
-        shifts: int32 `[E, D]`. An edge's vector is `positions[source] + shifts @ cell - positions[destination]`.
+        shifts: int32 `[E, D]`. The source's image is at `positions[source] + shifts @ cell`.
         count: the number of edges, without padding. After an overflow, it is the `max_edges` that was needed.
         overflow: whether the edges did not fit, or the input was one that a concrete call refuses. `vectors`
             and the floating-point results on `graph` are then NaN, and `update` changes nothing about that.
@@ -44,24 +42,25 @@ class Neighbors:
     shifts: Array
     count: Array
     overflow: Array
-    # The list is symmetric, so these few arrays give the Graph's orderings by both ends.
-    _rows: tuple[Array, Array, Schedule | None]
-    _ends: tuple[Array, Array, Array]
-    _built_for: tuple[Array, Array, Array]  # The positions, the cells, and their inverses.
-    _cell: Array  # The cells that were given last, as `[cells, D, D]`.
-    _periodic: Array
-    _systems: Array
-    _radius: float = static()
-    _skin: float = static()
-    _backend: str = static()
+    _pairs: Pairs
+    _built_for: Points
+    _inverses: Array  # Those of the cells that it was built for.
+    _cell: Array  # The cells that were given last.
+    _options: tuple[float, float, str] = static()  # `cutoff + skin`, `skin` and `backend`
 
     @property
     def graph(self) -> Graph:
         """The edges, grouped by destination, with the padding last."""
-        (start, stop, schedule), (sources, destinations, reverse) = self._rows, self._ends
-        size, degree = start.shape[-1], stop - start
-        rows = Ordering(start, stop, jnp.where(destinations < 0, size, destinations), sources, None, schedule)
-        orderings = rows, rows._replace(edge=reverse)
+        start, degree, sources, destinations, reverse = self._pairs
+        size = start.shape[-1]
+        # No row is cut into pieces: a point with many neighbours lies among many like it, and so is no hub.
+        runs = Schedule(
+            start, degree, lax.broadcasted_iota(jnp.int32, start.shape, start.ndim - 1), None, None, None
+        )
+        rows = Ordering(
+            start, start + degree, jnp.where(destinations < 0, size, destinations), sources, None, runs
+        )
+        orderings = rows, rows._replace(edge=reverse)  # The list is symmetric.
         return Graph(
             Edges(sources, destinations, degree, degree, *orderings, size, size, True, promised=True)
         )
@@ -80,22 +79,22 @@ class Neighbors:
         `cell` defaults to the one given last.
         """
         points, cells = (each.astype(self._cell.dtype) for each in self._read(positions, cell))
-        leaves, tree = jax.tree.flatten(self)
-        points, cells, *leaves = vary_alike([points, cells, *leaves])
-        old, *given = lax.stop_gradient((jax.tree.unflatten(tree, leaves), points, cells))
-        is_stale = _is_stale(old, *given)
-
-        def rebuilt(periodic: Array, systems: Array) -> Neighbors:
-            return _build(*given, periodic, systems, len(old.shifts), old._radius, old._skin, old._backend)
+        neighbors, points, cells = _alike((self, points, cells))
+        old, given = lax.stop_gradient(
+            (neighbors, neighbors._built_for._replace(positions=points, cell=cells))
+        )
+        is_stale, sizes = _is_stale(old, given), (len(self.shifts), self._options)
 
         def once(state: tuple[Array, Neighbors]) -> tuple[Array, Neighbors]:
             # XLA would move whatever does not depend on the state out of the loop, and always compute it.
-            return ~state[0], rebuilt(old._periodic & state[0], jnp.where(state[0], old._systems, -1))
+            tied = given._replace(
+                periodic=given.periodic & state[0], system=jnp.where(state[0], given.system, -1)
+            )
+            return ~state[0], _build(tied, *sizes)
 
         if is_concrete(is_stale):
-            new = rebuilt(old._periodic, old._systems) if is_stale else old
-        else:
-            # Unlike `cond`, a loop leaves its arrays in place, and under `vmap` runs only if a member needs it.
+            new = _build(given, *sizes) if is_stale else old
+        else:  # Unlike `cond`, a loop runs under `vmap` only if a member needs it.
             _, new = lax.while_loop(lambda state: state[0], once, (is_stale, old))
         return dataclasses.replace(new, _cell=cells)
 
@@ -103,15 +102,15 @@ class Neighbors:
         if self.count.ndim:
             raise ValueError("These are the Neighbors of a batch. Map over them with jax.vmap.")
         points = as_points(positions, "positions")
-        if points.shape != (shape := self._built_for[0].shape):
+        if points.shape != (shape := self._built_for.positions.shape):
             raise ValueError(f"positions has shape {points.shape}, but the list was made for {shape}.")
-        cells = self._cell if cell is None else _as_cells(cell, points)
+        cells = self._cell if cell is None else as_cells(cell, points)
         if len(cells) not in (1, len(self._cell)):
             raise ValueError(f"cell has {len(cells)} cells, but the list was made for {len(self._cell)}.")
         return points, jnp.broadcast_to(cells, self._cell.shape)
 
     def __repr__(self) -> str:
-        return f"Neighbors({self._systems.shape[-1]} points, max_edges={self.shifts.shape[-2]})"
+        return f"Neighbors({self._built_for.system.shape[-1]} points, max_edges={self.shifts.shape[-2]})"
 
 
 def radius_graph(
@@ -159,111 +158,65 @@ def radius_graph(
     points = as_points(positions, "positions")
     if points.shape[1] not in (2, 3):
         raise ValueError(f"positions must have shape [N, 2] or [N, 3], got {points.shape}.")
-    cells, periodic = _as_lattice(cell, pbc, points)
+    cells, periodic = as_lattice(cell, pbc, points)
     if batch is None and len(cells) > 1:
         raise ValueError(f"cell and pbc describe {len(cells)} systems. Pass batch, with each point's system.")
-    systems = as_systems(batch, len(points), "batch")
-    points, cells, periodic, systems = vary_alike([points, cells.astype(points.dtype), periodic, systems])
+    given = _alike(Points(points, cells, periodic, as_systems(batch, len(points), "batch")))
     max_edges = None if max_edges is None else as_count(max_edges, "max_edges")
-    given = lax.stop_gradient((points, cells))
-    built = _build(*given, periodic, systems, max_edges, float(cutoff + skin), float(skin), backend)
-    return dataclasses.replace(built, _cell=cells)
+    built = _build(lax.stop_gradient(given), max_edges, (float(cutoff + skin), float(skin), backend))
+    return dataclasses.replace(built, _cell=given.cell)
 
 
-def _as_cells(cell: Any, points: Array) -> Array:
-    is_array = isinstance(cell, (jax.Array, list, tuple))  # JAX cannot convert ASE's Cell.
-    cells, size = jnp.asarray(cell if is_array else np.asarray(from_torch(cell))), points.shape[1]
-    if cells.ndim not in (2, 3) or cells.shape[-2:] != (size, size) or not cells.size:
-        raise ValueError(
-            f"cell must have shape [{size}, {size}] with a lattice vector in each row, or [systems, {size}, "
-            f"{size}], got {cells.shape}. For the sides of a box, pass jnp.diag(sides)."
-        )
-    return cells.reshape(-1, size, size)
+def _alike(tree: Any) -> Any:
+    """Inside `shard_map`, a loop needs all leaves to keep the mesh axes over which they vary."""
+    return jax.tree.unflatten(jax.tree.structure(tree), vary_alike(jax.tree.leaves(tree)))
 
 
-def _as_lattice(cell: Any, pbc: Any, points: Array) -> tuple[Array, Array]:
-    """`[cells, D, D]` and `[cells, D]`."""
-    size, flags = points.shape[1], jnp.asarray(cell is not None if pbc is None else from_torch(pbc), bool)
-    if cell is None and pbc is not None and (isinstance(pbc, jax.core.Tracer) or np.any(from_torch(pbc))):
-        raise ValueError("A periodic axis needs a cell. Pass cell, or leave pbc out.")
-    cells = np.zeros((1, size, size), points.dtype) if cell is None else _as_cells(cell, points)
-    is_per_system = flags.shape == (len(cells),) != (size,)
-    try:
-        periodic = flags[:, None] if is_per_system else flags
-        count, _ = np.broadcast_shapes(periodic.shape, (len(cells), size))
-    except ValueError:
-        raise ValueError(
-            f"pbc must be one flag, {size} flags or [systems, {size}], got {flags.shape} for {len(cells)} cells."
-        ) from None
-    return jnp.broadcast_to(cells, (count, size, size)), jnp.broadcast_to(periodic, (count, size))
-
-
-def _build(
-    points: Array,
-    cells: Array,
-    periodic: Array,
-    systems: Array,
-    max_edges: int | None,
-    radius: float,
-    skin: float,
-    backend: str,
-) -> Neighbors:
+def _build(given: Points, max_edges: int | None, options: tuple[float, float, str]) -> Neighbors:
     """Where the values are concrete, it refuses what would be an overflow."""
-    grid, problems, inverses = sort_points(points, cells, periodic, systems, np.array(radius, points.dtype))
+    (radius, _, backend), dimensions = options, given.positions.shape[1]
+    grid, problems, inverses = sort_points(given, np.array(radius, given.positions.dtype))
     if is_concrete(problems) and len(bad := np.flatnonzero(problems)):
         raise ValueError(f"Cannot find the neighbours of point {bad[0]}: {PROBLEMS[int(problems[bad[0]])]}.")
     if max_edges is None:
         if not is_concrete(problems):
             raise TypeError("Under jit, vmap or scan, radius_graph needs max_edges, since it sets a shape.")
-        max_edges = int(_list_edges(grid, problems, 0, points.shape[1], backend)[1])
+        max_edges = int(list_pairs(grid, problems, 0, dimensions, backend)[1])
         if max_edges == MAX_COUNT:
             raise ValueError("The list would pass the limit of 2**31 - 1 edges. Check the cutoff's units.")
-    shifts, count, overflow, rows, ends = _list_edges(grid, problems, max_edges, points.shape[1], backend)
+    shifts, count, overflow, pairs = list_pairs(grid, problems, max_edges, dimensions, backend)
     if is_concrete(overflow) and overflow:
         raise ValueError(f"max_edges is {max_edges}, but the list needs {count}.")
-    built_for = points, cells, inverses
-    return Neighbors(
-        shifts, count, overflow, rows, ends, built_for, cells, periodic, systems, radius, skin, backend
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _list_edges(grid: Grid, problems: Array, max_edges: int, dimensions: int, backend: str) -> Any:
-    """The first five fields of `Neighbors`."""
-    size, has_problem = len(problems), (problems != 0).any()
-    start, degree, count, *per_edge = PairSearch(max(max_edges, 1), dimensions)((grid, has_problem), backend)
-    sources, destinations, shifts, reverse = (each[:max_edges] for each in per_edge)
-    if not size:
-        sources = destinations = jnp.full_like(sources, -1)
-    overflow = has_problem | (count > max_edges) | (count == MAX_COUNT)
-    # The schedule takes the padding's -1 for no row, as it does N.
-    rows = scheduled(Ordering(start, start + degree, destinations, sources, None).marked(overflow))
-    return shifts, count, overflow, (rows.start, rows.stop, rows.schedule), (sources, destinations, reverse)
+    return Neighbors(shifts, count, overflow, pairs, given, inverses, given.cell, options)
 
 
 @jax.jit
-def _is_stale(neighbors: Neighbors, points: Array, cells: Array) -> Array:
+def _is_stale(neighbors: Neighbors, new: Points) -> Array:
     """Whether a pair that is not listed may have come within the cutoff.
 
     A strain takes the old cell to the new one, and shortens no vector by more than its norm. What each of a
     pair's points has moved besides that comes on top.
     """
-    (old_points, old_cells, inverses), systems = neighbors._built_for, neighbors._systems
-    strain = times(inverses, jnp.where(neighbors._periodic[..., None], cells - old_cells, 0)[:, None])
-    moved = jnp.linalg.norm(points - old_points - times(old_points, of_system(strain, systems)), axis=-1)
-    used = 2 * moved + neighbors._radius * of_system(jnp.linalg.norm(strain, axis=(1, 2)), systems)
-    return (~(used <= neighbors._skin) & (systems >= 0)).any() & ~neighbors.overflow
+    old, (radius, skin, _) = neighbors._built_for, neighbors._options
+    strain = times(neighbors._inverses, jnp.where(old.periodic[..., None], new.cell - old.cell, 0)[:, None])
+    moved = new.positions - old.positions - times(old.positions, of_system(strain, old.system))
+    shortened = radius * of_system(jnp.linalg.norm(strain, axis=(1, 2)), old.system)
+    is_safe = (2 * jnp.linalg.norm(moved, axis=1) + shortened <= skin) | (old.system < 0)
+    return ~(is_safe.all() | neighbors.overflow)
 
 
 @jax.jit
 def _vectors(neighbors: Neighbors, points: Array, cells: Array) -> Array:
-    graph, backend = neighbors.graph, neighbors._backend
-    cells = jnp.where(neighbors._periodic[..., None], cells.astype(points.dtype), 0)
-    if len(cells) > 1:
-        cells = gather(gather(cells, neighbors._systems, backend=backend), graph, backend=backend)
-    apart = gather(points, graph.T, backend=backend) - gather(points, graph, backend=backend)
-    vectors = apart + times(neighbors.shifts.astype(points.dtype), cells)
-    padding = np.eye(1, points.shape[1], dtype=points.dtype) * neighbors._radius
-    return jnp.where(graph.receivers[:, None] >= 0, vectors, padding) * nan_where(
-        neighbors.overflow, points.dtype
+    graph, (*_, periodic, system), (radius, _, backend) = (
+        neighbors.graph,
+        neighbors._built_for,
+        neighbors._options,
     )
+    take = functools.partial(gather, backend=backend)
+    cells = jnp.where(periodic[..., None], cells.astype(points.dtype), 0)
+    cells = cells if len(cells) == 1 else take(take(cells, system), graph)
+    vectors = (
+        take(points, graph.T) - take(points, graph) + times(neighbors.shifts.astype(points.dtype), cells)
+    )
+    padding = radius * np.eye(1, points.shape[1], dtype=points.dtype)
+    return graph._edges.voided(jnp.where(graph.receivers[:, None] >= 0, vectors, padding))

@@ -18,7 +18,9 @@ from jgs._primitives.base import Shapes, TreePrimitive, broadcast
 
 # An item's function reads up to this many entries past its candidates.
 OVERREAD = 128
-_WARPS, _ITEMS_PER_TASK, _BYTES_PER_ITEM = 4, 64, 1 << 13
+# With registers for only this many blocks, NVRTC issues all loads of a step before it uses the first.
+_BLOCK_THREADS, _FEWEST_BLOCKS = 128, 4
+_ITEMS_PER_TASK, _BYTES_PER_ITEM = 64, 1 << 13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +76,12 @@ def _run_items(
     shapes: Sequence[tuple[int, ...]],
     sizes: Sequence[int],
     aliases: Mapping[int, int] | None = None,
+    threads: int = 32,
 ) -> Sequence[Array]:
     """Calls a function on each item, as `include/lanes.h` explains.
 
-    `code` has its header, the struct of the operands, results and `sizes`, and its name.
+    `code` has its header, the struct of the operands, results and `sizes`, and its name. A GPU gives each item
+    `threads` threads.
     """
     header, struct, function = code
     members = next(len(each) for each in operands if each is not None)
@@ -92,8 +96,8 @@ def _run_items(
   for (int i = 0; i < {_ITEMS_PER_TASK}; ++i) {call}(task * {_ITEMS_PER_TASK} + i);
 }}"""
     else:
-        include, grid = "cuda.h", (-(-total // _WARPS), _WARPS * 32)
-        entry = f"""JGS_KERNEL({name}, {grid[1]}) {{ {call}(int64(blockIdx.x) * {_WARPS} + threadIdx.x / 32); }}
+        include, grid = "cuda.h", (-(-total * threads // _BLOCK_THREADS), _BLOCK_THREADS)
+        entry = f"""JGS_KERNEL({name}, {grid[1]}, {_FEWEST_BLOCKS}) {{ {call}((blockIdx.x * {grid[1]}ll + threadIdx.x) / {threads}); }}
 JGS_EXPORT({name})"""
     source = f'#include "{include}"\nusing Real = {real};\n#include "{header}"\n\nusing Arguments = Items<{struct}>;\n{entry}\n'
     words = [*sizes, *strides, *[0] * len(sizes), num_items, total]

@@ -132,9 +132,7 @@ def test_a_very_skewed_cell_is_searched_as_the_cube_that_it_stands_for():
         found = rows_of(search(points, systems))
         found[:, 2:] = found[:, 2:] @ skew
         assert sorted(found.tolist()) == sorted(expected.tolist())
-        grid, *_ = bins.sort_points(
-            points, systems["cell"], systems["pbc"], np.zeros(POINTS, np.int32), np.float32(RADIUS)
-        )
+        grid, *_ = bins.sort_points(search(points, systems)._built_for, np.float32(RADIUS))
         np.testing.assert_array_equal(np.sort(np.abs(grid.basis[0])), [[0, 0, 4]] * 3)
 
 

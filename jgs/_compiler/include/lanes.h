@@ -6,10 +6,6 @@
 // vectors.
 #pragma once
 
-#ifndef __CUDACC__
-#define __popc __builtin_popcount
-#endif
-
 #ifdef JGS_KERNEL
 constexpr int kLanes = 32, kThreads = kLanes;
 using Reals = Real;
@@ -18,20 +14,11 @@ using Integers = int;
 JGS_INLINE int Thread() { return threadIdx.x % kLanes; }
 JGS_INLINE Integers Lanes() { return Thread(); }
 JGS_INLINE Reals Load(const Real* first) { return first[Thread()]; }
-JGS_INLINE Integers Load(const int* first) { return first[Thread()]; }
 JGS_INLINE Real FromLane(Reals values, int lane) { return __shfl_sync(~0u, values, lane); }
-template <int kCount = 64>
-JGS_INLINE void Prefetch(const void*) {}
 JGS_INLINE Reals AddSquare(Reals sum, Reals x) { return MultiplyAdd(x, x, sum); }
 
 // Gives a bit for each lane in which a comparison of `Reals` and one of `Integers` both hold.
 JGS_INLINE uint32 Vote(bool first, bool second) { return __ballot_sync(~0u, first & second); }
-
-// Calls `visit(lane, rank)` for each lane that has voted, with the number of lower ones that have.
-template <class Visit>
-JGS_INLINE void ForVoters(uint32 votes, Visit visit) {
-  if (votes >> Thread() & 1) visit(Thread(), __popc(votes & ((1u << Thread()) - 1)));
-}
 #else
 #define __ffs __builtin_ffs
 
@@ -47,10 +34,6 @@ JGS_INLINE Integers Lanes() {
 JGS_INLINE Reals Load(const Real* first) { return *(const Reals*)first; }
 JGS_INLINE Integers Load(const int* first) { return *(const Integers*)first; }
 JGS_INLINE Real FromLane(const Reals& values, int lane) { return values[lane]; }
-template <int kCount = 64, class T>
-JGS_INLINE void Prefetch(const T* row) {
-  PrefetchRow<kCount>(row, 0);
-}
 JGS_INLINE Reals AddSquare(Reals sum, Reals x) { return sum + x * x; }
 
 template <int kCount>
@@ -66,11 +49,6 @@ JGS_INLINE uint32 Union(const int* bits) {
 JGS_INLINE uint32 Vote(decltype(Reals() < 0) first, Integers second) {
   const Integers bits = __builtin_convertvector(first, Integers) & second & (1 << Lanes());
   return Union<kLanes>((const int*)&bits);
-}
-
-template <class Visit>
-JGS_INLINE void ForVoters(uint32 votes, Visit visit) {
-  for (int rank = 0; votes; votes &= votes - 1) visit(__builtin_ctz(votes), rank++);
 }
 #endif
 

@@ -3,6 +3,9 @@
 // An item is a point, in the order of the buckets, so that neighbouring items read the same candidates.
 // The first pass counts its edges, and once XLA has added up the counts, the second writes them. A row
 // ascends by step and then by source, so the third finds each edge's reverse by bisection.
+//
+// On a GPU a point gets a warp only in the third pass. In the others the warp would spend most of its time on
+// repeating the point's bookkeeping in every thread, so there a point gets one thread.
 #pragma once
 
 #include "lanes.h"
@@ -11,6 +14,43 @@
 enum Label { kBin, kSystem = 3, kIndex, kWraps };
 
 JGS_INLINE int64 Key(int step, int source) { return int64(uint64(step) << 32) | source; }
+
+// Gives a bit for each of the next `count` candidates, up to 32, that passes both tests. A test gets a function
+// that loads the candidate's entry from an array.
+template <class Near, class Belongs>
+JGS_INLINE uint32 Sift(int count, Near is_near, Belongs belongs) {
+  const uint32 all = ~0u >> (32 - count);
+  uint32 votes = 0;
+#ifdef JGS_KERNEL
+  const auto at = [](int64 c) { return [c](const auto* row) { return Read(row + c); }; };
+  _Pragma("unroll 1") for (int64 first = 0; first < count; first += 8) {
+    uint32 some = 0;
+    EACH(8) some |= uint32(is_near(at(first + c))) << c;
+    votes |= some << first;
+  }
+  for (uint32 rest = votes & all; rest; rest &= rest - 1) {
+    if (!belongs(at(__ffs(rest) - 1))) votes ^= rest & -rest;
+  }
+#else
+  for (int first = 0; first < count; first += kLanes) {
+    const auto at = [first](const auto* row) { return Load(row + first); };
+    votes |= Vote(is_near(at), belongs(at)) << first;
+  }
+#endif
+  return votes & all;
+}
+
+#ifndef __CUDACC__
+#define __popc __builtin_popcount
+#endif
+
+// Rows lie in the order of the indices, and so at random. A CPU fetches the start of those that come next.
+template <int kCount = 64, class T>
+JGS_INLINE void Prefetch(const T* row) {
+#ifndef JGS_KERNEL
+  PrefetchRow<kCount>(row, 0);
+#endif
+}
 
 // A bin on one axis, `step` bins from the point's own, in the periodic image `image`.
 struct Cursor {
@@ -74,31 +114,34 @@ JGS_INLINE void Walk(const Search a, int place) {
         const int itself = x.image | y.image | z.image ? -1 : place, end = a.last[bucket + length - 1];
         Real offset[3];
         UNROLLED(d, 3) offset[d] = x.image * basis[d] + y.image * basis[3 + d] + z.image * basis[6 + d];
-        _Pragma("unroll 1") for (int first = a.first[bucket]; first < end; first += kLanes) {
-          const auto label = [&](int row) { return Load(a.labels + row * a.stride + first); };
+        int shift[3];
+        UNROLLED(d, 3)
+        shift[d] =
+            x.image * transform[d] + y.image * transform[3 + d] + z.image * transform[6 + d] + wraps[d];
+        _Pragma("unroll 1") for (int first = a.first[bucket]; first < end; first += 32) {
           // The reverse edge has each term with the other sign, so both are found or neither is.
-          Reals squared = {};
-          UNROLLED(d, 3)
-          squared = AddSquare(squared, Load(a.coordinates + d * a.stride + first) - own[d] + offset[d]);
-          const Integers other = first + Lanes(), along = label(kBin) - x.bin;
-          // A bucket may also hold other bins.
-          const Integers is_in_bins = (along >= 0) & (along < length) & (label(kBin + 1) == y.bin) &
-                                      (label(kBin + 2) == z.bin) & (label(kSystem) == system);
-          const uint32 votes = Vote(squared < limit, is_in_bins & (other < end) & (other != itself));
-          if (kFills) {
-            int shift[kDimensions];
-            UNROLLED(d, kDimensions) {
-              shift[d] = x.image * transform[d] + y.image * transform[3 + d] + z.image * transform[6 + d];
+          const auto is_near = [&](auto at) {
+            Reals squared = {};
+            UNROLLED(d, 3) {
+              squared = AddSquare(squared, at(a.coordinates + d * a.stride + first) - own[d] + offset[d]);
             }
-            ForVoters(votes, [&](int lane, int rank) {
-              const int other = first + lane;
-              a.keys[edge + rank] = Key(column + x.step + a.At(kBin, other) - x.bin, a.At(kIndex, other));
-              UNROLLED(d, kDimensions) {
-                a.shifts[(edge + rank) * kDimensions + d] = shift[d] + wraps[d] - a.At(kWraps + d, other);
-              }
-            });
+            return squared < limit;
+          };
+          const auto is_in_bins = [&](auto at) {  // A bucket may also hold other bins.
+            const auto label = [&](int row) { return at(a.labels + row * a.stride + first); };
+            return (label(kBin) >= x.bin) & (label(kBin) < x.bin + length) & (label(kBin + 1) == y.bin) &
+                   (label(kBin + 2) == z.bin) & (label(kSystem) == system);
+          };
+          uint32 votes = Sift(end - first < 32 ? end - first : 32, is_near, is_in_bins);
+          if (uint32(itself - first) < 32) votes &= ~(1u << (itself - first));
+          if (!kFills) edge += __popc(votes);
+          for (; kFills && votes; votes &= votes - 1, ++edge) {
+            const int other = first + __ffs(votes) - 1;
+            int found[kDimensions];  // A load that follows a store would wait for it.
+            UNROLLED(d, kDimensions) found[d] = shift[d] - a.At(kWraps + d, other);
+            a.keys[edge] = Key(column + x.step + a.At(kBin, other) - x.bin, a.At(kIndex, other));
+            UNROLLED(d, kDimensions) a.shifts[edge * kDimensions + d] = found[d];
           }
-          edge += __popc(votes);
         }
       }
     }
