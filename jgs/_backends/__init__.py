@@ -70,8 +70,8 @@ def select(name: str, platform: str, *, atomic: bool = False, operation: str = "
     return backend
 
 
-def select_for_messages(name: str, platform: str) -> Backend:
-    """The same for `propagate`, whose kernels also need a compiler."""
+def select_for_messages(name: str, platform: str, caller: str = "jgs.propagate") -> Backend:
+    """The same for `propagate` and the neighbour searches, whose kernels also need a compiler."""
     backend = select(name, platform)
     if name == "pallas_interpret" and platform != "cpu":  # Only a CPU has the stand-in for a GPU.
         return load("xla")
@@ -79,7 +79,7 @@ def select_for_messages(name: str, platform: str) -> Backend:
         return backend
     if name != "auto":
         raise RuntimeError(f"backend={name!r} cannot run a message on {platform}: {reason}")
-    _warn_once(f"jgs.propagate falls back to backend='xla' on {platform}, which is slower: {reason}")
+    _warn_once(f"{caller} falls back to backend='xla' on {platform}, which is slower: {reason}")
     return load("xla")
 
 

@@ -1,8 +1,8 @@
 """Sorts points into the bins of a cell list.
 
 Each axis of the reduced cell is cut into bins, and a point's neighbours lie within `reach` bins of its own,
-counting on into the periodic images. An open axis is a periodic one that is too long to wrap. The bins are
-hashed into about as many *buckets* as there are points, so vacuum costs nothing and no bin has a capacity.
+counting on into the periodic images. An open axis has very many bins, and images that do not move. The bins
+are hashed into about as many *buckets* as there are points, so vacuum costs nothing and no bin has a capacity.
 """
 
 from typing import NamedTuple
@@ -17,17 +17,17 @@ from jgs._neighbors.lattice import times
 from jgs._neighbors.search import OVERREAD
 from jgs._primitives.order import order
 
-MOST_IMAGES = 1_000_000
+_MOST_IMAGES = 1_000_000
 # The bins within a radius, on each axis. Bins along x are searched together, so thin ones cost no more steps.
 _BINS_PER_RADIUS = (4, 1, 1)
-_FARTHEST_BIN, _OPEN_BINS = 1 << 28, 1 << 30
-# What can be wrong with a point, by its number in `Grid.problem`.
+_MOST_BINS = 1 << 28
+# What can be wrong with a point, by its number from `sort_points`.
 PROBLEMS = (
     None,
     "its position is not finite",
     "its entry in batch is not below the number of cells",
     "its cell is singular or not finite on the periodic axes. Set pbc to False on the open ones",
-    f"its cell is so thin that the search would visit more than {MOST_IMAGES:,} periodic images. Check the "
+    f"its cell is so thin that the search would visit more than {_MOST_IMAGES:,} periodic images. Check the "
     "units of the cell and the cutoff",
     "it lies tens of millions of cutoffs or cells from the origin, on a periodic axis. Wrap it into the cell",
 )
@@ -87,19 +87,22 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     images = jnp.where(periodic, 2 * jnp.ceil(cells_per_radius) + 1, 1).prod(-1)
     fine = np.array([_BINS_PER_RADIUS], dtype)
     wanted = fine / cells_per_radius
-    density = jnp.where(periodic, jnp.clip(jnp.floor(wanted), 1, _FARTHEST_BIN // 16), wanted)
+    density = jnp.where(periodic, jnp.clip(jnp.floor(wanted), 1, _MOST_BINS // 2), wanted)
     reach = jnp.ceil(density * cells_per_radius)
     reach = jnp.where(density <= wanted, jnp.minimum(reach, fine), reach)
     reach = jnp.where(dual[..., :dimensions].any(-1), reach, 0)  # Points in a plane share one bin across it.
-    num_bins = jnp.where(periodic, density.astype(jnp.int32), _OPEN_BINS)
+    num_bins = jnp.where(periodic, density.astype(jnp.int32), _MOST_BINS)
+
+    inverses = times(dual.mT, transform[:, None])[:, :dimensions, :dimensions]
+    basis, whole = (jnp.where(periodic[..., None], each, 0) for each in (basis, transform.astype(jnp.int32)))
 
     unwrapped = jnp.floor(times(positions, of_system((dual * density[..., None]).mT, system)))
-    is_far = (of_system(periodic, system) & ~(jnp.abs(unwrapped) < _FARTHEST_BIN)).any(-1)
+    is_far = (of_system(periodic, system) & ~(jnp.abs(unwrapped) < _MOST_BINS)).any(-1)
     checks = [
         ~jnp.isfinite(positions).all(-1),
         (system >= len(cell)) & (len(cell) > 1),
         of_system(is_singular, system),
-        of_system(~(images <= MOST_IMAGES), system),
+        of_system(~(images <= _MOST_IMAGES), system),
         is_far,
     ]
     problem = jnp.zeros_like(system)
@@ -107,13 +110,12 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
         problem = jnp.where(check & (system >= 0), number, problem)
     # XLA might otherwise compute a point's bin twice, and round the two differently.
     unwrapped, problem = lax.optimization_barrier(
-        (jnp.clip(unwrapped, -_FARTHEST_BIN, _FARTHEST_BIN).astype(jnp.int32), problem)
+        (jnp.fmod(unwrapped, _MOST_BINS).astype(jnp.int32), problem)
     )
     system = jnp.where(problem == 0, system, -1)
     own_bins = of_system(num_bins, system)
     wraps, bins = jnp.divmod(unwrapped + own_bins // 2, own_bins)
     wrapped = positions - times(wraps.astype(dtype), of_system(basis, system))
-    whole = transform.astype(jnp.int32)
     index = lax.iota(jnp.int32, num_points)
     labels = jnp.column_stack([bins, system, index, times(wraps, of_system(whole, system))])
 
@@ -123,4 +125,4 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     grid = Grid(
         *rows, buckets.start, buckets.stop, basis, radius**2, whole, num_bins, reach.astype(jnp.int32)
     )
-    return grid, problem, times(dual.mT, transform[:, None])[:, :dimensions, :dimensions]
+    return grid, problem, inverses

@@ -48,7 +48,7 @@ class _Primitive(TreePrimitive[Any]):
         return [((size, *shape), np.dtype(np.int32)) for shape in params["search"].shapes(operands)]
 
     def choose(self, platform: str, operands: Any, **params: Any) -> Backend:
-        return _backends.select_for_messages(params["backend"], platform)
+        return _backends.select_for_messages(params["backend"], platform, "jgs's neighbour search")
 
     def run(self, backend: Backend, operands: Any, /, **params: Any) -> Sequence[Array]:
         if backend.target is None:

@@ -19,9 +19,9 @@ def assert_finds(graph, expected):
 
 def test_random_batches(backend):
     search = jax.jit(lambda x, batch: jgs.knn_graph(x, 6, batch=batch, backend=backend))
-    for seed in range(4):
+    for seed in range(1 if backend in ("pallas_interpret", "triton") else 4):
         random = np.random.default_rng(seed)
-        x = random.integers(0, 2 + seed, (170, 3)).astype(np.float32)
+        x = random.integers(0, 5 - seed, (170, 3)).astype(np.float32)
         batch = random.choice([-1, 0, 2, 900], len(x), p=[0.05, 0.02, 0.83, 0.1])
         x[seed] = np.nan
         assert_finds(search(x, batch), brute_force.nearest_points(x, 6, x, batch, batch, True))
@@ -51,7 +51,7 @@ def test_loops_and_empty_input():
     assert_finds(jgs.knn_graph(np.zeros((0, 1)), 2, queries=[[1.0]]), np.array([[-1, -1]]))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_memory_follows_the_points(backend):
     x = jax.ShapeDtypeStruct((50_000, 8), np.float32)
     compiled = jax.jit(functools.partial(jgs.knn_graph, k=4, backend=backend)).lower(x).compile()

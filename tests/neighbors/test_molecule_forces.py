@@ -31,7 +31,7 @@ def calculator(example):
 
 @pytest.fixture
 def crystal(calculator):
-    atoms = ase.build.bulk("Cu", a=3.7, cubic=True)
+    atoms = ase.build.bulk("Cu", a=4.35, cubic=True)
     atoms.set_cell(atoms.cell + np.random.default_rng(0).normal(0, 0.1, (3, 3)), scale_atoms=True)
     atoms.rattle(0.1)
     atoms.calc = calculator
@@ -51,7 +51,7 @@ def test_forces_and_stress_match_finite_differences(crystal):
 def test_dynamics_conserve_energy_and_lose_no_step_to_an_overflow(example, crystal, capsys):
     from ase.md.verlet import VelocityVerlet
 
-    crystal.set_velocities(np.random.default_rng(0).normal(0, 0.05, (4, 3)))
+    crystal.set_velocities(np.random.default_rng(0).normal(0, 0.1, (4, 3)))
     history = example.simulate(crystal.calc.model, crystal, 120, 2 * ase.units.fs, spare=1)
     assert re.search(r"step [1-9]\d*: the list needs", capsys.readouterr().out)
     assert np.ptp(history.sum(1)) < 1e-3 * np.ptp(history[:, 0])

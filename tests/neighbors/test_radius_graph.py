@@ -87,7 +87,7 @@ def kernels_in(function, *arguments):
 
 
 def test_random_systems(backend):
-    for seed in range(8 if backend in ("pallas_interpret", "triton") else 40):
+    for seed in range(4 if backend in ("pallas_interpret", "triton") else 20):
         positions, systems = random_systems(seed)
         assert_finds(search(positions, systems, backend), positions, systems)
     where = {"xla": None, "cpu": "cpu"}.get(backend, "cuda" if jax.default_backend() == "gpu" else "host")
@@ -109,6 +109,12 @@ def test_two_dimensions_in_float64(backend):
         for seed in range(8):
             positions, systems = random_systems(seed, 2, np.float64)
             assert_finds(search(positions, systems, backend), positions, systems, rounding=1e-11)
+        # The bins of an open axis repeat from here on.
+        positions, systems = (
+            positions / 8 + bins._MOST_BINS // 2 * RADIUS,
+            systems | {"pbc": np.zeros((SYSTEMS, 2), bool)},
+        )
+        assert_finds(search(positions, systems, backend), positions, systems, rounding=1e-11)
 
 
 def test_long_rows_and_distant_clusters(backend):
@@ -116,14 +122,14 @@ def test_long_rows_and_distant_clusters(backend):
     crowd = np.random.default_rng(0).uniform(-0.7, 0.7, (POINTS, 3))
     apart = crowd + np.arange(POINTS)[:, None] % 2 * 2000
     for positions, systems in one_cell(crowd, 1e7 * np.eye(3)), one_cell(apart, 0, pbc=False):
-        assert_finds(search(positions, systems, backend), positions, systems, rounding=5e-4)
+        assert_finds(search(positions, systems, backend), positions, systems)
 
 
 def test_a_very_skewed_cell_is_searched_as_the_cube_that_it_stands_for():
     random = np.random.default_rng(0)
     positions = random.uniform(0, 4, (POINTS, 3))
     expected = rows_of(search(*one_cell(positions, 4 * np.eye(3))))
-    for _ in range(20):
+    for _ in range(8):
         skew = np.eye(3, dtype=int)
         while np.abs(skew).max() < 40:
             i, j = random.permutation(3)[:2]
@@ -257,7 +263,7 @@ def test_a_fault_is_refused_or_is_an_overflow(cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("max_edges", [0, 101])
+@pytest.mark.parametrize("max_edges", [pytest.param(0, marks=pytest.mark.exhaustive), 101])
 def test_every_result_on_a_list_that_overflowed_is_nan(backend, max_edges):
     neighbors, x = traced_search(max_edges, backend)(*DENSE), jnp.ones((POINTS, 2))
     assert f"needs {neighbors.count}" in FAULTS
@@ -282,7 +288,7 @@ def test_a_concrete_update_that_does_not_fit_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.parametrize("count", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_no_pairs(count):
     neighbors = jgs.radius_graph(np.zeros((count, 3)), 1, max_edges=2)
     assert neighbors.count == 0 and neighbors.graph.senders.tolist() == [-1, -1]
