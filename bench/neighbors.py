@@ -1,7 +1,7 @@
 """Times neighbour lists against jax-md and vesin, and nearest neighbours against a dense `top_k`.
 
-Run it as `python -m bench.neighbors`. A peer that is not installed is left out. Each result is checked against
-NumPy on a sample of rows before it is timed.
+Run it as `python -m bench.neighbors`. A peer that is not installed is left out. Each result is checked
+against NumPy on a sample of rows before it is timed.
 """
 
 import argparse
@@ -24,7 +24,7 @@ STEPS = 16  # of a `scan`
 
 
 def water(boxes: int, atoms: int) -> tuple[np.ndarray, float]:
-    """`[boxes, atoms, 3]` and the boxes' side. The molecules lie near the sites of a grid, in random order."""
+    """`[boxes, atoms, 3]` and the boxes' side. Molecules lie near the sites of a grid, in random order."""
     random, side, molecules = np.random.default_rng(0), (atoms / DENSITY) ** (1 / 3), -(-atoms // 3)
     across = int(np.ceil(molecules ** (1 / 3)))
     sites = random.permuted(np.tile(np.arange(across**3), (boxes, 1)), axis=1)[:, :molecules]

@@ -45,11 +45,10 @@ class Systems(NamedTuple):
     @staticmethod
     def of(structures: list[Atoms]) -> "Systems":
         return Systems(
-            *(
-                np.concatenate([getattr(each, name) for each in structures])
-                for name in ("numbers", "positions")
-            ),
-            *(np.stack([getattr(each, name) for each in structures]) for name in ("cell", "pbc")),
+            np.concatenate([each.numbers for each in structures]),
+            np.concatenate([each.positions for each in structures]),
+            np.stack([each.cell for each in structures]),
+            np.stack([each.pbc for each in structures]),
             np.repeat(np.arange(len(structures)), [len(each) for each in structures]),
         )
 
@@ -214,12 +213,10 @@ def train(structures: list[Atoms], epochs: int, max_edges: int) -> Potential:
 
 
 @nnx.jit
-def advance(
-    model: Potential, state: Any, neighbors: jgs.Neighbors, masses: jax.Array, time_step: float
-) -> Any:
-    """`CHUNK` steps of velocity Verlet. From an overflow on, the state stays at the last step that was good."""
+def advance(model: Potential, state: Any, neighbors: jgs.Neighbors, masses: Any, time_step: float) -> Any:
+    """`CHUNK` steps of velocity Verlet. From an overflow on, the state stays at the last good step."""
 
-    def step(carry: Any, _: None) -> Any:
+    def step(carry: Any, _: Any) -> Any:
         (systems, velocities, forces), neighbors = carry
         velocities += time_step / 2 * forces / masses
         systems = systems._replace(positions=systems.positions + time_step * velocities)
@@ -239,14 +236,12 @@ def simulate(
     model: Potential, atoms: Atoms, steps: int, time_step: float, spare: float = SPARE
 ) -> np.ndarray:
     """Returns `[steps, 2]`, the potential and the kinetic energy after each step."""
-    systems, history = Systems.of([atoms]), np.zeros((0, 2))
+    systems, masses, history = Systems.of([atoms]), atoms.get_masses()[:, None], np.zeros((0, 2))
     neighbors = systems.neighbors(skin=SKIN, max_edges=int(spare * systems.neighbors(skin=SKIN).count))
     state = systems, atoms.get_velocities(), nnx.jit(predict)(model, systems, neighbors)[1]
     with tqdm(total=steps, unit="step") as bar:
         while len(history) < steps:
-            (state, neighbors), (energies, is_good) = advance(
-                model, state, neighbors, atoms.get_masses()[:, None], time_step
-            )
+            (state, neighbors), (energies, is_good) = advance(model, state, neighbors, masses, time_step)
             history = np.concatenate([history, np.asarray(energies)[np.asarray(is_good)]])[:steps]
             bar.update(len(history) - bar.n)
             if neighbors.overflow:
@@ -279,7 +274,7 @@ class PotentialCalculator(Calculator):
             self.evaluate(self.model, systems, self.max_edges)
         )
         if overflow:
-            self.max_edges = int(SPARE * systems.neighbors().count)
+            self.max_edges = max(int(SPARE * systems.neighbors().count), self.max_edges + 2)
             return self.calculate(atoms, properties, system_changes)
         self.results = dict.fromkeys(("energy", "free_energy"), float(energy))
         self.results |= {

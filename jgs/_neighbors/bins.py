@@ -2,7 +2,7 @@
 
 Each axis of the reduced cell is cut into bins, and a point's neighbours lie within `reach` bins of its own,
 counting on into the periodic images. An open axis has very many bins, and images that do not move. The bins
-are hashed into about as many *buckets* as there are points, so vacuum costs nothing and no bin has a capacity.
+are hashed into about as many *buckets* as there are points, so vacuum is free and no bin has a capacity.
 """
 
 from typing import NamedTuple
@@ -44,7 +44,7 @@ jax.export.register_namedtuple_serialization(Points, serialized_name="jgs.Points
 
 
 class Grid(NamedTuple):
-    """`Search` in `include/radius.h` starts with the same fields. Points are in the order of their buckets."""
+    """`Search` in `include/radius.h` starts with the same fields. The points are sorted by bucket."""
 
     coordinates: Array  # `[3, N + OVERREAD]`, wrapped into a cell around the origin.
     # `[8, N + OVERREAD]`: the bin on each axis, the system (-1 for padding), the index, and the wraps, which
@@ -97,6 +97,7 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     basis, whole = (jnp.where(periodic[..., None], each, 0) for each in (basis, transform.astype(jnp.int32)))
 
     unwrapped = jnp.floor(times(positions, of_system((dual * density[..., None]).mT, system)))
+    unwrapped = lax.optimization_barrier(unwrapped)  # XLA might compute it twice, with different roundings.
     is_far = (of_system(periodic, system) & ~(jnp.abs(unwrapped) < _MOST_BINS)).any(-1)
     checks = [
         ~jnp.isfinite(positions).all(-1),
@@ -108,21 +109,15 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     problem = jnp.zeros_like(system)
     for number, check in reversed(list(enumerate(checks, 1))):
         problem = jnp.where(check & (system >= 0), number, problem)
-    # XLA might otherwise compute a point's bin twice, and round the two differently.
-    unwrapped, problem = lax.optimization_barrier(
-        (jnp.fmod(unwrapped, _MOST_BINS).astype(jnp.int32), problem)
-    )
     system = jnp.where(problem == 0, system, -1)
     own_bins = of_system(num_bins, system)
-    wraps, bins = jnp.divmod(unwrapped + own_bins // 2, own_bins)
+    wraps, bins = jnp.divmod(jnp.fmod(unwrapped, _MOST_BINS).astype(jnp.int32) + own_bins // 2, own_bins)
     wrapped = positions - times(wraps.astype(dtype), of_system(basis, system))
     index = lax.iota(jnp.int32, num_points)
     labels = jnp.column_stack([bins, system, index, times(wraps, of_system(whole, system))])
 
     num_buckets = 1 << min(max(num_points - 1, 63).bit_length(), 30)
     buckets = order(jnp.where(system >= 0, bucket_of(system, bins, num_buckets), -1), None, num_buckets)
-    rows = (jnp.pad(each[buckets.edge].T, ((0, 0), (0, OVERREAD))) for each in (wrapped, labels))
-    grid = Grid(
-        *rows, buckets.start, buckets.stop, basis, radius**2, whole, num_bins, reach.astype(jnp.int32)
-    )
-    return grid, problem, inverses
+    coordinates, labels = (jnp.pad(own[buckets.edge].T, ((0, 0), (0, OVERREAD))) for own in (wrapped, labels))
+    tables = basis, radius**2, whole, num_bins, reach.astype(jnp.int32)
+    return Grid(coordinates, labels, buckets.start, buckets.stop, *tables), problem, inverses

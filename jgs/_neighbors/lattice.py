@@ -3,8 +3,6 @@
 Everything is `[cells, 3, 3]`, with a vector in each row.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,21 +15,17 @@ _WORTH_A_STEP = 0.55
 _MOST_STEPS = 200
 
 
-class Lattice(NamedTuple):
-    basis: Array  # On an open axis it has a Cartesian unit vector.
-    dual: Array  # `dual[i] @ basis[j]` is 1 if `i == j`, and else 0.
-    transform: Array  # On the periodic axes, these whole numbers times the given cell are the basis.
-    is_singular: Array  # `[cells]`
-
-
 def times(rows: Array, matrix: Array) -> Array:
     """`rows @ matrix` for `[..., D]` and `[..., D, D]`, at full precision on every device."""
     first, *rest = (rows[..., axis, None] * matrix[..., axis, :] for axis in range(rows.shape[-1]))
     return sum(rest, first)
 
 
-def reduce(cell: Array, periodic: Array) -> Lattice:
-    """Seysen's reduction: adds multiples of one vector to another while that shortens basis and dual."""
+def reduce(cell: Array, periodic: Array) -> tuple[Array, Array, Array, Array]:
+    """Seysen's reduction: adds multiples of one vector to another while that shortens basis and dual.
+
+    Returns the basis, its dual, the whole numbers that make it from the cell, and which cells are singular.
+    """
     # Of the three ways to give the open axes unit vectors, this takes the one with the largest volume.
     units = np.stack([np.roll(np.eye(3, dtype=cell.dtype), turn, 1) for turn in range(3)])
     options = jnp.where(periodic[:, None, :, None], cell[:, None], units)
@@ -39,7 +33,8 @@ def reduce(cell: Array, periodic: Array) -> Lattice:
     cell = jnp.where(periodic[..., None], cell, jnp.asarray(units)[best])
     rounding = 4 * jnp.finfo(cell.dtype).eps * _determinant(jnp.abs(cell), sign=1)
     is_singular = ~(jnp.abs(_determinant(cell)) > rounding)
-    may_add = periodic[:, None] & periodic[..., None] & ~np.eye(3, dtype=bool) & ~is_singular[:, None, None]
+    cell = jnp.where(is_singular[:, None, None], units[0], cell)  # as in the padding of a batch
+    may_add = periodic[:, None] & periodic[..., None] & ~np.eye(3, dtype=bool)[None]
 
     def steps(transform: Array) -> tuple[Array, Array]:
         """The best multiple of vector j to add to vector i, and what that gains."""
@@ -52,7 +47,7 @@ def reduce(cell: Array, periodic: Array) -> Lattice:
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         multiple, gain = steps(state[0])
-        chosen = gain.reshape(-1, 9).argmax(1)[:, None, None] == np.arange(9).reshape(3, 3)
+        chosen = gain.reshape(-1, 9).argmax(1)[:, None, None] == np.arange(9).reshape(1, 3, 3)
         return state[0] + times(jnp.where(chosen, multiple, 0), state[0][:, None]), state[1] + 1
 
     start = vary_alike([jnp.broadcast_to(units[0], cell.shape), jnp.int32(0), cell])
@@ -60,7 +55,7 @@ def reduce(cell: Array, periodic: Array) -> Lattice:
         lambda state: (steps(state[0])[0] != 0).any() & (state[1] < _MOST_STEPS), step, (start[0], start[1])
     )
     basis = times(transform, cell[:, None])
-    return Lattice(basis, _dual(basis), transform, is_singular)
+    return basis, _dual(basis), transform, is_singular
 
 
 def _cofactors(matrix: Array, sign: int = -1) -> Array:

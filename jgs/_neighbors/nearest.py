@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jgs import _backends
 from jgs._graph import Graph, prepare
 from jgs._graph.indices import as_count
 from jgs._neighbors.points import as_points, as_systems
-from jgs._neighbors.search import OVERREAD, Search
+from jgs._neighbors.search import OVERREAD, Run, Search
 from jgs._structure import MAX_COUNT
 
 _MOST_NEIGHBORS = 1024
@@ -111,7 +111,7 @@ class _Nearest(Search):
     def shapes(self, operands: _Clouds) -> list[tuple[int, ...]]:
         return [(operands.begin.shape[-1], self.k)]
 
-    def in_kernels(self, operands: _Clouds, run: Callable[..., Sequence[Array]]) -> Sequence[Array]:
+    def in_kernels(self, operands: _Clouds, run: Run) -> Sequence[Array]:
         _, features, stride = operands.points.shape
         code = "nearest.h", "Clouds", f"Nearest<{features}, {self.k}>"
         return run("jgs_nearest", code, operands.queries.shape[1], operands, self.shapes(operands), [stride])
@@ -128,7 +128,7 @@ class _Nearest(Search):
                 first, best, found = state
                 places = first + lax.broadcasted_iota(jnp.int32, (size, OVERREAD), 1)
                 distances = (
-                    (lax.dynamic_slice_in_dim(points, first, OVERREAD, 1) - queries[..., None]) ** 2
+                    (lax.dynamic_slice_in_dim(points, first, OVERREAD, 1)[None] - queries[..., None]) ** 2
                 ).sum(1)
                 counts = (places >= begin) & (places < end) & (places != excluded) & (distances < jnp.inf)
                 best, kept = lax.top_k(jnp.hstack([best, jnp.where(counts, -distances, -jnp.inf)]), self.k)

@@ -6,7 +6,7 @@ opposite step. A row ascends by step and then by source, on every back end.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,8 @@ from jax import Array, lax
 
 from jgs._neighbors.bins import Grid, bucket_of, of_system
 from jgs._neighbors.lattice import times
-from jgs._neighbors.search import OVERREAD, Search
+from jgs._neighbors.search import OVERREAD, Run, Search
 from jgs._structure import MAX_COUNT
-
 
 # Where each row starts, its length, and each edge's source, destination and the position of its reverse.
 Pairs = tuple[Array, Array, Array, Array, Array]
@@ -56,15 +55,10 @@ class _PairSearch(Search):
         stop = jnp.cumsum(degree, -1, jnp.int32)
         has_wrapped = (stop < 0).any(-1)
         count = jnp.where(has_wrapped, MAX_COUNT, stop[..., -1])
-        return (
-            stop - degree,
-            count,
-            jnp.where(has_problem | has_wrapped | (count > self.max_edges), -1, count),
-        )
+        is_void = has_problem | has_wrapped | (count > self.max_edges)
+        return stop - degree, count, jnp.where(is_void, -1, count)
 
-    def in_kernels(
-        self, operands: tuple[Grid, Array], run: Callable[..., Sequence[Array]]
-    ) -> Sequence[Array]:
+    def in_kernels(self, operands: tuple[Grid, Array], run: Run) -> Sequence[Array]:
         grid, has_problem = operands
         nodes, _, _, edges, _, vectors, _ = self.shapes(operands)
         absent = (0,)
@@ -77,16 +71,14 @@ class _PairSearch(Search):
         degree, *_ = walk("count", [None, None], [nodes, absent, absent])
         start, count, used = self._rows(degree, has_problem)
         _, *found = walk("fill", [start, used], [absent, vectors, (*edges, 2)])
-        per_edge = run(
-            "jgs_radius_pair",
-            ("radius.h", "Pairing", f"Pair<{self.dimensions}>"),
-            *nodes,
-            [grid.labels[:, 4], start, degree, used, *found],
-            [edges, edges, vectors, edges],
-            (*nodes, *edges),
-            {4: 2},
+        code = "radius.h", "Pairing", f"Pair<{self.dimensions}>"
+        rows, shapes = [grid.labels[:, 4], start, degree, used, *found], [edges, edges, vectors, edges]
+        return (
+            start,
+            degree,
+            count,
+            *run("jgs_radius_pair", code, *nodes, rows, shapes, nodes + edges, {4: 2}),
         )
-        return (start, degree, count, *per_edge)
 
     def in_jax(self, operands: tuple[Grid, Array]) -> Sequence[Array]:
         """Finds one edge of each pair, adds the reverses, and sorts."""
@@ -97,20 +89,12 @@ class _PairSearch(Search):
         both = jnp.stack([half, mirrored], 1).reshape(-1, 6)
         positions = lax.iota(jnp.int32, len(both))
         exists = positions < used
-        ranked = lax.sort(
-            (jnp.where(exists, both[:, 0], MAX_COUNT), both[:, 1], both[:, 2], positions), num_keys=3
-        )[3]
+        keys = jnp.where(exists, both[:, 0], MAX_COUNT), both[:, 1], both[:, 2]
+        *_, ranked = lax.sort((*keys, positions), num_keys=3)
         reverse = jnp.where(exists, positions.at[ranked].set(positions)[ranked ^ 1], positions)
-        destinations, sources = (
-            jnp.where(exists, both[ranked, end], -(used >= 0).astype(jnp.int32)) for end in (0, 2)
-        )
+        ends = (jnp.where(exists, both[ranked, end], -(used >= 0).astype(jnp.int32)) for end in (2, 0))
         shifts = jnp.where(exists[:, None], both[ranked, 3 : 3 + self.dimensions], 0)
-        return (
-            start,
-            degree,
-            count,
-            *(each[: self.max_edges] for each in (sources, destinations, shifts, reverse)),
-        )
+        return start, degree, count, *(each[: self.max_edges] for each in (*ends, shifts, reverse))
 
 
 def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
@@ -120,19 +104,16 @@ def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
     """
     coordinates, labels = grid.coordinates[:, :-OVERREAD].T, grid.labels[:, :-OVERREAD].T
     bins, system, index, wraps = labels[:, :3], labels[:, 3], labels[:, 4], labels[:, 5:]
-    num_bins, reach = (
-        jnp.broadcast_to(of_system(each, system), bins.shape) for each in (grid.num_bins, grid.reach)
-    )
+    num_bins, reach = of_system(grid.num_bins, system), of_system(grid.reach, system)
     width, lanes = 2 * reach + 1, lax.iota(jnp.int32, len(system))
     middle = jnp.where(system >= 0, width.prod(-1, dtype=jnp.int32) // 2, -1)
-    strides = jnp.column_stack([jnp.ones_like(system), width[:, 0], width[:, 0] * width[:, 1]])
+    strides = jnp.column_stack([jnp.ones_like(width[:, 0]), width[:, 0], width[:, 0] * width[:, 1]])
 
     def take_step(step: Array, found: Any) -> Any:
         image, target = jnp.divmod(bins + (middle + step)[:, None] // strides % width - reach, num_bins)
         bucket = bucket_of(system, target, len(grid.first))
-        stop = jnp.cumsum(
-            jnp.where(step <= middle, grid.last[bucket] - grid.first[bucket], 0), dtype=jnp.int32
-        )
+        sizes = jnp.where(step <= middle, grid.last[bucket] - grid.first[bucket], 0)
+        stop = jnp.cumsum(sizes, dtype=jnp.int32)
         offset = times(image.astype(coordinates.dtype), of_system(grid.basis, system))
         shift = times(image, of_system(grid.transform, system)) + wraps
 
@@ -145,10 +126,8 @@ def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
             hit = (candidate < stop[-1]) & ((apart * apart).sum(-1) < grid.squared_radius)
             hit &= (bins[other] == target[own]).all(-1) & (system[other] == system[own])
             hit &= (step > 0) | (index[other] > index[own])
-            edges = jnp.column_stack(
-                [index[own], jnp.full_like(lanes, step), index[other], shift[own] - wraps[other]]
-            )
-            hits = hit.astype(jnp.int32)
+            hits, steps = hit.astype(jnp.int32), jnp.full_like(lanes, step)
+            edges = jnp.column_stack([index[own], steps, index[other], shift[own] - wraps[other]])
             half = half.at[jnp.where(hit, jnp.minimum(count + jnp.cumsum(hits) - 1, room), room)].set(edges)
             degree = degree.at[index[own]].add(hits).at[index[other]].add(hits)
             return degree, half, jnp.minimum(count + hits.sum(dtype=jnp.int32), room)

@@ -50,15 +50,11 @@ def as_lattice(cell: Any, pbc: Any, points: Array) -> tuple[Array, Array]:
     size, flags = points.shape[1], jnp.asarray(cell is not None if pbc is None else from_torch(pbc), bool)
     if cell is None and pbc is not None and (isinstance(pbc, jax.core.Tracer) or np.any(from_torch(pbc))):
         raise ValueError("A periodic axis needs a cell. Pass cell, or leave pbc out.")
-    cells = np.zeros((1, size, size), points.dtype) if cell is None else as_cells(cell, points)
-    is_per_system = flags.shape == (len(cells),) != (size,)
+    cells = (jnp.zeros((1, size, size)) if cell is None else as_cells(cell, points)).astype(points.dtype)
+    periodic = flags[:, None] if flags.shape == (len(cells),) != (size,) else flags
     try:
-        periodic = flags[:, None] if is_per_system else flags
         count, _ = np.broadcast_shapes(periodic.shape, (len(cells), size))
     except ValueError:
-        raise ValueError(
-            f"pbc must be one flag, {size} flags or [systems, {size}], got {flags.shape} for {len(cells)} cells."
-        ) from None
-    return jnp.broadcast_to(cells.astype(points.dtype), (count, size, size)), jnp.broadcast_to(
-        periodic, (count, size)
-    )
+        got = f"shape {flags.shape} for {len(cells)} cells"
+        raise ValueError(f"pbc must be one flag, {size} flags or [systems, {size}], got {got}.") from None
+    return jnp.broadcast_to(cells, (count, size, size)), jnp.broadcast_to(periodic, (count, size))

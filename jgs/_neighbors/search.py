@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,16 +17,26 @@ from jgs._backends.launch import Target, launch
 from jgs._compiler.printing import stored_type
 from jgs._primitives.base import Shapes, TreePrimitive, broadcast
 
+Run = Callable[..., Sequence[Array]]  # `_run_items`, from its argument `name` on
+
 # An item's function reads up to this many entries past its candidates.
 OVERREAD = 128
 # With registers for only this many blocks, NVRTC issues all loads of a step before it uses the first.
 _BLOCK_THREADS, _FEWEST_BLOCKS = 128, 4
 _ITEMS_PER_TASK, _BYTES_PER_ITEM = 64, 1 << 13
 
+_CPU = """extern "C" void jgs_entry(const Arguments& a, int64 task) {{
+  for (int i = 0; i < {share}; ++i) a.{run}(task * {share} + i);
+}}"""
+_CUDA = """JGS_KERNEL({name}, {share}, {blocks}) {{
+  a.{run}((blockIdx.x * {share}ll + threadIdx.x) / {threads});
+}}
+JGS_EXPORT({name})"""
+
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """A subclass has a search's static arguments as its fields. The first operand has the coordinates, and all results are int32."""
+    """A subclass's fields are static arguments. Its first operand holds coordinates. Results are int32."""
 
     def shapes(self, operands: Any) -> list[tuple[int, ...]]:
         raise NotImplementedError
@@ -33,8 +44,8 @@ class Search:
     def in_jax(self, operands: Any) -> Sequence[Array]:
         raise NotImplementedError
 
-    def in_kernels(self, operands: Any, run: Callable[..., Sequence[Array]]) -> Sequence[Array]:
-        """The operands and results have a leading axis for `vmap`. `run` is `_run_items` on a target."""
+    def in_kernels(self, operands: Any, run: Run) -> Sequence[Array]:
+        """The operands and results have a leading axis for `vmap`."""
         raise NotImplementedError
 
     def __call__(self, operands: Any, backend: str) -> list[Array]:
@@ -80,25 +91,23 @@ def _run_items(
 ) -> Sequence[Array]:
     """Calls a function on each item, as `include/lanes.h` explains.
 
-    `code` has its header, the struct of the operands, results and `sizes`, and its name. A GPU gives each item
-    `threads` threads.
+    `code` has its header, the struct of the operands, results and `sizes`, and its name. A GPU gives an
+    item `threads` threads.
     """
     header, struct, function = code
     members = next(len(each) for each in operands if each is not None)
     results = [ShapeDtypeStruct((members, *shape), jnp.int32) for shape in shapes]
-    strides = [
-        0 if each is None else each.size * each.dtype.itemsize // members for each in (*operands, *results)
+    strides = [0 if each is None else each[0].nbytes for each in operands] + [
+        4 * math.prod(s) for s in shapes
     ]
-    call, total = f"a.Run<{int(members > 1)}, {function}>", members * num_items
+    total, run = members * num_items, f"Run<{int(members > 1)}, {function}>"
     if target == "cpu":
         include, grid = "cpu.h", (-(-total // _ITEMS_PER_TASK), _ITEMS_PER_TASK * _BYTES_PER_ITEM)
-        entry = f"""extern "C" void jgs_entry(const Arguments& a, int64 task) {{
-  for (int i = 0; i < {_ITEMS_PER_TASK}; ++i) {call}(task * {_ITEMS_PER_TASK} + i);
-}}"""
+        entry = _CPU.format(run=run, share=_ITEMS_PER_TASK)
     else:
         include, grid = "cuda.h", (-(-total * threads // _BLOCK_THREADS), _BLOCK_THREADS)
-        entry = f"""JGS_KERNEL({name}, {grid[1]}, {_FEWEST_BLOCKS}) {{ {call}((blockIdx.x * {grid[1]}ll + threadIdx.x) / {threads}); }}
-JGS_EXPORT({name})"""
-    source = f'#include "{include}"\nusing Real = {real};\n#include "{header}"\n\nusing Arguments = Items<{struct}>;\n{entry}\n'
+        entry = _CUDA.format(run=run, share=_BLOCK_THREADS, name=name, blocks=_FEWEST_BLOCKS, threads=threads)
+    source = f'#include "{include}"\nusing Real = {real};\n#include "{header}"\n'
+    source += f"using Arguments = Items<{struct}>;\n{entry}\n"
     words = [*sizes, *strides, *[0] * len(sizes), num_items, total]
     return launch(target, source, {name: grid}, operands, results, words, aliases)

@@ -265,7 +265,7 @@ class Edges:
         )
 
     def voided(self, array: Array) -> Array:
-        """`array`, or NaN if it holds floats and the rows are marked, as those of a list that overflowed are."""
+        """`array`, or NaN if it holds floats and the rows are marked, as after a list's overflow."""
         if not (self.promised and self.prepared and jax.numpy.issubdtype(array.dtype, jax.numpy.floating)):
             return array
         return array * nan_where((self.in_degree[:1] < 0).any(), array.dtype)

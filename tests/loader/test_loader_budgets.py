@@ -1,5 +1,7 @@
 """Batches that end at a number of nodes or edges."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -27,7 +29,7 @@ def test_a_batch_ends_just_before_it_would_pass_a_budget(nodes, edges):
         for batch, own in zip(batches, found, strict=True):
             assert [batch.node_mask.sum(), batch.edge_mask.sum()] == SIZES[own].sum(0).tolist()
             shapes.add((len(batch.node_mask), len(batch.edge_mask)))
-        for own, following in zip(found, found[1:], strict=False):
+        for own, following in itertools.pairwise(found):
             assert len(own) == 6 or (SIZES[[*own, following[0]]].sum(0) > most).any()
         assert members(loader.epoch(number, length - 2)) == found[-2:]
         lengths.add(length)

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def close_pairs(positions, radius, cell, pbc, batch):
-    """Maps `(destination, source, *shift)` to the distance. `cell` and `pbc` have an entry for each system."""
+    """Maps `(destination, source, *shift)` to the distance. `cell` and `pbc` are for each system."""
     found, positions = {}, np.asarray(positions, np.float64)
     for system in set(batch.tolist()) - {-1}:
         [members] = np.nonzero(batch == system)

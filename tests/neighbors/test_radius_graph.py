@@ -1,4 +1,4 @@
-"""`radius_graph` against a search that tries everything. Most cases share one shape, so that it compiles once."""
+"""`radius_graph` against a search that tries everything. Most cases share one compiled shape."""
 
 import functools
 import itertools
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import programs
 import pytest
+from jax.experimental import checkify
 
 import jgs
 from jgs._compiler import build
@@ -280,6 +281,16 @@ def test_every_result_on_a_list_that_overflowed_is_nan(backend, max_edges):
         ]
 
     assert all(np.isnan(each).all() for each in jax.tree.leaves(results(neighbors.graph)))
+
+
+@pytest.mark.exhaustive
+def test_the_padding_of_a_batch_trips_no_check():
+    def total(positions, systems):
+        return search(positions, systems).update(positions + 1).vectors(positions).sum()
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        error, _ = jax.jit(checkify.checkify(total, checkify.all_checks))(*ROOMY)
+    assert error.get() is None
 
 
 def test_a_concrete_update_that_does_not_fit_is_refused():

@@ -15,8 +15,8 @@ enum Label { kBin, kSystem = 3, kIndex, kWraps };
 
 JGS_INLINE int64 Key(int step, int source) { return int64(uint64(step) << 32) | source; }
 
-// Gives a bit for each of the next `count` candidates, up to 32, that passes both tests. A test gets a function
-// that loads the candidate's entry from an array.
+// Gives a bit for each of the next `count` candidates, up to 32, that passes both tests. A test gets a
+// function that loads the candidate's entry from an array.
 template <class Near, class Belongs>
 JGS_INLINE uint32 Sift(int count, Near is_near, Belongs belongs) {
   const uint32 all = ~0u >> (32 - count);
