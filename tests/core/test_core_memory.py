@@ -68,7 +68,7 @@ def test_every_function_with_a_backend_is_covered():
     members = {name: getattr(module, name) for module in modules for name in module.__all__}
     functions = {name for name, member in members.items() if inspect.isfunction(member)}
     with_backend = {name for name in functions if "backend" in inspect.signature(members[name]).parameters}
-    # The first two only make calls of the others, and the last takes no table.
+    # The first two only make calls of the others, and the rest take no table.
     assert with_backend - {"fuse", "fusion_report", "optimize", "knn_graph", "radius_graph"} == set(FUNCTIONS)
 
 
