@@ -306,7 +306,7 @@ def test_no_pairs(count):
     assert neighbors.update(np.ones((count, 3))).vectors(np.ones((count, 3))).tolist() == [[1, 0, 0]] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_list_on_each_device():
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
     positions = np.random.default_rng(0).uniform(0, 4, (2 * POINTS, 3)).astype(np.float32)
