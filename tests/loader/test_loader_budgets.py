@@ -51,3 +51,8 @@ def test_a_graph_that_fits_no_batch_is_refused():
 def test_graphs_of_positions_alone():
     [batch] = DataLoader([{"pos": np.ones((2, 3))}, {"pos": np.ones((1, 3))}], 4, max_edges=0)
     assert batch.batch.tolist() == [0, 0, 1] and batch.graph.num_edges == 0
+
+
+def test_a_budget_counts_all_types_together():
+    graph = {"a": {"num_nodes": 2}, "b": {"num_nodes": 3}, ("a", "to", "b"): {"edge_index": [[0], [1]]}}
+    assert [len(DataLoader([graph] * 6, 6, max_nodes=most)) for most in (9, 10)] == [6, 3]

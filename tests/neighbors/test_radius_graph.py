@@ -269,12 +269,16 @@ def test_every_result_on_a_list_that_overflowed_is_nan(backend, max_edges):
     neighbors, x = traced_search(max_edges, backend)(*DENSE), jnp.ones((POINTS, 2))
     assert f"needs {neighbors.count}" in FAULTS
 
+    def extremes(source, destination, _):
+        return source - destination, (source @ destination, source)
+
     @jax.jit
     def results(graph):
         return [
             jgs.gather(x, graph.T, backend=backend),
             jgs.edge_dot(x, x, graph, backend=backend),
             jgs.gather_segment_reduce(x, graph, "max", backend=backend),
+            jgs.propagate(extremes, graph, ("max", "softmax"), source=x, destination=x, backend=backend),
             jgs.propagate(
                 lambda s, d, e: (s, s * d), graph, ("sum", "none"), source=x, destination=x, backend=backend
             ),
