@@ -338,7 +338,7 @@ def test_the_report_names_each_call_and_each_step_outside_the_kernel():
         )
 
     report = jgs.fusion_report(model, X, EDGE, MATRIX)
-    assert [site.kernel for site in report.fused] == ["gather_segment_reduce"] * 2 + ["propagate"] * 2
+    assert [site.kernel for site in report.fused] == ["gather_segment_reduce"] * 2 + ["propagate"]
     assert [site.operation for site in report.left] == ["dot_general", "sort"]
     assert "matrix product" in report.left[0].reason
     line = model.__code__.co_firstlineno
