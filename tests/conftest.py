@@ -13,6 +13,7 @@ import programs
 import pytest
 
 from jgs import _backends
+from jgs._fuse import costs
 
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:
@@ -91,6 +92,12 @@ def backend(request):
                 pytest.skip("backend='triton' needs an NVIDIA GPU, or the interpreter of Triton 3.9")
             stack.enter_context(triton_rig.interpreted())
         yield name
+
+
+@pytest.fixture
+def small_graphs_are_fused(monkeypatch):
+    """On a GPU, `fuse` would leave a test's graph alone."""
+    monkeypatch.delitem(costs.COSTS, "cuda")
 
 
 @pytest.fixture

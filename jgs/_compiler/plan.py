@@ -193,7 +193,7 @@ class _Planner:
             stored = {output.value for kernel in kernels for output in kernel.stores}
             unroller = Unroller(self._inside, analysis.constants, stored, private, depths, analysis.pinned)
             ways = self._ways(stage, unroller, sums, stores_terms)
-            kernels += map(scheduled, min(ways, key=lambda way: sum(map(cost, way))))
+            kernels += map(scheduled, min(ways, key=lambda way: way[0])[1])
 
         moved = {value for step in left for value in (*step.inputs, *step.outputs)} | {
             *read,
@@ -205,8 +205,8 @@ class _Planner:
 
     def _ways(
         self, stage: _Stage, unroller: Unroller, all_sums: list[tuple[Value, Place]], stores_terms: bool
-    ) -> Iterator[list[Kernel]]:
-        """The kernels for each choice of the end that stores, and of how the other end gets its terms."""
+    ) -> Iterator[tuple[float, list[Kernel]]]:
+        """The cost and the kernels for each choice of the end that stores, and of the other end's terms."""
         pieces = functools.cache(functools.partial(self._pieces, unroller))
 
         def kernel(end: Place, sums: list[Value], stores: list[Value], loaded: list[Value]) -> Kernel:
@@ -244,7 +244,12 @@ class _Planner:
             ]:
                 stored = list(dict.fromkeys(stores + terms))
                 kernels = [kernel(main, sums, stored, []), kernel(other, stage.sums[other], [], stored)]
-                yield [each for each in kernels if each.sums or each.stores]
+                kernels = [each for each in kernels if each.sums or each.stores]
+                # Terms are read back in another order, from an array that no cache holds.
+                scattered = sum(
+                    value.aval.size * value.aval.dtype.itemsize for value in stored if value not in stores
+                )
+                yield scattered + sum(map(cost, kernels)), kernels
 
     def _pieces(self, unroller: Unroller, value: Value) -> list[tuple[range, int]]:
         try:

@@ -48,7 +48,8 @@ def evaluate(plan: Plan, arguments: Sequence[Any], ahead: Sorted | None = None) 
                 found = item.compute(sortings[item.sorting], operands, backend=backend)
                 results = list(map(_typed_as, found, item.outputs))
         for value, result in zip(item.outputs, results, strict=True):
-            values[value] = computed_once(result) if value in plan.computed_once else result
+            # Of a step's several results, a region may have made some already.
+            values.setdefault(value, computed_once(result) if value in plan.computed_once else result)
         for value in item.inputs:
             if last_use[value] is item:  # Outside `jit`, this frees the array.
                 values.pop(value, None)

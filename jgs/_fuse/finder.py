@@ -65,7 +65,8 @@ class Finder:
         """Leaves the items to XLA, and returns their users."""
         users = list[Item]()
         for item in items:
-            if item not in self._ran:
+            # What a region has stored must not be made again, where it could round otherwise.
+            if item not in self._ran and not (item.outputs and self._stored.issuperset(item.outputs)):
                 self._ran.add(item)
                 self._order.append(item)
                 users += self._finish(item.outputs)

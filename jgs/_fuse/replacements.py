@@ -189,7 +189,11 @@ def _saved_alone(rows: Rows, chosen: str, repays_sort: Callable[[int, int], bool
     """`Replacement.saved`. Narrow rows seldom share their sort with a message, so must repay it alone."""
     is_slow = is_half(rows.table.aval.dtype) or rows.num_edges >= _CROWDED * rows.access.num_rows
     saved = max(rows.width // 4, _SLOW_ATOMIC * (is_slow and chosen not in ("cpu", "xla")))
-    if chosen in ("cpu", "xla") or not repays_sort(rows.num_edges, saved):
+    if (
+        chosen in ("cpu", "xla")
+        or not repays_sort(rows.num_edges, saved)
+        or (rows.width == 1 and not is_slow)
+    ):
         check_width(rows, _MIN_LONE_WIDTH)
     if rows.step.params["unique_indices"] or rows.num_edges < rows.access.num_rows:
         raise NoMatch("on its own, with unique indices or fewer indices than rows, it does not repay a sort")

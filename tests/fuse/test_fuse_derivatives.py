@@ -13,6 +13,7 @@ import pytest
 from fuse_support import assert_close, normal
 
 import jgs
+from jgs._fuse.whole_function import plan_function
 
 TABLE = np.random.default_rng(0).integers(3, size=(3, 7), dtype=np.int32)
 COEFFICIENTS = normal(0, 7)
@@ -145,3 +146,11 @@ def test_a_gradient_stores_a_few_rows_for_each_layer(layer, rows):
         return jgs.fusion_report(fused, *draw(layers, 20, 200, 128)).bytes_after / (4 * 200 * 128)
 
     assert (stored(5) - stored(2)) / 3 <= rows
+
+
+def test_no_value_is_made_both_by_a_kernel_and_by_xla():
+    """The two could round it differently, and the derivative of a max would then miss its winner."""
+    layers = [by_table, heads]
+    jaxpr = jax.make_jaxpr(training_on_forces(functools.partial(energy, layers)))(*draw(layers, 20, 20, 32))
+    made = [value for item in plan_function(jaxpr, "cpu").items for value in item.outputs]
+    assert len(made) == len(set(made))

@@ -117,7 +117,11 @@ def test_gcc_vectorises_every_loop_over_channels(sources, tmp_path):
         ]
         for loop in re.finditer(r"(?ms)^( +)EACH\(\d+\) \{$.*?^\1\}$", source):
             first = source.count("\n", 0, loop.start()) + 1
-            assert any(first <= line <= first + loop[0].count("\n") for line in done), loop[0]
+            # A loop that only copies becomes a memcpy.
+            only_copies = all(
+                "Widen(" in line or "_all[c] = " in line for line in re.findall(r".*;", loop[0])
+            )
+            assert only_copies or any(first <= line <= first + loop[0].count("\n") for line in done), loop[0]
 
 
 def test_the_source_is_left_to_read_and_the_users_text_stays_a_comment(tmp_path, monkeypatch):

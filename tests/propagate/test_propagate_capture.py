@@ -135,6 +135,7 @@ def test_the_remedy_gives_the_numbers_of_vmap(kind):
     assert_close(got, jax.device_get(want), slack=10)
 
 
+@pytest.mark.usefixtures("small_graphs_are_fused")
 def test_fuse_keeps_the_meaning_of_random_numbers():
     def layer(x, key):
         rows = jax.vmap(lambda row: noisy(key, row))(x[SOURCES])

@@ -63,6 +63,7 @@ def test_each_edge_finds_the_maximum_of_its_source(name, backend):
 
 
 @pytest.mark.parametrize("name", WINNERS)
+@pytest.mark.usefixtures("small_graphs_are_fused")
 def test_fuse_finds_the_maximum_too(name):
     def layer(x):
         chosen = jnp.where(WINNERS[name](x[SOURCES]), x[DESTINATIONS], 0)
@@ -204,4 +205,4 @@ def test_fuse_leaves_a_step_with_a_parameter_from_a_later_jax(name):
         kept = [getattr(item, "equation", None) for item in make_plan(program, Settings("cpu")).items]
         return {any(step.equation is each for each in kept) for step in marked}
 
-    assert left(later=None) == {False} and left(later=1) == {True}
+    assert left() == {False} and left(later=1) == {True}
