@@ -173,7 +173,9 @@ def launch(
         else:
             body(tile, *trees)
 
-    results = {"updated" if updates else "outputs": output_leaves}
-    return jax.tree.unflatten(
-        output_tree, route.run(kernel, Launch(name, grid, tiling.warps, input_leaves, **results))
-    )
+    call = Launch(name, grid, tiling.warps, input_leaves)
+    if not updates:
+        return jax.tree.unflatten(output_tree, route.run(kernel, call._replace(outputs=output_leaves)))
+    # XLA lets a custom call read and write slices where they lie, but then forgets what it should alias.
+    updated = route.run(kernel, call._replace(updated=lax.optimization_barrier(output_leaves)))
+    return jax.tree.unflatten(output_tree, lax.optimization_barrier(updated))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends import library
 from jgs._compiler import build
@@ -36,7 +36,12 @@ def launch(
     buffers = [
         each.buffer if isinstance(each, Window) else _ABSENT if each is None else each for each in operands
     ]
-    return jax.ffi.ffi_call(f"jgs_{target}_launch", list(results), input_output_aliases=dict(aliases or {}))(
+    aliases = dict(aliases or {})
+    # XLA lets a custom call read and write slices where they lie, but then forgets what it should alias.
+    buffers = [
+        lax.optimization_barrier(each) if place in aliases else each for place, each in enumerate(buffers)
+    ]
+    found = jax.ffi.ffi_call(f"jgs_{target}_launch", list(results), input_output_aliases=aliases)(
         *buffers,
         **code._asdict(),
         names=" ".join(grids),
@@ -44,3 +49,4 @@ def launch(
         offsets=np.array(offsets, np.int64),
         sizes=np.array(sizes, np.int64),
     )
+    return lax.optimization_barrier(found) if aliases else found

@@ -28,7 +28,7 @@ _FEWEST_TO_PREFETCH = 110
 _MOST_WITH_NEXT_EDGE = 190
 # With loops over a thread's channels, NVRTC took 2 s for 300 operations and 60 s for 2,000, against 2 s
 # without them.
-_LONGEST_WITH_LOOPS = 500
+_LONGEST_WITH_LOOPS = 550
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,8 @@ def choose(printer: Printer) -> tuple[Layout, list[Part]]:
     usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
     largest = min(max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP), _LARGEST_GROUP)
     threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
-    while threads < largest and len(printer.needed) <= _LONGEST_WITH_LOOPS:
+    vectors = sum(operations[number].width > 1 for number in printer.needed)
+    while threads < largest and vectors <= _LONGEST_WITH_LOOPS:
         whole = _part(printer, Layout(threads), printer.writes, holds_rows=True)
         if whole.registers <= _REGISTERS:
             return Layout(threads), [whole]

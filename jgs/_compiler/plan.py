@@ -26,7 +26,7 @@ from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.operations import RULES, is_kernel_type
 from jgs._compiler.program import Step, Value, ancestors
 from jgs._compiler.scheduling import scheduled
-from jgs._compiler.unrolling import TooLong, Unroller, is_move
+from jgs._compiler.unrolling import NARROWEST, TooLong, Unroller, is_move
 
 # What a byte costs by where an edge reads it, against one that streams through memory. A row's own are read
 # once for all its edges, and the other end's come from the last-level cache in part.
@@ -36,7 +36,7 @@ _END_COST = {"destination": 1.0, "source": 1.02}
 # What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
 _INSTRUCTION_COST, _KERNEL_COST = 0.1, 64
 # More sums over channels than this are a matrix product in disguise, and take many seconds to compile.
-_MOST_REDUCTIONS = 100
+_MOST_REDUCTIONS, _MANY_SUMS = 100, 32
 # After so many steps have turned out too long, XLA gets all the others too.
 _MOST_ATTEMPTS = 6
 _TOO_LONG = "it would take too many operations in a kernel"
@@ -150,6 +150,16 @@ class _Planner:
             else [value]
         )
 
+    def _many_sums(self) -> set[Value]:
+        """The values that have a sum over channels in each of their many elements."""
+        found = set[Value]()
+        for step in (each for each in self._steps if each in self._inside):
+            size, most = step.outputs[0].aval.size, max(each.aval.size for each in step.inputs)
+            reduces = step.name in ("dot_general", "reduce_sum") and _MANY_SUMS <= size <= most // NARROWEST
+            if reduces or (size == most and not found.isdisjoint(step.inputs)):
+                found.update(step.outputs)
+        return found
+
     def _can_sum(self, value: Value) -> bool:
         return (
             is_kernel_type(value.aval.dtype)
@@ -178,6 +188,14 @@ class _Planner:
             return stages[next(number for number in numbers if number >= self._stage[value])]
 
         stores = [*operands, *(each for value in read for each in self._stored_for[value])]
+        # Many sums over channels are stored for a later stage, which would have to load their terms again.
+        many = self._many_sums()
+        stores += [
+            value
+            for step in needed
+            for value in step.inputs
+            if value in many and stage_of(value) is not stage_of(step.outputs[0])
+        ]
         for value in dict.fromkeys([*stores, *(value for value in kept if self._stored_for[value])]):
             stage_of(value).stores.append(value)
         for value, end in dict.fromkeys(sums):

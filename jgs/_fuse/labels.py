@@ -30,6 +30,8 @@ Item = Step | Replacement
 
 # A table of at most this many rows that nodes look up, as by their species, is no graph.
 _MOST_KINDS = 128
+# A short index that repeats weights is no graph either. It shows by rows that hold whole arrays on nodes.
+_LONGEST_ROW_PER_EDGE = 256
 
 
 class Layout(NamedTuple):
@@ -162,14 +164,17 @@ class Labels:
         self.layouts[step] = layout
         self._waiting += ((value, Layout(layout.edge_shape, axes)) for value, axes in self._on_edges(step))
 
-    def _is_new(self, item: Item | None) -> bool:
-        return item in self._steps and item not in self.layouts
+    def _is_new(self, step: Step, given: Layout) -> bool:
+        if step not in self._steps or step in self.layouts or not step.outputs or unfit(step.outputs[0]):
+            return False
+        sizes = (value.aval.size for value in (*step.inputs, *step.outputs) if not unfit(value))
+        return max(sizes) <= _LONGEST_ROW_PER_EDGE * math.prod(given.edge_shape) ** 2
 
     def _spread(self, value: Value, given: Layout) -> None:
-        if value.step and self._is_new(value.step) and self.follower(value.step, given.axes):
+        if value.step and self._is_new(value.step, given) and self.follower(value.step, given.axes):
             self._label(value.step, given)
         for user in self.users[value]:
-            if isinstance(user, Step) and self._is_new(user) and user.outputs and not unfit(user.outputs[0]):
+            if isinstance(user, Step) and self._is_new(user, given):
                 self._follow(user, user.inputs.index(value), given)
 
     def _follow(self, step: Step, index: int, given: Layout) -> None:

@@ -105,6 +105,18 @@ def test_take_and_its_gradient(x, indices, axis, out, backend):
     assert_all_close(run(cotangent, x), expected_take(x, indices, axis, cotangent))
 
 
+@thorough
+def test_the_operand_and_the_result_may_be_slices(backend):
+    x, indices = np.arange(64 * 64, dtype="f4").reshape(64, 64), np.arange(32, dtype="i4")[::-1]
+
+    def run(x, out):
+        return out.at[:32].set(jgs.scatter_add(x[32:], indices, x[:32], backend=backend))
+
+    assert_array_equal(
+        jax.jit(run, donate_argnums=1)(x, -x), np.concatenate([x[32:] + x[:32][::-1], -x[32:]])
+    )
+
+
 def test_a_bincount_and_the_kernels_that_run(backend):
     indices = np.random.default_rng(0).integers(7, size=1000).astype(np.uint8)
 

@@ -58,3 +58,12 @@ def test_a_small_constant_graph_is_no_table():
 
     report = jgs.fusion_report(jgs.fuse(model, backend="cpu"), np.ones((GIVEN, 32), "f4"))
     assert [site.kernel for site in report.sites] == ["gather_segment_reduce"]
+
+
+def test_an_index_that_repeats_weights_makes_no_message_of_the_nodes():
+    def loss(weights, x):
+        return jnp.sin(jnp.einsum("nmf,mfg->nmg", x, weights[np.array([0, 1, 1, 1])])).sum()
+
+    arguments = np.ones((2, 32, 32), "f4"), np.ones((500, 4, 32), "f4")
+    report = jgs.fusion_report(jgs.fuse(jax.grad(loss, (0, 1)), backend="cpu"), *arguments)
+    assert "propagate" not in [site.kernel for site in report.fused]

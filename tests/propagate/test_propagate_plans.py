@@ -67,6 +67,19 @@ def test_clearing_the_padding_leaves_the_other_rows(shape, dtype, target):
     np.testing.assert_array_equal(found, np.where(destinations >= 0, rows.T, 0).T)
 
 
+def test_clearing_works_from_a_slice_and_into_one(target):
+    """XLA makes such slices when it merges two products with one matrix."""
+    rows, destinations = np.arange(64 * 64, dtype="f4").reshape(64, 64), np.arange(32, dtype="i4") % 3 - 1
+
+    def run(rows, destinations):
+        return (-rows).at[:32].set(products.clear_padding(target, destinations, (2 * rows)[32:]))
+
+    cleared = np.where(destinations[:, None] >= 0, 2 * rows[32:], 0)
+    np.testing.assert_array_equal(jax.jit(run)(rows, destinations), np.concatenate([cleared, -rows[32:]]))
+    given = jax.jit(lambda rows, ids: products.clear_padding(target, ids, rows[32:]))(2 * rows, destinations)
+    np.testing.assert_array_equal(given, cleared)
+
+
 def mlp(shared, source, destination, edge):
     hidden = jax.nn.silu(edge["e"] @ shared["first"] / 8 + source["x"] * destination["x"])
     out = jax.nn.standardize(hidden @ shared["second"])
