@@ -13,7 +13,6 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -60,10 +59,7 @@ def _can_pin(step: Step) -> bool:
 
 def computed_once(array: Array) -> Array:
     """Keeps XLA from computing the array again in each of its fusions, where it could round otherwise."""
-    if jax.__version_info__ < (
-        0,
-        11,
-        2,
-    ):  # It drops barriers before it fuses on a CPU, but repeats no division.
-        array = array / lax.optimization_barrier(np.ones((), array.dtype))
+    # An older one drops barriers before it fuses on a CPU, but it never repeats a division by an array.
+    if jax.__version_info__ < (0, 11, 2):
+        array = array / lax.optimization_barrier(lax.full_like(lax.stop_gradient(array), 1))
     return lax.optimization_barrier(array)

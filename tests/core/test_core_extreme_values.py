@@ -112,8 +112,12 @@ def test_every_function_with_a_backend_is_a_case():
     expected = {
         name for name, function in functions.items() if "backend" in inspect.signature(function).parameters
     }
-    # `optimize` takes no values.
-    assert {CASES[name].function for name in _DEFAULT.split()} == expected - {"optimize"}
+    # These return graphs, and no values.
+    assert {CASES[name].function for name in _DEFAULT.split()} == expected - {
+        "optimize",
+        "knn_graph",
+        "radius_graph",
+    }
 
 
 def compile_case(op, graph, backend, dtype=np.float32, prepared=False):
