@@ -490,6 +490,7 @@ def run_python(code, **environment):
 @pytest.mark.skipif(
     len(getattr(os, "sched_getaffinity", lambda _: [])(0)) < 2, reason="needs two cores, on Linux"
 )
+@pytest.mark.slow
 def test_one_thread_gives_the_same_bits_as_many():
     confine = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert run_python(f"{confine}; import test_cpu_kernels as t; print(*t.digests())") == digests()

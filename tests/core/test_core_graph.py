@@ -212,6 +212,7 @@ def test_graphs_prepared_alike_can_be_chosen_stacked_and_scanned():
     )
 
 
+@pytest.mark.slow
 def test_a_graph_has_few_leaves():
     edges = np.sort(np.random.default_rng(0).integers(50, size=(2, 900)))
     graphs = [jgs.prepare(edges, 50), jax.jit(lambda edges: jgs.prepare(edges, 50, sorted=True))(edges)]

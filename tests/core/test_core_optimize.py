@@ -121,6 +121,7 @@ def test_another_order_of_the_rows_keeps_the_bits(name, dtype, width, backend, m
     jax.tree.map(lambda one, other: assert_array_equal(np.float32(one), np.float32(other)), found, expected)
 
 
+@pytest.mark.slow
 def test_a_mesh_is_put_in_order_and_a_random_graph_is_left():
     nodes = np.arange(90 * 90).reshape(90, 90)
     senders = np.concatenate([np.roll(nodes, step, axis).ravel() for step in (1, -1) for axis in (0, 1)])

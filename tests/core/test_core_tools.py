@@ -34,6 +34,7 @@ with jax.default_device(jax.devices("cpu")[0]):
 """
 
 
+@pytest.mark.slow
 def test_a_saved_export_takes_a_graph_in_a_new_process():
     export = jax.export.export(
         jax.jit(jgs.gather_segment_reduce), platforms=["cpu"], disabled_checks=jgs.export_safety_checks()

@@ -62,12 +62,14 @@ def test_jraph_aggregation(run):
     assert run("jraph_aggregation", "train_step", "--steps 30", "test accuracy")[-1] > 70
 
 
+@pytest.mark.slow
 def test_equinox_model(run):
     pytest.importorskip("equinox")
     first, *_, last = run("equinox_model", "train_step", "--steps 40", "test accuracy")
     assert first < 50 and last > 70  # of five classes
 
 
+@pytest.mark.slow
 def test_orbax_checkpoints(tmp_path, capsys):
     """A run that is resumed ends exactly where one without a break does, with the same dropout."""
     main, outputs = main_of("orbax_checkpoints"), []

@@ -196,9 +196,8 @@ def attention(shared, source, destination, edge):
     return score[:, None] * source["k"], score, score - score.max()
 
 
-@pytest.mark.parametrize(
-    "shape", [(3, 8), *(pytest.param(each, marks=pytest.mark.slow) for each in [(8, 32), (20, 16)])], ids=str
-)
+@pytest.mark.parametrize("shape", [(3, 8), (8, 32), (20, 16)], ids=str)
+@pytest.mark.slow
 def test_a_gpu_takes_all_heads_in_one_vector(shape, printed):
     shapes = {"source": {"k": shape}, "destination": {"q": shape}, "edge": {"bias": shape[:1], "cutoff": ()}}
     backend = "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"

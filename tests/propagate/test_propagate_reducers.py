@@ -12,7 +12,7 @@ from test_propagate_values import HUB, SMALL, check, thorough
 import jgs
 
 INF, NAN = np.inf, np.nan
-HEADS = 3, 8
+HEADS, MIXED = (3, 8), ("softmax", "max", "min", "softmax")
 ATTENTION = {
     "source": {"k": HEADS, "v": HEADS},
     "destination": {"q": HEADS},
@@ -42,9 +42,8 @@ def edge_conv(shared, source, destination, edge):
     [
         pytest.param(ATTENTION, attention, "softmax", HUB, 1, id="attention"),
         pytest.param(EDGE_CONV, edge_conv, "max", SMALL, 1, id="edge_conv"),
-        pytest.param(
-            ATTENTION, mixed, ("softmax", "max", "min", "softmax"), HUB, 2, marks=pytest.mark.slow, id="mixed"
-        ),
+        pytest.param(ATTENTION, mixed, MIXED, HUB, 1, marks=pytest.mark.slow, id="mixed on hubs"),
+        pytest.param(ATTENTION, mixed, MIXED, SMALL, 2, marks=pytest.mark.slow, id="mixed twice"),
     ],
 )
 def test_values_and_derivatives(shapes, message, reduce, graph, order, backend):
@@ -88,6 +87,7 @@ def softmax_of(scores, values, backend, receivers=(0, 0, 0, 1, 1)):
     )
 
 
+@pytest.mark.thorough
 def test_a_score_of_minus_infinity_masks_an_edge_and_huge_ones_stay_finite(backend):
     values = np.float32([1, 3, 100, 7, 9])
     run = jax.jit(jax.jacrev(lambda scores: (softmax_of(scores, values, backend),) * 2, has_aux=True))
@@ -100,6 +100,8 @@ def test_a_score_of_minus_infinity_masks_an_edge_and_huge_ones_stay_finite(backe
 
 
 @pytest.mark.parametrize("reduce", ["max", thorough("min")])
+@pytest.mark.thorough
+@pytest.mark.thorough_on_xla
 def test_every_channel_has_a_winner_and_ties_share_the_gradient(reduce, backend):
     """Each edge is listed twice. A term that is rounded otherwise in the gradient would lose it."""
     rng = np.random.default_rng(0)
@@ -119,6 +121,7 @@ def test_every_channel_has_a_winner_and_ties_share_the_gradient(reduce, backend)
 
 
 @pytest.mark.parametrize("dtype", ["int8", thorough("uint32"), thorough("bfloat16")])
+@pytest.mark.thorough
 def test_the_extremes_of_other_types(dtype, backend):
     x, ends = jnp.array([0, 3, 127], dtype), np.int32([[0, 1, 2, 2], [0, 0, 1, -1]])
     found = jgs.propagate(
@@ -136,6 +139,7 @@ def test_the_extremes_of_other_types(dtype, backend):
     ]
 
 
+@pytest.mark.thorough
 def test_batches_and_tangents(backend):
     rng = np.random.default_rng(0)
     scores, values, tangent = rng.normal(size=(3, 2, 5)).astype("f4")

@@ -155,9 +155,8 @@ def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, mo
 @pytest.mark.parametrize(
     "seed",
     [
-        thorough(1),
-        *(pytest.param(seed, marks=[pytest.mark.thorough, pytest.mark.slow]) for seed in (0, 2, 3, 4, 5)),
-        *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(6, 60)),
+        *(pytest.param(seed, marks=[pytest.mark.thorough, pytest.mark.slow]) for seed in range(5)),
+        *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(5, 60)),
     ],
 )
 def test_random_messages_to_the_second_derivative(seed, backend):

@@ -208,6 +208,7 @@ def test_a_false_promise_gives_nan():
     assert np.isnan(jax.jit(aggregate)(EDGES)).all()
 
 
+@pytest.mark.slow
 def test_chosen_max_nodes_are_tight_and_drop_little():
     graph = jgs.prepare(jgs.datasets.power_law(2000, 20_000, 500).edge_index, 2000)
     batches = np.random.default_rng(0).permutation(2000).reshape(40, 50)
