@@ -52,6 +52,8 @@ def test_head_counts_and_widths(name, heads, width, backend):
 @each_operation("gat-all", thorough="gatv2-bias dot-bias")
 def test_extreme_scores(op, backend):
     """Each case is tried in a short row and in one that the kernels cut."""
+    if backend == "triton" and jax.default_backend() == "cpu":
+        pytest.skip("Triton's interpreter takes minutes here, and Pallas' runs the same kernels")
     graph = sample_graphs.with_rows([3, 600, 0, 4, 2, 5], size=(7, 6, 620))
     function = jax.jit(with_gradients(op.bind(graph, backend)))
     arrays, cotangent = op.draw(graph)
