@@ -20,10 +20,9 @@ from jgs._compiler import moves
 from jgs._compiler.message import Message, places_of, varies
 from jgs._compiler.operations import COMPOSED, RULES
 from jgs._compiler.program import Program, Step, Value, ancestors
+from jgs._compiler.unrolling import NARROWEST
 
 _MARK = "jgs_pinned"
-# A product with fewer terms is always added up one term after the other.
-_FEWEST_REORDERED = 8
 
 
 def pinned(value: Any) -> Array:
@@ -53,7 +52,8 @@ def to_store(message: Message, outputs: list[Value]) -> list[Value]:
 def _can_pin(step: Step) -> bool:
     if step.name == "dot_general":
         contracted = step.params["dimension_numbers"][0][0]
-        return math.prod(step.inputs[0].shape[axis] for axis in contracted) < _FEWEST_REORDERED
+        # Terms too few for a vector are always added up one after the other.
+        return math.prod(step.inputs[0].shape[axis] for axis in contracted) < NARROWEST
     return step.name in (*moves.MOVES, *moves.READS, *RULES, *COMPOSED)
 
 

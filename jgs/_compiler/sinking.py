@@ -20,7 +20,8 @@ from jgs._compiler.message import Message, Place
 from jgs._compiler.packing import Run
 from jgs._compiler.parameters import unknown_parameters
 from jgs._compiler.program import Step, Value, bind, evaluate
-from jgs._structure.dtypes import accumulator, is_float
+from jgs._sharding.combine import widen
+from jgs._structure.dtypes import is_float
 
 _MOVES = "reshape", "squeeze", "transpose", "copy", "broadcast_in_dim"
 # A smaller matrix is cheap to multiply by in a kernel.
@@ -58,7 +59,9 @@ def sink(run: Run, message: Message, arrays: Sequence[Array], degrees: dict[Plac
         results = evaluate(
             program, [key[0] for key in distinct], dict(zip(program.inputs, rows, strict=True))
         )
-        return [_widened(each) if key[2] else each for each, key in zip(results, distinct, strict=True)]
+        return [
+            widen(jnp.asarray(each)) if key[2] else each for each, key in zip(results, distinct, strict=True)
+        ]
 
     rows = [value.aval for value in program.inputs]
     rest = Message.trace(function, rows, list(inputs.values()), [key[1] for key in distinct])
@@ -97,11 +100,6 @@ def sink(run: Run, message: Message, arrays: Sequence[Array], degrees: dict[Plac
         finish(value, place, own, sums[key]) if own else sums[key]
         for value, place, own, key in zip(program.outputs, places, found, keys, strict=True)
     ]
-
-
-def _widened(array: Any) -> Array:
-    array = jnp.asarray(array)
-    return array.astype(accumulator(array.dtype))
 
 
 def _chain(value: Value) -> list[Value]:

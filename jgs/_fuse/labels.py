@@ -123,21 +123,21 @@ class Labels:
         feeding = set[Step]()
         for step in reversed(steps):
             users = {user for value in step.outputs for user in self.users[value]}
-            if (self.is_view(step) or self._has_table(step)) and not (
+            if (self.is_view(step) or self._multiplies_by_constant(step)) and not (
                 users.isdisjoint(found) and users.isdisjoint(feeding)
             ):
                 feeding.add(step)
-        tables = {step for step in feeding if self._has_table(step)}
+        tables = {step for step in feeding if self._multiplies_by_constant(step)}
         for step in steps:
             makers = {value.step for value in self.joined(step)}
-            is_linear = self.is_view(step) or self._has_table(step) or step.name == "add_any"
+            is_linear = self.is_view(step) or self._multiplies_by_constant(step) or step.name == "add_any"
             if step in feeding and not makers.isdisjoint(tables):
                 tables.add(step)
             elif is_linear and not makers.isdisjoint(found):
                 found.add(step)
         return found | tables
 
-    def _has_table(self, step: Step) -> bool:
+    def _multiplies_by_constant(self, step: Step) -> bool:
         return step.name == "dot_general" and any(map(self._is_constant, step.inputs))
 
     def _is_constant(self, value: Value) -> bool:

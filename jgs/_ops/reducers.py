@@ -21,7 +21,7 @@ from jgs._compiler.message import Message, Place
 from jgs._compiler.program import evaluate
 from jgs._primitives.propagate import propagate, row_types
 from jgs._sharding import combine, mesh
-from jgs._structure import Edges, nan_where
+from jgs._structure import Edges
 from jgs._structure.dtypes import is_float
 from jgs._structure.reductions import finish, identity
 
@@ -89,13 +89,7 @@ class Passes:
 
         def across_devices(own: Array) -> Array:
             own = finish("max", own, per_node(self.edges.in_degree, own), identity("max", own.dtype))
-            if not (axes := self.edges.split_over):
-                return own
-            best = lax.pmax(own, axes)
-            if not is_float(own.dtype):
-                return best
-            # Not every collective library keeps NaN in a max.
-            return best * nan_where(lax.pmax(jnp.isnan(own).astype(np.uint8), axes) > 0, own.dtype)
+            return combine.extremum("max", own, self.edges.split_over) if self.edges.split_over else own
 
         return list(map(across_devices, self.prepare(function, ["destination"] * count, "max")))
 

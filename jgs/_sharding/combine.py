@@ -82,10 +82,8 @@ def aggregate(
         count_ties=is_float(wide),
         dtype=wide,
     )
-    best = (lax.pmax if reduce == "max" else lax.pmin)(own, axes)
+    best = extremum(reduce, own, axes)
     if is_float(wide):
-        # Not every collective library keeps NaN in a max, so NaNs are reduced separately.
-        best = best * nan_where(lax.pmax(jnp.isnan(own).astype(jnp.uint8), axes) > 0, wide)
         holds_best = (own == best) & (edges.in_degree > 0)[:, None, None]
         ties = lax.psum(jnp.where(holds_best, own_ties[0], 0), axes)
         if weight is not None and edges.promised:
@@ -93,6 +91,15 @@ def aggregate(
             weight = weight * nan_where(jnp.any(edges.in_degree < 0), wide)
         best = with_derivatives_of(best, total(weight, Winners(*fixed, best)) / jnp.maximum(ties, 1))
     return finish(reduce, best, degree, np.asarray(empty_value, wide)).astype(dtype)
+
+
+def extremum(reduce: Reduce, own: Array, axes: Any) -> Array:
+    """The max or the min over the devices on these mesh axes."""
+    best = (lax.pmax if reduce == "max" else lax.pmin)(own, axes)
+    if not is_float(own.dtype):
+        return best
+    # Not every collective library keeps NaN in a max, so NaNs are reduced separately.
+    return best * nan_where(lax.pmax(jnp.isnan(own).astype(jnp.uint8), axes) > 0, own.dtype)
 
 
 @jax.custom_jvp
