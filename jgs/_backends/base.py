@@ -23,7 +23,7 @@ from jax import Array, lax
 
 from jgs._backends import along_axis, products
 from jgs._backends.launch import Target
-from jgs._compiler import totals
+from jgs._compiler import softmax, totals
 from jgs._compiler.analysis import Analysis
 from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
@@ -148,6 +148,9 @@ class Backend(abc.ABC):
         for kernel in plan.kernels if plan else ():
             self.run_kernel(kernel, batch, edges)
 
+        if message.join == "softmax" and not batch.sums:
+            return self._softmax_of_stored(edges, *map(batch.unmasked, analysis.program.outputs))
+
         def output(value: Value, place: Place) -> Array:
             if (value, place) in batch.sums:
                 return batch.sums[value, place]
@@ -166,6 +169,17 @@ class Backend(abc.ABC):
 
         pairs = zip(batch.analysis.outputs, message.result_shapes(edges), strict=True)
         return [output(*key).astype(dtype) for key, (_, dtype) in pairs]
+
+    def _softmax_of_stored(self, edges: Edges, scores: Array, _: Array, *values: Array) -> list[Array]:
+        top = jnp.maximum(self.reduce_edges(edges, scores, "max"), softmax.first_top(scores.dtype))
+        tops = self.gather(edges, top)
+        weights = softmax.weight_of(scores, tops, jnp.ones_like(tops))
+        total = self.reduce_edges(edges, weights)
+        # With a power of two above the total, no sum overflows where its mean fits, and no weight is rounded.
+        scale = jnp.ldexp(jnp.ones_like(total), -jnp.frexp(total)[1])
+        weights, divisor = weights * self.gather(edges, scale), jnp.where(total == 0, 1, total * scale)
+        sums = (self.reduce_edges(edges, softmax.per_node(weights, each) * each) for each in values)
+        return [top, total, *(each / softmax.per_node(divisor, each) for each in sums)]
 
     def _add_rows(self, terms: Array, rows: Array, num_rows: int) -> Array:
         """A segment sum by ids that a message has computed."""

@@ -3,15 +3,18 @@
 The source has two functions, which the row scheduler calls (`include/cpu_entry.h`). `Walk` takes a row's
 edges one by one, and `Finish` writes the row's sums. An edge's scalars are plain variables. Its vectors are
 computed in loops over the channels, which the compiler vectorises. One loop holds all that it can, so that
-values stay in registers. A reduction or a call to the C library begins a new one.
+values stay in registers. A reduction or a call to the C library begins a new one. A vector that repeats a
+number for each of its `heads` is held as those numbers, and has shorter loops of its own.
 """
 
 import collections
+import functools
+import math
 from collections.abc import Callable, Iterator
 
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.operations import RULES
-from jgs._compiler.printing import Printer, Write, held_type, indented, joining, offset, stored_type
+from jgs._compiler.printing import Printer, Write, held_type, indented, joining, literal, offset, stored_type
 
 # The rows of the edge this far ahead are prefetched. Wide rows take long enough that a few edges will do.
 _BYTES_AHEAD, _FEWEST_AHEAD, _MOST_AHEAD = 4096, 2, 16
@@ -38,15 +41,23 @@ class _CppPrinter(Printer):
         yield from self._walk()
         yield ""
         yield "static void Finish(const Call& call, int64 row, const void* sums, int64 count, Ending how) {"
+        yield from self._finish()
+        yield "}"
+        yield ""
+        yield f'extern "C" const PrintedKernel jgs_entry = {{Walk, Finish, sizeof(Sums), {self._work()}}};'
+
+    def _finish(self) -> Iterator[str]:
+        if self.is_softmax:
+            top, _, *means = (output.value.aval for output in self.kernel.sums)
+            options = ", ".join([stored_type(top.dtype), "Sums", *(str(each.size) for each in (top, *means))])
+            yield f"FinishSoftmax<{options}>(call.arrays + {len(self.inputs)}, row, (const Sums*)sums, count, how);"
+            return
         for index, (name, output) in enumerate(self.sums.items(), len(self.inputs)):
             partial = f"((const Sums*)sums)->{name}"
             arguments = (
                 f"call.arrays[{index}], row, {partial}, count, sizeof(Sums), how, {self.reducer(output)[1]}"
             )
             yield f"FinishRow<{output.value.aval.size}>({arguments});"
-        yield "}"
-        yield ""
-        yield f'extern "C" const PrintedKernel jgs_entry = {{Walk, Finish, sizeof(Sums), {self._work()}}};'
 
     def _work(self) -> int:
         operations = [self.operations[number] for number in self.needed if number not in self.fixed]
@@ -64,9 +75,13 @@ class _CppPrinter(Printer):
             kind = stored_type(output.dtype)
             yield f"{kind}* __restrict const {name} = ({kind}*)call.arrays[{index}];"
         yield "Sums& __restrict sums = *(Sums*)partial;"
-        for name, output in self.sums.items():
+        for name, output in () if self.is_softmax else self.sums.items():
             yield f"EACH({output.value.aval.size}) sums.{name}[c] = {self.reducer(output)[0]};"
-        yield "if (begin >= end) return;"
+        for number in (each for each in self.needed if self.operations[each].name == "running"):
+            _, _, dtype, width, (_, start) = self.operations[number]
+            state, count = f"{self.name(number)}_state", width // self._repeats[number]
+            yield f"alignas(64) {held_type(dtype)} {state}[{count}]; EACH({count}) {state}[c] = {literal(start)};"
+        yield "if (begin < end) {"
         self._loops = self._assign_loops()
         self._kept = self._kept_in_arrays()
         yield from self._region([number for number in self.needed if number in self.fixed], [])
@@ -75,9 +90,37 @@ class _CppPrinter(Printer):
         yield "const int64 other = uint32(call.others[position]);"
         yield "const int64 edge = call.edges ? uint32(call.edges[position]) : position;"
         yield "if (other >= call.num_others || edge >= call.num_edges) continue;"
-        yield from self._region([number for number in self.needed if number not in self.fixed], self.writes)
+        writes = [write for write in self.writes if not write.is_running]
+        yield from self._region([number for number in self.needed if number not in self.fixed], writes)
         yield "}"
         yield "}"
+        for write in (each for each in self.writes if each.is_running):
+            held = self.operations[write.number].width // self._repeats[write.number]
+            at, state = (
+                f"{write.elements.start} + c * {write.elements.step}",
+                f"{self.name(write.number)}_state",
+            )
+            yield f"EACH({len(write.elements)}) sums.{write.array}[{at}] = {state}[c / {len(write.elements) // held}];"
+        yield "}"
+
+    @functools.cached_property
+    def _repeats(self) -> dict[int, int]:
+        """How many neighbouring channels of each operation are always equal."""
+        found: dict[int, int] = {}
+        for number in self.needed:
+            name, operands, _, width, detail = self.operations[number]
+            vectors = [found[each] for each in operands if self.operations[each].width > 1]
+            if name == "within":
+                found[number] = detail[1]
+            elif name == "load":
+                found[number] = detail.repeat
+            else:
+                found[number] = math.gcd(*vectors) if width > 1 else 1
+        return found
+
+    def _home(self, number: int) -> tuple[bool, int, int]:
+        """Operations of one width that agree in this share a loop."""
+        return number in self.fixed, self._loops[number], self._repeats[number]
 
     def _prefetches(self) -> Iterator[str]:
         read = {
@@ -109,7 +152,7 @@ class _CppPrinter(Printer):
             earlier = [
                 loops[each] for each in operation.operands if (each in self.fixed) == (number in self.fixed)
             ]
-            loop = max(earlier, default=0) + (operation.name == "across")
+            loop = max(earlier, default=0) + (operation.name in ("across", "within"))
             if operation.width > 1 and number not in self.fixed and not self._is_read_again(number):
                 loop = max(loop, 2 * (rank // share))
             loops[number] = loop + (operation.width > 1 and loop % 2 != self._calls_library(number))
@@ -118,80 +161,103 @@ class _CppPrinter(Printer):
     def _is_read_again(self, number: int) -> bool:
         return self.operations[number].name == "load" and not self.operations[number].operands
 
-    def _write_loop(self, write: Write) -> int:
+    def _write_loop(self, write: Write) -> tuple[int, int, int]:
+        """Its number, its length, and the channels for which each turn stands."""
         loop = 0 if write.number in self.fixed else self._loops[write.number]
-        return loop + loop % 2
+        return loop + loop % 2, len(write.elements), write.width // len(write.elements)
 
     def _kept_in_arrays(self) -> set[int]:
         """The vectors that are read outside the loop that computes them. A plain load is just made again."""
         kept = {
             write.number
             for write in self.writes
-            if write.number in self.fixed or self._loops[write.number] % 2
+            if not write.is_running and self._home(write.number) != (False, *self._write_loop(write)[::2])
         }
         for number in self.needed:
-            for each in self.operations[number].operands:
-                if (each in self.fixed, self._loops[each]) != (number in self.fixed, self._loops[number]):
-                    kept.add(each)
+            kept.update(
+                each for each in self.operations[number].operands if self._home(each) != self._home(number)
+            )
         return {each for each in kept if self.operations[each].width > 1 and not self._is_read_again(each)}
 
     def _region(self, numbers: list[int], writes: list[Write]) -> Iterator[str]:
         """The operations before the loop over the edges, or those in it."""
-        groups = collections.defaultdict[tuple[int, int], tuple[list[int], list[Write]]](lambda: ([], []))
+        groups = collections.defaultdict[tuple[int, int, int], tuple[list[int], list[Write]]](
+            lambda: ([], [])
+        )
         for number in numbers:
-            if self.operations[number].name != "constant" and not (
-                self.operations[number].width > 1 and self._is_read_again(number)
-            ):
-                groups[self._loops[number], self.operations[number].width][0].append(number)
+            (name, _, _, width, _), repeat = self.operations[number], self._repeats[number]
+            if name != "constant" and not (width > 1 and self._is_read_again(number)):
+                shape = (1, 1) if name == "within" else (width // repeat, repeat)
+                groups[self._loops[number], *shape][0].append(number)
         for write in writes:
-            groups[self._write_loop(write), len(write.elements)][1].append(write)
-        for (_, width), (own, written) in sorted(groups.items()):
-            if width == 1:
+            groups[self._write_loop(write)][1].append(write)
+        for (_, length, repeat), (own, written) in sorted(groups.items()):
+            if length == 1:
                 yield from self.commented(line for number in own for line in self._scalar(number))
                 yield from (self._write(write, self.name) for write in written)
             else:
-                yield from self._loop(width, own, written)
+                yield from self._loop(length, repeat, own, written)
 
     def _scalar(self, number: int) -> Iterator[tuple[int, str]]:
         operation = self.operations[number]
+        kind, name = held_type(operation.dtype), self.name(number)
+        if operation.name not in ("across", "within"):
+            yield number, self._define(number, self.name, "0")
+            return
+        [vector] = operation.operands
+        width, channel = (
+            self.operations[vector].width,
+            "c" + f" / {self._repeats[vector]}" * (self._repeats[vector] > 1),
+        )
+        given = (
+            self._load(vector, self.name, channel)
+            if self._is_read_again(vector)
+            else f"{self.name(vector)}_all[{channel}]"
+        )
+        yield number, f"alignas(64) {kind} {name}_terms[{width}];"
+        yield number, f"EACH({width}) {name}_terms[c] = {given};"
         if operation.name == "across":
-            [vector] = operation.operands
-            width, terms = self.operations[vector].width, f"{self.name(number)}_terms"
-            given = (
-                self._load(vector, self.name)
-                if self._is_read_again(vector)
-                else f"{self.name(vector)}_all[c]"
+            yield (
+                number,
+                f"const {kind} {name} = Across<{width}>({name}_terms, {joining(operation.detail, operation.dtype)});",
             )
-            yield number, f"{held_type(operation.dtype)} {terms}[{width}];"
-            yield number, f"EACH({width}) {terms}[c] = {given};"
-            text = f"Across<{width}>({terms}, {joining(operation.detail, operation.dtype)})"
         else:
-            text = self._compute(number, self.name)
-        yield number, f"const {held_type(operation.dtype)} {self.name(number)} = {text};"
+            join, depth = operation.detail
+            yield number, f"alignas(64) {kind} {name}_all[{width // depth}];"
+            yield (
+                number,
+                f"Within<{width // depth}, {depth}>({name}_terms, {name}_all, {joining(join, operation.dtype)});",
+            )
 
-    def _loop(self, width: int, numbers: list[int], writes: list[Write]) -> Iterator[str]:
+    def _loop(self, length: int, repeat: int, numbers: list[int], writes: list[Write]) -> Iterator[str]:
         operations, own = self.operations, set(numbers)
         outside = {
             each
             for each in self.needed
             if each not in own and not (operations[each].width > 1 and self._is_read_again(each))
         }
-        results = [write.number for write in writes] + [each for each in numbers if each in self._kept]
+        results = [write.number for write in writes] + [
+            each for each in numbers if each in self._kept or operations[each].name == "running"
+        ]
         by_result = collections.defaultdict(list)
         for write in writes:
             by_result[write.number].append(write)
 
+        depths = set[int]()  # A number that stands for so many turns is read once for them all.
+
+        def channel(number: int) -> str:
+            if (depth := self._repeats[number] // repeat) <= 1:
+                return "c"
+            depths.add(depth)
+            return f"first / {depth}"
+
         def refer(number: int) -> str:
-            return (
-                f"{self.name(number)}_all[c]"
-                if number in outside and operations[number].width > 1
-                else self.name(number)
-            )
+            is_kept = number in outside and operations[number].width > 1
+            return f"{self.name(number)}_all[{channel(number)}]" if is_kept else self.name(number)
 
         def body() -> Iterator[tuple[int, str]]:
             for number in self.ordered(results, outside):
-                kind = held_type(operations[number].dtype)
-                yield (number, f"const {kind} {self.name(number)} = {self._compute(number, refer)};")
+                yield number, self._define(number, refer, channel(number))
                 if number in self._kept:
                     yield number, f"{self.name(number)}_all[c] = {self.name(number)};"
                 yield from (
@@ -202,23 +268,25 @@ class _CppPrinter(Printer):
             )
 
         for number in (each for each in numbers if each in self._kept):
-            yield f"alignas(64) {held_type(operations[number].dtype)} {self.name(number)}_all[{width}];"
-        yield f"EACH({width}) {{"
-        yield from self.commented(body())
+            yield f"alignas(64) {held_type(operations[number].dtype)} {self.name(number)}_all[{length}];"
+        lines, depth = list(self.commented(body())), math.gcd(*depths)
+        yield f"EACH_HEAD({length}, {depth}) EACH_OF_HEAD({depth}) {{" if depth else f"EACH({length}) {{"
+        yield from lines
         yield "}"
 
-    def _compute(self, number: int, refer: Callable[[int], str]) -> str:
-        return (
-            self._load(number, refer)
-            if self.operations[number].name == "load"
-            else self.expression(number, refer)
-        )
+    def _define(self, number: int, refer: Callable[[int], str], channel: str) -> str:
+        operation, name = self.operations[number], self.name(number)
+        start = f"const {held_type(operation.dtype)} {name} ="
+        if operation.name == "running":
+            state = f"{name}_state[{channel}]"
+            return f"{start} {state}; {self.update(number, state, refer)}"
+        return f"{start} {self._load(number, refer, channel) if operation.name == 'load' else self.expression(number, refer)};"
 
-    def _load(self, number: int, refer: Callable[[int], str]) -> str:
+    def _load(self, number: int, refer: Callable[[int], str], channel: str) -> str:
         operation = self.operations[number]
         value, elements, *_ = operation.detail
         start = " + ".join([self.address(number), *map(refer, operation.operands)])
-        return f"Widen({self.inputs[value]}[{start}{_channel(elements)}])"
+        return f"Widen({self.inputs[value]}[{start}{_channel(elements, channel)}])"
 
     def _write(self, write: Write, refer: Callable[[int], str], *, fuses: bool = False) -> str:
         at = offset(None if write.is_sum else "edge", write.output.value, write.elements.start) + _channel(
@@ -229,5 +297,5 @@ class _CppPrinter(Printer):
         return f"Put({write.array}[{at}], {refer(write.number)});"
 
 
-def _channel(elements: range) -> str:
-    return "" if len(elements) == 1 else " + c" if elements.step == 1 else f" + c * {elements.step}"
+def _channel(elements: range, channel: str = "c") -> str:
+    return "" if len(elements) == 1 else f" + {channel}" + f" * {elements.step}" * (elements.step != 1)

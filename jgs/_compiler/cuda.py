@@ -86,14 +86,20 @@ def _first_launch(layout: Layout, own: list[Part]) -> Iterator[str]:
 
 def _second_launch(printer: Printer) -> Iterator[str]:
     yield f"JGS_KERNEL({NAMES[1]}, kFinishThreads, 2) {{"
-    yield "__shared__ Pack<float, 4> memory[kFinishThreads];"
+    yield f"__shared__ Pack<float, 4> memory[{'2 * ' * printer.is_softmax}kFinishThreads];"
     yield "if (blockIdx.x < a.sizes.merge_blocks) {"
     yield "const Merge merge(a.graph, a.sizes);"
     yield "if (!merge.cut) return;"
     tile = 0
     for name, output in printer.sums.items():
-        reducer = ", ".join(printer.reducer(output))
-        yield f"merge.Output<{output.value.aval.size}>(a.{name}, a.{name}_pieces, {tile}, memory, {reducer});"
+        size, arrays = output.value.aval.size, f"a.{name}, a.{name}_pieces"
+        if not printer.is_softmax:
+            how = f"Sum<{size}>({arrays}, {', '.join(printer.reducer(output))})"
+        else:
+            heads = printer.kernel.sums[0].value.aval.size
+            how = f"Mean<{size}, {heads}, {int(name not in ('sum0', 'sum1'))}>({arrays}, a.sum1, a.sum0_pieces, a.sum1_pieces)"
+        if not (printer.is_softmax and name == "sum1"):
+            yield f"merge.Output({how}, {tile}, memory);"
         tile += _merge_tiles(output.value)
     yield "} else {"
     yield "const Fill fill(a.graph, a.sizes);"
@@ -104,6 +110,6 @@ def _second_launch(printer: Printer) -> Iterator[str]:
 
 
 def _merge_tiles(value: Value) -> int:
-    """As `Merge::Output` cuts a row."""
+    """The most into which `Merge::Output` usually cuts a row."""
     pack = 4 if value.aval.size % 4 == 0 and value.aval.dtype.itemsize == 4 else 1
     return -(-value.aval.size // (WARP * pack))

@@ -40,14 +40,14 @@ def divide(printer: Printer, layout: Layout, part: Part) -> Phases:
     operations = printer.operations
     needed = printer.ordered(write.number for write in part.writes)
     held = _held(printer, part, needed)
-    vectors = [each for each in needed if operations[each].width > 1]
+    vectors = [each for each in needed if operations[each].width > 1 or operations[each].name == "running"]
     shared = set(vectors)  # One thread alone cannot compute these.
     for number in needed:
         if not shared.isdisjoint(operations[number].operands):
             shared.add(number)
 
     # A float32 sum over channels that no vector reads is only added up within each warp.
-    written = [write.number for write in part.writes if len(write.elements) > 1]
+    written = [write.number for write in part.writes if not write.is_late]
     for_vectors = set(operations.needed_by(written + vectors, held))
     reductions = [
         each for each in needed if operations[each].name == "across" and each not in for_vectors | held
@@ -60,7 +60,7 @@ def divide(printer: Printer, layout: Layout, part: Part) -> Phases:
     size = min(layout.threads, WARP)
     summed = [sums[first : first + size] for first in range(0, len(sums), size)]
 
-    scalars = [write.number for write in part.writes if len(write.elements) == 1]
+    scalars = [write.number for write in part.writes if write.is_late]
     known = {*reductions} | (for_vectors & shared)
     late = operations.needed_by(scalars, known | held)
     read = dict.fromkeys(scalars + [each for number in late for each in operations[number].operands])

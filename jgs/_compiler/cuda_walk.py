@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from jgs._compiler import cuda_phases
 from jgs._compiler.cuda_layout import Layout, Part
-from jgs._compiler.printing import Printer, Write, held_type, identity, joining, offset
+from jgs._compiler.printing import Printer, Write, held_type, identity, joining, literal, offset
 from jgs._compiler.program import Value
 
 _INDICES = "const int64 other = link.other, edge = link.edge;"
@@ -20,8 +20,8 @@ class Walk:
         self._printer, self._layout, self._part = printer, layout, part
         self._operations, self._name = printer.operations, printer.name
         self._phases = cuda_phases.divide(printer, layout, part)
-        self._vector_writes = [write for write in part.writes if len(write.elements) > 1]
-        self._scalar_writes = [write for write in part.writes if len(write.elements) == 1]
+        self._vector_writes = [write for write in part.writes if not write.is_late]
+        self._scalar_writes = [write for write in part.writes if write.is_late]
         loads = [each for each in self._phases.middle if self._operations[each][:2] == ("load", ())]
         self._streamed = [
             each for each in loads if self._operations[each].width > 1 and each not in printer.fixed
@@ -44,11 +44,12 @@ class Walk:
         yield "const int64 row = run.row;"
         yield "int turn = 0;"
         yield from self._compute(self._printer.ordered(phases.held))
-        for write in (each for each in self._part.writes if each.is_sum):
-            kind, width = held_type(write.output.value.aval.dtype), write.width
-            yield f"{self._type(kind, width)} {_total(write)};"
+        for write in (each for each in self._part.writes if each.is_sum and not each.is_running):
             start, _ = self._printer.reducer(write.output)
-            yield self._each(width, f"{_total(write)}{'[c]' * (width > 1)} = Start<{kind}>(run, {start});")
+            yield self._start(_total(write), held_type(write.output.value.aval.dtype), write.width, start)
+        for number in (each for each in phases.middle if self._operations[each].name == "running"):
+            _, _, dtype, width, (_, start) = self._operations[number]
+            yield self._start(self._state(number), held_type(dtype), width, literal(start))
         yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
         yield f"const int count = run.count - first < {chunk} ? run.count - first : {chunk};"
         yield "const Link link = ReadLink(a.graph, a.sizes, run.first + first, thread, count);"
@@ -62,6 +63,13 @@ class Walk:
         yield "}"
         yield from self._finish()
         yield "}"
+
+    def _start(self, name: str, kind: str, width: int, start: str) -> str:
+        statement = f"{name}{'[c]' * (width > 1)} = Start<{kind}>(run, {start});"
+        return f"{self._type(kind, width)} {name}; {self._each(width, statement)}"
+
+    def _state(self, number: int) -> str:
+        return f"{self._name(number)}_state"
 
     def _first_phase(self) -> Iterator[str]:
         yield "if (thread < count) memory.staged[thread].link = link;"
@@ -141,7 +149,7 @@ class Walk:
     def _finish(self) -> Iterator[str]:
         """A whole row's sums go to the output, and a piece's to its slot."""
         sums = [write for write in self._part.writes if write.is_sum]
-        for write in (each for each in sums if len(each.elements) == 1):
+        for write in (each for each in sums if each.is_late):
             join = self._printer.reducer(write.output)[1]
             yield f"{_total(write)} = Threads::AcrossWarp({_total(write)}, {join});"
         if not sums:
@@ -153,7 +161,9 @@ class Walk:
             yield start
             for write in sums:
                 guard = "if (thread == 0) " * (len(write.elements) == 1)
-                yield guard + self._store(write, write.array + ending, row, _total(write))
+                total = self._state(write.number) if write.is_running else _total(write)
+                width = self._operations[write.number].width if write.is_running else write.width
+                yield guard + self._store(write, write.array + ending, row, total, width)
         yield "}"
 
     def _compute(
@@ -161,7 +171,7 @@ class Walk:
     ) -> Iterator[str]:
         """Each write comes as soon as its value exists."""
         waiting = collections.defaultdict(list)
-        for write in writes:
+        for write in (each for each in writes if not each.is_running):
             waiting[write.number].append(write)
 
         def lines() -> Iterator[tuple[int, str]]:
@@ -180,6 +190,9 @@ class Walk:
     def _define(self, number: int) -> str:
         operation, name = self._operations[number], self._name(number)
         kind, width = held_type(operation.dtype), operation.width
+        if operation.name == "running":
+            update = self._printer.update(number, self._state(number) + "[c]" * (width > 1), self._refer)
+            return f"const auto {name} = {self._state(number)}; {self._each(width, update)}"
         if operation.name == "within":
             (join, depth), [vector] = operation.detail, operation.operands
             arguments = f"{self._name(vector)}, {joining(join, operation.dtype)}"
@@ -237,13 +250,14 @@ class Walk:
             return self._each(
                 width, self._printer.accumulation(total, write.number, self._refer, fuses=fuses)
             )
-        if width > self._operations[write.number].width:
-            kind = self._type(held_type(self._operations[write.number].dtype), width)
-            store = self._store(write, write.array, "edge", "all")
-            return f"{{ {kind} all; {self._each(width, f'all[c] = {name};')} {store} }}"
-        return self._store(write, write.array, "edge", name)
+        return self._store(write, write.array, "edge", name, self._operations[write.number].width)
 
-    def _store(self, write: Write, array: str, row: str, text: str) -> str:
+    def _store(self, write: Write, array: str, row: str, text: str, width: int) -> str:
+        """`text` has this `width`."""
+        if width < write.width:
+            kind = self._type(held_type(self._operations[write.number].dtype), write.width)
+            store = self._store(write, array, row, "all", write.width)
+            return f"{{ {kind} all; {self._each(write.width, f'all[c] = {text};')} {store} }}"
         elements, value = write.elements, write.output.value
         at = offset(row, value, elements.start)
         if len(elements) == 1:

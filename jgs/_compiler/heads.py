@@ -1,26 +1,35 @@
-"""Finds the sums over each head's channels, which a GPU computes for all heads in one vector.
+"""Finds the sums over each head's channels, which a kernel computes for all heads in one vector.
 
 In `(q * k).sum(-1)[:, None] * v` with 8 heads of 32, a vector for each head would keep 32 threads busy, and
 each head's score would be a scalar. Instead, the vector has 256 channels, the sum is taken *within* each 32
 of them, and every channel gets its head's score. Whatever follows from the scores is as wide, and *repeats*
-each of its 8 numbers 32 times.
+each of its 8 numbers 32 times. A CPU holds such a vector as its 8 numbers, and so computes on all heads at once.
 """
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from jgs._compiler.analysis import Analysis
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.operations import REDUCTIONS
 from jgs._compiler.program import Step, Value
+from jgs._compiler.unrolling import NARROWEST
 from jgs._structure.dtypes import is_float
 
 # A head lies within one warp, and a shorter one is better unrolled.
 _DEPTHS, _WIDEST = (8, 16, 32), 1024
 
 
-def depths_of(steps: Iterable[Step]) -> dict[Value, int]:
-    """The values that have a number for each head, with the channels of a head."""
+def depths_of(steps: Iterable[Step], attended: Sequence[Value]) -> dict[Value, int]:
+    """The values that have a number for each head, with the channels of a head.
+
+    A softmax's score and values are `attended`. They show the heads even if nothing is summed over them.
+    """
     found: dict[Value, int] = {}
+    for value in attended[2:]:
+        count, size = attended[0].aval.size, value.aval.size
+        if count > 1 and size <= _WIDEST and size // count in _DEPTHS:
+            found[attended[0]] = size // count
     for step in steps:
         count = step.outputs[0].aval.size
         depth = _depth(step) or next(
@@ -28,6 +37,29 @@ def depths_of(steps: Iterable[Step]) -> dict[Value, int]:
         )
         if depth and count > 1 and count * depth <= _WIDEST:
             found.update(dict.fromkeys(step.outputs, depth))
+    return found
+
+
+def projections(analysis: Analysis, depths: dict[Value, int]) -> list[Step]:
+    """The products with a shared matrix that mix the heads' numbers with other features, or with each other.
+
+    They would take the heads apart again. Their operands are narrow, so XLA runs them at little cost.
+    """
+    of_heads = set(depths)
+    for step in reversed(analysis.program.steps):
+        if step.outputs[0] in of_heads:
+            of_heads.update(each for each in step.inputs if each.aval.size == step.outputs[0].aval.size)
+    found = []
+    for step in (each for each in analysis.program.steps if each.name == "dot_general" and not _depth(each)):
+        own = [value for value in (*step.inputs, *step.outputs) if value in analysis.varying]
+        is_large = max(value.aval.size for value in own or step.outputs) >= NARROWEST
+        if (
+            len(own) == 2
+            and is_large
+            and not of_heads.isdisjoint(own)
+            and not step.params["dimension_numbers"][1][0]
+        ):
+            found.append(step)
     return found
 
 

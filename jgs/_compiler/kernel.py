@@ -31,6 +31,7 @@ class Operation(NamedTuple):
     load      elements of an array's row, further on by its operand if it has one  a `Load`
     across    the reduction of a vector's channels                                 the joining operation
     within    that of each head's channels, in all of them (`heads`)               that, and the depth
+    running   what the row's earlier edges have left, which this one then updates  the rule, and the start
     ========  ===================================================================  =====================
 
     A "mul" has the detail True if an "add" may take it unrounded.
@@ -67,7 +68,7 @@ class Kernel:
     places: dict[Value, Place]  # Where each array that it loads has its rows.
     sums: list[Output]  # These are added up for each row.
     stores: list[Output]  # These are kept for each edge.
-    join: str = "add"  # The operation that makes the sums, which may be "max".
+    join: str = "add"  # As in `Message`. With "softmax", each sum is what a running operation leaves.
     order: list[int] = dataclasses.field(default_factory=list)  # In which to compute the operations.
 
     def index(self, value: Value) -> str:
@@ -159,6 +160,11 @@ class Builder:
 
     def within(self, name: str, x: int, depth: int) -> int:
         return self._add(Operation("within", (x,), self[x].dtype, self[x].width, (name, depth)))
+
+    def running(self, name: str, start: Any, *operands: int) -> int:
+        """Each edge leaves `name(this, *operands)` to the next."""
+        dtype, width = self[operands[0]].dtype, max(self[each].width for each in operands)
+        return self._add(Operation("running", operands, dtype, width, (name, dtype.type(start))))
 
     def _join_reductions(self, name: str, operands: Sequence[int]) -> int | None:
         """A reduction costs a GPU five shuffles, so `2 * sum(a) + sum(b)` becomes `sum(2 * a + b)`."""

@@ -30,7 +30,9 @@ class Message:
     jaxpr: AnyJaxpr
     inputs: dict[int, Place]
     outputs: dict[int, Place]
-    join: str = "add"  # With "max", all outputs are maxima at the destination, which have no derivative.
+    # With another join, all outputs are at the destination. Those of "max" have no derivative, and `softmax`
+    # describes those of "softmax".
+    join: str = "add"
 
     @staticmethod
     def trace(
@@ -62,7 +64,7 @@ class Message:
         return evaluate(self.program, self.program.outputs, dict(zip(self.program.inputs, rows, strict=True)))
 
     def __repr__(self) -> str:
-        join = "max" * (self.join == "max")
+        join = self.join * (self.join != "add")
         return f"({', '.join(self.inputs.values())}) -> {join}({', '.join(self.outputs.values())})"
 
     def result_shapes(self, edges: Edges) -> list[tuple[tuple[int, ...], Any]]:

@@ -19,8 +19,8 @@ import functools
 import math
 from collections.abc import Iterator
 
-from jgs._compiler import heads, totals
-from jgs._compiler.analysis import LARGEST_VALUE, Analysis
+from jgs._compiler import heads, softmax, totals
+from jgs._compiler.analysis import LARGEST_VALUE, MATRIX_PRODUCT, Analysis
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.operations import RULES, is_kernel_type
@@ -61,7 +61,7 @@ class Plan:
 
 @functools.lru_cache(256)
 def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Plan:
-    """A GPU may store a sum's terms for each edge where nothing else needs them stored, and joins `heads`.
+    """A GPU may store a sum's terms for each edge where nothing else needs them stored.
 
     `in_tiles` is for a few edges at a time, which must not pass over all nodes to make a total.
     """
@@ -76,9 +76,9 @@ def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Pla
         return min(plans, key=lambda plan: plan.cost)
 
     left = {step: reason for step in steps if (reason := analysis.obstacle(step))}
-    if for_gpu and (depths := heads.depths_of(steps)):
+    if depths := heads.depths_of(steps, analysis.program.outputs if message.join == "softmax" else []):
         with contextlib.suppress(TooLong):
-            plan = attempt(left, depths)
+            plan = attempt(dict.fromkeys(heads.projections(analysis, depths), MATRIX_PRODUCT) | left, depths)
             if heads.stay_joined(plan.kernels):
                 return plan
     for _ in range(_MOST_ATTEMPTS):
@@ -161,11 +161,10 @@ class _Planner:
         return found
 
     def _can_sum(self, value: Value) -> bool:
-        return (
-            is_kernel_type(value.aval.dtype)
-            and value.aval.size <= LARGEST_VALUE
-            and value not in self._analysis.bulky
-        )
+        together = self._analysis.program.outputs if self._join == "softmax" else [value]
+        return all(
+            is_kernel_type(each.aval.dtype) and each.aval.size <= LARGEST_VALUE for each in together
+        ) and self._analysis.bulky.isdisjoint(together)
 
     def plan(self, stores_terms: bool, in_tiles: bool, depths: dict[Value, int]) -> Plan:
         analysis = self._analysis
@@ -199,7 +198,7 @@ class _Planner:
         for value in dict.fromkeys([*stores, *(value for value in kept if self._stored_for[value])]):
             stage_of(value).stores.append(value)
         for value, end in dict.fromkeys(sums):
-            stage_of(value).sums[end].append(value)
+            (stages[numbers[-1]] if self._join == "softmax" else stage_of(value)).sums[end].append(value)
         for value in dict.fromkeys(value for value in summed if self._stored_for[value]):
             stage = stage_of(value)
             (stage.stores if in_tiles else stage.totals).append(value)
@@ -228,14 +227,17 @@ class _Planner:
         pieces = functools.cache(functools.partial(self._pieces, unroller))
 
         def kernel(end: Place, sums: list[Value], stores: list[Value], loaded: list[Value]) -> Kernel:
-            summed = [
-                Output(
-                    value,
-                    self._types.get((value, end), value.aval.dtype),
-                    unroller.pieces_in_memory(value) if value in loaded else pieces(value),
-                )
-                for value in sums
-            ]
+            if sums and self._join == "softmax":
+                summed = softmax.outputs(unroller, sums)
+            else:
+                summed = [
+                    Output(
+                        value,
+                        self._types.get((value, end), value.aval.dtype),
+                        unroller.pieces_in_memory(value) if value in loaded else pieces(value),
+                    )
+                    for value in sums
+                ]
             stored = [Output(value, value.aval.dtype, pieces(value)) for value in stores]
             make = unroller.operations
             needed = make.needed_by(results_of(summed + stored))
@@ -257,9 +259,15 @@ class _Planner:
             stores = stage.stores + [
                 value for value in stage.totals if value not in (*on_nodes, *stage.sums[other])
             ]
-            for terms in ([], [value for value in stage.sums[other] if self._stored_for[value]])[
-                : 1 + stores_terms
-            ]:
+            storable = [value for value in stage.sums[other] if self._stored_for[value]]
+            # Terms as wide as the rows that their kernel would gather are a message, which is never stored.
+            widest = max(
+                (each.aval.size for each, at in self._analysis.inputs.items() if at == main), default=0
+            )
+            may_store = (
+                stores_terms and self._join == "add" and sum(each.aval.size for each in storable) < widest
+            )
+            for terms in ([], storable)[: 1 + may_store]:
                 stored = list(dict.fromkeys(stores + terms))
                 kernels = [kernel(main, sums, stored, []), kernel(other, stage.sums[other], [], stored)]
                 kernels = [each for each in kernels if each.sums or each.stores]

@@ -25,6 +25,12 @@ class Write(NamedTuple):
     number: int  # The operation that gives it.
     is_sum: bool
     width: int  # More than the elements, if the operation repeats them.
+    is_running: bool  # Whether it is a sum that its operation keeps up to date by itself.
+
+    @property
+    def is_late(self) -> bool:
+        """Whether it is a scalar for which each edge can have a thread of its own."""
+        return len(self.elements) == 1 and not self.is_running
 
 
 def stored_type(dtype: np.dtype) -> str:
@@ -100,19 +106,29 @@ class Printer:
         self.stores = {f"stored{index}": output for index, output in enumerate(kernel.stores)}
         self.writes = [
             Write(
-                name, output, part, number, name in self.sums, max(len(part), self.operations[number].width)
+                name,
+                output,
+                part,
+                number,
+                name in self.sums,
+                max(len(part), made.width),
+                made.name == "running",
             )
             for name, output in (self.sums | self.stores).items()
             for part, number in output.pieces
+            for made in [self.operations[number]]
         ]
         self.needed = kernel.order
+        self.is_softmax = kernel.join == "softmax" and bool(kernel.sums)
         # The operations are numbered as they are used, so that equal kernels have equal source.
         self._ranks = {number: index for index, number in enumerate(self.needed)}
         # These are the same for all edges of a row.
         self.fixed = set[int]()
         for number in self.needed:
             operation = self.operations[number]
-            is_fixed = operation.name != "load" or kernel.index(operation.detail.value) in ("row", "shared")
+            is_fixed = operation.name != "running" and (
+                operation.name != "load" or kernel.index(operation.detail.value) in ("row", "shared")
+            )
             if is_fixed and self.fixed.issuperset(operation.operands):
                 self.fixed.add(number)
 
@@ -129,6 +145,11 @@ class Printer:
         operation = self.operations[number]
         given = self.operations[operation.operands[0]].dtype
         return apply(operation.name, given, *map(refer, operation.operands), result=operation.dtype)
+
+    def update(self, number: int, state: str, refer: Callable[[int], str]) -> str:
+        """The statement with which an edge changes the state of a running operation."""
+        _, operands, dtype, _, (name, _) = self.operations[number]
+        return f"{state} = {apply(name, dtype, state, *map(refer, operands))};"
 
     def accumulation(self, total: str, number: int, refer: Callable[[int], str], *, fuses: bool) -> str:
         """With `fuses`, a product goes into the sum unrounded, so its operands must be at hand."""

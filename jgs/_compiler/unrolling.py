@@ -83,6 +83,16 @@ class Unroller:
             return [(range(len(codes)), number)]
         return self._run(self._in_pieces(len(codes), lambda part: self._read(codes[part])))
 
+    def pieces_beside(self, prefix: Value, value: Value) -> list[tuple[range, list[int]]]:
+        """The same for two values at once. The shape of `prefix` begins that of `value`."""
+        codes = self._codes_of(value)
+        repeated = np.repeat(self._codes_of(prefix), len(codes) // prefix.aval.size)
+
+        def both(part: slice) -> Work:
+            return [(yield from self._read(repeated[part])), (yield from self._read(codes[part]))]
+
+        return self._run(self._in_pieces(len(codes), both))
+
     def pieces_in_memory(self, value: Value) -> list[tuple[range, int]]:
         """The same for a value that has been stored."""
         return [(part, self.operations.load(Load(value, part))) for part in _narrowed(range(value.aval.size))]

@@ -13,10 +13,11 @@ from jgs import _backends
 from jgs._compiler import capture
 from jgs._compiler.hoisting import hoist
 from jgs._compiler.message import Message, Place
+from jgs._compiler.softmax import per_node
 from jgs._graph import Graph
 from jgs._ops import arguments
 from jgs._ops.message_passing import gather_segment_reduce
-from jgs._ops.reducers import Passes, extremes, per_node, weight_of
+from jgs._ops.reducers import Passes, attention, extremes
 from jgs._ops.segments import segment_reduce, segment_softmax
 from jgs._structure import Edges, exceeds
 from jgs._structure.dtypes import accumulator
@@ -110,7 +111,15 @@ def reduce_fused(
     # Without kernels the terms are in memory anyway, and one pass finds their max.
     has_kernels = _backends.has_kernels(backend)
     extreme = [index for index, name in enumerate(names) if name in ("max", "min") and has_kernels]
-    for indices, run in ((extreme, _extremes), (range(len(names)), _sums)):
+    softmaxes = [
+        (
+            range(index, index + 1 + len([*itertools.takewhile("softmax".__eq__, names[index + 1 :])])),
+            _softmax,
+        )
+        for index, name in enumerate(names)
+        if name == "score"
+    ]
+    for indices, run in (*softmaxes, (extreme, _extremes), (range(len(names)), _sums)):
         if own := [index for index in indices if index not in results]:
             part, used = message.only([index in own for index in range(len(names))])
             passes = Passes(edges, [*part.inputs.values()], [*itertools.compress(arrays, used)], backend)
@@ -128,35 +137,30 @@ def _extremes(passes: Passes, message: Message, names: list[Any], options: dict[
     return results
 
 
+def _softmax(passes: Passes, message: Message, names: list[str], options: dict[str, Any]) -> list[Any]:
+    """The score has no result."""
+    score, *values = (value.aval for value in message.program.outputs)
+    means = zip(attention(passes, message), values, strict=True)
+    return [None, *(mean.astype(_softmax_type(score, value)) for mean, value in means)]
+
+
 def _sums(passes: Passes, message: Message, names: list[str], options: dict[str, Any]) -> list[Array]:
-    """All outputs in one pass, after another for the scores of any softmax."""
-    edges, graph, count = passes.edges, Graph(passes.edges), len(passes.arrays)
-    outputs, is_score = [value.aval for value in message.program.outputs], [name == "score" for name in names]
+    """All other outputs, in one pass."""
+    edges, graph = passes.edges, Graph(passes.edges)
     types = [
         arguments.floating(each.dtype) if name == "mean" and not jnp.iscomplexobj(each) else each.dtype
-        for each, name in zip(outputs, names, strict=True)
+        for each, name in zip((value.aval for value in message.program.outputs), names, strict=True)
     ]
 
-    def scores(*rows: Array) -> Iterable[Array]:
-        return map(_as_float, itertools.compress(message(*rows), is_score))
-
     def terms(*rows: Array) -> Iterable[Array]:
-        tops = iter(rows[count:])
-        for term, name, dtype in zip(map(jnp.asarray, message(*rows[:count])), names, types, strict=True):
-            if name == "score":
-                yield (weight := weight_of(_as_float(term), next(tops)))
-            elif name == "softmax":
-                yield per_node(weight, term) * _as_float(term)
-            else:
-                # A sum must not be rounded before it is divided, or added to those of other devices.
-                is_unfinished = name == "mean" or (name == "sum" and edges.split_over)
-                yield term.astype(accumulator(dtype) if is_unfinished else dtype)
+        for term, name, dtype in zip(map(jnp.asarray, message(*rows)), names, types, strict=True):
+            # A sum must not be rounded before it is divided, or added to those of other devices.
+            is_unfinished = name == "mean" or (name == "sum" and edges.split_over)
+            yield term.astype(accumulator(dtype) if is_unfinished else dtype)
 
-    if any(is_score):
-        passes = passes.reading("destination", passes.greatest(scores, sum(is_score)))
     places: list[Place] = ["edge" if name in ("none", "max", "min") else "destination" for name in names]
     results = []
-    for result, name, dtype, output in zip(passes.run(terms, places), names, types, outputs, strict=True):
+    for result, name, dtype in zip(passes.run(terms, places), names, types, strict=True):
         if name in ("max", "min"):
             result = _reduce(result, name, graph, options)
         elif name != "none":
@@ -165,9 +169,5 @@ def _sums(passes: Passes, message: Message, names: list[str], options: dict[str,
             degree = per_node(graph.in_degree, result)
             result = finish("mean", result, degree, 0)
             result = jnp.where(degree < 0, jnp.nan, result) if edges.promised else result
-        elif name == "score":
-            score, total = output, jnp.where(result == 0, 1, result)
-        elif name == "softmax":
-            result, dtype = result / per_node(total, result), _softmax_type(score, output)
         results.append(result.astype(dtype))
     return results

@@ -1,13 +1,13 @@
-"""A message's softmax, max and min, each as a pass that finds the greatest term and a message that sums.
+"""A message's softmax, max and min.
 
-    softmax:  top = max(score);  p = exp(score - top);  out = sum(p * value) / sum(p)
-    max:      top = max(term);   p = (term == top);     out = top, differentiated as sum(p * term) / sum(p)
+A softmax is one pass (`_compiler.softmax`). A max is a pass that finds the greatest term, and has the
+derivatives of a message that sums:
 
-Neither quotient changes with `top`. So the first pass needs no derivative, and the second has those of any
-message.
+    top = max(term);  p = (term == top);  out = top, differentiated as sum(p * term) / sum(p)
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,18 +19,16 @@ from jax import Array, lax
 from jgs._compiler import exactness
 from jgs._compiler.message import Message, Place
 from jgs._compiler.program import evaluate
+from jgs._compiler.softmax import per_node
+from jgs._ops import arguments
 from jgs._primitives.propagate import propagate, row_types
 from jgs._sharding import combine, mesh
 from jgs._structure import Edges
-from jgs._structure.dtypes import is_float
+from jgs._structure.dtypes import accumulator, is_float
 from jgs._structure.reductions import finish, identity
 
 # `fusion_report` lists a call once, and knows the passes that only prepare it by this name.
 FIRST_PASS = "jgs_first_pass"
-# Two kernels may round a score differently. From this size on, that could change its weight severalfold.
-_HUGE_SCORE, _ROUNDING = 2.0**20, 2.0**-20
-# Only rounding takes a score above the greatest. Further above than this, its weight could overflow.
-_MOST_EXCESS = 16
 
 
 @dataclasses.dataclass
@@ -94,17 +92,23 @@ class Passes:
         return list(map(across_devices, self.prepare(function, ["destination"] * count, "max")))
 
 
-def per_node(numbers: Array, like: Array) -> Array:
-    """Gives an array the further axes of `like`, whose shape begins with its own."""
-    return lax.expand_dims(numbers, range(numbers.ndim, like.ndim))
+def attention(passes: Passes, message: Message) -> list[Array]:
+    """The means of a message's values by the softmax of its first output, in at least 32 bits."""
+    types = [value.aval.dtype for value in message.program.outputs]
+    wide = functools.reduce(jnp.promote_types, (accumulator(arguments.floating(each)) for each in types))
 
+    def terms(*rows: Array) -> list[Array]:
+        score, *values = message(*rows)
+        return [jnp.array(each, wide, copy=True) for each in (score, score, *values)]
 
-def weight_of(score: Array, top: Array) -> Array:
-    """`exp(score - top)`, and 0 if all scores are -inf."""
-    top = jnp.where(top == -np.inf, 0, top)
-    excess = score - top
-    is_top = excess > jnp.where(abs(top) > _HUGE_SCORE, -_ROUNDING * abs(top), _MOST_EXCESS)
-    return jnp.exp(excess - lax.stop_gradient(jnp.where(is_top, excess, 0)))
+    top, total, *means = passes.run(terms, ["destination"] * (len(types) + 1), "softmax")
+    if not (axes := passes.edges.split_over):
+        return means
+    top = lax.stop_gradient(top)
+    weight = total * jnp.exp(top - combine.extremum("max", top, axes))
+    total = lax.psum(weight, axes)
+    share = weight / jnp.where(total == 0, 1, total)
+    return lax.psum([per_node(share, mean) * mean for mean in means], axes)
 
 
 def extremes(passes: Passes, message: Message, names: Sequence[str]) -> list[Array]:

@@ -16,7 +16,7 @@ from jax.interpreters import partial_eval
 
 from jgs import _backends
 from jgs._backends.base import Backend
-from jgs._compiler import saving
+from jgs._compiler import saving, softmax
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, map_members
@@ -75,6 +75,8 @@ class _Propagate(TreePrimitive[_Operands]):
         self, operands: _Operands, tangents: _Operands, **params: Any
     ) -> tuple[Sequence[Array], Sequence[Any]]:
         (edges, arrays), message = operands, params["message"]
+        if message.join == "softmax":
+            return self._softmax_jvp(operands, tangents, **params)
         moving = [index for index, tangent in enumerate(tangents.arrays) if tangent is not None]
         count, rows = len(message.outputs), row_types(arrays, message.inputs.values())
         saved = saving.values_of(products := saving.large_products(message))
@@ -91,6 +93,20 @@ class _Propagate(TreePrimitive[_Operands]):
         moves = tangent.depends_on(range(len(arrays), len(arrays) + len(moving)))
         both = [*arrays, *(tangents.arrays[index] for index in moving)]
         return results[:count], propagate(edges, tangent, both, moves, backend=params["backend"])
+
+    def _softmax_jvp(
+        self, operands: _Operands, tangents: _Operands, *, message: Message, backend: str
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        """See `softmax.weighted`."""
+        top, total, *means = results = self.bind(operands, message=message, backend=backend)
+        arrays = [*operands.arrays, top, total]
+        sums = softmax.weighted(message, row_types(arrays, [*message.inputs.values(), *["destination"] * 2]))
+        moving = tangents._replace(arrays=[*tangents.arrays, None, None])
+        shift, *found = self.jvp(_Operands(operands.edges, arrays), moving, message=sums, backend=backend)[1]
+        if shift is None:
+            return results, [None, None, *found]
+        found = [own - softmax.per_node(shift, mean) * mean for own, mean in zip(found, means, strict=True)]
+        return results, [None, shift * total, *found]
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
         message, used = params["message"].only([cotangent is not None for cotangent in cotangents])
@@ -161,6 +177,8 @@ def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Any]
     equation = rest[-1]  # JAX 0.12 passes one more argument before it.
     if not any(used_outputs):
         return [False] * len(equation.invars), None
+    if equation.params["message"].join == "softmax":  # Its means need the top and the total.
+        used_outputs = [True, True, *used_outputs[2:]]
     message, used = equation.params["message"].only(used_outputs)
     edges, arrays = equation.params["tree"].unflatten(equation.invars)
     invars, tree = jax.tree.flatten(_Operands(edges, list(itertools.compress(arrays, used))))

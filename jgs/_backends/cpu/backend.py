@@ -147,7 +147,7 @@ class Cpu(Backend):
     run_kernel = staticmethod(propagate.run_kernel)
 
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
-        if (tiles := propagate.count_tiles(self.plan(message), edges.num_edges)) == 1:
+        if (tiles := propagate.count_tiles(message, self.plan(message), edges.num_edges)) == 1:
             return super().propagate(edges, message, arrays)
         return propagate.in_tiles(
             edges, message, make_plan(message, for_gpu=False, in_tiles=True), arrays, tiles

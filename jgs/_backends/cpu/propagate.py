@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends import library, products
 from jgs._backends.cpu.calls import call, row_operands
-from jgs._compiler import build, cpp, totals
+from jgs._compiler import build, cpp, softmax, totals
 from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import ENDS, Message, Place
@@ -37,8 +37,10 @@ _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 _SUMMING = totals.Summing(jax.ops.segment_sum, functools.partial(products.add_outer, "cpu"))
 
 
-def count_tiles(plan: Plan, num_edges: int) -> int:
+def count_tiles(message: Message, plan: Plan, num_edges: int) -> int:
     own = (*plan.analysis.inputs.items(), *plan.analysis.outputs)
+    if message.join == "softmax" and not any(kernel.sums for kernel in plan.kernels):
+        return 1
     if plan.traffic <= _TRAFFIC_PER_HELD * sum(value.aval.size for value, place in own if place == "edge"):
         return 1
     return -(-num_edges // min(max(_TILE_BYTES // (4 * plan.traffic), _FEWEST_EDGES), _MOST_EDGES))
@@ -137,6 +139,8 @@ def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array]
         if place == "edge":
             return lax.empty(shape, value.aval.dtype)
         dtype = value.aval.dtype if (value, place) in summed else accumulator(value.aval.dtype)
+        if message.join == "softmax":
+            return jnp.full(shape, softmax.first_top(dtype) if value is analysis.outputs[0][0] else 0, dtype)
         return jnp.full(shape, identity(message.join, dtype))
 
     held = lax.fori_loop(np.int32(0), np.int32(tiles), step, [initial(*key) for key in shapes])

@@ -9,6 +9,9 @@ using Call = jgs::MessageCall;
 
 // A loop over a vector's channels `c`, which the compiler turns into vector instructions.
 #define EACH(width) _Pragma("omp simd") for (int c = 0; c < width; ++c)
+// Together these are the same loop, head by head.
+#define EACH_HEAD(width, depth) _Pragma("GCC unroll 8") for (int first = 0; first < width; first += depth)
+#define EACH_OF_HEAD(depth) _Pragma("omp simd") for (int c = first; c < first + depth; ++c)
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
 
 #ifdef __AVX512F__
@@ -30,6 +33,14 @@ JGS_INLINE T Across(T* terms, Join join) {
     EACH(kWidth / 2) terms[c] = join(terms[c], terms[c + kKept]);
     return Across<kKept>(terms, join);
   }
+}
+
+// Reduces each head's terms, by joining neighbours until one is left.
+template <int kHeads, int kDepth, class T, class Join>
+JGS_INLINE void Within(const T* terms, T* results, Join join) {
+  alignas(64) T halves[kHeads * kDepth / 2];
+  EACH(kHeads * kDepth / 2)(kDepth == 2 ? results : halves)[c] = join(terms[2 * c], terms[2 * c + 1]);
+  if constexpr (kDepth > 2) Within<kHeads, kDepth / 2>(halves, results, join);
 }
 
 // A prefetch never faults, so `row` may be anything. After 2 KB the processor's own prefetcher has caught on.
@@ -57,5 +68,32 @@ JGS_INLINE void FinishRow(void* array, int64 row, const T* partial, int64 count,
     } else {
       EACH(kSize) out[c] = T(join(out[c], partial[c]));
     }
+  }
+}
+
+// The same for a softmax. `Sums` holds its top, its total and its means, which have these sizes.
+template <class T, class Sums, int kHeads, int... kSizes>
+JGS_INLINE void FinishSoftmax(void* const* arrays, int64 row, const Sums* partials, int64 count, Ending ending) {
+  const auto each_mean = [&](const Sums& sums, auto apply) {
+    int output = 2, at = 2 * kHeads;
+    ((apply((T*)arrays[output++] + row * kSizes, (const T*)&sums + at, kSizes / kHeads), at += kSizes), ...);
+  };
+  if (ending != Ending::kAdd) {
+    int output = 0, at = 0;
+    const auto keep = [](T x, T) { return x; };
+    FinishRow<kHeads>(arrays[output++], row, (const T*)partials, 1, 0, ending, keep), at += kHeads;
+    FinishRow<kHeads>(arrays[output++], row, (const T*)partials + at, 1, 0, ending, keep), at += kHeads;
+    ((FinishRow<kSizes>(arrays[output++], row, (const T*)partials + at, 1, 0, ending, keep), at += kSizes), ...);
+  }
+  T *const top = (T*)arrays[0] + row * kHeads, *const total = (T*)arrays[1] + row * kHeads;
+  for (int64 piece = ending != Ending::kAdd; piece < count; ++piece) {
+    const T* const other = (const T*)&partials[piece];
+    Shares<T> shares[kHeads];
+    EACH(kHeads) shares[c] = Admit(top[c], total[c], other[c], other[kHeads + c]);
+    each_mean(partials[piece], [&](T* out, const T* more, int depth) {
+      for (int head = 0, first = 0; head < kHeads; ++head, first += depth) {
+        EACH_OF_HEAD(depth) out[c] = shares[head].Mean(out[c], more[c]);
+      }
+    });
   }
 }

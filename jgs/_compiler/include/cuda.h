@@ -226,7 +226,7 @@ constexpr int kFinishThreads = 512, kFinishWarps = kFinishThreads / 32;
 
 // A block takes 32 cut rows, one for each lane of every warp, and one slice of the outputs' columns.
 struct Merge {
-  static constexpr int kHubPieces = 32, kAtOnce = 8;
+  static constexpr int kHubPieces = 32;
   int slot = 0, pieces = 0, row = 0;
   int slice, slices;
   uint32 cut, hubs;  // the lanes that have pieces to merge, and those that have many
@@ -242,55 +242,104 @@ struct Merge {
     cut = __ballot_sync(~0u, pieces > 0), hubs = __ballot_sync(~0u, pieces > kHubPieces);
   }
 
-  template <int kSize, int kPack, class T, class Join>
-  JGS_INLINE Pack<T, kPack> AddPieces(const T* carries, int first, int count, int step, T identity,
-                                      Join join) {
-    Pack<T, kPack> sum;
-    EACH(kPack) sum.at[c] = identity;
-    for (; first < count; first += kAtOnce * step) {
-      Pack<T, kPack> parts[kAtOnce];
-      UNROLLED(i, kAtOnce) {
-        EACH(kPack) parts[i].at[c] = identity;
-        if (first + i * step < count)
-          parts[i] = *(const Pack<T, kPack>*)(carries + int64(first + i * step) * kSize);
+  template <class How>
+  JGS_INLINE auto JoinPieces(const How& how, int slot, int column, int first, int count, int step) {
+    auto sum = how.Empty();
+    for (; first < count; first += How::kAtOnce * step) {
+      decltype(sum) parts[How::kAtOnce];
+      UNROLLED(i, How::kAtOnce) {
+        parts[i] = how.Empty();
+        if (first + i * step < count) parts[i] = how.Load(slot + first + i * step, column);
       }
-      UNROLLED(i, kAtOnce) EACH(kPack) sum.at[c] = join(sum.at[c], parts[i].at[c]);
+      UNROLLED(i, How::kAtOnce) how.Join(sum, parts[i]);
     }
     return sum;
   }
 
-  // A warp adds up a row alone, but all of them share a hub. `tile` counts the column tiles of all outputs.
-  template <int kSize, class T, class Stored, class Identity, class Join>
-  JGS_MEMBER void Output(Stored* out, const T* carries, int first_tile, void* memory, Identity identity,
-                         Join join) const {
-    constexpr int kPack = kSize % 4 == 0 && sizeof(T) == 4 ? 4 : 1;
+  // A warp merges a row alone, but all of them share a hub. `tile` counts the column tiles of all outputs.
+  template <class How>
+  JGS_MEMBER void Output(const How& how, int first_tile, void* memory) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const uint32 own = cut & ~hubs & 0x10001u << warp;
-    auto* const parts = (Pack<T, kPack>*)memory;
-    for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * kPack < kSize;
+    auto* const parts = (decltype(how.Empty())*)memory;
+    for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * How::kPack < How::kColumns;
          tile += slices) {
-      const bool inside = (tile * 32 + lane) * kPack < kSize;
-      const int column = inside ? (tile * 32 + lane) * kPack : 0;
+      const bool inside = (tile * 32 + lane) * How::kPack < How::kColumns;
+      const int column = inside ? (tile * 32 + lane) * How::kPack : 0;
       for (uint32 rest = own | hubs; rest; rest &= rest - 1) {
         const int which = __ffs(rest) - 1, count = __shfl_sync(~0u, pieces, which);
-        const T* const from = carries + int64(__shfl_sync(~0u, slot, which)) * kSize + column;
-        Stored* const to = out + int64(__shfl_sync(~0u, row, which)) * kSize + column;
+        const int from = __shfl_sync(~0u, slot, which), to = __shfl_sync(~0u, row, which);
         const bool is_hub = count > kHubPieces;
-        auto sum = AddPieces<kSize, kPack>(from, is_hub ? warp : 0, count, is_hub ? kFinishWarps : 1,
-                                           T(identity), join);
+        auto sum = JoinPieces(how, from, column, is_hub ? warp : 0, count, is_hub ? kFinishWarps : 1);
         if (is_hub) {
           parts[threadIdx.x] = sum;
           __syncthreads();
-          for (int other = 1; other < kFinishWarps && warp == 0; ++other) {
-            EACH(kPack) sum.at[c] = join(sum.at[c], parts[other * 32 + lane].at[c]);
-          }
+          for (int other = 1; other < kFinishWarps && warp == 0; ++other) how.Join(sum, parts[other * 32 + lane]);
           __syncthreads();
         }
-        if (inside && (warp == 0 || !is_hub)) EACH(kPack) Put(to[c], sum.at[c]);
+        if (inside && (warp == 0 || !is_hub)) how.Store(to, column, sum);
       }
     }
   }
 };
+
+// How `Merge` joins the pieces of a sum or a max. A thread takes `kPack` neighbouring columns.
+template <int kSize, class Stored, class T, class Function>
+struct SumMerging {
+  static constexpr int kColumns = kSize, kPack = kSize % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 8;
+  using Part = Pack<T, kPack>;
+  Stored* out;
+  const T* pieces;
+  T identity;
+  Function join;
+
+  JGS_MEMBER Part Empty() const {
+    Part part;
+    EACH(kPack) part.at[c] = identity;
+    return part;
+  }
+  JGS_MEMBER Part Load(int64 slot, int column) const { return *(const Part*)(pieces + slot * kSize + column); }
+  JGS_MEMBER void Join(Part& sum, const Part& more) const { EACH(kPack) sum.at[c] = join(sum.at[c], more.at[c]); }
+  JGS_MEMBER void Store(int64 row, int column, const Part& sum) const {
+    EACH(kPack) Put(out[row * kSize + column + c], sum.at[c]);
+  }
+};
+
+template <int kSize, class Stored, class T, class Identity, class Function>
+JGS_INLINE auto Sum(Stored* out, T* pieces, Identity identity, Function join) {
+  return SumMerging<kSize, Stored, T, Function>{out, pieces, T(identity), join};
+}
+
+// The same for one of a softmax's means, or else for its top and its total.
+template <int kSize, int kHeads, bool kIsMean, class T>
+struct MeanMerging {
+  static constexpr int kDepth = kSize / kHeads;
+  static constexpr int kColumns = kSize, kPack = kDepth % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 4;
+  struct Part {
+    Pack<T, kPack> mean;
+    T top, total;
+  };
+  T *out, *pieces, *out_total, *tops, *totals;
+
+  JGS_MEMBER Part Empty() const { return {{}, kLowestFloat<T>, 0}; }
+  JGS_MEMBER Part Load(int64 slot, int column) const {
+    const int64 head = slot * kHeads + column / kDepth;
+    return {*(const Pack<T, kPack>*)(pieces + slot * kSize + column), tops[head], totals[head]};
+  }
+  JGS_MEMBER void Join(Part& sum, const Part& more) const {
+    const auto shares = Admit(sum.top, sum.total, more.top, more.total);
+    EACH(kPack) sum.mean.at[c] = shares.Mean(sum.mean.at[c], more.mean.at[c]);
+  }
+  JGS_MEMBER void Store(int64 row, int column, const Part& sum) const {
+    EACH(kPack) out[row * kSize + column + c] = kIsMean ? sum.mean.at[c] : sum.top;
+    if (!kIsMean) out_total[row * kSize + column] = sum.total;
+  }
+};
+
+template <int kSize, int kHeads, bool kIsMean, class T>
+JGS_INLINE auto Mean(T* out, T* pieces, T* out_total, T* tops, T* totals) {
+  return MeanMerging<kSize, kHeads, kIsMean, T>{out, pieces, out_total, tops, totals};
+}
 
 // The walk skips padding, which gets zeros here. After a false `sorted=True` it skips all edges, which get
 // NaN.

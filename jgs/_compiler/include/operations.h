@@ -125,3 +125,23 @@ JGS_INLINE T Rsqrt(T x) {
   return Divide(T(1), Sqrt(x));
 }
 JGS_INLINE double Logistic(double x) { return 1 / (1 + Exp(-x)); }
+
+// Merging two pieces of a row's softmax, as jgs/_compiler/softmax.py describes.
+
+template <class T>
+constexpr T kLowestFloat = sizeof(T) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023;
+
+template <class T>
+struct Shares {
+  T kept, added;
+  JGS_MEMBER T Mean(T earlier, T later) const { return MultiplyAdd(earlier, kept, added * later); }
+};
+
+template <class T>
+JGS_INLINE Shares<T> Admit(T& top, T& total, T other_top, T other_total) {
+  const T highest = Max(top, other_top);
+  const T kept = total * Exp(top - highest), added = other_total * Exp(other_top - highest);
+  top = highest, total = kept + added;
+  const T inverse = Divide(T(1), total == 0 ? T(1) : total);
+  return {kept * inverse, added * inverse};
+}
