@@ -129,15 +129,14 @@ class Graph:
     def find_edges(self, pairs: EdgeIndex) -> Array:
         """`[L]`: the first column of `edge_index` that holds each of the `[2, L]` pairs, or -1.
 
-        It works under `jit` and `vmap`. Each call passes over all edges once, and sorts them unless they are
-        distinct and sorted by both ends, as those of `to_undirected` are. So find many pairs at once.
+        Each pair costs the lesser degree of its ends. Where that would be more than all edges, and under
+        `vmap`, a call sorts the edges instead.
 
         >>> jgs.prepare(jnp.array([[0, 1, 1], [1, 2, 2]]), 3).find_edges([[1, 2], [2, 1]]).tolist()
         [1, -1]
         """
-        edges = self._single("The Graph")
-        links.check_whole(edges)
-        return links.find(edges, *(narrow(end, "pairs") for end in as_ends(pairs, "pairs")))
+        links.check_whole(self._single("The Graph"))
+        return links.find(self, *(narrow(end, "pairs") for end in as_ends(pairs, "pairs")))
 
     def _single(self, name: str) -> Edges:
         """The edges, unless this is a batch of graphs outside `vmap`."""

@@ -1,4 +1,9 @@
-"""Finds pairs of nodes among the edges, by binary search in each source's ascending destinations."""
+"""Finds pairs of nodes among the edges.
+
+A few pairs each *scan* the edges of one end. For many, it is quicker to sort each source's destinations once.
+"""
+
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +13,14 @@ from jgs._graph.build import in_range
 from jgs._graph.lookup import search, take
 from jgs._primitives.order import order
 from jgs._sharding import explicit
-from jgs._structure import Edges
+from jgs._sharding.mesh import vary_alike
+from jgs._structure import MAX_COUNT, Edges
 
-# Each source's start and stop, and the destination and the edge's id at each position.
-Neighbors = tuple[Array, Array, Array, Array]
+if TYPE_CHECKING:
+    from jgs._graph.graph import Graph
+
+# A scan reads rows in blocks of this many edges.
+BLOCK = 32
 
 
 def check_whole(edges: Edges) -> None:
@@ -22,38 +31,77 @@ def check_whole(edges: Edges) -> None:
         )
 
 
-def distinct_neighbors(edges: Edges) -> Neighbors:
-    """Each source's destinations in ascending order, with the first of any repeated edges."""
+def distinct_neighbors(edges: Edges) -> tuple[Array, Array, Array, Array]:
+    """Sorts each source's destinations, and keeps the first of any repeated edges.
+
+    Returns each source's start and stop, and the destination and the edge's id at each position.
+    """
+    forward = edges.ordering
+    assert forward and forward.source is not None
+    # The edges are in the order of their destinations, and the sort is stable.
+    _, _, rows, ends, first, *_ = order(forward.source, forward.row, edges.num_sources)
+    assert ends is not None and first is not None
+    rows = jnp.where((jnp.diff(rows, prepend=-1) == 0) & (jnp.diff(ends, prepend=-1) == 0), -1, rows)
+    start, stop, _, ends, second, *_ = order(rows, ends, edges.num_sources)
+    assert ends is not None and second is not None
+    ids = take(first, second)
+    return start, stop, ends, ids if forward.edge is None else take(forward.edge, ids)
+
+
+def scan(edges: Edges, sources: Array, destinations: Array) -> Array:
+    """`find` for pairs that are in range or -1. Its time follows the lesser degree of each pair."""
     forward, reverse = edges.ordering, edges.reverse_ordering
-    assert forward and reverse and forward.source is not None and reverse.source is not None
+    assert forward and reverse
+    is_forward, start, length = _shorter_rows(edges, sources, destinations)
+    blocks = -(-length // BLOCK)
+    stops, lanes = jnp.cumsum(blocks, dtype=jnp.int32), lax.iota(jnp.int32, 2 * len(sources))
 
-    def as_they_are() -> Neighbors:
-        ids = lax.iota(jnp.int32, edges.num_edges) if reverse.edge is None else reverse.edge
-        return reverse.start, reverse.stop, ends, ids
+    def read(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The blocks of all pairs are numbered consecutively, and this reads the next ones."""
+        block = state[0] + lanes
+        pair = jnp.minimum(jnp.searchsorted(stops, block, "right", method="scan_unrolled"), len(stops) - 1)
+        offsets = ((block - take(stops - blocks, pair)) * BLOCK)[:, None] + lax.iota(jnp.int32, BLOCK)[None]
+        positions, first = take(start, pair)[:, None] + offsets, state[1]
+        for rows, wanted, is_own in (forward, sources, is_forward), (reverse, destinations, ~is_forward):
+            assert rows.source is not None
+            is_read = offsets < take(jnp.where(is_own, length, 0), pair)[:, None]
+            hit = is_read & (
+                take(rows.source, jnp.where(is_read, positions, 0)) == take(wanted, pair)[:, None]
+            )
+            ids = positions if rows.edge is None else take(rows.edge, jnp.where(hit, positions, 0))
+            first = first.at[pair].min(jnp.where(hit, ids, MAX_COUNT).min(1))
+        return state[0] + len(lanes), first
 
-    def by_sorting() -> Neighbors:
-        # The edges are in the order of their destinations, and the sort is stable.
-        _, _, rows, ends, first, *_ = order(sources, forward.row, edges.num_sources)
-        assert ends is not None and first is not None
-        rows = jnp.where((jnp.diff(rows, prepend=-1) == 0) & (jnp.diff(ends, prepend=-1) == 0), -1, rows)
-        start, stop, _, ends, second, *_ = order(rows, ends, edges.num_sources)
-        assert ends is not None and second is not None
-        ids = take(first, second)
-        return start, stop, ends, ids if forward.edge is None else take(forward.edge, ids)
+    number, none, _ = vary_alike([jnp.int32(0), jnp.full_like(stops, MAX_COUNT), stops])
+    _, first = lax.while_loop(lambda state: state[0] < stops[-1], read, (number, none))
+    return jnp.where(first < MAX_COUNT, first, -1)
 
-    sources, rows, ends = forward.source, reverse.row, reverse.source
-    is_amiss = (rows[1:] == rows[:-1]) & (ends[1:] <= ends[:-1]) & (rows[1:] < edges.num_sources)
-    has_holes = jnp.any(reverse.stop - reverse.start != edges.out_degree)
-    return lax.cond(has_holes | jnp.any(is_amiss), by_sorting, as_they_are)
+
+def _shorter_rows(edges: Edges, sources: Array, destinations: Array) -> tuple[Array, Array, Array]:
+    """Whether each pair's destination has no more edges than its source, and the shorter row's extent."""
+    forward, reverse = edges.ordering, edges.reverse_ordering
+    assert forward and reverse
+    starts = take(forward.start, destinations), take(reverse.start, sources)
+    lengths = take(forward.stop, destinations) - starts[0], take(reverse.stop, sources) - starts[1]
+    is_forward, exists = lengths[0] <= lengths[1], (sources >= 0) & (destinations >= 0)
+    return is_forward, jnp.where(is_forward, *starts), jnp.where(exists, jnp.minimum(*lengths).clip(0), 0)
 
 
 @jax.jit
-def find(edges: Edges, sources: Array, destinations: Array) -> Array:
-    start, stop, ends, ids = distinct_neighbors(edges)
-    sources, destinations = (
-        in_range(sources, edges.num_sources),
-        in_range(destinations, edges.num_destinations),
+def find(graph: "Graph", sources: Array, destinations: Array) -> Array:
+    edges = graph._edges
+    pairs = in_range(sources, edges.num_sources), in_range(destinations, edges.num_destinations)
+    if not 0 < len(sources) * BLOCK < edges.num_edges:
+        return _bisect(edges, *pairs)
+    reads = _shorter_rows(edges, *pairs)[2].sum(dtype=jnp.float32)
+    # Each branch unpacks the graph, since XLA would copy the slices that a branch is given.
+    return lax.cond(
+        reads < edges.num_edges, lambda: scan(graph._edges, *pairs), lambda: _bisect(graph._edges, *pairs)
     )
+
+
+def _bisect(edges: Edges, sources: Array, destinations: Array) -> Array:
+    start, stop, ends, ids = distinct_neighbors(edges)
     low = take(start, sources)
     high = jnp.where(sources >= 0, take(stop, sources), low)
     position = search(ends, low, high, destinations)

@@ -1,4 +1,8 @@
-"""`sample_negatives`: destinations that a source has no edge to."""
+"""`sample_negatives`: destinations that a source has no edge to.
+
+A few draws are repeated until they miss the edges. Many, and any that keep hitting one, are made by their
+rank among the other destinations, which takes a sort of all edges.
+"""
 
 import functools
 
@@ -7,19 +11,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jgs._graph import Graph
+from jgs._graph import Graph, links
 from jgs._graph.build import in_range
 from jgs._graph.indices import as_count
-from jgs._graph.links import distinct_neighbors
 from jgs._graph.lookup import search, take
 from jgs._sampling.arguments import as_ids, check_graph, check_key
+from jgs._sharding.mesh import vary_alike
+from jgs._structure import Edges
+
+_MOST_TRIES = 16
 
 
 def sample_negatives(key: Array, graph: Graph, sources: ArrayLike, count: int) -> Array:
     """Draws destinations uniformly from those that each source has no edge to. Works under `jit` and `vmap`.
 
-    The draws are independent, so they may repeat. A node without a self-loop may draw itself. A call passes
-    over the edges as `Graph.find_edges` does, so on a large graph, draw for many steps at once.
+    The draws are independent, so they may repeat. A node without a self-loop may draw itself. Outside `vmap`,
+    the time follows the draws, unless a source has edges to most destinations.
 
     Args:
         key: a JAX random key.
@@ -41,10 +48,35 @@ def sample_negatives(key: Array, graph: Graph, sources: ArrayLike, count: int) -
 
 @functools.partial(jax.jit, static_argnames="count")
 def _draw(key: Array, graph: Graph, sources: Array, count: int) -> Array:
-    start, stop, ends, _ = distinct_neighbors(graph._edges)
+    edges, shape = graph._edges, (len(sources), count)
     sources = in_range(sources, graph.num_sources)[:, None]
+    reads = len(sources) * count * max(links.BLOCK, edges.num_edges // max(graph.num_destinations, 1))
+    if not 0 < reads < edges.num_edges:
+        return _by_rank(key, edges, sources, count)
+
+    def is_open(state: tuple[Array, Array]) -> Array:
+        return (sources >= 0) & (state[1] < 0)
+
+    def draw_again(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        drawn = jax.random.randint(jax.random.fold_in(key, state[0]), shape, 0, edges.num_destinations, "i4")
+        found = links.scan(graph._edges, jnp.where(is_open(state), sources, -1).ravel(), drawn.ravel())
+        return state[0] + 1, jnp.where(is_open(state) & (found.reshape(shape) < 0), drawn, state[1])
+
+    def finish(state: tuple[Array, Array]) -> Array:
+        ranked = _by_rank(jax.random.fold_in(key, _MOST_TRIES), graph._edges, sources, count)
+        return jnp.where(is_open(state), ranked, state[1])
+
+    tries, none, *_ = vary_alike(
+        [jnp.int32(0), jnp.full(shape, -1, jnp.int32), key, sources, edges.destinations]
+    )
+    state = lax.while_loop(lambda own: is_open(own).any() & (own[0] < _MOST_TRIES), draw_again, (tries, none))
+    return lax.cond(is_open(state).any(), finish, lambda own: own[1], state)
+
+
+def _by_rank(key: Array, edges: Edges, sources: Array, count: int) -> Array:
+    start, stop, ends, _ = links.distinct_neighbors(edges)
     low, high = take(start, sources), take(stop, sources)
-    eligible = jnp.where(sources >= 0, graph.num_destinations - (high - low), 0)
+    eligible = jnp.where(sources >= 0, edges.num_destinations - (high - low), 0)
     rank = jax.random.randint(key, (len(sources), count), 0, eligible, jnp.int32)
     # A draw moves up by one for each neighbour that has no more eligible nodes before it than the draw.
     skipped = search(ends - lax.iota(jnp.int32, len(ends)), low, high, rank - low + 1) - low

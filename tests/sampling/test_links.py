@@ -10,14 +10,8 @@ import jgs
 KEY, SOURCES, DESTINATIONS = jax.random.key(0), 9, 7
 # Source 7 has every destination and source 8 has none. There are duplicates, and padding in the middle.
 EDGES = np.hstack([np.random.default_rng(0).integers(-1, 7, (2, 45)), [[7] * 7, range(7)]])
-DISTINCT = np.unique(EDGES[:, (EDGES >= 0).all(0)], axis=1)
 FORMS = {
     "shuffled": lambda: jgs.prepare(EDGES, (SOURCES, DESTINATIONS)),
-    # This one needs no sort. Its padding gives it the first one's shape, and so its compiled functions.
-    "distinct": lambda: jgs.prepare(
-        np.pad(DISTINCT, [(0, 0), (0, EDGES.shape[1] - DISTINCT.shape[1])], constant_values=-1),
-        (SOURCES, DESTINATIONS),
-    ),
     "promised": lambda: jgs.prepare(EDGES[:, EDGES[1].argsort()], (SOURCES, DESTINATIONS), sorted=True),
     "looped and reversed": lambda: jgs.prepare(EDGES, SOURCES).with_self_loops().T,
     "empty": lambda: jgs.prepare(EDGES[:, :0], (SOURCES, DESTINATIONS)),
@@ -27,8 +21,8 @@ FORMS = {
 @pytest.fixture(
     scope="module",
     params=[
-        *list(FORMS)[:2],
-        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in list(FORMS)[2:]),
+        *list(FORMS)[:1],
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in list(FORMS)[1:]),
     ],
 )
 def graph(request):
@@ -46,13 +40,50 @@ def test_find_edges_gives_the_first_column(graph):
 
 
 def test_negatives_are_uniform_among_the_others(graph):
-    draws, sources, edges = 4000, np.arange(-1, SOURCES), columns(graph)
-    drawn = np.asarray(jgs.sample_negatives(KEY, graph, sources, draws))
+    sources = np.arange(-1, SOURCES)
+    assert_uniform(np.asarray(jgs.sample_negatives(KEY, graph, sources, 4000)), graph, sources)
+
+
+def assert_uniform(drawn, graph, sources):
+    draws, edges = drawn.shape[1], columns(graph)
     for source, row in zip(sources, drawn, strict=True):
         others = [end for end in range(graph.num_destinations) if source >= 0 and (source, end) not in edges]
         values, counts = np.unique(row, return_counts=True)
         assert values.tolist() == (others or [-1])
         assert abs(counts - draws / len(values)).max() < 4 * (draws / len(values)) ** 0.5
+
+
+@pytest.mark.slow
+def test_a_few_pairs_among_many_edges():
+    """Nodes 0 and 1 are hubs on both sides, and source 0 has every destination."""
+    random, count = np.random.default_rng(0), 40
+    ends = (random.random((2, 3000)) ** 6 * count).astype(int) - (random.random((2, 3000)) < 0.02)
+    ends = np.hstack([ends, [[0] * count, range(count)]])
+    graph = jgs.prepare(ends[:, ends[1].argsort()], count, sorted=True)
+    first = columns(graph)
+    for pairs in np.zeros((2, 8), int), *random.integers(-1, 12, (20, 2, 8)):
+        assert graph.find_edges(pairs).tolist() == [first.get(tuple(pair), -1) for pair in pairs.T.tolist()]
+
+    sources = np.array([-1, 0, 1, 2, 30])
+    drawn = np.hstack([jgs.sample_negatives(key, graph, sources, 6) for key in jax.random.split(KEY, 100)])
+    assert_uniform(drawn, graph, sources)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("count", [2, 100])
+def test_each_device_asks_for_its_own_pairs(count):
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    ring = np.stack([np.arange(200), np.roll(np.arange(200), 1)])
+
+    def ask(ring, sources):
+        graph = jgs.prepare(ring, 200)
+        others = jgs.sample_negatives(KEY, graph, sources, 1)[:, 0]
+        return graph.find_edges((sources, sources - 1)), graph.find_edges((sources, others))
+
+    sources = jax.device_put(np.arange(count) + 1, jax.NamedSharding(mesh, jax.P("data")))
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
+    found, missed = jax.jit(jax.shard_map(ask, mesh=mesh, **specs))(ring, sources)
+    assert found.tolist() == sources.tolist() and missed.tolist() == [-1] * count
 
 
 @pytest.mark.slow
