@@ -1,17 +1,15 @@
 """Prints a kernel as C++ for a CPU.
 
 The source has two functions, which the row scheduler calls (`include/cpu_entry.h`). `Walk` takes a row's
-edges one by one, and `Finish` writes the row's sums. An edge's scalars are plain variables. Its vectors are
-computed in loops over the channels, which the compiler vectorises. One loop holds all that it can, so that
-values stay in registers. A reduction or a call to the C library begins a new one. A vector that repeats a
-number for each of its `heads` is held as those numbers, and has shorter loops of its own.
+edges, and `Finish` writes the row's sums. An edge's scalars are plain variables. Its vectors are computed in
+loops over the channels (`cpp_loops`), which the compiler vectorises.
 """
 
 import collections
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from jgs._compiler.cpp_loops import Loop, Loops
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.operations import RULES
 from jgs._compiler.printing import Printer, Write, held_type, indented, joining, literal, offset, stored_type
@@ -20,8 +18,8 @@ from jgs._compiler.printing import Printer, Write, held_type, indented, joining,
 _BYTES_AHEAD, _FEWEST_AHEAD, _MOST_AHEAD = 4096, 2, 16
 # A vector instruction takes about as long as touching this many bytes for each of its channels.
 _BYTES_PER_INSTRUCTION = 0.5
-# GCC's time grows faster than a loop's length, so a longer kernel is divided into short loops.
-_MOST_IN_ONE_LOOP, _OPERATIONS_PER_LOOP = 1800, 200
+# So many edges go through a stage together.
+_BATCH = 8
 
 
 def source_of(kernel: Kernel) -> str:
@@ -29,6 +27,10 @@ def source_of(kernel: Kernel) -> str:
 
 
 class _CppPrinter(Printer):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._loops = Loops(self)
+
     def lines(self) -> Iterator[str]:
         yield f"// One pass of a message, with its edges grouped by {self.kernel.end}. jgs has printed it."
         yield '#include "cpu.h"'
@@ -38,9 +40,12 @@ class _CppPrinter(Printer):
             yield f"{stored_type(output.value.aval.dtype)} {name}[{output.value.aval.size}];"
         yield "};"
         yield ""
+        yield "static void Walk(const Call& call, int64 row, int64 begin, int64 end, void* partial) {"
         yield from self._walk()
+        yield "}"
         yield ""
-        yield "static void Finish(const Call& call, int64 row, const void* sums, int64 count, Ending how) {"
+        yield "static void Finish(const Call& call, int64 row, const void* partials, int64 count, Ending how) {"
+        yield "const Sums* const sums = (const Sums*)partials;"
         yield from self._finish()
         yield "}"
         yield ""
@@ -50,14 +55,11 @@ class _CppPrinter(Printer):
         if self.is_softmax:
             top, _, *means = (output.value.aval for output in self.kernel.sums)
             options = ", ".join([stored_type(top.dtype), "Sums", *(str(each.size) for each in (top, *means))])
-            yield f"FinishSoftmax<{options}>(call.arrays + {len(self.inputs)}, row, (const Sums*)sums, count, how);"
+            yield f"FinishSoftmax<{options}>(call.arrays + {len(self.inputs)}, row, sums, count, how);"
             return
         for index, (name, output) in enumerate(self.sums.items(), len(self.inputs)):
-            partial = f"((const Sums*)sums)->{name}"
-            arguments = (
-                f"call.arrays[{index}], row, {partial}, count, sizeof(Sums), how, {self.reducer(output)[1]}"
-            )
-            yield f"FinishRow<{output.value.aval.size}>({arguments});"
+            arguments = f"call.arrays[{index}], row, sums->{name}, count, sizeof(Sums), how"
+            yield f"FinishRow<{output.value.aval.size}>({arguments}, {self.reducer(output)[1]});"
 
     def _work(self) -> int:
         operations = [self.operations[number] for number in self.needed if number not in self.fixed]
@@ -67,7 +69,6 @@ class _CppPrinter(Printer):
         return 1 + int(sum(cost * max(each.width, 8) for cost, each in zip(costs, operations, strict=True)))
 
     def _walk(self) -> Iterator[str]:
-        yield "static void Walk(const Call& call, int64 row, int64 begin, int64 end, void* partial) {"
         for index, (value, name) in enumerate(self.inputs.items()):
             kind = stored_type(value.aval.dtype)
             yield f"const {kind}* __restrict const {name} = (const {kind}*)call.arrays[{index}];"
@@ -78,175 +79,119 @@ class _CppPrinter(Printer):
         for name, output in () if self.is_softmax else self.sums.items():
             yield f"EACH({output.value.aval.size}) sums.{name}[c] = {self.reducer(output)[0]};"
         for number in (each for each in self.needed if self.operations[each].name == "running"):
-            _, _, dtype, width, (_, start) = self.operations[number]
-            state, count = f"{self.name(number)}_state", width // self._repeats[number]
-            yield f"alignas(64) {held_type(dtype)} {state}[{count}]; EACH({count}) {state}[c] = {literal(start)};"
+            yield self._array(number, "state")
+            start = literal(self.operations[number].detail[1])
+            yield f"EACH({self._length(number)}) {self.name(number)}_state[c] = {start};"
         yield "if (begin < end) {"
-        self._loops = self._assign_loops()
-        self._kept = self._kept_in_arrays()
-        yield from self._region([number for number in self.needed if number in self.fixed], [])
-        yield "for (int64 position = begin; position < end; ++position) {"
-        yield from self._prefetches()
-        yield "const int64 other = uint32(call.others[position]);"
-        yield "const int64 edge = call.edges ? uint32(call.edges[position]) : position;"
-        yield "if (other >= call.num_others || edge >= call.num_edges) continue;"
-        writes = [write for write in self.writes if not write.is_running]
-        yield from self._region([number for number in self.needed if number not in self.fixed], writes)
-        yield "}"
+        yield from self._run(self._loops.before)
+        yield from self._in_stages() if len(self._loops.stages) > 1 else self._one_by_one()
         yield "}"
         for write in (each for each in self.writes if each.is_running):
-            held = self.operations[write.number].width // self._repeats[write.number]
-            at, state = (
-                f"{write.elements.start} + c * {write.elements.step}",
-                f"{self.name(write.number)}_state",
-            )
-            yield f"EACH({len(write.elements)}) sums.{write.array}[{at}] = {state}[c / {len(write.elements) // held}];"
+            count, at = len(write.elements), f"{write.elements.start}{_channel(write.elements)}"
+            state = f"{self.name(write.number)}_state[{_divided('c', count // self._length(write.number))}]"
+            yield f"EACH({count}) sums.{write.array}[{at}] = {state};"
+
+    def _one_by_one(self) -> Iterator[str]:
+        yield "for (int64 position = begin; position < end; ++position) {"
+        yield from self._prefetches(0)
+        yield "const auto [other, edge] = ReadLink(call, position);"
+        yield "if (other < 0) continue;"
+        yield from self._run(self._loops.stages[0])
         yield "}"
 
-    @functools.cached_property
-    def _repeats(self) -> dict[int, int]:
-        """How many neighbouring channels of each operation are always equal."""
-        found: dict[int, int] = {}
-        for number in self.needed:
-            name, operands, _, width, detail = self.operations[number]
-            vectors = [found[each] for each in operands if self.operations[each].width > 1]
-            if name == "within":
-                found[number] = detail[1]
-            elif name == "load":
-                found[number] = detail.repeat
-            else:
-                found[number] = math.gcd(*vectors) if width > 1 else 1
-        return found
+    def _in_stages(self) -> Iterator[str]:
+        loops = self._loops
+        yield "for (int64 next = begin; next < end;) {"
+        yield f"const Batch<{_BATCH}> batch(call, next, end);"
+        for number in (each for each in self.needed if each in loops.passed):
+            yield self._array(number, f"batch[{_BATCH}]")
+        for index, stage in enumerate(loops.stages):
+            yield "for (int k = 0; k < batch.count; ++k) {"
+            yield "const auto [position, other, edge] = batch.at[k];"
+            yield from self._prefetches(index)
+            for number in (each for each in loops.read_by(stage) if each in loops.passed):
+                name, is_scalar = self.name(number), self.operations[number].width == 1
+                yield f"const auto {name} = {name}_batch[k][0];" if is_scalar else self._declare(number)
+            yield from self._run(stage)
+            for number in (each for loop in stage for each in loop.numbers if each in loops.passed):
+                if self.operations[number].width == 1:
+                    yield f"{self.name(number)}_batch[k][0] = {self.name(number)};"
+            yield "}"
+        yield "}"
 
-    def _home(self, number: int) -> tuple[bool, int, int]:
-        """Operations of one width that agree in this share a loop."""
-        return number in self.fixed, self._loops[number], self._repeats[number]
-
-    def _prefetches(self) -> Iterator[str]:
-        read = {
-            value: index for value in self.inputs if (index := self.kernel.index(value)) in ("other", "edge")
-        }
-        row_bytes = sum(value.aval.size * value.aval.dtype.itemsize for value in read)
-        distance = min(max(_BYTES_AHEAD // max(row_bytes, 1), _FEWEST_AHEAD), _MOST_AHEAD)
+    def _prefetches(self, stage: int) -> Iterator[str]:
+        """Each stage fetches its share of a row, so that memory is busy during all of them."""
+        rows = [(name, value.aval, self.kernel.index(value)) for value, name in self.inputs.items()]
+        rows = [each for each in rows if each[2] in ("other", "edge")]
+        rows += [(name, output.value.aval, "edge") for name, output in self.stores.items()]
+        row_bytes, stages = sum(row.size * row.dtype.itemsize for _, row, _ in rows), len(self._loops.stages)
+        distance = min(max(_BYTES_AHEAD // max(row_bytes, 1), _FEWEST_AHEAD, _BATCH * (stages > 1)), _MOST_AHEAD)
         yield f"if (const int64 later = position + {distance}; later < call.num_edges) {{"
-        for value, index in read.items():
+        for name, row, index in rows:
             guard, ids = ("", "others") if index == "other" else ("if (call.edges) ", "edges")
-            yield f"{guard}PrefetchRow<{value.aval.size}>({self.inputs[value]}, call.{ids}[later]);"
+            yield f"{guard}PrefetchRow<{row.size}, {stage}, {stages}>({name}, call.{ids}[later]);"
         yield "}"
 
-    def _calls_library(self, number: int) -> bool:
-        operation = self.operations[number]
-        rule = RULES.get(operation.name)
+    def _length(self, number: int) -> int:
+        return self.operations[number].width // self.repeats[number]
+
+    def _array(self, number: int, suffix: str) -> str:
+        kind = held_type(self.operations[number].dtype)
+        return f"alignas(64) {kind} {self.name(number)}_{suffix}[{self._length(number)}];"
+
+    def _declare(self, number: int) -> str:
+        """The array in which a vector outlives its loop."""
+        name = self.name(number)
         return (
-            operation.width > 1
-            and rule is not None
-            and (not rule.is_vectorized or (rule.cost > 12 and operation.dtype.itemsize == 8))
+            f"auto& {name}_all = {name}_batch[k];"
+            if number in self._loops.passed
+            else self._array(number, "all")
         )
 
-    def _assign_loops(self) -> dict[int, int]:
-        """The scalars with a number come before the loops with that number. Odd loops call the C library."""
-        loops: dict[int, int] = {}
-        share = _OPERATIONS_PER_LOOP if len(self.needed) > _MOST_IN_ONE_LOOP else len(self.needed)
-        for rank, number in enumerate(self.needed):
-            operation = self.operations[number]
-            earlier = [
-                loops[each] for each in operation.operands if (each in self.fixed) == (number in self.fixed)
-            ]
-            loop = max(earlier, default=0) + (operation.name in ("across", "within"))
-            if operation.width > 1 and number not in self.fixed and not self._is_read_again(number):
-                loop = max(loop, 2 * (rank // share))
-            loops[number] = loop + (operation.width > 1 and loop % 2 != self._calls_library(number))
-        return loops
-
-    def _is_read_again(self, number: int) -> bool:
-        return self.operations[number].name == "load" and not self.operations[number].operands
-
-    def _write_loop(self, write: Write) -> tuple[int, int, int]:
-        """Its number, its length, and the channels for which each turn stands."""
-        loop = 0 if write.number in self.fixed else self._loops[write.number]
-        return loop + loop % 2, len(write.elements), write.width // len(write.elements)
-
-    def _kept_in_arrays(self) -> set[int]:
-        """The vectors that are read outside the loop that computes them. A plain load is just made again."""
-        kept = {
-            write.number
-            for write in self.writes
-            if not write.is_running and self._home(write.number) != (False, *self._write_loop(write)[::2])
-        }
-        for number in self.needed:
-            kept.update(
-                each for each in self.operations[number].operands if self._home(each) != self._home(number)
-            )
-        return {each for each in kept if self.operations[each].width > 1 and not self._is_read_again(each)}
-
-    def _region(self, numbers: list[int], writes: list[Write]) -> Iterator[str]:
-        """The operations before the loop over the edges, or those in it."""
-        groups = collections.defaultdict[tuple[int, int, int], tuple[list[int], list[Write]]](
-            lambda: ([], [])
-        )
-        for number in numbers:
-            (name, _, _, width, _), repeat = self.operations[number], self._repeats[number]
-            if name != "constant" and not (width > 1 and self._is_read_again(number)):
-                shape = (1, 1) if name == "within" else (width // repeat, repeat)
-                groups[self._loops[number], *shape][0].append(number)
-        for write in writes:
-            groups[self._write_loop(write)][1].append(write)
-        for (_, length, repeat), (own, written) in sorted(groups.items()):
-            if length == 1:
-                yield from self.commented(line for number in own for line in self._scalar(number))
-                yield from (self._write(write, self.name) for write in written)
+    def _run(self, loops: Iterable[Loop]) -> Iterator[str]:
+        for loop in loops:
+            if loop.length == 0:
+                yield from self.commented(
+                    (each, line) for each in loop.numbers for line in self._reduce(each)
+                )
+            elif loop.length == 1:
+                yield from self.commented((each, self._define(each, self.name, "0")) for each in loop.numbers)
+                yield from (self._write(write, self.name) for write in loop.writes)
             else:
-                yield from self._loop(length, repeat, own, written)
+                yield from self._loop(loop)
 
-    def _scalar(self, number: int) -> Iterator[tuple[int, str]]:
-        operation = self.operations[number]
-        kind, name = held_type(operation.dtype), self.name(number)
-        if operation.name not in ("across", "within"):
-            yield number, self._define(number, self.name, "0")
-            return
-        [vector] = operation.operands
-        width, channel = (
-            self.operations[vector].width,
-            "c" + f" / {self._repeats[vector]}" * (self._repeats[vector] > 1),
-        )
-        given = (
-            self._load(vector, self.name, channel)
-            if self._is_read_again(vector)
-            else f"{self.name(vector)}_all[{channel}]"
-        )
-        yield number, f"alignas(64) {kind} {name}_terms[{width}];"
-        yield number, f"EACH({width}) {name}_terms[c] = {given};"
-        if operation.name == "across":
-            yield (
-                number,
-                f"const {kind} {name} = Across<{width}>({name}_terms, {joining(operation.detail, operation.dtype)});",
+    def _reduce(self, number: int) -> Iterator[str]:
+        operation, name = self.operations[number], self.name(number)
+        [vector], kind = operation.operands, held_type(operation.dtype)
+        width, channel = self.operations[vector].width, _divided("c", self.repeats[vector])
+        terms = f"{self.name(vector)}_all"
+        if operation.name == "across" or self._loops.is_read_again(vector) or self.repeats[vector] > 1:
+            given = (
+                self._load(vector, self.name, channel)
+                if self._loops.is_read_again(vector)
+                else f"{terms}[{channel}]"
             )
+            terms = f"{name}_terms"
+            yield f"alignas(64) {kind} {terms}[{width}];"
+            yield f"EACH({width}) {terms}[c] = {given};"
+        if operation.name == "across":
+            yield f"const {kind} {name} = Across<{width}>({terms}, {joining(operation.detail, operation.dtype)});"
         else:
             join, depth = operation.detail
-            yield number, f"alignas(64) {kind} {name}_all[{width // depth}];"
-            yield (
-                number,
-                f"Within<{width // depth}, {depth}>({name}_terms, {name}_all, {joining(join, operation.dtype)});",
-            )
+            yield self._declare(number)
+            yield f"Within<{width // depth}, {depth}>({terms}, {name}_all, {joining(join, operation.dtype)});"
 
-    def _loop(self, length: int, repeat: int, numbers: list[int], writes: list[Write]) -> Iterator[str]:
-        operations, own = self.operations, set(numbers)
-        outside = {
-            each
-            for each in self.needed
-            if each not in own and not (operations[each].width > 1 and self._is_read_again(each))
-        }
-        results = [write.number for write in writes] + [
-            each for each in numbers if each in self._kept or operations[each].name == "running"
-        ]
+    def _loop(self, loop: Loop) -> Iterator[str]:
+        operations, kept, outside = self.operations, self._loops.kept, {*self._loops.read_by([loop])}
+        results = [write.number for write in loop.writes]
+        results += [each for each in loop.numbers if each in kept or operations[each].name == "running"]
         by_result = collections.defaultdict(list)
-        for write in writes:
+        for write in loop.writes:
             by_result[write.number].append(write)
-
         depths = set[int]()  # A number that stands for so many turns is read once for them all.
 
         def channel(number: int) -> str:
-            if (depth := self._repeats[number] // repeat) <= 1:
+            if (depth := self.repeats[number] // loop.repeat) <= 1:
                 return "c"
             depths.add(depth)
             return f"first / {depth}"
@@ -256,9 +201,11 @@ class _CppPrinter(Printer):
             return f"{self.name(number)}_all[{channel(number)}]" if is_kept else self.name(number)
 
         def body() -> Iterator[tuple[int, str]]:
-            for number in self.ordered(results, outside):
+            for number in (
+                each for each in self.ordered(results, outside) if operations[each].name != "constant"
+            ):
                 yield number, self._define(number, refer, channel(number))
-                if number in self._kept:
+                if number in kept:
                     yield number, f"{self.name(number)}_all[c] = {self.name(number)};"
                 yield from (
                     (number, self._write(write, refer, fuses=True)) for write in by_result.pop(number, ())
@@ -267,10 +214,13 @@ class _CppPrinter(Printer):
                 (write.number, self._write(write, refer)) for rest in by_result.values() for write in rest
             )
 
-        for number in (each for each in numbers if each in self._kept):
-            yield f"alignas(64) {held_type(operations[number].dtype)} {self.name(number)}_all[{length}];"
+        yield from (self._declare(number) for number in loop.numbers if number in kept)
         lines, depth = list(self.commented(body())), math.gcd(*depths)
-        yield f"EACH_HEAD({length}, {depth}) EACH_OF_HEAD({depth}) {{" if depth else f"EACH({length}) {{"
+        yield (
+            f"EACH_HEAD({loop.length}, {depth}) EACH_OF_HEAD({depth}) {{"
+            if depth
+            else f"EACH({loop.length}) {{"
+        )
         yield from lines
         yield "}"
 
@@ -280,7 +230,10 @@ class _CppPrinter(Printer):
         if operation.name == "running":
             state = f"{name}_state[{channel}]"
             return f"{start} {state}; {self.update(number, state, refer)}"
-        return f"{start} {self._load(number, refer, channel) if operation.name == 'load' else self.expression(number, refer)};"
+        text = (
+            self._load(number, refer, channel) if operation.name == "load" else self.expression(number, refer)
+        )
+        return f"{start} {text};"
 
     def _load(self, number: int, refer: Callable[[int], str], channel: str) -> str:
         operation = self.operations[number]
@@ -289,9 +242,8 @@ class _CppPrinter(Printer):
         return f"Widen({self.inputs[value]}[{start}{_channel(elements, channel)}])"
 
     def _write(self, write: Write, refer: Callable[[int], str], *, fuses: bool = False) -> str:
-        at = offset(None if write.is_sum else "edge", write.output.value, write.elements.start) + _channel(
-            write.elements
-        )
+        start = offset(None if write.is_sum else "edge", write.output.value, write.elements.start)
+        at = start + _channel(write.elements)
         if write.is_sum:
             return self.accumulation(f"sums.{write.array}[{at}]", write.number, refer, fuses=fuses)
         return f"Put({write.array}[{at}], {refer(write.number)});"
@@ -299,3 +251,7 @@ class _CppPrinter(Printer):
 
 def _channel(elements: range, channel: str = "c") -> str:
     return "" if len(elements) == 1 else f" + {channel}" + f" * {elements.step}" * (elements.step != 1)
+
+
+def _divided(channel: str, by: int) -> str:
+    return channel if by == 1 else f"{channel} / {by}"

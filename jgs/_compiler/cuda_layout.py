@@ -29,11 +29,14 @@ _MOST_WITH_NEXT_EDGE = 190
 # With loops over a thread's channels, NVRTC took 2 s for 300 operations and 60 s for 2,000, against 2 s
 # without them.
 _LONGEST_WITH_LOOPS = 550
+_HEAD_PACK, _MOST_FOR_HEAD_PACK = 8, 128
+_MOST_TOGETHER, _LONGEST_TOGETHER, _LOADED_TOGETHER = 8, 256, 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     threads: int
+    longest_pack: int = 4
 
     @property
     def warps(self) -> int:
@@ -48,13 +51,14 @@ class Layout:
         """How many neighbouring channels a thread holds."""
         return next(
             size
-            for size in (4, 2, 1)
-            if size == 1 or (width % size == 0 and width > self.threads * size // 2)
+            for size in (16, 8, 4, 2, 1)
+            if size == 1
+            or (size <= self.longest_pack and width % size == 0 and width > self.threads * size // 2)
         )
 
-    def count(self, width: int) -> int:
-        """How many channels a thread holds in all."""
-        return -(-width // (self.threads * self.pack(width))) * self.pack(width)
+    def count(self, width: int, repeat: int = 1) -> int:
+        """How many channels a thread holds in all. Of a vector that repeats them, it holds one in each pack."""
+        return -(-width // (self.threads * self.pack(width))) * (self.pack(width) if repeat == 1 else 1)
 
 
 @dataclasses.dataclass
@@ -64,6 +68,7 @@ class Part:
     registers: int  # An estimate, without those for the next edge's vectors.
     prefetches: bool
     loads_ahead: bool
+    together: int  # So many edges' vectors are loaded before the first is used.
 
 
 def choose(printer: Printer) -> tuple[Layout, list[Part]]:
@@ -73,6 +78,13 @@ def choose(printer: Printer) -> tuple[Layout, list[Part]]:
     usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
     largest = min(max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP), _LARGEST_GROUP)
     threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
+    if depths := {*printer.repeats.values()} - {1}:
+        pack = min(*depths, _HEAD_PACK)
+        layout = Layout(min(max(_power_of_two(usual) // pack, _SMALLEST_GROUP), WARP), pack)
+        if (
+            whole := _part(printer, layout, printer.writes, holds_rows=True)
+        ).registers <= _MOST_FOR_HEAD_PACK:
+            return layout, [whole]
     vectors = sum(operations[number].width > 1 for number in printer.needed)
     while threads < largest and vectors <= _LONGEST_WITH_LOOPS:
         whole = _part(printer, Layout(threads), printer.writes, holds_rows=True)
@@ -97,7 +109,8 @@ def _power_of_two(number: int) -> int:
 def _size(printer: Printer, layout: Layout, number: int) -> int:
     """The registers of a vector. Scalars come and go, and count as overhead."""
     operation = printer.operations[number]
-    return (operation.width > 1) * layout.count(operation.width) * max(operation.dtype.itemsize // 4, 1)
+    count = layout.count(operation.width, printer.repeats[number])
+    return (operation.width > 1) * count * max(operation.dtype.itemsize // 4, 1)
 
 
 def _sum_size(layout: Layout, write: Write) -> int:
@@ -155,4 +168,13 @@ def _part(printer: Printer, layout: Layout, writes: list[Write], *, holds_rows: 
     stores = any(not write.is_sum and write.width > 1 for write in writes)
     prefetches = registers > _FEWEST_TO_PREFETCH
     loads_ahead = prefetches and stores and registers + streamed <= _MOST_WITH_NEXT_EDGE
-    return Part(writes, holds_rows, registers, prefetches, loads_ahead)
+    together = 1
+    while (
+        streamed
+        and 2 * together <= _MOST_TOGETHER
+        and 2 * together * len(order) <= _LONGEST_TOGETHER
+        and 2 * together * streamed <= _LOADED_TOGETHER
+        and not prefetches
+    ):
+        together *= 2
+    return Part(writes, holds_rows, registers, prefetches, loads_ahead, together)

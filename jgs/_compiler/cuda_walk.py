@@ -1,6 +1,7 @@
 """Prints the function with which a group of threads walks one run, in the phases that `cuda` describes."""
 
 import collections
+import functools
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -19,6 +20,7 @@ class Walk:
     def __init__(self, printer: Printer, layout: Layout, part: Part) -> None:
         self._printer, self._layout, self._part = printer, layout, part
         self._operations, self._name = printer.operations, printer.name
+        self._repeats = printer.repeats
         self._phases = cuda_phases.divide(printer, layout, part)
         self._vector_writes = [write for write in part.writes if not write.is_late]
         self._scalar_writes = [write for write in part.writes if write.is_late]
@@ -46,10 +48,12 @@ class Walk:
         yield from self._compute(self._printer.ordered(phases.held))
         for write in (each for each in self._part.writes if each.is_sum and not each.is_running):
             start, _ = self._printer.reducer(write.output)
-            yield self._start(_total(write), held_type(write.output.value.aval.dtype), write.width, start)
+            yield self._start(
+                _total(write), held_type(write.output.value.aval.dtype), write.width, write.number, start
+            )
         for number in (each for each in phases.middle if self._operations[each].name == "running"):
             _, _, dtype, width, (_, start) = self._operations[number]
-            yield self._start(self._state(number), held_type(dtype), width, literal(start))
+            yield self._start(self._state(number), held_type(dtype), width, number, literal(start))
         yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
         yield f"const int count = run.count - first < {chunk} ? run.count - first : {chunk};"
         yield "const Link link = ReadLink(a.graph, a.sizes, run.first + first, thread, count);"
@@ -64,15 +68,15 @@ class Walk:
         yield from self._finish()
         yield "}"
 
-    def _start(self, name: str, kind: str, width: int, start: str) -> str:
+    def _start(self, name: str, kind: str, width: int, number: int, start: str) -> str:
         statement = f"{name}{'[c]' * (width > 1)} = Start<{kind}>(run, {start});"
-        return f"{self._type(kind, width)} {name}; {self._each(width, statement)}"
+        return f"{self._type(kind, width, number)} {name}; {self._each(width, number, statement)}"
 
     def _state(self, number: int) -> str:
         return f"{self._name(number)}_state"
 
     def _first_phase(self) -> Iterator[str]:
-        yield "if (thread < count) memory.staged[thread].link = link;"
+        yield f"if (thread < {self._phases.chunk}) memory.staged[thread].link = link;"
         if staged := self._phases.staged:
             yield "if (link.other >= 0) {"
             yield _INDICES
@@ -101,7 +105,19 @@ class Walk:
             ]
             yield from self._for_later_edge("prefetch", calls)
             yield f"prefetch({bool(ahead):d});"
-        yield '_Pragma("unroll 1") for (int k = 0; k < count; ++k) {'
+        if (together := min(self._part.together, phases.chunk)) > 1:
+            yield f'_Pragma("unroll 1") for (int batch = 0; batch < count; batch += {together}) {{'
+            yield f"struct {{{self._fields(self._streamed)} }} all[{together}];"
+            yield f"UNROLLED(i, {together}) {{"
+            yield "const Link link = memory.staged[batch + i].link;"
+            yield "const int64 other = link.other < 0 ? 0 : link.other, edge = link.edge;"
+            yield from (f"all[i].{self._name(each)} = {self._load(each)};" for each in self._streamed)
+            yield "}"
+            yield f"UNROLLED(i, {together}) {{"
+            yield "const int k = batch + i;"
+            yield "const auto& loaded = all[i];"
+        else:
+            yield '_Pragma("unroll 1") for (int k = 0; k < count; ++k) {'
         if prefetched:
             yield f"prefetch(k + {1 + bool(ahead)});"
         if ahead:
@@ -113,7 +129,9 @@ class Walk:
         if not self._part.holds_rows:
             yield "const int64 row = Opaque(run.row), again = Opaque(0);"
         yield from (f"const auto {name} = staged.{name};" for name in map(self._name, phases.staged))
-        yield from self._compute(phases.middle, self._vector_writes, ahead)
+        yield from self._compute(
+            phases.middle, self._vector_writes, self._streamed if together > 1 else ahead
+        )
         for number, batch in enumerate(phases.summed):
             terms, to = (
                 ", ".join(map(self._own, batch)),
@@ -123,7 +141,7 @@ class Walk:
         yield from (
             f"if (thread == 0) memory.passed[k].{name} = {name};" for name in map(self._name, phases.passed)
         )
-        yield "}"
+        yield from "}" * (1 + (together > 1))
 
     def _for_later_edge(self, name: str, lines: list[str]) -> Iterator[str]:
         yield f"const auto {name} = [&](int k) {{"
@@ -189,19 +207,23 @@ class Walk:
 
     def _define(self, number: int) -> str:
         operation, name = self._operations[number], self._name(number)
-        kind, width = held_type(operation.dtype), operation.width
+        kind, width, refer = (
+            held_type(operation.dtype),
+            operation.width,
+            functools.partial(self._refer, number),
+        )
         if operation.name == "running":
-            update = self._printer.update(number, self._state(number) + "[c]" * (width > 1), self._refer)
-            return f"const auto {name} = {self._state(number)}; {self._each(width, update)}"
+            update = self._printer.update(number, self._state(number) + "[c]" * (width > 1), refer)
+            return f"const auto {name} = {self._state(number)}; {self._each(width, number, update)}"
         if operation.name == "within":
             (join, depth), [vector] = operation.detail, operation.operands
-            arguments = f"{self._name(vector)}, {joining(join, operation.dtype)}"
+            arguments = f"{self._whole(vector)}, {joining(join, operation.dtype)}"
             return f"const auto {name} = Width{width}::Within<{depth}>({arguments});"
         if operation.name == "across":
             join = joining(operation.detail, operation.dtype)
             text = f"Threads::Across({self._own(number)}, {join}, memory.exchange, turn)"
         elif operation.name != "load":
-            text = self._printer.expression(number, self._refer)
+            text = self._printer.expression(number, refer)
         elif width > 1 and all(self._operations[each].width == 1 for each in operation.operands):
             return f"const auto {name} = {self._load(number)};"
         else:
@@ -210,13 +232,20 @@ class Walk:
             text = f"Widen(Read({self._pointer(number)}{channel}))"
         if width == 1:
             return f"const {kind} {name} = {text};"
-        return f"{self._type(kind, width)} {name}; " + self._each(width, f"{name}[c] = {text};")
+        return f"{self._type(kind, width, number)} {name}; " + self._each(
+            width, number, f"{name}[c] = {text};"
+        )
 
     def _own(self, number: int) -> str:
         """A thread's own share of a reduction."""
         _, [vector], dtype, _, join = self._operations[number]
-        arguments = self._name(vector), identity(join, dtype), joining(join, dtype)
+        arguments = self._whole(vector), identity(join, dtype), joining(join, dtype)
         return f"Width{self._operations[vector].width}::Own({', '.join(arguments)})"
+
+    def _whole(self, number: int) -> str:
+        """The vector with all of a thread's channels."""
+        name, width = self._name(number), self._operations[number].width
+        return f"Width{width}::Expand({name})" if self._repeats[number] > 1 else name
 
     def _pointer(self, number: int) -> str:
         operation = self._operations[number]
@@ -224,7 +253,7 @@ class Walk:
         terms = [
             f"a.{self._printer.inputs[array]}",
             self._printer.address(number),
-            *map(self._refer, operation.operands),
+            *(self._refer(number, each) for each in operation.operands),
         ]
         is_repeated = self._printer.kernel.index(array) == "shared" and not self._part.holds_rows
         return " + ".join(terms + ["again"] * (is_repeated and operation.width > 1))
@@ -247,17 +276,20 @@ class Walk:
         width, name = write.width, self._name(write.number)
         if write.is_sum:
             total = _total(write) + "[c]" * (width > 1)
+            refer = functools.partial(self._refer, write.number)
             return self._each(
-                width, self._printer.accumulation(total, write.number, self._refer, fuses=fuses)
+                width, write.number, self._printer.accumulation(total, write.number, refer, fuses=fuses)
             )
         return self._store(write, write.array, "edge", name, self._operations[write.number].width)
 
     def _store(self, write: Write, array: str, row: str, text: str, width: int) -> str:
         """`text` has this `width`."""
         if width < write.width:
-            kind = self._type(held_type(self._operations[write.number].dtype), write.width)
-            store = self._store(write, array, row, "all", write.width)
-            return f"{{ {kind} all; {self._each(write.width, f'all[c] = {text};')} {store} }}"
+            kind = self._type(held_type(self._operations[write.number].dtype), write.width, write.number)
+            store = self._store(write, array, row, "whole", write.width)
+            return (
+                f"{{ {kind} whole; {self._each(write.width, write.number, f'whole[c] = {text};')} {store} }}"
+            )
         elements, value = write.elements, write.output.value
         at = offset(row, value, elements.start)
         if len(elements) == 1:
@@ -266,24 +298,29 @@ class Walk:
             depth = write.width // len(elements)
             return f"Width{write.width}::StoreRepeated<{depth}>(a.{array} + {at}, {text});"
         options = f"{elements.step}, {self._at_once(value, elements)}"
+        text = f"Width{len(elements)}::Expand({text})" if self._repeats[write.number] > 1 else text
         return f"Width{len(elements)}::Store<{options}>(a.{array} + {at}, {text});"
 
     def _fields(self, numbers: list[int]) -> str:
         types = (
-            self._type(held_type(each.dtype), each.width)
-            for each in map(self._operations.__getitem__, numbers)
+            self._type(held_type(self._operations[each].dtype), self._operations[each].width, each)
+            for each in numbers
         )
         return "".join(f" {kind} {self._name(each)};" for kind, each in zip(types, numbers, strict=True))
 
-    def _refer(self, number: int) -> str:
-        return self._name(number) + "[c]" * (self._operations[number].width > 1)
+    def _refer(self, reader: int, number: int) -> str:
+        """The channel of an operand that goes with the reader's channel `c`."""
+        width, is_spread = self._operations[number].width, self._repeats[reader] == 1 < self._repeats[number]
+        return self._name(number) + (f"[c / {self._layout.pack(width)}]" if is_spread else "[c]") * (
+            width > 1
+        )
 
-    def _type(self, kind: str, width: int) -> str:
-        return f"Vector<{kind}, {self._layout.count(width)}>" if width > 1 else kind
+    def _type(self, kind: str, width: int, number: int) -> str:
+        return f"Vector<{kind}, {self._layout.count(width, self._repeats[number])}>" if width > 1 else kind
 
-    def _each(self, width: int, statement: str) -> str:
+    def _each(self, width: int, number: int, statement: str) -> str:
         """Repeats it for a thread's channels `c`. Loops of one turn would double NVRTC's time."""
-        count = self._layout.count(width)
+        count = self._layout.count(width, self._repeats[number])
         return f"EACH({count}) {statement}" if width > 1 and count > 1 else re.sub(r"\bc\b", "0", statement)
 
 

@@ -143,6 +143,8 @@ class Builder:
                     return self.constant(fold(*known), dtype)
             if name == "select" and known[0] is not None:
                 return operands[1 + int(known[0])]
+            if name == "div" and is_float(dtype) and known[1] in _POWERS_OF_TWO:
+                return self("mul", operands[0], self.constant(1 / known[1], dtype))
             if name in _NEUTRAL and _NEUTRAL[name] in known:
                 return operands[1 - known.index(_NEUTRAL[name])]
         if (joined := self._join_reductions(name, operands)) is not None:
@@ -200,6 +202,7 @@ class Builder:
 
 
 _NEUTRAL = {"add": 0, "mul": 1}
+_POWERS_OF_TWO = [2**exponent for exponent in range(16)]  # Their reciprocals are exact.
 
 
 def _held(dtype: np.dtype) -> np.dtype:

@@ -9,7 +9,8 @@ has two: one stores `silu(h + x[source])`, and the other loads the product and s
 either in XLA or in kernels, so a value is never rounded in two ways.
 
 A kernel walks the edges by one end, and can only sum at that end. Sums at the other end take a second kernel,
-which either computes their terms again or loads them. The plan takes whichever moves the fewest bytes.
+which computes their terms again, loads them, or loads a few numbers from which they follow, such as
+attention's weights. The plan takes whichever moves the fewest bytes.
 """
 
 import collections
@@ -17,7 +18,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jgs._compiler import heads, softmax, totals
 from jgs._compiler.analysis import LARGEST_VALUE, MATRIX_PRODUCT, Analysis
@@ -35,11 +36,14 @@ _BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0}
 _END_COST = {"destination": 1.0, "source": 1.02}
 # What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
 _INSTRUCTION_COST, _KERNEL_COST = 0.1, 64
+_SECTOR = 32  # The fewest bytes that memory moves.
 # More sums over channels than this are a matrix product in disguise, and take many seconds to compile.
 _MOST_REDUCTIONS, _MANY_SUMS = 100, 32
 # After so many steps have turned out too long, XLA gets all the others too.
 _MOST_ATTEMPTS = 6
 _TOO_LONG = "it would take too many operations in a kernel"
+# Makes an unroller that loads these further values.
+_Unroll = Callable[[tuple[Value, ...]], Unroller]
 
 
 @dataclasses.dataclass
@@ -206,10 +210,13 @@ class _Planner:
                 self._types.pop((value, end), None)
 
         kernels, private = list[Kernel](), analysis.private()
+
+        def unroll(loaded: tuple[Value, ...]) -> Unroller:
+            stored = {*loaded, *(output.value for kernel in kernels for output in kernel.stores)}
+            return Unroller(self._inside, analysis.constants, stored, private, depths, analysis.pinned)
+
         for stage in stages.values():
-            stored = {output.value for kernel in kernels for output in kernel.stores}
-            unroller = Unroller(self._inside, analysis.constants, stored, private, depths, analysis.pinned)
-            ways = self._ways(stage, unroller, sums, stores_terms)
+            ways = self._ways(stage, functools.cache(unroll), sums, stores_terms)
             kernels += map(scheduled, min(ways, key=lambda way: way[0])[1])
 
         moved = {value for step in left for value in (*step.inputs, *step.outputs)} | {
@@ -221,36 +228,9 @@ class _Planner:
         return Plan(analysis, kernels, left, traffic)
 
     def _ways(
-        self, stage: _Stage, unroller: Unroller, all_sums: list[tuple[Value, Place]], stores_terms: bool
+        self, stage: _Stage, unroll: _Unroll, all_sums: list[tuple[Value, Place]], stores_terms: bool
     ) -> Iterator[tuple[float, list[Kernel]]]:
-        """The cost and the kernels for each choice of the end that stores, and of the other end's terms."""
-        pieces = functools.cache(functools.partial(self._pieces, unroller))
-
-        def kernel(end: Place, sums: list[Value], stores: list[Value], loaded: list[Value]) -> Kernel:
-            if sums and self._join == "softmax":
-                summed = softmax.outputs(unroller, sums)
-            else:
-                summed = [
-                    Output(
-                        value,
-                        self._types.get((value, end), value.aval.dtype),
-                        unroller.pieces_in_memory(value) if value in loaded else pieces(value),
-                    )
-                    for value in sums
-                ]
-            stored = [Output(value, value.aval.dtype, pieces(value)) for value in stores]
-            make = unroller.operations
-            needed = make.needed_by(results_of(summed + stored))
-            reducing = collections.Counter(make.steps[each] for each in needed if make[each].name == "across")
-            if reducing.total() > _MOST_REDUCTIONS:
-                [(step, _)] = reducing.most_common(1)
-                raise TooLong(step if step in self._inside else None)
-            places = {
-                load.value: "edge" if load.value in loaded else self._analysis.place_of(load.value)
-                for load in (make[each].detail for each in needed if make[each].name == "load")
-            }
-            return Kernel(unroller.operations, end, places, summed, stored, self._join)  # type: ignore[arg-type]
-
+        """The cost and the kernels for each choice of the end that stores, and of what the other end loads."""
         for main, other in (ENDS[::-1], ENDS):
             # A total passes through an array on the nodes only if that is not much larger than the sums.
             room = 4 * sum(value.aval.size for value, end in all_sums if end == main)
@@ -259,23 +239,61 @@ class _Planner:
             stores = stage.stores + [
                 value for value in stage.totals if value not in (*on_nodes, *stage.sums[other])
             ]
-            storable = [value for value in stage.sums[other] if self._stored_for[value]]
-            # Terms as wide as the rows that their kernel would gather are a message, which is never stored.
-            widest = max(
-                (each.aval.size for each, at in self._analysis.inputs.items() if at == main), default=0
-            )
-            may_store = (
-                stores_terms and self._join == "add" and sum(each.aval.size for each in storable) < widest
-            )
-            for terms in ([], storable)[: 1 + may_store]:
-                stored = list(dict.fromkeys(stores + terms))
-                kernels = [kernel(main, sums, stored, []), kernel(other, stage.sums[other], [], stored)]
+            # What is as wide as the rows that it spares gathering is a message, which is never stored.
+            widest = max((each.aval.size for each, at in self._analysis.inputs.items() if at == main), default=0)
+            terms = [value for value in stage.sums[other] if self._stored_for[value]] * stores_terms
+            choices: list[tuple[list[Value], list[Value]]] = [([], []), (terms, []), ([], self._scores(stage.sums[other]))]
+            for index, (terms, scores) in enumerate(choices[: 3 if self._join == "add" else 1]):
+                if index and not 0 < sum(each.aval.size for each in terms + scores) < widest:
+                    continue
+                stored = list(dict.fromkeys(stores + terms + scores))
+                kernels = [
+                    self._kernel(unroll(()), main, sums, stored, []),
+                    self._kernel(unroll(tuple(scores)), other, stage.sums[other], [], stored),
+                ]
                 kernels = [each for each in kernels if each.sums or each.stores]
-                # Terms are read back in another order, from an array that no cache holds.
-                scattered = sum(
-                    value.aval.size * value.aval.dtype.itemsize for value in stored if value not in stores
-                )
+                # These are read back in another order, from an array that no cache holds.
+                scattered = sum(max(each.aval.size * each.aval.dtype.itemsize, _SECTOR) for each in stored if each not in stores)
                 yield scattered + sum(map(cost, kernels)), kernels
+
+    def _scores(self, sums: list[Value]) -> list[Value]:
+        """The last narrow values on the way from a sum over channels to these sums, as attention's weights."""
+        steps = [step for step in ancestors(self._analysis.program, sums) if step in self._inside]
+        narrow = set[Value]()
+        for step in steps:
+            size, most = step.outputs[0].aval.size, max(each.aval.size for each in step.inputs)
+            reduces = step.name in ("dot_general", "reduce_sum") and size * NARROWEST <= most
+            if reduces or (size == most and not narrow.isdisjoint(step.inputs)):
+                narrow.update(step.outputs)
+        read = [*sums, *(each for step in ancestors(self._analysis.program, sums, narrow) for each in step.inputs)]
+        return list(dict.fromkeys(each for value in read if value in narrow for each in self._stored_for[value]))
+
+    def _kernel(
+        self, unroller: Unroller, end: Place, sums: list[Value], stores: list[Value], loaded: list[Value]
+    ) -> Kernel:
+        if sums and self._join == "softmax":
+            summed = softmax.outputs(unroller, sums)
+        else:
+            summed = [
+                Output(
+                    value,
+                    self._types.get((value, end), value.aval.dtype),
+                    unroller.pieces_in_memory(value) if value in loaded else self._pieces(unroller, value),
+                )
+                for value in sums
+            ]
+        stored = [Output(value, value.aval.dtype, self._pieces(unroller, value)) for value in stores]
+        make = unroller.operations
+        needed = make.needed_by(results_of(summed + stored))
+        reducing = collections.Counter(make.steps[each] for each in needed if make[each].name == "across")
+        if reducing.total() > _MOST_REDUCTIONS:
+            [(step, _)] = reducing.most_common(1)
+            raise TooLong(step if step in self._inside else None)
+        places = {
+            load.value: "edge" if load.value in loaded else self._analysis.place_of(load.value)
+            for load in (make[each].detail for each in needed if make[each].name == "load")
+        }
+        return Kernel(unroller.operations, end, places, summed, stored, self._join)  # type: ignore[arg-type]
 
     def _pieces(self, unroller: Unroller, value: Value) -> list[tuple[range, int]]:
         try:

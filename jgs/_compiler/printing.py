@@ -1,6 +1,8 @@
 """What the two printers share: the C++ of types, constants and operations, and the names of the arrays."""
 
+import functools
 import linecache
+import math
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -131,6 +133,21 @@ class Printer:
             )
             if is_fixed and self.fixed.issuperset(operation.operands):
                 self.fixed.add(number)
+
+    @functools.cached_property
+    def repeats(self) -> dict[int, int]:
+        """How many neighbouring channels of each operation are always equal; see `heads`."""
+        found: dict[int, int] = {}
+        for number in self.needed:
+            name, operands, _, width, detail = self.operations[number]
+            vectors = [found[each] for each in operands if self.operations[each].width > 1]
+            if name == "within":
+                found[number] = detail[1]
+            elif name == "load":
+                found[number] = detail.repeat
+            else:
+                found[number] = math.gcd(*vectors) if width > 1 else 1
+        return found
 
     def ordered(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
         """The operations that compute `results` from the `known` ones, in the kernel's order."""

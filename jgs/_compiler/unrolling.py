@@ -75,8 +75,9 @@ class Unroller:
         self._answers: dict[Request, int] = {}
         self._scalars = collections.Counter[Step | None]()
         self._lookup, self._plan_of = functools.cache(moves.lookup), functools.cache(self._tabulate)
+        self.pieces = functools.cache(self._pieces)
 
-    def pieces(self, value: Value) -> list[tuple[range, int]]:
+    def _pieces(self, value: Value) -> list[tuple[range, int]]:
         """Which operation gives which elements of the flattened value."""
         codes = self._codes_of(value)
         if (number := self._run(self._for_heads(value, codes))) is not None:

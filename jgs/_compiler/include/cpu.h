@@ -22,6 +22,33 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+// The edge at a position of the row. `other` is the node at its other end, or -1 for padding.
+struct Link {
+  int64 other, edge;
+};
+
+JGS_INLINE Link ReadLink(const Call& call, int64 position) {
+  const int64 other = uint32(call.others[position]), edge = call.edges ? uint32(call.edges[position]) : position;
+  return {other < call.num_others && edge < call.num_edges ? other : -1, edge};
+}
+
+// The next few edges that are no padding.
+template <int kMost>
+struct Batch {
+  struct {
+    int64 position, other, edge;
+  } at[kMost];
+  int count = 0;
+
+  JGS_MEMBER Batch(const Call& call, int64& next, int64 end) {
+    for (; count < kMost && next < end; ++next) {
+      const Link link = ReadLink(call, next);
+      at[count] = {next, link.other, link.edge};
+      count += link.other >= 0;
+    }
+  }
+};
+
 // Reduces the terms in place, by folding the upper half onto the lower. So the order of the arithmetic does
 // not depend on the instruction set.
 template <int kWidth, class T, class Join>
@@ -44,12 +71,13 @@ JGS_INLINE void Within(const T* terms, T* results, Join join) {
 }
 
 // A prefetch never faults, so `row` may be anything. After 2 KB the processor's own prefetcher has caught on.
-template <int64 kSize, class T>
+template <int64 kSize, int kShare = 0, int kShares = 1, class T>
 JGS_INLINE void PrefetchRow(const T* array, int64 row) {
   constexpr int64 kBytes = kSize * sizeof(T);
+  constexpr int kLines = ((kBytes < 2048 ? kBytes : 2048) + 63) / 64;
   const uint64 start = uint64(array) + uint64(row) * kBytes;
-  _Pragma("GCC unroll 32") for (int byte = 0; byte < kBytes && byte < 2048; byte += 64) {
-    __builtin_prefetch((const void*)(start + byte));
+  _Pragma("GCC unroll 32") for (int line = 0; line < kLines; ++line) {
+    if (line * kShares / kLines == kShare) __builtin_prefetch((const void*)(start + 64 * line));
   }
 }
 

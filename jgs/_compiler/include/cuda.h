@@ -176,34 +176,42 @@ struct Channels {
     }
   }
 
-  // These three are for a vector of heads with `kDepth` channels each. A pack lies within one head.
+  // These four are for a vector that repeats a number for each head of `kDepth` channels. A pack lies within
+  // one head, so a thread holds one number for each of its packs.
   template <class T, int kStride, int kDepth, class Stored>
   JGS_INLINE auto LoadRepeated(const Stored* from) {
-    Vector<T, kCount> values;
-    EACH(kCount) values[c] = Widen(Read(from + Channel(c / kPack * kPack) / kDepth * kStride));
+    Vector<T, kRounds> values;
+    EACH(kRounds) values[c] = Widen(Read(from + Channel(c * kPack) / kDepth * kStride));
     return values;
   }
 
   template <int kDepth, class Stored, class T>
-  JGS_INLINE void StoreRepeated(Stored* to, const Vector<T, kCount>& values) {
-    UNROLLED(i, kRounds) {
-      const int c = i * kPack;
-      if (Owns(c) && Channel(c) % kDepth == 0) Put(to[Channel(c) / kDepth], values[c]);
+  JGS_INLINE void StoreRepeated(Stored* to, const Vector<T, kRounds>& values) {
+    EACH(kRounds) {
+      if (Owns(c * kPack) && Channel(c * kPack) % kDepth == 0) Put(to[Channel(c * kPack) / kDepth], values[c]);
     }
   }
 
+  template <class T>
+  JGS_INLINE auto Expand(const Vector<T, kRounds>& repeated) {
+    Vector<T, kCount> values;
+    EACH(kCount) values[c] = repeated[c / kPack];
+    return values;
+  }
+
   template <int kDepth, class T, class Join>
-  JGS_INLINE auto Within(Vector<T, kCount> values, Join join) {
-    static_assert(kDepth <= kPack * Group<kThreads>::kInWarp);
+  JGS_INLINE auto Within(const Vector<T, kCount>& values, Join join) {
+    static_assert(kPack <= kDepth && kDepth <= kPack * Group<kThreads>::kInWarp);
+    Vector<T, kRounds> results;
     UNROLLED(i, kRounds) {
       T value = values[i * kPack];
       EACH(kPack - 1) value = join(value, values[i * kPack + c + 1]);
       _Pragma("unroll") for (int apart = kDepth / kPack / 2; apart; apart /= 2) {
         value = join(value, T(__shfl_xor_sync(Group<kThreads>::Mask(), value, apart)));
       }
-      EACH(kPack) values[i * kPack + c] = value;
+      results[i] = value;
     }
-    return values;
+    return results;
   }
 
   // Reduces the channels that this thread holds.
@@ -224,7 +232,7 @@ JGS_INLINE T Start(const Run& run, T identity = 0) {
 // The second launch. Its first blocks merge the pieces of cut rows, and the others fill in the padding.
 constexpr int kFinishThreads = 512, kFinishWarps = kFinishThreads / 32;
 
-// A block takes 32 cut rows, one for each lane of every warp, and one slice of the outputs' columns.
+// A block takes a cut row for each warp, which that lane of every warp reads, and one slice of the outputs' columns.
 struct Merge {
   static constexpr int kHubPieces = 32;
   int slot = 0, pieces = 0, row = 0;
@@ -233,8 +241,8 @@ struct Merge {
 
   JGS_MEMBER Merge(const Graph& graph, const Sizes& sizes)
       : slice(blockIdx.x % int(sizes.merge_slices)), slices(sizes.merge_slices) {
-    const int64 number = blockIdx.x / slices * 32ll + threadIdx.x % 32;
-    if (number < sizes.num_cuts) slot = graph.cut_slot[number], pieces = graph.pieces[number];
+    const int64 number = blockIdx.x / slices * int64(kFinishWarps) + threadIdx.x % 32;
+    if (number < sizes.num_cuts && threadIdx.x % 32 < kFinishWarps) slot = graph.cut_slot[number], pieces = graph.pieces[number];
     if (pieces > 0) {
       row = graph.slot_row[slot];
       if (sizes.longest_whole && graph.stop[row] - graph.start[row] <= sizes.longest_whole) pieces = 0;
@@ -251,7 +259,10 @@ struct Merge {
         parts[i] = how.Empty();
         if (first + i * step < count) parts[i] = how.Load(slot + first + i * step, column);
       }
-      UNROLLED(i, How::kAtOnce) how.Join(sum, parts[i]);
+      _Pragma("unroll") for (int apart = How::kAtOnce / 2; apart; apart /= 2) {
+        UNROLLED(i, apart) how.Join(parts[i], parts[i + apart]);
+      }
+      how.Join(sum, parts[0]);
     }
     return sum;
   }
@@ -260,7 +271,7 @@ struct Merge {
   template <class How>
   JGS_MEMBER void Output(const How& how, int first_tile, void* memory) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const uint32 own = cut & ~hubs & 0x10001u << warp;
+    const uint32 own = cut & ~hubs & 1u << warp;
     auto* const parts = (decltype(how.Empty())*)memory;
     for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * How::kPack < How::kColumns;
          tile += slices) {
@@ -272,9 +283,11 @@ struct Merge {
         const bool is_hub = count > kHubPieces;
         auto sum = JoinPieces(how, from, column, is_hub ? warp : 0, count, is_hub ? kFinishWarps : 1);
         if (is_hub) {
-          parts[threadIdx.x] = sum;
-          __syncthreads();
-          for (int other = 1; other < kFinishWarps && warp == 0; ++other) how.Join(sum, parts[other * 32 + lane]);
+          for (int apart = kFinishWarps / 2; apart; apart /= 2) {
+            if (warp >= apart && warp < 2 * apart) parts[threadIdx.x] = sum;
+            __syncthreads();
+            if (warp < apart) how.Join(sum, parts[threadIdx.x + 32 * apart]);
+          }
           __syncthreads();
         }
         if (inside && (warp == 0 || !is_hub)) how.Store(to, column, sum);
@@ -314,24 +327,26 @@ JGS_INLINE auto Sum(Stored* out, T* pieces, Identity identity, Function join) {
 template <int kSize, int kHeads, bool kIsMean, class T>
 struct MeanMerging {
   static constexpr int kDepth = kSize / kHeads;
-  static constexpr int kColumns = kSize, kPack = kDepth % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 4;
+  static constexpr int kColumns = kSize, kPack = kDepth % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 8;
   struct Part {
-    Pack<T, kPack> mean;
-    T top, total;
+    T top, total, mean[kPack];
   };
   T *out, *pieces, *out_total, *tops, *totals;
 
-  JGS_MEMBER Part Empty() const { return {{}, kLowestFloat<T>, 0}; }
+  JGS_MEMBER Part Empty() const { return {kLowestFloat<T>, 0, {}}; }
   JGS_MEMBER Part Load(int64 slot, int column) const {
     const int64 head = slot * kHeads + column / kDepth;
-    return {*(const Pack<T, kPack>*)(pieces + slot * kSize + column), tops[head], totals[head]};
+    const auto mean = *(const Pack<T, kPack>*)(pieces + slot * kSize + column);
+    Part part{tops[head], totals[head]};
+    EACH(kPack) part.mean[c] = mean.at[c];
+    return part;
   }
   JGS_MEMBER void Join(Part& sum, const Part& more) const {
     const auto shares = Admit(sum.top, sum.total, more.top, more.total);
-    EACH(kPack) sum.mean.at[c] = shares.Mean(sum.mean.at[c], more.mean.at[c]);
+    EACH(kPack) sum.mean[c] = shares.Mean(sum.mean[c], more.mean[c]);
   }
   JGS_MEMBER void Store(int64 row, int column, const Part& sum) const {
-    EACH(kPack) out[row * kSize + column + c] = kIsMean ? sum.mean.at[c] : sum.top;
+    EACH(kPack) out[row * kSize + column + c] = kIsMean ? sum.mean[c] : sum.top;
     if (!kIsMean) out_total[row * kSize + column] = sum.total;
   }
 };

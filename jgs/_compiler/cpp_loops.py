@@ -1,0 +1,137 @@
+"""Assigns each operation of a CPU kernel to a loop over channels, and each loop to a stage.
+
+One loop holds all that it can, so that values stay in registers. A reduction or a call to the C library
+begins a new one. A vector that repeats a number for each of its `heads` is held as those numbers, and has
+shorter loops of its own. So `exp((q * k).sum(-1))[:, None] * v`, with 8 heads of 16, becomes
+
+    128 turns: q * k;  the sums within heads  |  8 turns: exp  |  128 turns: the product with v
+
+Each of these waits for the one before. So a short kernel is cut into *stages*, as the bars show, and takes a
+few edges through one stage before it begins the next. The processor then overlaps those edges.
+"""
+
+import collections
+import dataclasses
+
+from jgs._compiler.operations import RULES
+from jgs._compiler.printing import Printer, Write
+
+REDUCING = ("across", "within")
+# GCC's time grows faster than a loop's length, so a longer kernel is divided into short loops.
+_MOST_IN_ONE_LOOP, _OPERATIONS_PER_LOOP = 1800, 200
+# A longer kernel has enough independent work within one edge. Wider rows would leave the first-level cache.
+_LONGEST_IN_STAGES, _WIDEST_IN_STAGES = 160, 512
+
+
+@dataclasses.dataclass
+class Loop:
+    length: int  # Scalars have 1, and reductions 0.
+    repeat: int  # The channels for which each turn stands.
+    numbers: list[int] = dataclasses.field(default_factory=list)
+    writes: list[Write] = dataclasses.field(default_factory=list)
+
+
+class Loops:
+    def __init__(self, printer: Printer) -> None:
+        self._printer, self._operations = printer, printer.operations
+        self._ranks, has_stages = self._assign_ranks(), self._has_stages()
+        if has_stages:
+            self._put_off_narrow_work()
+        made = [
+            number
+            for number in printer.needed
+            if self._operations[number].name != "constant" and not self.is_read_again(number)
+        ]
+        self.before = self._gather([each for each in made if each in printer.fixed], [])  # Once for a row.
+        loops = self._gather(
+            [each for each in made if each not in printer.fixed],
+            [write for write in printer.writes if not write.is_running],
+        )
+        self.stages: list[list[Loop]] = [[]]
+        for loop in loops:
+            if has_stages and loop.length and self.stages[-1]:
+                self.stages.append([])
+            self.stages[-1].append(loop)
+        # The vectors that are read outside the loop that computes them.
+        read = (each for loop in self.before + loops for each in self.read_by([loop]))
+        self.kept = {each for each in read if self._operations[each].width > 1}
+        # What one stage leaves for another.
+        self.passed = {each for stage in self.stages for each in self.read_by(stage)} - printer.fixed
+
+    def is_read_again(self, number: int) -> bool:
+        """A vector's plain load is just made in each loop that needs it."""
+        operation = self._operations[number]
+        return operation.name == "load" and not operation.operands and operation.width > 1
+
+    def operands_of(self, loops: list[Loop]) -> list[int]:
+        found = [
+            each for loop in loops for number in loop.numbers for each in self._operations[number].operands
+        ]
+        return list(dict.fromkeys(found + [write.number for loop in loops for write in loop.writes]))
+
+    def read_by(self, loops: list[Loop]) -> list[int]:
+        """The values that these loops get from others."""
+        own = {number for loop in loops for number in loop.numbers}
+        return [
+            each
+            for each in self.operands_of(loops)
+            if each not in own and not self.is_read_again(each) and self._operations[each].name != "constant"
+        ]
+
+    def _has_stages(self) -> bool:
+        operations = [
+            self._operations[each] for each in self._printer.needed if each not in self._printer.fixed
+        ]
+        waits = any(each.name in ("within", "running") for each in operations) or any(
+            self._operations[operand].name == "across" for each in operations for operand in each.operands
+        )
+        return (
+            waits
+            and len(operations) <= _LONGEST_IN_STAGES
+            and max(each.width for each in operations) <= _WIDEST_IN_STAGES
+        )
+
+    def _calls_library(self, number: int) -> bool:
+        operation = self._operations[number]
+        rule = RULES.get(operation.name)
+        return (
+            operation.width > 1
+            and rule is not None
+            and (not rule.is_vectorized or (rule.cost > 12 and operation.dtype.itemsize == 8))
+        )
+
+    def _assign_ranks(self) -> dict[int, int]:
+        """Loops run by rising rank, and the shorter first. Those of an odd rank call the C library."""
+        ranks: dict[int, int] = {}
+        needed, fixed = self._printer.needed, self._printer.fixed
+        share = _OPERATIONS_PER_LOOP if len(needed) > _MOST_IN_ONE_LOOP else len(needed)
+        for position, number in enumerate(needed):
+            operation = self._operations[number]
+            earlier = [ranks[each] for each in operation.operands if (each in fixed) == (number in fixed)]
+            rank = max(earlier, default=0) + (operation.name in REDUCING)
+            if operation.width > 1 and number not in fixed and not self.is_read_again(number):
+                rank = max(rank, 2 * (position // share))
+            ranks[number] = rank + (operation.width > 1 and rank % 2 != self._calls_library(number))
+        return ranks
+
+    def _put_off_narrow_work(self) -> None:
+        """What is computed for each head joins the loop that reads it, and so needs no stage of its own."""
+        repeats, readers = self._printer.repeats, collections.defaultdict[int, list[int]](list)
+        for number in reversed(self._printer.needed):
+            own, rank = readers[number], self._ranks[number]
+            is_free = repeats[number] > 1 and number not in self._printer.fixed and rank % 2 == 0
+            if is_free and own and all(self._operations[each].name not in REDUCING for each in (number, *own)):
+                self._ranks[number] = min(self._ranks[each] for each in own) // 2 * 2
+            for each in self._operations[number].operands:
+                readers[each].append(number)
+
+    def _gather(self, numbers: list[int], writes: list[Write]) -> list[Loop]:
+        found = collections.defaultdict[tuple[int, int, int], tuple[list[int], list[Write]]](lambda: ([], []))
+        for number in numbers:
+            operation, repeat = self._operations[number], self._printer.repeats[number]
+            shape = (0, 1) if operation.name in REDUCING else (operation.width // repeat, repeat)
+            found[self._ranks[number], *shape][0].append(number)
+        for write in writes:
+            rank = 0 if write.number in self._printer.fixed else self._ranks[write.number]
+            found[rank + rank % 2, len(write.elements), write.width // len(write.elements)][1].append(write)
+        return [Loop(length, repeat, *own) for (_, length, repeat), own in sorted(found.items())]
