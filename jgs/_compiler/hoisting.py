@@ -27,7 +27,7 @@ from jgs._sharding import mesh
 
 # These cost more than reading their result back for each edge does.
 _COSTLY = {"dot_general", "conv_general_dilated", "sort", "top_k", "scan", "while", "cumsum", "fft"}
-_COSTLY |= {"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"}
+_COSTLY |= {"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin", "jgs_grouped_product"}
 # These only copy or choose numbers, so they give the same bits wherever they run.
 _EXACT = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "rev", "gather"}
 _EXACT |= {"concatenate", "stack", "pad", "tile", "select_n", "max", "min", "neg", "abs"}
