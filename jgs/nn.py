@@ -385,8 +385,8 @@ class PNAConv(pna.PNA, Sized, ModuleWithKernels):
 class RGCNConv(relational.RGCN, Sized, ModuleWithKernels):
     """The relational convolution: the sum over r of `aggr(x[sources of type r]) @ kernel[r]`, plus `root(x)`.
 
-    It keeps a row for each node and relation. With `num_bases` and a sum or a mean, that is one for each node
-    and basis. Its parameter tree has:
+    Its memory follows the edges and the kernels, apart from one count for each node and relation. Its
+    parameter tree has:
 
     - `kernel` (`weight`), in PyG's own layout, and `bias`;
     - `coefficients` (`comp`), with `num_bases`;

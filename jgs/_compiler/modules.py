@@ -4,6 +4,7 @@ No library is imported here. NNX refuses an update by itself, and Equinox has no
 """
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from jgs._compiler.invariants import KEY_FOR_EACH_EDGE
 _ONE_EDGE = (
     "but it sees only one edge. Apply that module outside propagate, or make it use its running averages."
 )
+_has_no_modules = contextvars.ContextVar("has_no_modules", default=False)
 
 
 def _linen_scope() -> Any:
@@ -34,11 +36,23 @@ def _ask_haiku(function: str) -> Any:
 
 def creates_parameters() -> bool:
     """Whether a model is being initialised. A parameter made while tracing a message would leak."""
+    if _has_no_modules.get():
+        return False
     scope = _linen_scope()
     if scope is not None and scope.is_mutable_collection("params"):
         # `apply(..., mutable=True)` can make none without a key for them.
         return scope.get_flag("initializing", False) or scope.has_rng("params")
     return bool(_ask_haiku("running_init"))
+
+
+@contextlib.contextmanager
+def without_modules() -> Iterator[None]:
+    """Promises that no message inside makes a parameter, so that it is fused during initialisation too."""
+    token = _has_no_modules.set(True)
+    try:
+        yield
+    finally:
+        _has_no_modules.reset(token)
 
 
 def haiku_keys() -> Any:

@@ -133,6 +133,8 @@ class _Reporter:
         called = step.params.get("name") if step.name == "jit" else step.name
         if called == "jgs_reduce_messages":
             yield site(step, "propagate", "gather_segment_reduce")
+        elif called == "jgs_grouped_product":
+            yield site(step, "dot_general", reason="XLA multiplies the rows of each kind by their matrix")
         elif called == "jgs_segment_reduce":
             yield site(step, "propagate", reason=_STORED)
         if not is_message(step):

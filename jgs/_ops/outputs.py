@@ -16,6 +16,8 @@ from jgs._compiler.message import Message, Place
 from jgs._compiler.softmax import per_node
 from jgs._graph import Graph
 from jgs._ops import arguments
+from jgs._ops.grouped import take_products
+from jgs._ops.matrix_lookups import mark_products
 from jgs._ops.message_passing import gather_segment_reduce
 from jgs._ops.reducers import Passes, attention, extremes
 from jgs._ops.segments import segment_reduce, segment_softmax
@@ -100,8 +102,8 @@ def reduce_fused(
         for end, own in ends.items()
         if own.num_destinations != 0 and not exceeds(own.num_destinations, edges.num_edges)
     }
-    message, arrays = hoist(message, arrays, degrees)
-    results = {}
+    message, arrays = hoist(mark_products(message, backend), arrays, degrees)
+    message, arrays, results = take_products(message, arrays, edges, names, backend)
     for index, name in enumerate(names):
         if name not in ("none", "score", "softmax") and (
             factors := capture.weighted_source(message, index, arrays)
