@@ -85,7 +85,7 @@ def _first_launch(layout: Layout, own: list[Part]) -> Iterator[str]:
 
 
 def _second_launch(printer: Printer) -> Iterator[str]:
-    yield f"JGS_KERNEL({NAMES[1]}, kFinishThreads, {2 - printer.is_softmax}) {{"
+    yield f"JGS_KERNEL({NAMES[1]}, kFinishThreads, 2) {{"
     yield f"__shared__ Pack<float, 4> memory[{'2 * ' * printer.is_softmax}kFinishThreads];"
     yield "if (blockIdx.x < a.sizes.merge_blocks) {"
     yield "const Merge merge(a.graph, a.sizes);"

@@ -29,8 +29,12 @@ _MOST_WITH_NEXT_EDGE = 190
 # With loops over a thread's channels, NVRTC took 2 s for 300 operations and 60 s for 2,000, against 2 s
 # without them.
 _LONGEST_WITH_LOOPS = 550
+# With heads, a thread holds this many neighbouring channels if that takes no more than these registers. Half
+# as many threads then repeat each head's arithmetic. On an H200, attention gained up to 25% against 4.
 _HEAD_PACK, _MOST_FOR_HEAD_PACK = 8, 128
-_MOST_TOGETHER, _LONGEST_TOGETHER, _LOADED_TOGETHER = 8, 256, 32
+# A short kernel loads the vectors of up to this many edges together, within these operations and registers.
+# That gained GAT a tenth on an H200. Twice as many lost a fifth on rows of two or three edges.
+_MOST_TOGETHER, _LONGEST_TOGETHER, _LOADED_TOGETHER = 4, 256, 24
 
 
 @dataclasses.dataclass(frozen=True)

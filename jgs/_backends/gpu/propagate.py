@@ -42,7 +42,7 @@ def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, sched
     pieces = [ShapeDtypeStruct((slots, each.value.aval.size), each.value.aval.dtype) for each in kernel.sums]
 
     slices = max(min(printed.merge_tiles, _MOST_MERGE_SLICES), 1)
-    merge_blocks = divide_up(cuts, cuda.FINISH_THREADS // WARP) * slices
+    merge_blocks = divide_up(cuts, WARP) * slices
     fill_blocks = divide_up(num_edges, cuda.FINISH_THREADS) if kernel.stores else 0
     grids = {
         cuda.NAMES[0]: (divide_up(num_runs, layout.groups) * printed.parts, layout.groups * layout.threads),

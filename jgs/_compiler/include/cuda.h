@@ -232,7 +232,7 @@ JGS_INLINE T Start(const Run& run, T identity = 0) {
 // The second launch. Its first blocks merge the pieces of cut rows, and the others fill in the padding.
 constexpr int kFinishThreads = 512, kFinishWarps = kFinishThreads / 32;
 
-// A block takes a cut row for each warp, which that lane of every warp reads, and one slice of the outputs' columns.
+// A block takes 32 cut rows, one for each lane of every warp, and one slice of the outputs' columns.
 struct Merge {
   static constexpr int kHubPieces = 32;
   int slot = 0, pieces = 0, row = 0;
@@ -241,8 +241,8 @@ struct Merge {
 
   JGS_MEMBER Merge(const Graph& graph, const Sizes& sizes)
       : slice(blockIdx.x % int(sizes.merge_slices)), slices(sizes.merge_slices) {
-    const int64 number = blockIdx.x / slices * int64(kFinishWarps) + threadIdx.x % 32;
-    if (number < sizes.num_cuts && threadIdx.x % 32 < kFinishWarps) slot = graph.cut_slot[number], pieces = graph.pieces[number];
+    const int64 number = blockIdx.x / slices * 32ll + threadIdx.x % 32;
+    if (number < sizes.num_cuts) slot = graph.cut_slot[number], pieces = graph.pieces[number];
     if (pieces > 0) {
       row = graph.slot_row[slot];
       if (sizes.longest_whole && graph.stop[row] - graph.start[row] <= sizes.longest_whole) pieces = 0;
@@ -271,7 +271,7 @@ struct Merge {
   template <class How>
   JGS_MEMBER void Output(const How& how, int first_tile, void* memory) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const uint32 own = cut & ~hubs & 1u << warp;
+    const uint32 own = cut & ~hubs & 0x10001u << warp;
     auto* const parts = (decltype(how.Empty())*)memory;
     for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * How::kPack < How::kColumns;
          tile += slices) {
@@ -327,7 +327,7 @@ JGS_INLINE auto Sum(Stored* out, T* pieces, Identity identity, Function join) {
 template <int kSize, int kHeads, bool kIsMean, class T>
 struct MeanMerging {
   static constexpr int kDepth = kSize / kHeads;
-  static constexpr int kColumns = kSize, kPack = kDepth % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 8;
+  static constexpr int kColumns = kSize, kPack = kDepth % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 4;
   struct Part {
     T top, total, mean[kPack];
   };
