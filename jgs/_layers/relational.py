@@ -4,18 +4,24 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jgs import Graph, gather, gather_segment_reduce, propagate
+from jgs._compiler import modules
 from jgs._graph import as_graph
 from jgs._graph.indices import as_indices, narrow
 from jgs._layers.arguments import check_positive, check_reduction
 from jgs._layers.base import Inputs, LayerWithKernels, Widths
 from jgs._layers.edge_checks import check_edge_types
 from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
-from jgs._sharding import explicit
+from jgs._sharding import explicit, mesh
 from jgs._structure import MAX_COUNT, exceeds
+
+# Up to this many pairs of a node and a relation for each edge, it is faster to aggregate a row for each pair.
+_PAIRS_PER_EDGE = 4
+# So it is while those rows have at most this many elements, since grouping the edges takes more launches.
+_FEW_ELEMENTS = 1 << 24
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -80,20 +86,24 @@ class RGCN(LayerWithKernels):
             )
         kernel, count = parameters["kernel"], graph.num_destinations
         if self.num_bases and self.num_bases < self.num_relations and self.aggr not in ("max", "min"):
-            rows = self._by_basis(x, graph, edge_type, parameters["coefficients"])
+            out = jnp.tensordot(self._by_basis(x, graph, edge_type, parameters["coefficients"]), kernel, 2)
         else:
-            typed = self._by_relation(graph, edge_type, atomic=self.method == "scatter")
-            rows = gather_segment_reduce(x, typed, self.aggr, backend=self.backend)
             if self.num_bases:
                 kernel = jnp.tensordot(parameters["coefficients"], kernel, 1)
-        rows = rows.reshape(count, *kernel.shape[:-1])
-        out = jnp.einsum("nrbi,rbio->nbo" if self.num_blocks else "nri,rio->no", rows, kernel)
+            size = count * self.num_relations
+            if exceeds(size, _PAIRS_PER_EDGE * graph.num_edges) and exceeds(size * x.shape[1], _FEW_ELEMENTS):
+                out = self._by_edge(x, graph, edge_type, kernel)
+            else:
+                pairs = self._pairs(graph, edge_type, atomic=self.method == "scatter")
+                rows = gather_segment_reduce(x, pairs, self.aggr, backend=self.backend)
+                rows = rows.reshape(count, *kernel.shape[:-1])
+                out = jnp.einsum("nrbi,rbio->nbo" if self.num_blocks else "nri,rio->no", rows, kernel)
         out = out.reshape(count, self.out_features)
         if self.root_weight:
             out += dense(parameters, "root", destination)
         return add_bias(out, parameters.get("bias"))
 
-    def _by_relation(self, graph: Graph, edge_type: Array, *, atomic: bool) -> Graph:
+    def _pairs(self, graph: Graph, edge_type: Array, *, atomic: bool) -> Graph:
         """The same edges, with a destination `d * num_relations + r` for each node d and relation r."""
         count = graph.num_destinations * self.num_relations
         if exceeds(count, MAX_COUNT):
@@ -101,18 +111,47 @@ class RGCN(LayerWithKernels):
                 f"{graph.num_destinations} nodes times {self.num_relations} relations must be below 2**31."
             )
         ends = jnp.where(edge_type >= 0, graph.senders, -1), graph.receivers * self.num_relations + edge_type
-        typed = as_graph(ends, graph.num_sources, count, backend=self.backend, atomic=atomic)
-        return Graph(explicit.split_as(typed._edges, graph._edges))
+        return self._relinked(graph, ends, graph.num_sources, count, atomic=atomic)
+
+    def _relinked(self, graph: Graph, ends: tuple[Array, Array], *counts: int, atomic: bool) -> Graph:
+        """The edges with other ends, on the same devices."""
+        new = as_graph(ends, *counts, backend=self.backend, atomic=atomic)
+        return Graph(explicit.split_as(new._edges, graph._edges))
+
+    def _shares(self, pairs: Graph, dtype: DTypeLike) -> Array:
+        """Each edge's weight in the mean over its node and relation."""
+        return 1 / jnp.maximum(gather(pairs.in_degree, pairs, backend="xla"), 1).astype(dtype)
+
+    def _by_edge(self, x: Array, graph: Graph, edge_type: Array, kernel: Array) -> Array:
+        """Multiplies a row for each edge, which `propagate` groups by relation."""
+        senders, atomic = jnp.where(edge_type >= 0, graph.senders, -1), self.method == "scatter"
+        pairs = None if self.aggr in ("sum", "add") else self._pairs(graph, edge_type, atomic=True)
+        if pairs and self.aggr != "mean":
+            # Each pair of a node and a relation that has edges gets a row, and its edges all send that row.
+            ids = gather(jnp.cumsum(pairs.in_degree > 0, dtype=jnp.int32), pairs, backend="xla") - 1
+            most = graph.num_edges * lax.axis_size(tuple(filter(mesh.is_mapped, graph._edges.split_over)))
+            to_rows = self._relinked(graph, (senders, ids), x.shape[0], most, atomic=atomic)
+            x, senders = gather_segment_reduce(x, to_rows, self.aggr, backend=self.backend), ids
+
+        def message(source: Array, destination: None, edge: tuple[Array, Array | None]) -> Array:
+            kind, share = edge
+            out = jnp.einsum("...i,...io->...o", source.reshape(kernel.shape[1:-1]), kernel[kind])
+            return out if share is None else share * out
+
+        ends, edge = (senders, graph.receivers), (edge_type, pairs and self._shares(pairs, x.dtype))
+        typed = self._relinked(graph, ends, x.shape[0], graph.num_destinations, atomic=atomic)
+        with modules.without_modules():
+            return propagate(message, typed, source=x, edge=edge, backend=self.backend)
 
     def _by_basis(self, x: Array, graph: Graph, edge_type: Array, coefficients: Array) -> Array:
         """Aggregates into `[N, num_bases, F]`. That is smaller than a row per relation, and needs no sort."""
         weights = gather(coefficients, edge_type, backend="xla" if self.method == "scatter" else self.backend)
         if self.aggr == "mean":
-            typed = self._by_relation(graph, edge_type, atomic=True)
-            weights /= jnp.maximum(gather(typed.in_degree, typed, backend="xla"), 1).astype(x.dtype)[:, None]
+            weights *= self._shares(self._pairs(graph, edge_type, atomic=True), x.dtype)[:, None]
 
         def message(source: Array, destination: None, edge: tuple[Array, Array]) -> Array:
             weight, has_type = edge
             return weight[:, None] * jnp.where(has_type, source, 0)[None]
 
-        return propagate(message, graph, source=x, edge=(weights, edge_type >= 0), backend=self.backend)
+        with modules.without_modules():
+            return propagate(message, graph, source=x, edge=(weights, edge_type >= 0), backend=self.backend)
