@@ -18,9 +18,7 @@ class Hop(NamedTuple):
     """What one hop found. Rows count the seeds and the new nodes of each hop, with no padding between."""
 
     nodes: dict[str, np.ndarray]  # The new ones.
-    edges: dict[
-        Relation, tuple[np.ndarray, ...]
-    ]  # The rows of their sources and destinations, and their ids.
+    edges: dict[Relation, tuple[np.ndarray, ...]]  # The rows of their two ends, and their ids.
 
 
 def shape_of(hops: list[Hop]) -> list[int]:

@@ -35,7 +35,6 @@ class Ahead(Iterator[Item]):
         position = self._left[0]
         if position in self._threads:
             self._threads[position].join()
-        item = self._made.pop(position) if position in self._made else self._make(position)
         self._threads.pop(position, None)
         while len(self._threads) < self._most_threads and (following := self._not_begun[: self._stretch]):
             thread = threading.Thread(
@@ -43,6 +42,7 @@ class Ahead(Iterator[Item]):
             )
             thread.start()
             self._threads[following.start], self._not_begun = thread, self._not_begun[self._stretch :]
+        item = self._made.pop(position) if position in self._made else self._make(position)
         self._left = self._left[1:]
         return item
 

@@ -1,6 +1,5 @@
 """`NeighborLoader`: sampled neighbourhoods of a graph that stays on the host."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,13 +15,12 @@ from jgs._sampling.host import HostSampler, shape_of
 from jgs._structure.tensors import from_torch
 from jgs.loader._ahead import Ahead
 from jgs.loader._passes import Passes
+from jgs.loader._rows import Rows
 from jgs.loader._shapes import first_fit, shapes_up_to
 
 _TRIALS = 16
 # Each thread holds a batch.
-_MOST_THREADS = 8
-# On a CPU, JAX reads an array in place if it starts at a multiple of this many bytes.
-_ALIGNMENT = 64
+_MOST_THREADS = 16
 
 
 class NeighborLoader(Passes[tuple[Sample, Any]]):
@@ -53,7 +51,9 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
         seed: fixes the batches of all passes. The shapes do not depend on it.
         max_shapes: the most shapes over all passes, and so the most compilations of a jitted step.
         threads: how many batches are made ahead, each by a thread. It changes no batch. By default there is
-            one for each core, up to 8.
+            one for each core, up to 16.
+        device: a JAX device to which the threads also copy the batches, while the caller's steps run. For a
+            GPU they read the fields into pinned memory.
 
     >>> x = {"x": jnp.array([10, 11, 12])}
     >>> [fields["x"].tolist() for _, fields in NeighborLoader([[1, 2], [0, 0]], [0], [-1], 1, node_fields=x)]
@@ -73,17 +73,21 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
         seed: int = 0,
         max_shapes: int = 4,
         threads: int | None = None,
+        device: jax.Device | None = None,
     ) -> None:
         super().__init__(batch_size, shuffle, seed, max_shapes)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._threads = min(cores, _MOST_THREADS) if threads is None else as_count(threads, "threads")
+        if not isinstance(device, jax.Device | None):
+            raise TypeError(f"device must be one of jax.devices(), got {device!r}.")
+        self._device = device
         self._types = types = Types(edge_index, "edge_index")
         ends = types.read(edge_index, "edge_index", types.relations, _read_ends)
         if not (hops := types.hops(fanouts, takes_all=True)):
             raise ValueError("fanouts is empty, but needs an entry for at least one hop.")
         given = types.read(seeds, "seeds", types.nodes, lambda _, ids: np.asarray(as_ids(ids, None, "seeds")))
         named, self._structure = jax.tree.flatten_with_path({} if node_fields is None else node_fields)
-        self._fields = [_read_field(types, path, leaf) for path, leaf in named]
+        fields = [_read_field(types, path, leaf) for path, leaf in named]
 
         counts = {}
         if num_nodes is not None:
@@ -91,12 +95,13 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
         for kind in set(types.nodes) - set(counts):
             ids = [own[side] for each, own in ends.items() for side in (0, 1) if each[2 * side] == kind]
             ids += [given[kind]] if kind in given else []
-            rows = [len(array) for own, _, array in self._fields if own == kind]
+            rows = [len(array) for own, _, array in fields if own == kind]
             most = max([int(own.max()) + 1 for own in ids if len(own)] + [0, *rows])
             counts[kind] = as_count(most, f"The number of {kind} nodes" if kind else "The number of nodes")
-        for kind, name, array in self._fields:
+        for kind, name, array in fields:
             if len(array) != counts[kind]:
                 raise ValueError(f"{name} has {len(array)} rows, but there are {counts[kind]} nodes.")
+        self._fields = [(kind, Rows(array, self._threads + 2, device)) for kind, _, array in fields]
         types.read(seeds, "seeds", types.nodes, lambda kind, ids: as_ids(ids, counts[kind], "seeds"))
 
         self._count = max(map(len, given.values()), default=0)
@@ -139,11 +144,10 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
             shape = self._shapes[first_fit(self._shapes, np.array([shape_of(hops)]))[0]]
             as_count(shape.max(), "The number of nodes or edges in a hop")
             sample = self._sampler.pad(seeds, hops, shape.tolist())
-            rows = (
-                _rows_at(array, sample.nodes[kind] if self._types.are_named else sample.nodes)
-                for kind, _, array in self._fields
-            )
-            return sample, jax.tree.unflatten(self._structure, rows)
+            nodes = sample.nodes if self._types.are_named else {"": sample.nodes}
+            fields = (rows.at(nodes[kind]) for kind, rows in self._fields)
+            made = sample, jax.tree.unflatten(self._structure, fields)
+            return made if self._device is None else jax.block_until_ready(jax.device_put(made, self._device))
 
         return len(self), Ahead(batch, range(start, len(self)), threads=self._threads, stretch=1)
 
@@ -165,16 +169,3 @@ def _read_field(types: Types, path: tuple[Any, ...], leaf: Any) -> tuple[str, st
     if len(kinds) != 1:
         raise ValueError(f"{name} must have one of the node types {types.nodes} among its keys.")
     return kinds[0], name, array
-
-
-def _rows_at(array: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    shape = (len(nodes), *array.shape[1:])
-    size = math.prod(shape) * array.itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    rows = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(array.dtype).reshape(shape)
-    if array.flags.c_contiguous and array.flags.aligned and len(array):
-        array.take(nodes, axis=0, out=rows, mode="clip")
-    else:  # `take` would copy the whole array first.
-        rows[nodes >= 0] = array[nodes[nodes >= 0]]
-    rows[nodes < 0] = 0
-    return rows

@@ -180,6 +180,22 @@ def test_a_hub_that_no_trial_met_loses_no_edge(max_shapes):
     assert len(ids) < (1.1 * 4000 if max_shapes > 1 else 1.1 * 100 * 2020)
 
 
+def test_memory_is_used_again_only_once_no_view_of_it_is_left():
+    x = np.arange(1.0, 61).reshape(30, 2)
+    loader = NeighborLoader(PLAIN, np.arange(30), [2], 3, node_fields=x, max_shapes=1, threads=0)
+    assert len({next(iter(loader))[1].ctypes.data for _ in range(3)}) == 1
+    for kept in lambda rows: rows[:3].T[0], lambda rows: jax.device_put(rows)[:3, 0]:
+        assert_array_equal(np.concatenate([kept(rows) for _, rows in loader]), x[:, 0])
+
+
+def test_the_threads_copy_to_a_device():
+    def batches(**options):
+        return list(NeighborLoader(PLAIN, np.arange(30), [2], 8, node_fields=np.arange(30), **options))
+
+    copied = batches(device=(device := jax.devices()[-1]))
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(copied)) and same(copied, batches())
+
+
 def test_memory_follows_the_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(incoming, "_CHUNK", 1 << 12)
     count, random = 200_000, np.random.default_rng(0)
@@ -201,6 +217,7 @@ def test_memory_follows_the_batch(tmp_path, monkeypatch):
     ("change", "message"),
     [
         ({"fanouts": [-2]}, r"fanouts\[0\] must be at least 0"),
+        ({"device": "gpu"}, r"device must be one of jax.devices\(\)"),
         ({"fanouts": []}, "at least one hop"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"seeds": {"paper": np.ones(12, bool)}}, "For 'paper': seeds is a boolean mask"),
