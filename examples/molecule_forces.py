@@ -19,6 +19,7 @@ import optax
 from ase import Atoms, units
 from ase.calculators.calculator import Calculator, all_changes
 from ase.calculators.emt import EMT
+from ase.io.formats import UnknownFileTypeError
 from ase.stress import full_3x3_to_voigt_6_stress
 from flax import nnx
 from matplotlib.figure import Figure
@@ -295,7 +296,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--temperature", type=float, default=600, help="at the start, in kelvins")
     parser.add_argument("--plot", default="energy.png")
     arguments = parser.parse_args(argv)
-    structures: Any = ase.io.read(arguments.file, ":") if arguments.file else make_structures(200)
+    if min(arguments.epochs, arguments.steps) < 1:
+        parser.error("--epochs and --steps must be at least 1")
+    try:
+        structures: Any = ase.io.read(arguments.file, ":") if arguments.file else make_structures(200)
+    except (OSError, UnknownFileTypeError) as error:
+        parser.error(str(error))
+    labels = (getattr(each.calc, "results", {}) for each in structures)
+    if arguments.file and not all("energy" in own and "forces" in own for own in labels):
+        parser.error(f"every structure in {arguments.file} needs an energy and forces")
     model = train(structures, arguments.epochs, arguments.max_edges)
 
     atoms = max(structures, key=len).copy()

@@ -74,3 +74,10 @@ def test_from_a_file_to_a_plot(example, tmp_path, capsys):
         assert last < first / 2
     assert float(re.search(r"at most ([\d.]+) meV", output)[1]) < 0.5
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_file_without_labels_is_refused(example, tmp_path, capsys):
+    ase.io.write(tmp_path / "in.extxyz", ase.build.bulk("Cu"))
+    with pytest.raises(SystemExit):
+        example.main([str(tmp_path / "in.extxyz")])
+    assert "needs an energy and forces" in capsys.readouterr().err
