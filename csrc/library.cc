@@ -30,6 +30,6 @@ const Kernels& ChosenKernels() {
 }  // namespace jgs
 
 // Raise this and ABI_VERSION in jgs/_backends/library.py whenever a handler's arguments change.
-JGS_EXPORT int jgs_abi_version() { return 5; }
+JGS_EXPORT int jgs_abi_version() { return 6; }
 JGS_EXPORT const char* jgs_jaxlib_version() { return JGS_JAXLIB_VERSION; }
 JGS_EXPORT const char* jgs_instruction_set() { return jgs::ChosenKernels().instruction_set; }

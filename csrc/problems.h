@@ -1,4 +1,4 @@
-// What the handlers hand to the kernels. jgs/_structure and jgs/_structure/operands.py explain every array.
+// What the handlers hand to the kernels. jgs/_structure and jgs/_backends/base.py explain every array.
 //
 // Plain data only: code built for different instruction sets includes this file, and the linker would keep
 // an arbitrary one of the copies of an inline function.
@@ -10,8 +10,7 @@ namespace jgs {
 
 enum class Type { kF16, kBF16, kF32, kF64, kS32, kS64, kU32, kU64 };
 enum class Reduce { kSum, kMean, kMax, kMin };  // in the order of REDUCTIONS in cpu/backend.py
-enum class Score { kGat, kGatv2, kDot };        // in the order of SCORES in cpu/attention.py
-enum class Place { kSource, kDestination, kEdge };
+enum class Place { kSource, kEdge };
 
 // A row-major operand; `data` is null if it is absent.
 struct Array {
@@ -39,14 +38,6 @@ struct Product {
   Array factor;
 };
 
-// The mask in the derivative of a max or min: an edge counts for a feature only where its `term` equals the
-// row's extreme, `best`. Without `best`, all edges count.
-struct Winners {
-  Product term;
-  Array best;
-  Place best_place;
-};
-
 // Columns in each panel of the matrix that follows an aggregation; PANEL_WIDTH in cpu/backend.py.
 constexpr int64_t kPanelWidth = 32;
 
@@ -54,7 +45,6 @@ constexpr int64_t kPanelWidth = 32;
 struct Aggregate {
   Rows rows;
   Product term;
-  Winners winners;
   int64_t heads, width;
   Reduce reduce;
   Type accumulator, out_type;
@@ -72,34 +62,9 @@ struct EdgeDot {
   const int32_t* edge;  // null if positions are in the caller's order
   int64_t num_sources, num_destinations, num_edges;
   Array a, b;
-  Winners winners;
   int64_t heads, width;
   int64_t element_bytes;
   void* out;
-};
-
-// Attention's width is a multiple of this; WIDTH_MULTIPLE in cpu/attention.py.
-constexpr int64_t kWidthMultiple = 8;
-
-// Attention's passes each accumulate three arrays over the rows of an ordering:
-//   kForward         the result, the largest score, and the sum of exp(score - largest)
-//   kToDestinations  the gradients of query and att, and sum(cotangent * out)
-//   kToSources       the gradients of key and value, and nothing
-enum class Pass { kForward, kToDestinations, kToSources };
-constexpr int kPassOutputs = 3;
-
-struct Attention {
-  Rows rows;
-  Pass pass;
-  Score score;
-  double constant;
-  int64_t heads, width;
-  Array key, value, query, att, features, bias, scale;
-  Array out, lse_top, lse_rest, cotangent;
-  Array expected;  // sum(cotangent * out), which kToDestinations leaves for kToSources
-  void* outputs[kPassOutputs];
-  int64_t output_sizes[kPassOutputs];
-  void *features_gradient, *bias_gradient, *scale_gradient;  // written by kToDestinations
 };
 
 // The softmax of `values` over each row. With `tangent`, the derivative of the softmax that gave `values`.
@@ -131,7 +96,6 @@ struct RowKernel {
 struct Kernels {
   const char* instruction_set;
   RowKernel<Aggregate> (*aggregate)(const Aggregate&);
-  RowKernel<Attention> (*attention)(const Attention&);
   RowKernel<SegmentSoftmax> (*softmax)(const SegmentSoftmax&);
   void (*edge_dot)(const EdgeDot&, int64_t begin, int64_t end);
 };

@@ -10,50 +10,21 @@ constexpr int64_t kEdgeDotTaskEdges = 8192;
 // A core does about this many multiply-adds of a matrix product while it could touch one operand in memory.
 constexpr int64_t kMultiplyAddsPerElement = 8;
 
-struct Shape {
-  int64_t num_sources, num_destinations, num_edges, heads, width;
-  Type accumulator;
-
-  int64_t Size(Place place) const {
-    if (place == Place::kEdge) return num_edges * heads;
-    return (place == Place::kSource ? num_sources : num_destinations) * heads * width;
-  }
-};
-
 // Takes the operands x and weight. The first of them that is present may have a half type.
-Product ReadProduct(Buffers& buffers, const Shape& shape, Place x_place, bool allow_half) {
+Product ReadProduct(Buffers& buffers, const Aggregate& problem) {
   const Buffer x = buffers.Operand(), weight = buffers.Operand();
+  const int64_t weights = problem.rows.num_edges * problem.heads;
   const bool has_x = Size(x) > 0;
-  const Buffer& values = has_x ? x : weight;
-  if (Size(values) == 0) return {};
-  const Place place = has_x ? x_place : Place::kEdge;
-  const Type type = allow_half ? TypeOf(values) : shape.accumulator;
-  Require(AccumulatorOf(type) == shape.accumulator && (has_x || shape.width == 1), "x");
-  return {ReadArray(values, type, shape.Size(place), "x or weight"), place,
-          has_x ? OptionalArray(weight, shape.accumulator, shape.Size(Place::kEdge), "weight") : Array{}};
-}
-
-// Takes the operands x, weight and best.
-Winners ReadWinners(Buffers& buffers, const Shape& shape, bool flipped) {
-  const Product term = ReadProduct(buffers, shape, flipped ? Place::kDestination : Place::kSource, false);
-  const Place best_place = flipped ? Place::kSource : Place::kDestination;
-  const int64_t size = term.values.data ? shape.Size(best_place) : 0;
-  const Array best = ReadArray(buffers.Operand(), shape.accumulator, size, "best");
-  Require(term.values.data ? best.data && IsFloat(shape.accumulator) : true, "winners");
-  return {term, best, best_place};
-}
-
-bool ReadsSources(const Product& term, const Winners& winners) {
-  const auto at_source = [](const Array& array, Place place) {
-    return array.data && place == Place::kSource;
-  };
-  return at_source(term.values, term.place) || at_source(winners.term.values, winners.term.place) ||
-         at_source(winners.best, winners.best_place);
+  const Type type = TypeOf(has_x ? x : weight);
+  Require(AccumulatorOf(type) == problem.accumulator && (has_x ? !!problem.rows.source : problem.width == 1), "x");
+  if (!has_x) return {ReadArray(weight, type, weights, "weight"), Place::kEdge, {}};
+  return {ReadArray(x, type, problem.rows.num_sources * problem.heads * problem.width, "x"), Place::kSource,
+          OptionalArray(weight, problem.accumulator, weights, "weight")};
 }
 
 ffi::Future HandleAggregate(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                             int64_t num_sources, int64_t num_edges, int64_t heads, int64_t width,
-                            int64_t reduce, bool flipped) {
+                            int64_t reduce) {
   Buffers buffers(operands, results);
   const Buffer out = buffers.Result();
   Require(0 <= reduce && reduce <= int64_t(Reduce::kMin), "reduce");
@@ -66,24 +37,20 @@ ffi::Future HandleAggregate(ffi::ThreadPool pool, ffi::RemainingArgs operands, f
   problem.accumulator = AccumulatorOf(problem.out_type);
   problem.rows = ReadRows(buffers, num_sources, num_edges);
   const int64_t num_rows = problem.rows.num_rows, row_size = heads * width;
-  const Shape shape{num_sources, num_rows, num_edges, heads, width, problem.accumulator};
-  problem.term = ReadProduct(buffers, shape, Place::kSource, true);
-  problem.winners = ReadWinners(buffers, shape, flipped);
-  problem.empty_value = Data(buffers.Operand(), shape.accumulator, 1, "empty_value");
+  problem.term = ReadProduct(buffers, problem);
+  problem.empty_value = Data(buffers.Operand(), problem.accumulator, 1, "empty_value");
   problem.out_width = Extent(out, 1);
   problem.panels = OptionalData(buffers.Operand(), problem.out_type,
                                 CeilDiv(problem.out_width, kPanelWidth) * kPanelWidth * row_size, "kernel");
   problem.out =
       Data(out, problem.out_type, num_rows * (problem.panels ? problem.out_width : row_size), "the result");
-  problem.ties = OptionalData(buffers.Result(), shape.accumulator, num_rows * row_size, "ties");
+  problem.ties = OptionalData(buffers.Result(), problem.accumulator, num_rows * row_size, "ties");
 
-  const bool is_float = IsFloat(shape.accumulator), is_extreme = problem.reduce >= Reduce::kMax;
+  const bool is_float = IsFloat(problem.accumulator), is_extreme = problem.reduce >= Reduce::kMax;
   Require(problem.term.values.data && num_edges > 0 && num_rows > 0, "an empty problem");
-  Require(problem.rows.source || !ReadsSources(problem.term, problem.winners), "source");
-  Require(!problem.winners.best.data || problem.reduce == Reduce::kSum, "winners");
   Require(!problem.ties || (is_float && is_extreme), "ties");
   Require(!problem.panels || IsFloat(problem.out_type), "kernel");
-  Require(!problem.rows.place || !(problem.panels || problem.winners.best.data || problem.ties), "place");
+  Require(!problem.rows.place || !(problem.panels || problem.ties), "place");
   Require(is_float || problem.reduce != Reduce::kMean, "reduce");
 
   int64_t bytes = row_size * ElementBytes(out);
@@ -95,8 +62,7 @@ ffi::Future HandleAggregate(ffi::ThreadPool pool, ffi::RemainingArgs operands, f
 }
 
 ffi::Future HandleEdgeDot(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                          int64_t num_sources, int64_t num_destinations, int64_t heads, int64_t width,
-                          bool flipped) {
+                          int64_t num_sources, int64_t num_destinations, int64_t heads, int64_t width) {
   Buffers buffers(operands, results);
   const Buffer out = buffers.Result();
   const int64_t num_edges = Extent(out, 0);
@@ -105,21 +71,19 @@ ffi::Future HandleEdgeDot(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
   RequireCount(num_destinations, "the number of destinations");
   RequireCount(num_edges, "the number of edges");
   Require(heads > 0 && width > 0, "the width");
-  const Shape shape{num_sources, num_destinations, num_edges, heads, width, type};
   const EdgeDot problem{OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "source"),
                         Data<int32_t>(buffers.Operand(), Type::kS32, num_edges, "destination"),
                         OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "edge"),
                         num_sources,
                         num_destinations,
                         num_edges,
-                        OptionalArray(buffers.Operand(), type, shape.Size(Place::kSource), "a"),
-                        ReadArray(buffers.Operand(), type, shape.Size(Place::kDestination), "b"),
-                        ReadWinners(buffers, shape, flipped),
+                        OptionalArray(buffers.Operand(), type, num_sources * heads * width, "a"),
+                        ReadArray(buffers.Operand(), type, num_destinations * heads * width, "b"),
                         heads,
                         width,
                         ElementBytes(out),
                         Data(out, type, num_edges * heads, "the result")};
-  Require(problem.source || !ReadsSources({problem.a, Place::kSource, {}}, problem.winners), "source");
+  Require(problem.source || !problem.a.data, "source");
   Require(problem.a.data ? AccumulatorOf(type) == type : width == 1, "a");
 
   const int64_t workers = CountWorkers(pool, num_edges, heads * width * problem.element_bytes);
@@ -140,8 +104,7 @@ JGS_HANDLER(jgs_cpu_aggregate, jgs::HandleAggregate,
                 .Attr<int64_t>("num_edges")
                 .Attr<int64_t>("heads")
                 .Attr<int64_t>("width")
-                .Attr<int64_t>("reduce")
-                .Attr<bool>("flipped"));
+                .Attr<int64_t>("reduce"));
 
 JGS_HANDLER(jgs_cpu_edge_dot, jgs::HandleEdgeDot,
             .RemainingArgs()
@@ -149,5 +112,4 @@ JGS_HANDLER(jgs_cpu_edge_dot, jgs::HandleEdgeDot,
                 .Attr<int64_t>("num_sources")
                 .Attr<int64_t>("num_destinations")
                 .Attr<int64_t>("heads")
-                .Attr<int64_t>("width")
-                .Attr<bool>("flipped"));
+                .Attr<int64_t>("width"));

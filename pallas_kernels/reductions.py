@@ -83,47 +83,12 @@ class Extremum:
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxSum:
-    """An online softmax: the top score, the total of the weights `exp(score - top)`, and a weighted sum.
-
-    The weighted sum is there only `with_messages`. It is kept divided by the total, rounded up to a power of
-    two. That rounds nothing, and keeps it from overflowing where the mean does not.
-    """
-
-    with_messages: bool
+    """An online softmax: the top score, and the total of the weights `exp(score - top)`."""
 
     def identity(self) -> Sequence[float]:
-        return (-np.inf, 0, 0)[: 2 + self.with_messages]
+        return -np.inf, 0
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State:
-        top = fold.extreme([part[0] for part in parts], "max")
+        top = fold.extreme([own for own, _ in parts], "max")
         shift = jnp.where(top == -np.inf, 0, top)
-        weighted = [(jnp.exp(own - shift), *rest) for own, *rest in parts]
-        total = fold.sum([own * weight for weight, own, *_ in weighted])
-        if not self.with_messages:
-            return top, total
-        inverse = _invert_power_of_two(_ceil_power_of_two(total))
-        terms = [message * (weight * _ceil_power_of_two(own) * inverse) for weight, own, message in weighted]
-        return top, total, fold.sum(terms)
-
-    @staticmethod
-    def mean(total: Array, weighted_sum: Array) -> Array:
-        """The weighted mean of a state's messages; 0 if it has no weight."""
-        return weighted_sum / jnp.where(
-            total == 0, 1, total * _invert_power_of_two(_ceil_power_of_two(total))
-        )
-
-
-def _bits(values: Array) -> Array:
-    return lax.bitcast_convert_type(values, np.dtype(f"i{values.dtype.itemsize}"))
-
-
-def _ceil_power_of_two(values: Array) -> Array:
-    """The least power of two that is not below a positive value, and 0 for 0."""
-    fraction = (1 << np.finfo(values.dtype).nmant) - 1
-    return lax.bitcast_convert_type((_bits(values) + fraction) & ~fraction, values.dtype)
-
-
-def _invert_power_of_two(powers: Array) -> Array:
-    """Negates the exponent, which takes no division and is finite for 0."""
-    one = _bits(jnp.ones_like(powers))
-    return lax.bitcast_convert_type(one + one - _bits(powers), powers.dtype)
+        return top, fold.sum([total * jnp.exp(own - shift) for own, total in parts])

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.messages import has_won, load_rivals, product
 from pallas_kernels.routes.base import Route
-from pallas_kernels.tile import Tile, launch, per_lane
+from pallas_kernels.tile import Tile, launch, per_lane, product
 from pallas_kernels.tiling import Tiling, divide_up
 
 
@@ -24,7 +23,6 @@ def sddmm(
     places: Array | None,
     a: Array,
     b: Array,
-    winners: Any,
     *,
     accumulator: np.dtype,
     dtype: np.dtype,
@@ -35,21 +33,16 @@ def sddmm(
     num_edges, (_, heads, width) = len(rows), a.shape
 
     def body(tile: Tile, refs: Any, out: Any) -> None:
-        sources, rows, places, a, b, winners = refs
+        sources, rows, places, a, b = refs
         position = tile.own(num_edges)
         edge = position if places is None else position.follow(places, num_edges)
         source = position.follow(sources, a.shape[0])
         row = position.follow(rows, b.shape[0]).where(source.live & edge.live)
         source = source.where(row.live)
-        weight = None if winners is None else tile.load(winners.weight, edge)
 
         def add_slab(total: Array, block: Array | int) -> Array:
             slab = tile.at_width_block(block)
-            term = product(accumulator, slab.load(a, source), slab.load(b, row))
-            if winners is None:
-                return total + term
-            x, best = load_rivals(slab, winners, source, row)
-            return total + jnp.where(has_won(accumulator, x, weight, best), term, 0)
+            return total + product(accumulator, slab.load(a, source), slab.load(b, row))
 
         def step(number: Array, total: Array) -> Array:
             for offset in range(tiling.unroll):
@@ -69,7 +62,7 @@ def sddmm(
     return launch(
         "jgs_sddmm",
         body,
-        (sources, rows, places, a, b, winners),
+        (sources, rows, places, a, b),
         jax.ShapeDtypeStruct((num_edges, heads, 1), dtype),
         programs=divide_up(num_edges, tiling.lanes),
         shape=(heads, 1),

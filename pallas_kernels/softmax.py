@@ -37,7 +37,7 @@ class Normalization(NamedTuple):
 
 SOFTMAX = Normalization(
     "jgs_softmax",
-    SoftmaxSum(with_messages=False),
+    SoftmaxSum(),
     -np.inf,
     lambda score: (score, jnp.ones_like(score)),
     lambda top, total: (jnp.where(top == -np.inf, 0, top), 1 / jnp.where(total == 0, 1, total)),

@@ -14,11 +14,10 @@ from jax import Array, lax
 
 from pallas_kernels import shared_sources
 from pallas_kernels.csr import Csr
-from pallas_kernels.messages import has_won, product
 from pallas_kernels.reductions import Extremum, State, Sum
 from pallas_kernels.routes.base import Route
 from pallas_kernels.rows import EdgeTerm, RowKernel, reduce_rows
-from pallas_kernels.tile import Index, Tile, full, per_lane
+from pallas_kernels.tile import Index, Tile, full, per_lane, product
 from pallas_kernels.tiling import RowTiling, divide_up, for_shared, next_power_of_two
 
 # Columns of the dense matrix that are multiplied at a time: at least Triton's smallest dot, and few enough
@@ -30,7 +29,6 @@ class Operands(NamedTuple):
     x: Any  # `[sources, H, D]` or None.
     weight: Any  # `[E, H, D]`, `[E, H, 1]` or None.
     degree: Any  # `[rows]`: the number of edges that are not padding.
-    winners: Any = None  # See `pallas_kernels.messages`.
     matrix: Any = None  # `[D, K]`, for `spmm_matmul`.
 
 
@@ -121,28 +119,13 @@ def _kernel(name: str, spec: Spec, shape: tuple[int, int], store: Callable[..., 
     def begin(tile: Tile, inputs: Operands, outputs: Any, row: Index) -> EdgeTerm:
         # A lone factor is loaded as the identity where there is no edge, which saves a select for each term.
         is_product = inputs.x is not None and inputs.weight is not None
-        winners, other = inputs.winners, 0 if is_product else spec.identity.item()
-        if winners is not None:
-            on_rows, on_sources = (winners.x, winners.best) if winners.flipped else (winners.best, winners.x)
-            held = tile.load(on_rows, row)
+        other = 0 if is_product else spec.identity.item()
 
         def fetch(source: Index, edge: Index) -> Any:
-            contest = None
-            if winners is not None:
-                gathered = tile.load(on_sources, source)
-                x, best = (held, gathered) if winners.flipped else (gathered, held)
-                contest = x, tile.load(winners.weight, edge), best
-            return (
-                tile.load(inputs.x, source, other=other),
-                tile.load(inputs.weight, edge, other=other),
-                contest,
-            )
+            return tile.load(inputs.x, source, other=other), tile.load(inputs.weight, edge, other=other)
 
         def compute(fetched: Any, edge: Index) -> State:
-            x, weight, contest = fetched
-            term = product(wide, x, weight)
-            if contest is not None:
-                term = jnp.where(has_won(wide, *contest), term, 0)
+            term = product(wide, *fetched)
             if adds:  # What is not live was loaded as 0.
                 return (term,)
             live = jnp.broadcast_to(per_lane(edge.live), term.shape)

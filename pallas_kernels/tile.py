@@ -6,6 +6,8 @@ with tiles of `[8, 1, 32]`, an array of `[80, 1, 128]` takes 10 programs for eac
 """
 
 import copy
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -98,11 +100,11 @@ class Tile:
         _, heads, width = ref.shape
         return self.tiling.lanes, self.tiling.heads if heads > 1 else 1, self.tiling.width if width > 1 else 1
 
-    def load(self, ref: Ref | None, index: Index, *, feature: int | None = None, other: float = 0) -> Any:
-        """The tile of the indexed rows, or just one `feature` of each head. None gives None."""
+    def load(self, ref: Ref | None, index: Index, *, other: float = 0) -> Any:
+        """The tile of the indexed rows. None gives None."""
         if ref is None:
             return None
-        indices, mask = self.address(ref, index, feature)
+        indices, mask = self.address(ref, index)
         return ref.load(indices, mask, full(mask.shape, other, ref.dtype))
 
     def store(
@@ -111,24 +113,23 @@ class Tile:
         index: Index,
         value: Array | None,
         *,
-        feature: int | None = None,
         reread: bool = False,
     ) -> None:
         if ref is None or value is None:
             return
-        indices, mask = self.address(ref, index, feature)
+        indices, mask = self.address(ref, index)
         ref.store(indices, jnp.broadcast_to(value.astype(ref.dtype), mask.shape), mask, reread=reread)
 
-    def address(self, ref: Ref, index: Index, feature: int | None = None) -> tuple[tuple[Array, ...], Array]:
+    def address(self, ref: Ref, index: Index) -> tuple[tuple[Array, ...], Array]:
         """The three index arrays of the tile in `ref`, and the mask of the elements that exist."""
         _, heads, width = ref.shape
         mask, indices = per_lane(index.live), [per_lane(index.at)]
-        for places, size, block, fixed in (
-            (self._heads, heads, self.tiling.heads, None),
-            (self.features, width, self.tiling.width, feature),
+        for places, size, block in (
+            (self._heads, heads, self.tiling.heads),
+            (self.features, width, self.tiling.width),
         ):
-            if size == 1 or fixed is not None:
-                indices.append(jnp.full((1, 1, 1), fixed or 0, jnp.int32))
+            if size == 1:
+                indices.append(jnp.zeros((1, 1, 1), jnp.int32))
                 continue
             indices.append(places)
             if size % block:
@@ -179,3 +180,8 @@ def launch(
     # XLA lets a custom call read and write slices where they lie, but then forgets what it should alias.
     updated = route.run(kernel, call._replace(updated=lax.optimization_barrier(output_leaves)))
     return jax.tree.unflatten(output_tree, lax.optimization_barrier(updated))
+
+
+def product(dtype: np.dtype, *factors: Array | None) -> Array:
+    """Multiplies the factors that are not None."""
+    return functools.reduce(operator.mul, (factor.astype(dtype) for factor in factors if factor is not None))

@@ -10,8 +10,6 @@ import dataclasses
 import functools
 from typing import Literal
 
-from jax import Array
-
 from pallas_kernels.csr import Csr
 
 WARP = 32
@@ -77,11 +75,10 @@ def tiling(
     warps: int,
     unroll: int,
     repeat: int = 1,
-    whole_heads: bool = False,
 ) -> Tiling:
     """A tile of at most `slab_bytes` a lane, with as many lanes as give each thread `repeat` of them."""
     features = max(slab_bytes // itemsize, 1)
-    tile_width = next_power_of_two(width) if whole_heads else min(next_power_of_two(width), features)
+    tile_width = min(next_power_of_two(width), features)
     tile_heads = min(next_power_of_two(heads), max(features // tile_width, 1))
     contiguous = width if width > 1 else heads
     vector = min(WIDEST_LOAD // itemsize, contiguous & -contiguous)
@@ -122,19 +119,6 @@ def for_spmm(csr: Csr, heads: int, width: int, itemsize: int, *, gathers: bool, 
     merge = for_merge(csr, heads, width, itemsize, unroll=4 if heavy else 8)
     turns: Literal[1, 2] = 2 if may_pair and programs > _MANY_PROGRAMS else 1
     return RowTiling(walk, merge, turns, looks_ahead=not short_rows)
-
-
-def for_whole_heads(csr: Csr, rows: Array) -> RowTiling:
-    """For kernels that sum over a head's features of `rows` at each edge, as attention does."""
-    (_, heads, width), itemsize = rows.shape, rows.dtype.itemsize
-    # With more than one warp, Triton moves each edge's scores between layouts through shared memory.
-    unroll = 4 if heads * width * itemsize <= CACHE_LINE else 2
-    walk = tiling(
-        heads, width, itemsize, slab_bytes=_WIDE_SLAB, warps=1, unroll=unroll, repeat=2, whole_heads=True
-    )
-    if walk.width * itemsize > _WIDE_SLAB:
-        walk = dataclasses.replace(walk, lanes=1, warps=min(walk.width * itemsize // _WIDE_SLAB, 8))
-    return RowTiling(walk, for_merge(csr, heads, width, itemsize, unroll=4))
 
 
 def for_matmul(width: int) -> RowTiling:

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jgs
 from jgs._backends import library as cpu_library
 from jgs._backends.cpu.backend import Cpu
 from jgs._structure import Edges, Ordering
-from jgs._structure.operands import AttentionInputs, Score, Winners
 
 cpu = Cpu()
 
@@ -82,23 +82,16 @@ def run(kernel, *operands, **options):
     return jax.tree.map(np.asarray, jax.jit(functools.partial(kernel, **options))(*operands))
 
 
-def aggregate(edges, x, weight=None, winners=None, *, reduce="sum", count_ties=False):
+def aggregate(edges, x, weight=None, *, reduce="sum", count_ties=False):
     dtype = (weight if x is None else x).dtype
     options = {"reduce": reduce, "empty_value": 7, "count_ties": count_ties, "dtype": dtype}
-    out, *ties = run(cpu.aggregate, edges, x, weight, winners, **options)
+    out, *ties = run(cpu.aggregate, edges, x, weight, **options)
     return out, ties[0] if ties else None
 
 
 def products(x, weight, nodes):
     gathered = 1.0 if x is None else x.astype(np.float64)[nodes]
     return gathered * (1.0 if weight is None else weight.astype(np.float64)[..., None])
-
-
-def keep_winners(edges, terms, winners):
-    if winners is None:
-        return terms
-    x_at, best_at = (edges.sources, edges.destinations)[:: -1 if winners.flipped else 1]
-    return np.where(products(winners.x, winners.weight, x_at) == winners.best[best_at], terms, 0)
 
 
 def reduce_rows(terms, rows, num_rows, reduce, empty=7):
@@ -108,9 +101,9 @@ def reduce_rows(terms, rows, num_rows, reduce, empty=7):
     )
 
 
-def check_aggregate(edges, x, weight=None, winners=None, *, reduce="sum", count_ties=False):
-    out, ties = aggregate(edges, x, weight, winners, reduce=reduce, count_ties=count_ties)
-    terms = keep_winners(edges, products(x, weight, edges.sources), winners)
+def check_aggregate(edges, x, weight=None, *, reduce="sum", count_ties=False):
+    out, ties = aggregate(edges, x, weight, reduce=reduce, count_ties=count_ties)
+    terms = products(x, weight, edges.sources)
     expected = reduce_rows(terms, edges.destinations, edges.num_destinations, reduce)
     np.testing.assert_array_equal(out.astype(np.float64), expected.astype(out.dtype).astype(np.float64))
     if count_ties:
@@ -120,14 +113,10 @@ def check_aggregate(edges, x, weight=None, winners=None, *, reduce="sum", count_
         np.testing.assert_array_equal(ties[edges.in_degree > 0], counts[edges.in_degree > 0])
 
 
-def check_edge_dot(edges, a, b, winners=None):
-    terms = keep_winners(
-        edges, products(a, None, edges.sources) * products(b, None, edges.destinations), winners
-    )
+def check_edge_dot(edges, a, b):
+    terms = products(a, None, edges.sources) * products(b, None, edges.destinations)
     expected = np.where(edges.destinations[:, None] >= 0, terms.sum(-1), 0)
-    np.testing.assert_array_equal(
-        run(cpu.edge_dot, edges, a, b, winners, dtype=b.dtype).astype(np.float64), expected
-    )
+    np.testing.assert_array_equal(run(cpu.edge_dot, edges, a, b, dtype=b.dtype).astype(np.float64), expected)
 
 
 def operands(edges, heads, width, dtype=np.float32):
@@ -150,7 +139,6 @@ def test_widths(width):
     check_aggregate(edges, None, data)
     check_aggregate(edges, x_by_head, data, reduce="min")
     check_aggregate(edges, x, reduce="max", count_ties=True)
-    check_aggregate(edges.T, y, None, Winners(x, None, y, flipped=True))
     check_edge_dot(edges, x, y)
     check_edge_dot(edges, None, y_by_head)
 
@@ -185,19 +173,6 @@ def test_every_half_value_is_read_and_rounded_exactly(dtype):
             )
         out, _ = aggregate(edges, values, np.full((1, 1), factor, np.float32))
         np.testing.assert_array_equal(out.astype(np.float32)[normal], expected[normal])
-
-
-@pytest.mark.parametrize(("heads", "width"), [(3, 1), (2, 41)])
-@pytest.mark.parametrize("flipped", [False, True])
-def test_winners(heads, width, flipped):
-    edges = make_edges()
-    x, weight, y = operands(edges, heads, width)
-    winners = Winners(y, weight, x, flipped=True) if flipped else Winners(x, weight, y)
-    check_aggregate(edges, x + 1, weight + 1, winners)
-    check_edge_dot(edges, x + 1, y + 1, winners)
-    if width == 1:
-        check_aggregate(edges, None, weight + 1, dataclasses.replace(winners, x=None))
-        check_edge_dot(edges, None, y + 1, dataclasses.replace(winners, x=None))
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
@@ -286,94 +261,6 @@ def test_order(shape, num_rows, has_sources):
         )
 
 
-def attention_inputs(edges, kind, heads, width, per_edge, dtype=np.float32):
-    rng = np.random.default_rng(5)
-    score_width = 1 if kind == "gat" else width
-
-    def draw(count, last, present=True):
-        return rng.normal(size=(count, heads, last)).astype(dtype) if present else None
-
-    return AttentionInputs(
-        key=draw(edges.num_sources, score_width),
-        value=draw(edges.num_sources, width, kind != "gatv2"),
-        query=draw(edges.num_destinations, score_width),
-        att=draw(1, width, kind == "gatv2"),
-        features=draw(edges.num_edges, score_width, per_edge),
-        bias=draw(edges.num_edges, 1, per_edge),
-        scale=draw(edges.num_edges, 1, per_edge),
-    )
-
-
-SLOPE = 0.25
-
-
-@functools.partial(jax.jit, static_argnames="kind")
-def attend_and_pull_back(edges, inputs, cotangent, kind):
-    out, lse = cpu.attend(edges, inputs, score=Score(kind, SLOPE))
-    return out, lse, cpu.attend_backward(edges, inputs, out, lse, cotangent, score=Score(kind, SLOPE))
-
-
-def numpy_attention(edges, inputs, kind):
-    """Also right for complex inputs, whose imaginary parts then carry a derivative."""
-    key, value, query, att, features, bias, scale = inputs
-    features = 0 if features is None else features
-    shifted, query = key[edges.sources] + features, query[edges.destinations]
-    if kind == "dot":
-        scores, messages = SLOPE * (shifted * query).sum(-1, keepdims=True), value[edges.sources] + features
-    else:
-        scores = (shifted + query) * np.where((shifted + query).real > 0, 1, SLOPE)
-        scores = scores if kind == "gat" else (att * scores).sum(-1, keepdims=True)
-        messages = (value if kind == "gat" else key)[edges.sources]
-    weights = np.exp(scores + (0 if bias is None else bias))
-    terms = weights * (1 if scale is None else scale) * messages
-    sums, totals = (
-        reduce_rows(each, edges.destinations, edges.num_destinations, "sum", 0) for each in (terms, weights)
-    )
-    return sums / np.where(totals == 0, 1, totals)
-
-
-def check_attention(edges, kind, heads, width, per_edge, dtype=np.float32):
-    rng = np.random.default_rng(6)
-    inputs = attention_inputs(edges, kind, heads, width, per_edge, dtype)
-    cotangent = rng.normal(size=(edges.num_destinations, heads, width)).astype(dtype)
-    out, _, gradients = jax.tree.map(np.asarray, attend_and_pull_back(edges, inputs, cotangent, kind))
-    tolerance = 200 * np.finfo(dtype).eps
-    exact = jax.tree.map(np.float64, inputs)
-    np.testing.assert_allclose(out, numpy_attention(edges, exact, kind), rtol=tolerance, atol=tolerance)
-    for name, gradient in gradients._asdict().items():
-        if gradient is None:
-            continue
-        direction = rng.normal(size=getattr(exact, name).shape)
-        moved = numpy_attention(
-            edges, exact._replace(**{name: getattr(exact, name) + 1e-30j * direction}), kind
-        )
-        error = (gradient * direction).sum() - (moved.imag * cotangent).sum() * 1e30
-        assert abs(error) < tolerance * np.linalg.norm(gradient * direction), name
-
-
-@pytest.mark.parametrize("kind", ["gat", "gatv2", "dot"])
-def test_attention(kind):
-    check_attention(make_edges(), kind, heads=9, width=16, per_edge=False)
-    check_attention(hub_edges(), kind, heads=2, width=3, per_edge=True)
-    check_attention(make_edges(), kind, heads=5, width=17, per_edge=True, dtype=np.float64)
-
-
-def test_attention_with_infinite_and_huge_scores_in_pieces_of_a_hub():
-    edges = hub_edges()
-    in_hub = np.flatnonzero(edges.destinations == 2)
-    inputs = attention_inputs(edges, "gat", heads=5, width=8, per_edge=False)
-    bias = np.zeros((edges.num_edges, 5, 1), np.float32)
-    bias[in_hub, 0] = bias[in_hub[:-1], 1] = -np.inf
-    bias[in_hub[PIECE_EDGES + 1], 2:, 0] = 1e30, np.inf, np.nan
-    out, lse = run(cpu.attend, edges, inputs._replace(bias=bias), score=Score("gat", SLOPE))
-    values = inputs.value[edges.sources[in_hub]]
-    expected = [np.zeros(8), values[-1, 1], values[PIECE_EDGES + 1, 2], *np.full((2, 8), np.nan)]
-    np.testing.assert_array_equal(out[2], expected)
-    np.testing.assert_array_equal(
-        (lse.top + lse.rest)[2, [0, 2, 3, 4], 0], np.float32([np.inf, 1e30, np.nan, np.nan])
-    )
-
-
 def test_softmax_with_infinite_and_huge_scores_in_pieces_of_a_hub():
     edges = hub_edges()
     in_hub = np.flatnonzero(edges.destinations == 2)
@@ -389,29 +276,27 @@ def test_softmax_with_infinite_and_huge_scores_in_pieces_of_a_hub():
 
 
 @jax.jit
-def call_every_row_kernel(edges, x, weight, y, inputs):
+def call_every_row_kernel(edges, x, weight, y):
     options = {"empty_value": 0, "dtype": x.dtype}
-    winners = Winners(x, weight, y)
+    attended, pull_back = jax.vjp(
+        lambda x: jgs.dot_product_attention(y, x, x, jgs.Graph(edges), backend="cpu"), x
+    )
     return {
-        "sum": cpu.aggregate(edges, x, weight, None, reduce="sum", count_ties=False, **options),
-        "max": cpu.aggregate(edges, x, None, None, reduce="max", count_ties=True, **options)[0],
-        "segments": cpu.aggregate(edges, None, weight, None, reduce="mean", count_ties=False, **options),
-        "winners": cpu.aggregate(edges, x, weight, winners, reduce="sum", count_ties=False, **options),
-        "flipped": cpu.aggregate(
-            edges.T, y, None, Winners(x, None, y).T, reduce="sum", count_ties=False, **options
-        ),
+        "sum": cpu.aggregate(edges, x, weight, reduce="sum", count_ties=False, **options),
+        "max": cpu.aggregate(edges, x, None, reduce="max", count_ties=True, **options)[0],
+        "segments": cpu.aggregate(edges, None, weight, reduce="mean", count_ties=False, **options),
         "matmul": cpu.aggregate_matmul(
             edges, x, weight, x[:, 0].T, reduce="sum", precision=jax.lax.Precision.DEFAULT
         ),
-        "attention": attend_and_pull_back(edges, inputs, y, "dot"),
+        "attention": [attended, *pull_back(y)],
         "softmax": [cpu.softmax(edges, weight), cpu.softmax_derivative(edges, weight, weight)],
-    }, cpu.edge_dot(edges, x, y, winners, dtype=x.dtype)
+    }, cpu.edge_dot(edges, x, y, dtype=x.dtype)
 
 
 def row_kernel_results(edges):
     rng = np.random.default_rng(7)
     arrays = [rng.normal(size=array.shape).astype(np.float32) for array in operands(edges, 1, 130)]
-    results = call_every_row_kernel(edges, *arrays, attention_inputs(edges, "dot", 1, 130, per_edge=True))
+    results = call_every_row_kernel(edges, *arrays)
     return jax.tree.map(np.asarray, results)
 
 
@@ -445,8 +330,6 @@ def test_a_false_promise_of_order_gives_nan_everywhere():
         hub_edges(), lambda each: each._replace(start=each.start * 0, stop=each.stop * 0 - 1)
     )
     results, _ = row_kernel_results(edges)
-    out, lse, gradients = results["attention"]
-    results["attention"] = out, lse.top + lse.rest, gradients
     assert not any(out[~edges.exists].any() for out in results["softmax"])
     results["softmax"] = [out[edges.exists] for out in results["softmax"]]
     assert all(np.isnan(out).all() for out in jax.tree.leaves(results))
@@ -462,7 +345,7 @@ def test_handlers_refuse_operands_of_the_wrong_size():
 def digests():
     """Of the aggregations, and of everything."""
     results = row_kernel_results(hub_edges())
-    aggregations = [results[0][name] for name in ("sum", "max", "segments", "winners", "flipped")]
+    aggregations = [results[0][name] for name in ("sum", "max", "segments")]
     return [
         hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(each))).hexdigest()
         for each in (aggregations, results)
@@ -504,8 +387,6 @@ def check_instruction_set():
         test_every_half_value_is_read_and_rounded_exactly(np.float16)
         test_every_half_value_is_read_and_rounded_exactly(jnp.bfloat16)
         test_matmul(35, 41, np.float32)
-        check_attention(make_edges(), "gatv2", heads=9, width=16, per_edge=False)
-        check_attention(make_edges(), "dot", heads=3, width=8, per_edge=False, dtype=np.float64)
     print(cpu_library.instruction_set(), digests()[0])
 
 

@@ -123,7 +123,7 @@ void WalkTiles(const Aggregate& problem, const RowTask& task, const Target<T>& t
   } kTiles[] = {{kNarrowBytes / sizeof(T), WalkTile<Tile<T, kNarrowBytes>, Term, Reduction>},
                 {kWideBytes / sizeof(T), WalkTile<Tile<T, kWideBytes>, Term, Reduction>}...};
   // A tile cannot cross from one head to the next if each has its own weight.
-  const bool by_head = problem.width > 1 && (problem.term.factor.data || problem.winners.term.factor.data);
+  const bool by_head = problem.width > 1 && problem.term.factor.data;
   const int64_t groups = by_head ? problem.heads : 1, row_size = problem.heads * problem.width / groups;
   for (int64_t group = 0; group < groups; ++group) {
     for (int64_t done = 0; done < row_size;) {
@@ -149,7 +149,7 @@ void WalkWidths(const Aggregate& problem, const RowTask& task, const Target<T>& 
     WalkTiles<T, Term, Reduction, kGeneral ? 64 : 128>(problem, task, target);
   } else if constexpr (kGeneral) {
     WalkTiles<T, Term, Reduction, 128, 256>(problem, task, target);
-  } else if constexpr (kVectorBytes == 32 && (Reduction::kCountsTies || std::is_same_v<Term, WinnerTerm>)) {
+  } else if constexpr (kVectorBytes == 32 && Reduction::kCountsTies) {
     WalkTiles<T, Term, Reduction, 64, 128, 256>(problem, task, target);
   } else {
     WalkTiles<T, Term, Reduction, 64, 128, 256, 512>(problem, task, target);
@@ -189,14 +189,9 @@ template <class T, class Reduction>
 void WalkTerms(const Aggregate& problem, const RowTask& task, const Target<T>& target) {
   if constexpr (std::is_same_v<T, float>) {
     const Product& term = problem.term;
-    const Winners& winners = problem.winners;
     const bool is_plain = term.place == Place::kSource && !term.factor.data && term.values.type == Type::kF32;
     if constexpr (!Reduction::kIsSum) {
       if (is_plain) return WalkWidths<T, SourceTerm<float, false>, Reduction>(problem, task, target);
-    } else if (winners.best.data) {
-      if (is_plain && winners.term.place == Place::kDestination && !winners.term.factor.data) {
-        return WalkWidths<T, WinnerTerm, Sum>(problem, task, target);
-      }
     } else if (is_plain && problem.heads * problem.width == 1 && problem.reduce == Reduce::kSum &&
                !task.carry && !target.follows_places) {
       return SumScalars(problem, task, target.values);

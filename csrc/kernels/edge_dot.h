@@ -8,7 +8,7 @@ namespace jgs {
 namespace {
 
 // Calls `compute(link, out)` for the edges that exist, and zeroes the results of the others.
-template <bool kMasked, class Compute>
+template <class Compute>
 JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, Compute compute) {
   const int64_t row_bytes = problem.heads * problem.width * problem.element_bytes;
   const int64_t out_bytes = problem.heads * problem.element_bytes;
@@ -21,19 +21,15 @@ JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, 
   char* out = static_cast<char*>(problem.out);
   for (int64_t position = begin; position < end; ++position) {
     const Link next = read(Min(position + ahead, end - 1));
-    const auto prefetch = [&](const Array& array, Place place) JGS_LAMBDA {
-      if (array.data) PrefetchRow(Address(As<char>(array), next.At(place) * row_bytes), row_bytes);
+    const auto prefetch = [&](const Array& array, int64_t row) JGS_LAMBDA {
+      if (array.data) PrefetchRow(Address(As<char>(array), row * row_bytes), row_bytes);
     };
-    prefetch(problem.a, Place::kSource);
-    if constexpr (kMasked) {
-      prefetch(problem.winners.term.values, problem.winners.term.place);
-      prefetch(problem.winners.best, problem.winners.best_place);
-    }
+    prefetch(problem.a, next.source);
     // Reordered edges are grouped by destination, so `b` streams and the results are scattered.
     if (problem.edge) {
       PrefetchRow(Address(out, next.edge * out_bytes), out_bytes);
     } else {
-      prefetch(problem.b, Place::kDestination);
+      prefetch(problem.b, next.destination);
     }
     const Link link = read(position);
     if (JGS_UNLIKELY(link.edge >= problem.num_edges)) continue;
@@ -49,7 +45,7 @@ JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, 
 template <int kUnitBytes>
 void GatherInUnits(const EdgeDot problem, int64_t begin, int64_t end) {
   const int64_t bytes = problem.heads * problem.element_bytes, last = bytes - kUnitBytes;
-  ForEachEdge<false>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
     using Unit = Vector<char, kUnitBytes>;
     const char* from = As<char>(problem.b) + link.destination * bytes;
     for (int64_t byte = 0; byte < last; byte += kUnitBytes) Store(to + byte, Load<Unit>(from + byte));
@@ -63,44 +59,34 @@ void Gather(const EdgeDot& problem, int64_t begin, int64_t end) {
   (bytes >= 4 ? GatherInUnits<4> : GatherInUnits<2>)(problem, begin, end);
 }
 
-template <class T, bool kMasked>
+template <class T>
 void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
   using V = Narrow<T>;
   constexpr int kStep = kLanes<V>;
   const int64_t heads = problem.heads, width = problem.width, row_size = heads * width;
-  const Winners& winners = problem.winners;
   Integers<V> lane;
   for (int index = 0; index < kStep; ++index) lane[index] = index;
   const auto in_tail = lane < Splat<Integers<V>>(width % kStep);
 
   // One vector of a[source] * b[destination]. If it is not `whole`, the arrays may end inside it.
-  const auto products = [&](const Link& link, int64_t head, int64_t offset, bool whole) JGS_LAMBDA {
+  const auto products = [&](const Link& link, int64_t offset, bool whole) JGS_LAMBDA {
     const auto read = [&](const Array& array, int64_t index) JGS_LAMBDA {
       const T* from = As<T>(array) + index * row_size + offset;
       return whole ? Load<V>(from) : LoadWithin<V>(from, array.end);
     };
-    V product = read(problem.b, link.destination);
-    if (!kMasked || problem.a.data) product *= read(problem.a, link.source);
-    if constexpr (kMasked) {
-      V entry = read(winners.term.values, link.At(winners.term.place));
-      if (const Array& factor = winners.term.factor; factor.data) {
-        entry *= width == 1 ? read(factor, link.edge) : Splat<V>(As<T>(factor)[link.edge * heads + head]);
-      }
-      product = entry == read(winners.best, link.At(winners.best_place)) ? product : V{};
-    }
-    return product;
+    return read(problem.b, link.destination) * read(problem.a, link.source);
   };
 
   if (width == 1) {
-    return ForEachEdge<kMasked>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+    return ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
       for (int64_t head = 0; head < heads; head += kStep) {
-        StoreFirst(reinterpret_cast<T*>(to) + head, products(link, head, head, false), heads - head);
+        StoreFirst(reinterpret_cast<T*>(to) + head, products(link, head, false), heads - head);
       }
     });
   }
-  ForEachEdge<kMasked>(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
     for (int64_t head = 0; head < heads; ++head) {
-      const auto at = [&](int64_t offset) JGS_LAMBDA { return products(link, head, offset, true); };
+      const auto at = [&](int64_t offset) JGS_LAMBDA { return products(link, offset, true); };
       const int64_t stop = (head + 1) * width;
       int64_t offset = head * width;
       V sum{};
@@ -108,21 +94,19 @@ void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
         sum += (at(offset) + at(offset + kStep)) + (at(offset + 2 * kStep) + at(offset + 3 * kStep));
       }
       for (; offset + kStep <= stop; offset += kStep) sum += at(offset);
-      if (offset < stop) sum += in_tail ? products(link, head, offset, false) : V{};
+      if (offset < stop) sum += in_tail ? products(link, offset, false) : V{};
       reinterpret_cast<T*>(to)[head] = SumLanes(sum);
     }
   });
 }
 
 void RunEdgeDot(const EdgeDot& problem, int64_t begin, int64_t end) {
-  const bool masked = problem.winners.best.data;
-  if (!problem.a.data && !masked) return Gather(problem, begin, end);
+  if (!problem.a.data) return Gather(problem, begin, end);
   switch (problem.b.type) {
-    case Type::kF32: return (masked ? Dot<float, true> : Dot<float, false>)(problem, begin, end);
-    case Type::kF64: return (masked ? Dot<double, true> : Dot<double, false>)(problem, begin, end);
+    case Type::kF32: return Dot<float>(problem, begin, end);
+    case Type::kF64: return Dot<double>(problem, begin, end);
     // Wrapping arithmetic is the same with and without a sign.
-    default:
-      return (problem.element_bytes == 4 ? Dot<uint32_t, false> : Dot<uint64_t, false>)(problem, begin, end);
+    default: return (problem.element_bytes == 4 ? Dot<uint32_t> : Dot<uint64_t>)(problem, begin, end);
   }
 }
 

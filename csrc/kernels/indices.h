@@ -19,7 +19,7 @@ struct Link {
   int64_t source, destination, edge;
 
   JGS_INLINE int64_t At(Place place) const {
-    return place == Place::kSource ? source : place == Place::kEdge ? edge : destination;
+    return place == Place::kSource ? source : edge;
   }
 };
 

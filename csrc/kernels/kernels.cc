@@ -7,9 +7,6 @@
 #ifdef __AVX512F__
 // These use narrow vectors only, so compiling them again would gain nothing.
 namespace jgs {
-static RowKernel<Attention> ChooseAttention(const Attention& problem) {
-  return avx2_kernels.attention(problem);
-}
 static RowKernel<SegmentSoftmax> ChooseSoftmax(const SegmentSoftmax& problem) {
   return avx2_kernels.softmax(problem);
 }
@@ -18,13 +15,12 @@ static void RunEdgeDot(const EdgeDot& problem, int64_t begin, int64_t end) {
 }
 }  // namespace jgs
 #else
-#include "attention.h"
 #include "edge_dot.h"
 #include "softmax.h"
 #endif
 
 #define JGS_KERNELS_NAMED(name) \
-  const Kernels name##_kernels = {#name, ChooseAggregate, ChooseAttention, ChooseSoftmax, RunEdgeDot}
+  const Kernels name##_kernels = {#name, ChooseAggregate, ChooseSoftmax, RunEdgeDot}
 #define JGS_KERNELS(name) JGS_KERNELS_NAMED(name)
 
 namespace jgs {

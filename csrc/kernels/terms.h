@@ -140,39 +140,6 @@ struct EdgeTerm {
   };
 };
 
-// x[source] where the row's own value equals best[source]: the gradient of an unweighted max or min.
-struct WinnerTerm {
-  template <class Tile>
-  struct For {
-    using V = typename Tile::V;
-
-    JGS_INLINE For(const Aggregate& problem, const Strip& strip)
-        : rows(problem.rows),
-          x(problem.term.values, problem.heads * problem.width, strip),
-          own(problem.winners.term.values, problem.heads * problem.width, strip),
-          best(problem.winners.best, problem.heads * problem.width, strip) {}
-
-    JGS_INLINE void Prefetch(int64_t position) const {
-      x.Prefetch(ReadIndex(rows.source, position));
-      best.Prefetch(ReadIndex(rows.source, position));
-    }
-
-    template <class State>
-    JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
-      const int64_t source = ReadIndex(rows.source, position);
-      if (JGS_UNLIKELY(source >= rows.num_sources)) return false;
-      JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) {
-        const V term = x.Read(source, v);
-        states[v].Add(own.Read(row, v) == best.Read(source, v) ? term : V{});
-      }
-      return true;
-    }
-
-    Rows rows;
-    Window<Tile, typename Tile::T> x, own, best;
-  };
-};
-
 struct GeneralTerm {
   template <class Tile>
   struct For {
@@ -189,9 +156,6 @@ struct GeneralTerm {
     JGS_INLINE void Prefetch(int64_t position) const {
       const Link link = ReadLink(problem.rows, 0, position);
       PrefetchProduct(problem.term, link, is_half ? 2 : sizeof(T));
-      if (!problem.winners.best.data) return;
-      PrefetchProduct(problem.winners.term, link, sizeof(T));
-      PrefetchStrip(problem.winners.best, link.At(problem.winners.best_place), sizeof(T));
     }
 
     template <class State>
@@ -201,10 +165,6 @@ struct GeneralTerm {
       Vectors terms;
       ReadValues(terms, link.At(problem.term.place));
       Weigh(terms, problem.term.factor, link.edge);
-      // Only sums of floats have winners.
-      if constexpr (std::is_floating_point_v<T> && std::is_same_v<State, Sum::State<V>>) {
-        if (problem.winners.best.data) KeepWinners(terms, link);
-      }
       JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Add(terms[v]);
       return true;
     }
@@ -234,15 +194,6 @@ struct GeneralTerm {
         const T weight = As<T>(factor)[edge * problem.heads + strip.head];
         JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] *= weight;
       }
-    }
-
-    JGS_INLINE void KeepWinners(Vectors& terms, const Link& link) const {
-      const Winners& winners = problem.winners;
-      Vectors entries, best;
-      Read(entries, winners.term.values, link.At(winners.term.place));
-      Weigh(entries, winners.term.factor, link.edge);
-      Read(best, winners.best, link.At(winners.best_place));
-      JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] = entries[v] == best[v] ? terms[v] : V{};
     }
 
     JGS_INLINE void PrefetchStrip(const Array& array, int64_t index, int64_t bytes) const {

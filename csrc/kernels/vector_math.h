@@ -1,4 +1,4 @@
-// The exponential of vectors, within a few roundings, for the softmax and attention.
+// The exponential of vectors, within a few roundings, for the softmax.
 #pragma once
 
 #include "simd.h"
@@ -20,9 +20,9 @@ JGS_INLINE V TaylorTail(V x) {
 }
 
 // exp(x) for x that is at most about 0, as 2^n * exp(rest) with |rest| <= log(2) / 2. NaN stays NaN, and
-// results below the normal range are 0. The result is divided by 2^halvings, at no cost in a loop.
+// results below the normal range are 0.
 template <class V>
-JGS_INLINE V Exp(V x, V halvings = V{}) {
+JGS_INLINE V Exp(V x) {
   using T = Element<V>;
   using Limits = std::numeric_limits<T>;
   constexpr int kFractionBits = Limits::digits - 1;
@@ -34,12 +34,12 @@ JGS_INLINE V Exp(V x, V halvings = V{}) {
   constexpr T kShifter = T(3) * T(int64_t{1} << (kFractionBits - 1)) + (Limits::max_exponent - 1);
   constexpr T kLowest = Limits::min_exponent / kLog2E;
 
-  const V shifter = kShifter - halvings, shifted = MultiplyAdd(x, Splat<V>(kLog2E), shifter);
+  const V shifter = Splat<V>(kShifter), shifted = MultiplyAdd(x, Splat<V>(kLog2E), shifter);
   const V n = shifted - shifter;
   const V rest = MultiplyAdd(n, Splat<V>(-kLogLow), MultiplyAdd(n, Splat<V>(-kLogHigh), x));
   using Bits = Vector<std::make_unsigned_t<Element<Integers<V>>>, kLanes<V>>;
   const V result = TaylorTail<0, kDegree>(rest) * BitCast<V>(BitCast<Bits>(shifted) << kFractionBits);
-  return x < kLowest + halvings * (1 / kLog2E) ? V{} : result;
+  return x < kLowest ? V{} : result;
 }
 
 }  // namespace

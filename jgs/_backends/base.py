@@ -6,7 +6,8 @@ composed from those two or from plain JAX, and a back end overrides it where it 
 The methods are called while a primitive is lowered, so they never meet a transform, and no size is zero.
 Operands are float16, bfloat16, float32, float64 or 32- or 64-bit integers. They may differ in type within a
 call, but share one accumulator type (`jgs._structure.dtypes.accumulator`), in which all arithmetic is done.
-`jgs._structure.operands` gives the shapes, and `jgs._structure` the meaning of padding.
+Node operands are `[nodes, H, D]` and edge weights `[E, H]`, in the caller's order: one weight for each edge
+has H = 1, and one for each feature has D = 1. `jgs._structure` gives the meaning of padding.
 """
 
 import abc
@@ -33,7 +34,6 @@ from jgs._compiler.program import Value
 from jgs._sharding.mesh import reshape
 from jgs._structure import Edges, Ordering, is_symbolic
 from jgs._structure.dtypes import accumulator, is_float
-from jgs._structure.operands import AttentionInputs, LogSumExp, Score, Winners
 from jgs._structure.reductions import Reduce
 
 
@@ -56,7 +56,6 @@ class Backend(abc.ABC):
         edges: Edges,
         x: Array | None,
         weight: Array | None,
-        winners: Winners | None = None,
         *,
         dtype: np.dtype,
         reduce: Reduce = "sum",
@@ -65,16 +64,14 @@ class Backend(abc.ABC):
     ) -> list[Array]:
         """SpMM: reduces `x[source, h, d] * weight[edge, h]` to `[destinations, H, D]` of `dtype`.
 
-        A factor that is None is 1; without `x`, D is 1. A row without edges is `empty_value`. `winners`
-        comes with a floating-point sum only, and a mean is always of floats. With `count_ties`, for a
+        A factor that is None is 1; without `x`, D is 1. A row without edges is `empty_value`. A mean
+        is always of floats. With `count_ties`, for a
         floating-point max or min, a second result counts in the accumulator's type the terms that equal
         the first; its value is free for rows that are empty or NaN.
         """
 
     @abc.abstractmethod
-    def edge_dot(
-        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
-    ) -> Array:
+    def edge_dot(self, edges: Edges, a: Array | None, b: Array, *, dtype: np.dtype) -> Array:
         """SDDMM: sums `a[source, h, d] * b[destination, h, d]` over d, to `[E, H]`; 0 for padding.
 
         Without `a`, D is 1 and this gathers `b`.
@@ -91,11 +88,6 @@ class Backend(abc.ABC):
         flat = reshape(rows, rows.shape[0], math.prod(rows.shape[1:]), 1)
         spread = self.edge_dot(edges, None, flat, dtype=rows.dtype if dtype is None else dtype)
         return reshape(spread, edges.num_edges, *rows.shape[1:])
-
-    def weighted_gradients(self, edges: Edges, x: Array, weight: Array, cotangent: Array) -> list[Array]:
-        """The gradients of a weighted sum in `x` and in `weight`, each of its operand's type."""
-        [of_x] = self.aggregate(edges.T, cotangent, weight, dtype=x.dtype)
-        return [of_x, self.edge_dot(edges, x, cotangent, dtype=weight.dtype)]
 
     def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
         """Whether this back end's own `aggregate_matmul` beats the default, judged by shapes and types."""
@@ -205,71 +197,6 @@ class Backend(abc.ABC):
         """How the result of a softmax, `weights`, moves when its scores move by `tangent`."""
         tangent = jnp.where(edges.exists[:, None], tangent, 0)
         return weights * (tangent - self.gather(edges, self.reduce_edges(edges, weights * tangent)))
-
-    # Attention. `AttentionInputs` has the formulas.
-
-    def attend(self, edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Array, LogSumExp]:
-        """The result `[destinations, H, D]` in the accumulator's type, and what `attend_backward` needs.
-
-        A row with no edges, or only scores of -inf, gives 0. A score of NaN or +inf gives NaN.
-        """
-        wide = accumulator(inputs.key.dtype)
-        at_edge = self._at_edges(edges, inputs)
-        scores, messages = score(at_edge)
-        if score.kind == "dot" and inputs.features is None:  # This stores nothing of the size E x H x D.
-            products = self.edge_dot(edges, inputs.key, inputs.query, dtype=wide)[..., None]
-            scores = lax.psum(products * score.constant, score.width_over)
-            scores = scores if at_edge.bias is None else scores + at_edge.bias
-        weights = self.softmax(edges, scores[..., 0])
-        if at_edge.scale is not None:
-            weights *= at_edge.scale[..., 0]
-        if score.kind == "dot" and inputs.features is not None:
-            out = self.reduce_edges(edges, weights[..., None] * messages)
-        else:
-            [out] = self.aggregate(edges, inputs.messages, weights, dtype=wide)
-        unused = jnp.zeros((*out.shape[:2], 1), wide)
-        return out, LogSumExp(unused, unused)
-
-    def attend_backward(
-        self,
-        edges: Edges,
-        inputs: AttentionInputs,
-        out: Array,
-        lse: LogSumExp,
-        cotangent: Array,
-        score: Score,
-    ) -> AttentionInputs:
-        """The gradient of each input that is not None, in the accumulator's type; 0 for padding.
-
-        That of `att` is left as `[destinations, H, D]`, for the caller to sum.
-        """
-        at_edge = self._at_edges(edges, inputs)
-        if at_edge.att is not None:
-            at_edge = at_edge._replace(att=jnp.broadcast_to(at_edge.att, at_edge.query.shape))
-        (scores, messages), pull_back = jax.vjp(score, at_edge)
-        weights, upstream = self.softmax(edges, scores[..., 0])[..., None], self.gather(edges, cotangent)
-        agreement = (upstream * messages).sum(-1, keepdims=True)
-        scale = 1 if at_edge.scale is None else at_edge.scale
-        of_scores = self.softmax_derivative(edges, weights[..., 0], (agreement * scale)[..., 0])
-        [found] = pull_back((of_scores[..., None], weights * scale * upstream))
-        found = found._replace(scale=None if at_edge.scale is None else weights * agreement)
-        return AttentionInputs(
-            *jax.tree.map(functools.partial(self.reduce_edges, edges.T), found[:2]),
-            *jax.tree.map(functools.partial(self.reduce_edges, edges), found[2:4]),
-            *jax.tree.map(edges.without_padding, found[4:]),
-        )
-
-    def _at_edges(self, edges: Edges, inputs: AttentionInputs) -> AttentionInputs:
-        """The inputs with a row for each edge. An `att` of one row stays as it is."""
-        key, value, query, att, *per_edge = inputs
-        wide = accumulator(key.dtype)
-        return AttentionInputs(
-            self.gather(edges.T, key, wide),
-            None if value is None else self.gather(edges.T, value, wide),
-            self.gather(edges, query, wide),
-            None if att is None else att.astype(wide) if att.shape[0] == 1 else self.gather(edges, att, wide),
-            *jax.tree.map(lambda array: edges.without_padding(array.astype(wide)), per_edge),
-        )
 
     def optimize(self, edges: Edges) -> Edges:
         """Prepared edges in NumPy, with whatever makes this back end's kernels faster on them."""

@@ -17,13 +17,10 @@ from jgs._backends.requirements import release
 from jgs._compiler import build
 
 FILE_NAME = "libjgs_cpu.so"
-ABI_VERSION = 5  # jgs_abi_version in csrc/library.cc
+ABI_VERSION = 6  # jgs_abi_version in csrc/library.cc
 TARGETS = (
     "jgs_cpu_aggregate",
     "jgs_cpu_edge_dot",
-    "jgs_cpu_attend",
-    "jgs_cpu_attend_to_destinations",
-    "jgs_cpu_attend_to_sources",
     "jgs_cpu_softmax",
     "jgs_cpu_sum_unsorted",
     "jgs_cpu_bucket_count",

@@ -12,7 +12,6 @@ from jax import Array
 from jgs._backends.base import Backend
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator, is_float
-from jgs._structure.operands import Winners
 from jgs._structure.reductions import Reduce, finish, identity
 
 SEGMENT_OPS = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max, "min": jax.ops.segment_min}
@@ -35,16 +34,10 @@ def _terms(x: Array | None, weight: Array | None, nodes: Array | None, places: A
     return first * rest[0] if rest else first
 
 
-def _keep_winners(
-    terms: Array, winners: Winners | None, sources: Array | None, destinations: Array, places: Array | None
-) -> Array:
-    if winners is None:
-        return terms
-    x_at, best_at = (destinations, sources) if winners.flipped else (sources, destinations)
-    assert best_at is not None
-    return jnp.where(
-        _terms(winners.x, winners.weight, x_at, places) == _take(winners.best, best_at), terms, 0
-    )
+def count_winners(edges: Edges, x: Array | None, weight: Array | None, best: Array) -> Array:
+    """How many of each row's terms equal `best`."""
+    has_won = _terms(x, weight, edges.sources, None) == _take(best, edges.destinations)
+    return jax.ops.segment_sum(has_won.astype(best.dtype), edges.destinations, edges.num_destinations)
 
 
 class Xla(Backend):
@@ -53,7 +46,6 @@ class Xla(Backend):
         edges: Edges,
         x: Array | None,
         weight: Array | None,
-        winners: Winners | None = None,
         *,
         dtype: np.dtype,
         reduce: Reduce = "sum",
@@ -70,7 +62,7 @@ class Xla(Backend):
                 values, destinations, edges.num_destinations, indices_are_sorted=is_sorted
             )
 
-        terms = _keep_winners(_terms(x, weight, sources, places), winners, sources, destinations, places)
+        terms = _terms(x, weight, sources, places)
         out = reduce_rows(terms, "sum" if reduce == "mean" else reduce)
         ties = (
             [reduce_rows((terms == _take(out, destinations)).astype(out.dtype), "sum")] if count_ties else []
@@ -81,11 +73,8 @@ class Xla(Backend):
             out = jnp.where(degree < 0, jnp.nan, out)
         return [out.astype(dtype), *ties]
 
-    def edge_dot(
-        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
-    ) -> Array:
+    def edge_dot(self, edges: Edges, a: Array | None, b: Array, *, dtype: np.dtype) -> Array:
         terms = _take(b, edges.destinations)
         if a is not None:
             terms *= _terms(a, None, edges.sources, None)
-        terms = _keep_winners(terms, winners, edges.sources, edges.destinations, None)
         return jnp.where(edges.exists[:, None], terms.sum(-1, dtype=terms.dtype), 0).astype(dtype)

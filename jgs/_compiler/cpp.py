@@ -44,8 +44,8 @@ class _CppPrinter(Printer):
         yield from self._walk()
         yield "}"
         yield ""
-        yield "static void Finish(const Call& call, int64 row, const void* partials, int64 count, Ending how) {"
-        yield "const Sums* const sums = (const Sums*)partials;"
+        yield "static void Finish(const Call& call, int64 row, const void* own, int64 count, Ending how) {"
+        yield "const Sums* const sums = (const Sums*)own;"
         yield from self._finish()
         yield "}"
         yield ""
@@ -125,7 +125,9 @@ class _CppPrinter(Printer):
         rows = [each for each in rows if each[2] in ("other", "edge")]
         rows += [(name, output.value.aval, "edge") for name, output in self.stores.items()]
         row_bytes, stages = sum(row.size * row.dtype.itemsize for _, row, _ in rows), len(self._loops.stages)
-        distance = min(max(_BYTES_AHEAD // max(row_bytes, 1), _FEWEST_AHEAD, _BATCH * (stages > 1)), _MOST_AHEAD)
+        distance = min(
+            max(_BYTES_AHEAD // max(row_bytes, 1), _FEWEST_AHEAD, _BATCH * (stages > 1)), _MOST_AHEAD
+        )
         yield f"if (const int64 later = position + {distance}; later < call.num_edges) {{"
         for name, row, index in rows:
             guard, ids = ("", "others") if index == "other" else ("if (call.edges) ", "edges")
@@ -175,7 +177,8 @@ class _CppPrinter(Printer):
             yield f"alignas(64) {kind} {terms}[{width}];"
             yield f"EACH({width}) {terms}[c] = {given};"
         if operation.name == "across":
-            yield f"const {kind} {name} = Across<{width}>({terms}, {joining(operation.detail, operation.dtype)});"
+            function = joining(operation.detail, operation.dtype)
+            yield f"const {kind} {name} = Across<{width}>({terms}, {function});"
         else:
             join, depth = operation.detail
             yield self._declare(number)

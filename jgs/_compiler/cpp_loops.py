@@ -120,7 +120,11 @@ class Loops:
         for number in reversed(self._printer.needed):
             own, rank = readers[number], self._ranks[number]
             is_free = repeats[number] > 1 and number not in self._printer.fixed and rank % 2 == 0
-            if is_free and own and all(self._operations[each].name not in REDUCING for each in (number, *own)):
+            if (
+                is_free
+                and own
+                and all(self._operations[each].name not in REDUCING for each in (number, *own))
+            ):
                 self._ranks[number] = min(self._ranks[each] for each in own) // 2 * 2
             for each in self._operations[number].operands:
                 readers[each].append(number)

@@ -94,12 +94,12 @@ def _second_launch(printer: Printer) -> Iterator[str]:
     for name, output in printer.sums.items():
         size, arrays = output.value.aval.size, f"a.{name}, a.{name}_pieces"
         if not printer.is_softmax:
-            how = f"Sum<{size}>({arrays}, {', '.join(printer.reducer(output))})"
-        else:
-            heads = printer.kernel.sums[0].value.aval.size
-            how = f"Mean<{size}, {heads}, {int(name not in ('sum0', 'sum1'))}>({arrays}, a.sum1, a.sum0_pieces, a.sum1_pieces)"
-        if not (printer.is_softmax and name == "sum1"):
-            yield f"merge.Output({how}, {tile}, memory);"
+            reducer = ", ".join(printer.reducer(output))
+            yield f"merge.Output(Sum<{size}>({arrays}, {reducer}), {tile}, memory);"
+        elif name != "sum1":  # The total is merged with the top.
+            options = f"{size}, {printer.kernel.sums[0].value.aval.size}, {name != 'sum0':d}"
+            arrays += ", a.sum1, a.sum0_pieces, a.sum1_pieces"
+            yield f"merge.Output(Mean<{options}>({arrays}), {tile}, memory);"
         tile += _merge_tiles(output.value)
     yield "} else {"
     yield "const Fill fill(a.graph, a.sizes);"

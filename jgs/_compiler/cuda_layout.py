@@ -61,7 +61,7 @@ class Layout:
         )
 
     def count(self, width: int, repeat: int = 1) -> int:
-        """How many channels a thread holds in all. Of a vector that repeats them, it holds one in each pack."""
+        """How many channels a thread holds in all. If they repeat, it holds one for each pack."""
         return -(-width // (self.threads * self.pack(width))) * (self.pack(width) if repeat == 1 else 1)
 
 

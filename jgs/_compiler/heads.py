@@ -3,7 +3,7 @@
 In `(q * k).sum(-1)[:, None] * v` with 8 heads of 32, a vector for each head would keep 32 threads busy, and
 each head's score would be a scalar. Instead, the vector has 256 channels, the sum is taken *within* each 32
 of them, and every channel gets its head's score. Whatever follows from the scores is as wide, and *repeats*
-each of its 8 numbers 32 times. A CPU holds such a vector as its 8 numbers, and so computes on all heads at once.
+each of its 8 numbers 32 times. A CPU holds such a vector as just those 8.
 """
 
 import collections

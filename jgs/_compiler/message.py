@@ -84,6 +84,15 @@ class Message:
         used = [value in read for value in self.program.inputs]
         return Message(self.jaxpr, _select(self.inputs, used), _select(self.outputs, wanted), self.join), used
 
+    @property
+    def reversed(self) -> Message:
+        """The same message on the reversed edges."""
+        other: dict[Place, Place] = {"source": "destination", "destination": "source"}
+        inputs, outputs = (
+            {at: other.get(own, own) for at, own in each.items()} for each in (self.inputs, self.outputs)
+        )
+        return Message(self.jaxpr, inputs, outputs)
+
     def depends_on(self, inputs: Iterable[int]) -> list[bool]:
         """For each output, whether it is computed from any of the inputs with these indices."""
         reached = {self.program.inputs[index] for index in inputs}

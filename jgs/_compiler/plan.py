@@ -230,7 +230,7 @@ class _Planner:
     def _ways(
         self, stage: _Stage, unroll: _Unroll, all_sums: list[tuple[Value, Place]], stores_terms: bool
     ) -> Iterator[tuple[float, list[Kernel]]]:
-        """The cost and the kernels for each choice of the end that stores, and of what the other end loads."""
+        """The cost and the kernels for each choice of the end that stores, and of what the other loads."""
         for main, other in (ENDS[::-1], ENDS):
             # A total passes through an array on the nodes only if that is not much larger than the sums.
             room = 4 * sum(value.aval.size for value, end in all_sums if end == main)
@@ -240,9 +240,15 @@ class _Planner:
                 value for value in stage.totals if value not in (*on_nodes, *stage.sums[other])
             ]
             # What is as wide as the rows that it spares gathering is a message, which is never stored.
-            widest = max((each.aval.size for each, at in self._analysis.inputs.items() if at == main), default=0)
+            widest = max(
+                (each.aval.size for each, at in self._analysis.inputs.items() if at == main), default=0
+            )
             terms = [value for value in stage.sums[other] if self._stored_for[value]] * stores_terms
-            choices: list[tuple[list[Value], list[Value]]] = [([], []), (terms, []), ([], self._scores(stage.sums[other]))]
+            choices: list[tuple[list[Value], list[Value]]] = [
+                ([], []),
+                (terms, []),
+                ([], self._scores(stage.sums[other])),
+            ]
             for index, (terms, scores) in enumerate(choices[: 3 if self._join == "add" else 1]):
                 if index and not 0 < sum(each.aval.size for each in terms + scores) < widest:
                     continue
@@ -253,11 +259,15 @@ class _Planner:
                 ]
                 kernels = [each for each in kernels if each.sums or each.stores]
                 # These are read back in another order, from an array that no cache holds.
-                scattered = sum(max(each.aval.size * each.aval.dtype.itemsize, _SECTOR) for each in stored if each not in stores)
+                scattered = sum(
+                    max(each.aval.size * each.aval.dtype.itemsize, _SECTOR)
+                    for each in stored
+                    if each not in stores
+                )
                 yield scattered + sum(map(cost, kernels)), kernels
 
     def _scores(self, sums: list[Value]) -> list[Value]:
-        """The last narrow values on the way from a sum over channels to these sums, as attention's weights."""
+        """The last narrow values on the way from a sum over channels to these sums."""
         steps = [step for step in ancestors(self._analysis.program, sums) if step in self._inside]
         narrow = set[Value]()
         for step in steps:
@@ -265,8 +275,13 @@ class _Planner:
             reduces = step.name in ("dot_general", "reduce_sum") and size * NARROWEST <= most
             if reduces or (size == most and not narrow.isdisjoint(step.inputs)):
                 narrow.update(step.outputs)
-        read = [*sums, *(each for step in ancestors(self._analysis.program, sums, narrow) for each in step.inputs)]
-        return list(dict.fromkeys(each for value in read if value in narrow for each in self._stored_for[value]))
+        read = [
+            *sums,
+            *(each for step in ancestors(self._analysis.program, sums, narrow) for each in step.inputs),
+        ]
+        return list(
+            dict.fromkeys(each for value in read if value in narrow for each in self._stored_for[value])
+        )
 
     def _kernel(
         self, unroller: Unroller, end: Place, sums: list[Value], stores: list[Value], loaded: list[Value]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._compiler.message import ENDS, Place, places_of, varies
@@ -37,13 +38,16 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
         """The concatenation's side, and its parts with any difference. Like neighbours stay together."""
         for side in (0, 1) if step.name == "dot_general" else ():
             contracted, batch = step.params["dimension_numbers"]
-            joined = step.inputs[side].made_by("concatenate")
+            operand = step.inputs[side]
+            joined = operand.unshaped().made_by("concatenate")
             if (
                 joined
+                and len(contracted[side]) == 1
                 and not batch[0]
                 and not (unknown_parameters(step) or unknown_parameters(joined))
                 and not varies(depends[step.inputs[1 - side]])
-                and tuple(contracted[side]) == (joined.params["dimension"],)
+                and operand.shape[contracted[side][0] :]
+                == joined.outputs[0].shape[joined.params["dimension"] :]
             ):
                 keys = [
                     (difference(each, joined.inputs), depends[each] - {"shared"}, place)
@@ -65,7 +69,10 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
             own_axis, other_axis = (step.params["dimension_numbers"][0][each][0] for each in (side, 1 - side))
 
             def multiply(values: list[Value], start: int) -> Array:
-                part = lax.concatenate(evaluate(program, values, known), own_axis)
+                shape = [-1 if axis == own_axis else size for axis, size in enumerate(operands[side].shape)]
+                part = lax.concatenate(
+                    [jnp.reshape(each, shape) for each in evaluate(program, values, known)], own_axis
+                )
                 block = lax.slice_in_dim(
                     operands[1 - side], start, start + part.shape[own_axis], axis=other_axis
                 )
@@ -80,7 +87,11 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
                     if sub
                     else multiply(values, start)
                 )
-                start += sum(value.shape[own_axis] for value in values)
+                start += (
+                    sum(value.aval.size for value in values)
+                    * operands[side].shape[own_axis]
+                    // operands[side].size
+                )
             return [sum(terms[1:], terms[0]).astype(dtype)]
 
         return evaluate(program, program.outputs, known, run)

@@ -1,20 +1,50 @@
-"""Attention over a graph's edges, with three kinds of score."""
+"""Attention over a graph's edges, with three kinds of score. Each is a message under a softmax."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jgs import _backends
+from jgs._compiler import modules
 from jgs._graph import EdgeIndex, read_edges
 from jgs._ops import arguments
-from jgs._primitives.attention import attend
+from jgs._ops.one_device import PLACES, on_one_device
+from jgs._primitives import tables
+from jgs._primitives.sparse import Differentiable
 from jgs._sharding import layouts
+from jgs._sharding.combine import twinned, untwinned
+from jgs._sharding.mesh import Axes
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator
-from jgs._structure.operands import AttentionInputs, Score
+
+Rows = dict[str, Array]
+
+
+# The messages. They get one edge's rows by the names of the arguments, and give a score and a value.
+
+
+def _gat(slope: float, rows: Rows) -> tuple[Array, Array]:
+    mixed = _with_features(rows, "score_src") + rows["score_dst"]
+    return jnp.where(mixed > 0, mixed, slope * mixed), rows["values"]
+
+
+def _gatv2(slope: float, rows: Rows) -> tuple[Array, Array]:
+    mixed = _with_features(rows, "x_src") + rows["x_dst"]
+    return (rows["att"] * jnp.where(mixed > 0, mixed, slope * mixed)).sum(-1), rows["x_src"]
+
+
+def _dot(scale: float, rows: Rows) -> tuple[Array, Array]:
+    return (rows["query"] * _with_features(rows, "key")).sum(-1) * scale, _with_features(rows, "value")
+
+
+def _with_features(rows: Rows, name: str) -> Array:
+    return rows[name] + rows["edge_features"] if "edge_features" in rows else rows[name]
 
 
 def gat_attention(
@@ -37,9 +67,7 @@ def gat_attention(
         score = leaky_relu(score_src[s] + score_dst[d] + edge_features[e]) + edge_bias[e]
         out[d] = sum(softmax(score) * edge_scale[e] * values[s])
 
-    On the back ends `cpu`, `pallas` and `triton`, the value and the first reverse-mode gradient are fused.
-    They store nothing for each edge unless you pass a per-edge array. `jvp` and higher derivatives are
-    composed from the other kernels, and do store per-edge arrays.
+    This is a message of `propagate`. Its derivatives store at most a few numbers for each edge and head.
 
     A masked edge has the weight 0, but is not padding: a NaN or an infinite value on it makes its destination
     NaN, even if all of that node's edges are masked. Unlike a plain mean, attention does not overflow where
@@ -65,16 +93,17 @@ def gat_attention(
     [[[2.0]], [[0.0]]]
     """
     return _checked_attention(
-        Score("gat", arguments.as_constant(negative_slope, "negative_slope")),
+        _gat,
+        arguments.as_constant(negative_slope, "negative_slope"),
         edge_index,
         sorted,
         backend,
-        value=("values", values, "SHD"),
-        key=("score_src", score_src, "SH"),
-        query=("score_dst", score_dst, "NH"),
-        features=("edge_features", edge_features, "EH"),
-        bias=("edge_bias", edge_bias, "EH"),
-        scale=("edge_scale", edge_scale, "EH"),
+        values=(values, "SHD"),
+        score_src=(score_src, "SH"),
+        score_dst=(score_dst, "NH"),
+        edge_features=(edge_features, "EH"),
+        edge_bias=(edge_bias, "EH"),
+        edge_scale=(edge_scale, "EH"),
     )
 
 
@@ -99,24 +128,22 @@ def gatv2_attention(
     `x_src` is `[sources, H, D]`, `x_dst` `[destinations, H, D]`, `att` `[H, D]` and `edge_features`
     `[E, H, D]`. The rest is as for `gat_attention`.
 
-    Under `vmap` with a batched `att`, jgs loops over the batch if the graphs are batched too, if `x_src` is
-    shared, or if `x_src` has more than two rows for each edge.
-
     >>> x = jnp.array([[[1.0]], [[3.0]]])
     >>> jgs.gatv2_attention(x, x, jnp.zeros((1, 1)), jnp.array([[0, 1], [0, 0]])).tolist()
     [[[2.0]], [[0.0]]]
     """
     return _checked_attention(
-        Score("gatv2", arguments.as_constant(negative_slope, "negative_slope")),
+        _gatv2,
+        arguments.as_constant(negative_slope, "negative_slope"),
         edge_index,
         sorted,
         backend,
-        key=("x_src", x_src, "SHD"),
-        query=("x_dst", x_dst, "NHD"),
-        att=("att", att, "HD"),
-        features=("edge_features", edge_features, "EHD"),
-        bias=("edge_bias", edge_bias, "EH"),
-        scale=("edge_scale", edge_scale, "EH"),
+        x_src=(x_src, "SHD"),
+        x_dst=(x_dst, "NHD"),
+        att=(att, "HD"),
+        edge_features=(edge_features, "EHD"),
+        edge_bias=(edge_bias, "EH"),
+        edge_scale=(edge_scale, "EH"),
     )
 
 
@@ -151,73 +178,101 @@ def dot_product_attention(
         traced_scale, scale = scale, 1.0
     constant = max(query.shape[-1], 1) ** -0.5 if scale is None else arguments.as_constant(scale, "scale")
     return _checked_attention(
-        Score("dot", constant),
+        _dot,
+        constant,
         edge_index,
         sorted,
         backend,
         traced_scale,
-        key=("key", key, "SHD"),
-        value=("value", value, "SHD"),
-        query=("query", query, "NHD"),
-        features=("edge_features", edge_features, "EHD"),
-        bias=("edge_bias", edge_bias, "EH"),
-        scale=("edge_scale", edge_scale, "EH"),
+        key=(key, "SHD"),
+        value=(value, "SHD"),
+        query=(query, "NHD"),
+        edge_features=(edge_features, "EHD"),
+        edge_bias=(edge_bias, "EH"),
+        edge_scale=(edge_scale, "EH"),
     )
 
 
+_PLACES = {"S": "source", "N": "destination", "E": "edge", "H": "shared"}
 _AXIS_NAMES = {"S": "sources", "N": "destinations", "E": "edges", "H": "heads", "D": "width"}
 
 
 def _checked_attention(
-    score: Score,
+    message: Callable[[float, Rows], tuple[Array, Array]],
+    constant: float,
     edge_index: EdgeIndex,
     sorted: bool,
     backend: str,
     query_scale: Array | None = None,
-    **roles: tuple[str, ArrayLike | None, str],
+    **given: tuple[ArrayLike | None, str],
 ) -> Array:
-    """Each role of `AttentionInputs` comes as its name for the user, its value and its axes."""
+    """Each argument comes with the letters of its axes."""
     _backends.check_name(backend)
-    arrays = {
-        role: arguments.as_data(value, name)
-        for role, (name, value, axes) in roles.items()
-        if value is not None or "E" not in axes
-    }
-    inputs = AttentionInputs(*(arrays.get(role) for role in AttentionInputs._fields))  # type: ignore[arg-type]
-    counts = inputs.key.shape[0], inputs.query.shape[0]
-    edges = read_edges(
-        edge_index, *counts, sorted=sorted, backend=backend, needs_places=inputs.has_edge_operands
-    )
-    sizes = {"E": edges.num_edges}
-    for role, array in arrays.items():
-        name, _, axes = roles[role]
+    operands: dict[str, Rows] = {place: {} for place in _PLACES.values()}
+    for name, (value, axes) in given.items():
+        if value is not None or "E" not in axes:
+            operands[_PLACES[axes[0]]][name] = arguments.as_data(value, name)
+    counts = (next(iter(operands[place].values())).shape[0] for place in PLACES[:2])
+    edges = read_edges(edge_index, next(counts), next(counts), sorted=sorted, backend=backend)
+    sizes, arrays = {"E": edges.num_edges}, _joined(*operands.values())
+    for name, (_, axes) in given.items():
         expected = ", ".join(
             f"{_AXIS_NAMES[axis]}={sizes[axis]}" if axis in sizes else _AXIS_NAMES[axis] for axis in axes
         )
-        pairs = zip(axes, array.shape, strict=False)
-        if array.ndim != len(axes) or any(sizes.setdefault(axis, size) != size for axis, size in pairs):
+        if (array := arrays.get(name)) is not None and (
+            array.ndim != len(axes)
+            or any(sizes.setdefault(axis, size) != size for axis, size in zip(axes, array.shape, strict=True))
+        ):
             raise ValueError(f"{name} must have shape [{expected}], got {array.shape}.")
-    dtype = arguments.floating(
-        arguments.common_type(**{roles[role][0]: array for role, array in arrays.items()})
-    )
-    score = Score(score.kind, float(score.constant))
-    if query_scale is None:
-        return _attention(edges, inputs, score=score, dtype=dtype, backend=backend)
-    # Like a constant, it neither changes the result's type nor adds a rounding to a half type.
-    wide = accumulator(dtype)
-    inputs = inputs._replace(query=inputs.query.astype(wide) * query_scale.astype(wide))
-    return _attention(edges, inputs, score=score, dtype=wide, backend=backend).astype(dtype)
+    dtype = wide = arguments.floating(arguments.common_type(**arrays))
+    if query_scale is not None:
+        # Like a constant, it neither changes the result's type nor adds a rounding to a half type.
+        wide = accumulator(dtype)
+        operands["destination"]["query"] = arrays["query"].astype(wide) * query_scale.astype(wide)
+    options: dict[str, Any] = {
+        "message": message,
+        "constant": float(constant),
+        "dtype": wide,
+        "backend": backend,
+    }
+    return _attention(edges, operands, **options).astype(dtype)
+
+
+def _joined(*parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: array for part in parts for name, array in part.items()}
 
 
 @functools.partial(arguments.on_edges, layout=layouts.attention)
 def _attention(
-    edges: Edges, inputs: AttentionInputs, *, score: Score, dtype: np.dtype, backend: str
+    edges: Edges,
+    operands: dict[str, Rows],
+    *,
+    message: Callable[[float, Rows], tuple[Array, Array]],
+    constant: float,
+    dtype: np.dtype,
+    backend: str,
+    width_over: Axes = (),
 ) -> Array:
-    if inputs.att is not None:
-        inputs = inputs._replace(att=inputs.att[None])
-    inputs = jax.tree.map(lambda array: array if array.ndim == 3 else array[..., None], inputs)
-    edges, (key, value) = arguments.only_touched(edges, inputs[:2], dtype, backend)
-    inputs = jax.tree.map(
-        lambda array: arguments.as_operand(array, dtype), inputs._replace(key=key, value=value)
-    )
-    return attend(edges, inputs, score=score, backend=backend).astype(dtype)
+    """`width_over` has the mesh axes over which the heads' channels are split."""
+    wide = accumulator(dtype)
+    edges, sources = tables.before_conversion(Differentiable(backend), edges, operands["source"], wide)
+    twins = jax.tree.map(lambda array: twinned(array, wide), operands | {"source": sources})
+
+    def read(*parts: Any) -> Rows:
+        return {name: untwinned(rows, wide) for name, rows in _joined(*parts, twins["shared"]).items()}
+
+    def whole(*parts: Rows) -> tuple[Array, Array]:
+        score, value = message(constant, rows := read(*parts))
+        score = rows.get("score", score)
+        score = score + rows["edge_bias"] if "edge_bias" in rows else score
+        return score, value * rows["edge_scale"][:, None] if "edge_scale" in rows else value
+
+    def run(function: Callable[..., Any], reduce: str, **more: Any) -> Array:
+        arrays = twins["source"], twins["destination"], twins["edge"] | more
+        with modules.without_modules():
+            return on_one_device(function, reduce, edges, arrays, empty_value=0, backend=backend)
+
+    if not width_over or message is _gat:
+        return run(whole, "softmax").astype(dtype)
+    score = run(lambda *parts: message(constant, read(*parts))[0], "none")
+    return run(whole, "softmax", score=(lax.psum(score, width_over),)).astype(dtype)

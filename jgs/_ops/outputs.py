@@ -142,7 +142,7 @@ def _extremes(passes: Passes, message: Message, names: list[Any], options: dict[
 def _softmax(passes: Passes, message: Message, names: list[str], options: dict[str, Any]) -> list[Any]:
     """The score has no result."""
     score, *values = (value.aval for value in message.program.outputs)
-    means = zip(attention(passes, message), values, strict=True)
+    means = zip(attention(passes, message)[1], values, strict=True)
     return [None, *(mean.astype(_softmax_type(score, value)) for mean, value in means)]
 
 

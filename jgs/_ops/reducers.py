@@ -92,8 +92,8 @@ class Passes:
         return list(map(across_devices, self.prepare(function, ["destination"] * count, "max")))
 
 
-def attention(passes: Passes, message: Message) -> list[Array]:
-    """The means of a message's values by the softmax of its first output, in at least 32 bits."""
+def attention(passes: Passes, message: Message) -> tuple[Array, list[Array]]:
+    """The softmax's total, and the means of the other outputs by that of the first, in at least 32 bits."""
     types = [value.aval.dtype for value in message.program.outputs]
     wide = functools.reduce(jnp.promote_types, (accumulator(arguments.floating(each)) for each in types))
 
@@ -103,12 +103,12 @@ def attention(passes: Passes, message: Message) -> list[Array]:
 
     top, total, *means = passes.run(terms, ["destination"] * (len(types) + 1), "softmax")
     if not (axes := passes.edges.split_over):
-        return means
+        return total, means
     top = lax.stop_gradient(top)
     weight = total * jnp.exp(top - combine.extremum("max", top, axes))
     total = lax.psum(weight, axes)
     share = weight / jnp.where(total == 0, 1, total)
-    return lax.psum([per_node(share, mean) * mean for mean in means], axes)
+    return total, lax.psum([per_node(share, mean) * mean for mean in means], axes)
 
 
 def extremes(passes: Passes, message: Message, names: Sequence[str]) -> list[Array]:

@@ -45,7 +45,7 @@ def all_batched(batched: Any) -> bool:
 
 
 def merge(
-    backend: Backend,
+    backend: Backend | None,
     problem: Problem,
     batched: Problem,
     size: int,
@@ -56,7 +56,7 @@ def merge(
     """The merged problem, and the axis of the results that holds the batch.
 
     Args:
-        backend: gathers rows, under any transform.
+        backend: gathers rows, under any transform, where only some operands at one end are batched.
         problem: with the batch axis in front of the leaves that are True in `batched`.
         results: whether a result lives on the sources, and whether one lives on the destinations.
         as_features: on one graph, the batch becomes features and not heads. `on_edges` is then not copied,
@@ -70,6 +70,7 @@ def merge(
     for side in (0, 1):
         is_mixed = any_batched(batched[1 + side]) and not all_batched(batched[1 + side])
         if tall[side] and is_mixed and problem.edges.sources is not None:
+            assert backend is not None
             problem, batched = _with_touched_rows(backend, problem, batched, side)
 
     edges, batched_edges = problem.edges, batched.edges

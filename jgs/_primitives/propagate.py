@@ -20,7 +20,6 @@ from jgs._compiler import saving, softmax
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._primitives import folding
 from jgs._primitives.base import Cotangents, Shapes, TreePrimitive, is_linear, map_members
-from jgs._primitives.sparse import Differentiable
 from jgs._structure import Edges, exceeds
 
 
@@ -154,9 +153,7 @@ class _Propagate(TreePrimitive[_Operands]):
             # The union of the graphs has one set of shared arrays, and would copy a table.
             return map_members(functools.partial(self.bind, **params), operands, batched, lax.map)
         on_ends = "source" in outputs, "destination" in outputs
-        merged, _ = folding.merge(
-            Differentiable(params["backend"]), problem, has_batch, size, results=on_ends
-        )
+        merged, _ = folding.merge(None, problem, has_batch, size, results=on_ends)
         arrays = (
             dict(enumerate(operands.arrays)) | merged.on_sources | merged.on_destinations | merged.on_edges
         )

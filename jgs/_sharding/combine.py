@@ -1,7 +1,7 @@
 """Reductions over edges that are split between devices, each of which holds all the nodes.
 
-Each device reduces its own edges, and all-reduces of node-sized arrays combine the results. Softmax and
-attention are composed from these reductions, so they need nothing more.
+Each device reduces its own edges, and all-reduces of node-sized arrays combine the results. The softmax is
+composed from these reductions, so it needs nothing more.
 """
 
 import dataclasses
@@ -16,7 +16,6 @@ from jax import Array, lax
 from jgs._sharding import mesh
 from jgs._structure import Edges, Ordering, nan_where
 from jgs._structure.dtypes import accumulator, is_float
-from jgs._structure.operands import Winners
 from jgs._structure.reductions import Reduce, finish, identity
 
 
@@ -49,6 +48,7 @@ def in_degree(edges: Edges) -> Array:
 
 def aggregate(
     kernel: Callable[..., list[Array]],
+    sum_of_winners: Callable[..., Array],
     edges: Edges,
     x: Array | None,
     weight: Array | None,
@@ -65,18 +65,15 @@ def aggregate(
     x, weight = widen(x), widen(weight)
     degree = in_degree(edges)[:, None, None]
 
-    def total(weight: Array | None, winners: Winners | None = None) -> Array:
-        return lax.psum(kernel(local(edges), x, weight, winners, dtype=wide)[0], axes)
-
     if reduce in ("sum", "mean"):
-        return finish(reduce, total(weight), degree, 0).astype(dtype)
+        total = lax.psum(kernel(local(edges), x, weight, dtype=wide)[0], axes)
+        return finish(reduce, total, degree, 0).astype(dtype)
 
     fixed = lax.stop_gradient((x, weight))
     neutral = identity(reduce, wide)
     own, *own_ties = kernel(
         local(edges),
         *fixed,
-        None,
         reduce=reduce,
         empty_value=neutral.item(),
         count_ties=is_float(wide),
@@ -89,7 +86,9 @@ def aggregate(
         if weight is not None and edges.promised:
             # After a false `sorted=True` no message equals the result, and a gradient of 0 would look valid.
             weight = weight * nan_where(jnp.any(edges.in_degree < 0), wide)
-        best = with_derivatives_of(best, total(weight, Winners(*fixed, best)) / jnp.maximum(ties, 1))
+        best = with_derivatives_of(
+            best, lax.psum(sum_of_winners(wide, best, x, weight), axes) / jnp.maximum(ties, 1)
+        )
     return finish(reduce, best, degree, np.asarray(empty_value, wide)).astype(dtype)
 
 
@@ -109,6 +108,20 @@ def with_derivatives_of(value: Array, stand_in: Array) -> Array:
 
 
 with_derivatives_of.defjvp(lambda primals, tangents: (with_derivatives_of(*primals), tangents[1]))
+
+
+def twinned(array: Array, dtype: np.dtype) -> tuple[Array, ...]:
+    """An operand that a message reads with `untwinned`, as `dtype`.
+
+    A cast in the message would round each edge's term of the gradient. So a half type comes with a wide twin,
+    which gets the gradient and is never computed.
+    """
+    is_narrow = is_float(array.dtype) and array.dtype != dtype
+    return (lax.stop_gradient(array), array.astype(dtype)) if is_narrow else (array,)
+
+
+def untwinned(rows: tuple[Array, ...], dtype: np.dtype) -> Array:
+    return with_derivatives_of(rows[0].astype(dtype), rows[1]) if len(rows) > 1 else rows[0].astype(dtype)
 
 
 def keep_loops_once(edges: Edges) -> Edges:

@@ -3,14 +3,13 @@
 Axes of one name are split alike. A name that the result lacks is summed over.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jgs._sharding.mesh import Axes
-from jgs._structure.operands import AttentionInputs, Score
 
 NODES, EDGES = "node axis", "edge axis"
 _HEADS, _WIDTH, _OUTPUTS = "head axis", "last axis", "kernel's output axis"
@@ -59,16 +58,11 @@ def gather(x: Array, **options: Any) -> Layout:
     return Layout([(NODES, *_features(x))], (EDGES, *_features(x)))
 
 
-def attention(inputs: AttentionInputs, *, score: Score, **options: Any) -> Layout:
-    nodes, edges = (NODES, _HEADS, _WIDTH), (EDGES, _HEADS, _WIDTH)
-    names = (nodes, nodes, nodes, nodes[1:], edges, edges, edges)
-
-    def sum_scores(split: Mapping[str | None, Axes]) -> dict[str, Any]:
-        # GAT's scores have no width, so only its values are split.
-        width_over = () if score.kind == "gat" else split.get(_WIDTH, ())
-        return {"score": dataclasses.replace(score, width_over=width_over)}
-
-    operands: list[Names] = [
-        own[: array.ndim] for own, array in zip(names, inputs, strict=True) if array is not None
+def attention(operands: dict[str, Any], **options: Any) -> Layout:
+    """`operands` has those of each place, which are `[rows, H]` or `[rows, H, D]`."""
+    rows = {"source": (NODES,), "destination": (NODES,), "edge": (EDGES,), "shared": ()}
+    names: list[Names] = [
+        (*rows[path[0].key], _HEADS, _WIDTH)[: array.ndim]
+        for path, array in jax.tree.leaves_with_path(operands)
     ]
-    return Layout(operands, nodes, sum_scores)
+    return Layout(names, (NODES, _HEADS, _WIDTH), lambda split: {"width_over": split.get(_WIDTH, ())})

@@ -5,7 +5,7 @@ their loads before its first atomic.
 
 A float32 sum whose width is a multiple of 4 adds four floats with each atomic on Hopper and later GPUs. A max
 or a min compares floats as integers of the same order, in which NaN wins. It skips the atomic where the row
-already holds a better value, and its gradient counts ties in a second pass.
+already holds a better value.
 """
 
 from typing import Any
@@ -14,11 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.messages import has_won, load_rivals, product
 from pallas_kernels.routes.base import Combine, Ref, Route
 from pallas_kernels.scatter import keys
 from pallas_kernels.scatter.tiling import for_atomics
-from pallas_kernels.tile import Index, Tile, launch
+from pallas_kernels.tile import Index, Tile, launch, product
 from pallas_kernels.tiling import divide_up
 
 
@@ -28,7 +27,6 @@ def scatter(
     rows: Array,
     x: Array | None,
     weight: Array | None,
-    winners: Any = None,
     *,
     combine: Combine = "add",
     accumulator: np.dtype,
@@ -37,11 +35,10 @@ def scatter(
     """Combines `x[sources[e]] * weight[e]` into `out[rows[e]]` by "add", "max" or "min".
 
     Padding is out of range in `rows`. For the max or min of floats, `out` holds the integers of `keys`.
-    With neither factor, the winners are counted.
     """
     num_edges, num_rows = len(rows), len(out)
     # Only sums of float32 have wide atomics, and those take no mask for single elements.
-    packs = combine == "add" and accumulator == np.float32 and winners is None
+    packs = combine == "add" and accumulator == np.float32
     nodes, key_type = max(num_rows, 0 if x is None else len(x)), out.dtype
     tiling = for_atomics(nodes, num_edges, out.shape[1], out.shape[2], accumulator.itemsize, packs=packs)
     # A float's atomic max and min are made of integer atomics that order all bit patterns, NaNs too, as the
@@ -49,18 +46,10 @@ def scatter(
     as_floats = combine != "add" and not route.orders_integers
 
     def fetch(tile: Tile, refs: Any, out: Ref, edge: Index) -> tuple[Index, Array, Array | bool]:
-        sources, rows, x, weight, winners = refs
+        sources, rows, x, weight = refs
         row = edge.follow(rows, num_rows)
         source = row if sources is None else Index(edge.read(sources), row.live)
-        factors = tile.load(x, source), tile.load(weight, edge)
-        term = (
-            jnp.ones((1, 1, 1), accumulator)
-            if x is None and weight is None
-            else product(accumulator, *factors)
-        )
-        if winners is not None:
-            rival, best = load_rivals(tile, winners, source, row)
-            return row, term, has_won(accumulator, rival, tile.load(winners.weight, edge), best)
+        term = product(accumulator, tile.load(x, source), tile.load(weight, edge))
         if combine == "add":
             return row, term, True
         # A row only ever improves, so even a stale value shows that a term cannot win.
@@ -78,7 +67,7 @@ def scatter(
     result = launch(
         f"jgs_scatter_{combine}",
         body,
-        (sources, rows, x, weight, winners),
+        (sources, rows, x, weight),
         keys.to_bits(out) if as_floats else out,
         programs=divide_up(num_edges, tiling.unroll * tiling.lanes),
         shape=(out.shape[1], out.shape[2]),

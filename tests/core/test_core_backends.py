@@ -35,20 +35,19 @@ def test_the_named_back_end_runs(op, backend):
     if backend != "xla":
         assert backend == "pallas_interpret" or "stablehlo.scatter" not in text
         if "attention" in op.function:
-            fused = "attend_to_sources" if backend == "cpu" else "attention_backward_sources"
-            assert fused in programs.kernel_names(text, backend)
+            names = programs.kernel_names(text, backend)
+            assert "propagate" in names and not [each for each in names if "softmax" in each]
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "kernels"),
     [
-        ("mean-EH", "bfloat16", ["spmm_mean", "spmm_weighted_gradients", "row_bounds"]),
+        ("mean-EH", "bfloat16", ["spmm_mean", "propagate", "row_bounds"]),
         ("softmax", "float32", ["softmax", "softmax_derivative", "softmax_open"]),
-        ("max-E", "float32", ["spmm_max", "spmm_sum", "sddmm"]),
+        ("max-E", "float32", ["spmm_max", "propagate"]),
         ("segment-min", "float16", ["spmm_min"]),
-        ("gat", "float32", ["attention", "attention_backward_sources", "attention_backward_destinations"]),
-        ("gatv2-all", "float32", ["attention", "attention_backward_sources"]),
-        ("dot-all", "bfloat16", ["attention", "attention_backward_sources"]),
+        ("edge_dot", "float32", ["sddmm", "spmm_sum"]),
+        ("dot-all", "bfloat16", ["propagate"]),
         ("fused-sum-E", "float32", ["spmm_sum_matmul"]),
     ],
 )

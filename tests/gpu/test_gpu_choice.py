@@ -20,7 +20,7 @@ backend = _backends.load("triton")
 CUT = sample_graphs.with_rows([0, 70, 3, 0, 33, 1], size=(7, 6, 121))
 OP = OPERATIONS["sum-E"]
 ARRAYS, COTANGENT = OP.draw(CUT, H=1, D=2)
-KERNELS = ("spmm_sum", "spmm_sum_merge", "spmm_weighted_gradients", "row_bounds")
+KERNELS = ("spmm_sum", "spmm_sum_merge", "propagate", "row_bounds")
 
 
 def forget_choices():

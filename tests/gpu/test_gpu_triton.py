@@ -42,17 +42,13 @@ def reduce(x, graph, how, **options):
 @pytest.mark.parametrize(
     ("name", "graph", "options", "kernels"),
     [
-        ("max-E", HUB, {"sizes": NARROW, "prepared": True}, "spmm_max spmm_max_merge sddmm"),
+        ("max-E", HUB, {"sizes": NARROW, "prepared": True}, "spmm_max spmm_max_merge"),
         ("mean", HUB.T, {"sizes": NARROW, "dtype": jnp.bfloat16}, "spmm_mean spmm_sum_merge"),
-        ("min-EH", SMALL, {"sizes": {"H": 3, "D": 3}, "dtype": np.float64}, "spmm_min spmm_sum sddmm"),
+        ("min-EH", SMALL, {"sizes": {"H": 3, "D": 3}, "dtype": np.float64}, "spmm_min"),
         ("sum-EHD", CUT, {"sizes": NARROW, "dtype": np.float16}, "spmm_sum_merge sddmm"),
         ("segment-min", CUT, {"sizes": NARROW}, "spmm_min_merge"),
         ("edge_dot", SMALL, {"sizes": {"H": 2, "D": 136}}, "sddmm spmm_sum"),
-        ("gat-all", CUT, {"sizes": NARROW}, "attention_merge attention_backward_destinations_merge"),
-        ("gatv2", HUB.T, {"sizes": NARROW}, "attention attention_backward_sources_merge"),
-        ("dot-all", SMALL, {"dtype": jnp.bfloat16}, "attention attention_backward_sources"),
         ("softmax", HUB, {"sizes": NARROW}, "softmax_merge softmax_derivative_open"),
-        ("mean-EH", CUT, {}, "spmm_weighted_gradients"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
@@ -152,17 +148,15 @@ def with_merges(names):
     return " ".join(f"{name} {name}_merge" for name in names.split())
 
 
-ATTENTION = with_merges("attention attention_backward_sources attention_backward_destinations")
 # An operation with its gradient, its type, and the kernels that it is there for.
 EVERY_KERNEL = [
-    ("max-E", "float32", with_merges("spmm_max spmm_sum") + " sddmm row_bounds schedule"),
-    ("mean-EH", "bfloat16", with_merges("spmm_mean spmm_weighted_gradients")),
+    ("max-E", "float32", with_merges("spmm_max") + " row_bounds schedule"),
+    ("edge_dot", "float32", with_merges("spmm_sum") + " sddmm"),
+    ("mean-EH", "bfloat16", with_merges("spmm_mean")),
     ("segment-min", "float64", with_merges("spmm_min")),
     ("softmax", "float32", with_merges("softmax softmax_derivative") + " softmax_open"),
-    ("gat-all", "float32", ATTENTION),
-    ("gatv2-all", "float16", ATTENTION),
-    ("dot-all", "bfloat16", ATTENTION),
-    ("scatter-max-E", "float32", "scatter_max scatter_add"),
+    ("scatter-max-E", "float32", "scatter_max"),
+    ("scatter-sum", "float32", "scatter_add"),
     ("scatter-min", "float64", "scatter_min"),
 ]
 each_gpu = pytest.mark.parametrize("capability", [80, 90, 120])

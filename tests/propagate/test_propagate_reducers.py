@@ -19,6 +19,7 @@ ATTENTION = {
     "edge": {"e": (5,)},
     "shared": {"w": (5, 3)},
 }
+WIDE = {"source": {"x": (1024,)}, "destination": {"x": (1024,)}, "shared": {"w": (1024, 1024)}}
 EDGE_CONV = {"source": {"x": (16,)}, "destination": {"x": (16,)}, "shared": {"w": (32, 24)}}
 
 
@@ -32,6 +33,12 @@ def mixed(shared, source, destination, edge):
     return (terms, terms), terms, terms / (1 + jnp.linalg.norm(terms)), (edge["e"][1], source["v"])
 
 
+def through_a_matrix(shared, source, destination, edge):
+    """On a CPU, its edges go through XLA in tiles."""
+    hidden = jnp.tanh((source["x"] * destination["x"]) @ shared["w"] / 16)
+    return hidden[:4], (hidden.reshape(4, -1), source["x"][:32].reshape(4, 8))
+
+
 def edge_conv(shared, source, destination, edge):
     return jnp.tanh(jnp.concatenate([destination["x"], source["x"] - destination["x"]]) @ shared["w"] / 9)
 
@@ -42,6 +49,7 @@ def edge_conv(shared, source, destination, edge):
     [
         pytest.param(ATTENTION, attention, "softmax", HUB, 1, id="attention"),
         pytest.param(EDGE_CONV, edge_conv, "max", SMALL, 1, id="edge_conv"),
+        pytest.param(WIDE, through_a_matrix, "softmax", HUB, 1, marks=pytest.mark.slow, id="in tiles"),
         pytest.param(ATTENTION, mixed, MIXED, HUB, 1, marks=pytest.mark.slow, id="mixed on hubs"),
         pytest.param(ATTENTION, mixed, MIXED, SMALL, 2, marks=pytest.mark.slow, id="mixed twice"),
     ],
@@ -97,6 +105,17 @@ def test_a_score_of_minus_infinity_masks_an_edge_and_huge_ones_stay_finite(backe
     gradient, out = run(np.float32([3e38, -3e38, 2e38, -1e30, -1e30]))
     assert out.tolist() == [1, 8, 0] and np.isfinite(gradient).all()
     np.testing.assert_array_equal(run(np.float32([0, NAN, 0, 0, 0]))[1], [NAN, 8, 0])
+
+
+@pytest.mark.thorough
+def test_extreme_scores_and_values_in_the_pieces_of_a_hub(backend):
+    count = 9000  # A CPU cuts a row into pieces of 4,096 edges, and a GPU into shorter ones.
+    scores, values = np.zeros((count, 6), "f4"), np.arange(count * 6 * 8, dtype="f4").reshape(count, 6, 8)
+    scores[:, 0] = scores[:-1, 1] = -INF
+    scores[4100, 2:5], values[:, 5] = (1e30, INF, NAN), 3e38
+    out = softmax_of(scores, values, backend, np.zeros(count))[0]
+    expected = [np.zeros(8), values[-1, 1], values[4100, 2], *np.full((2, 8), NAN), values[0, 5]]
+    np.testing.assert_allclose(out, expected, 1e-4)
 
 
 @pytest.mark.parametrize("reduce", ["max", thorough("min")])

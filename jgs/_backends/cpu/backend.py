@@ -6,20 +6,19 @@ Only the operand that an aggregation gathers is read in a half type; the others 
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jgs._backends import library
 from jgs._backends.base import Backend
-from jgs._backends.cpu import attention, order, propagate, unsorted, visit
-from jgs._backends.cpu.calls import call, cast, edge_dot, pad_last, row_operands
-from jgs._backends.cpu.tables import Tables, touched_rows, touched_sources
+from jgs._backends.cpu import order, propagate, unsorted, visit
+from jgs._backends.cpu.calls import call, row_operands
 from jgs._compiler import build
 from jgs._compiler.message import Message
 from jgs._compiler.plan import Plan, make_plan
-from jgs._structure import Edges
+from jgs._structure import Edges, is_tall
 from jgs._structure.dtypes import accumulator
-from jgs._structure.operands import Winners
 from jgs._structure.reductions import Reduce
 
 # These two mirror csrc/problems.h.
@@ -45,7 +44,6 @@ class Cpu(Backend):
         edges: Edges,
         x: Array | None,
         weight: Array | None,
-        winners: Winners | None = None,
         *,
         dtype: np.dtype,
         reduce: Reduce = "sum",
@@ -55,18 +53,12 @@ class Cpu(Backend):
         heads, width = _heads_and_width(x, weight)
         shape = (edges.num_destinations, heads, width)
         wide = accumulator(dtype)
-        if (
-            reduce == "sum"
-            and empty_value == 0
-            and winners is None
-            and unsorted.pays(edges, x, weight, dtype)
-        ):
+        if reduce == "sum" and empty_value == 0 and unsorted.pays(edges, x, weight, dtype):
             return [unsorted.add_up(edges, x, weight).astype(dtype)]
         out, ties = _aggregate(
             edges,
             x,
             weight,
-            winners,
             None,
             [ShapeDtypeStruct(shape, dtype), ShapeDtypeStruct(shape, wide) if count_ties else None],
             reduce,
@@ -95,48 +87,36 @@ class Cpu(Backend):
         """Every `precision` is the full one on CPU."""
         wide = accumulator(x.dtype)
         width, out_width = matrix.shape
-        panels = pad_last(matrix.astype(wide), PANEL_WIDTH).reshape(width, -1, PANEL_WIDTH).swapaxes(0, 1)
+        padded = jnp.pad(matrix.astype(wide), [(0, 0), (0, -out_width % PANEL_WIDTH)])
+        panels = padded.reshape(width, -1, PANEL_WIDTH).swapaxes(0, 1)
         result = ShapeDtypeStruct((edges.num_destinations, out_width), wide)
-        out, _ = _aggregate(edges, x, weight, None, panels, [result, None], reduce, 0)
+        out, _ = _aggregate(edges, x, weight, panels, [result, None], reduce, 0)
         return out.astype(x.dtype)
 
-    def edge_dot(
-        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
-    ) -> Array:
-        flipped = winners is not None and winners.flipped
-        rival, weight, best = _winner_operands(winners)
-        at_source, at_destination = (best, rival) if flipped else (rival, best)
-        if a is not None:
-            sources, destinations, places = edges.walk()
-        else:
-            sources, destinations, places = (
-                None if at_source is None else edges.sources,
-                edges.destinations,
-                None,
-            )
+    def edge_dot(self, edges: Edges, a: Array | None, b: Array, *, dtype: np.dtype) -> Array:
+        sources, destinations, places = (None, edges.destinations, None) if a is None else edges.walk()
         # A plain gather only copies, so it can do that in the result's type.
-        computed = np.dtype(dtype) if a is None and winners is None else accumulator(dtype)
+        computed = np.dtype(dtype) if a is None else accumulator(dtype)
 
-        def convert(ids: Array | None, count: int, tables: Tables) -> tuple[Array | None, int, list[Any]]:
-            if any(table is not None and table.dtype != computed for table in tables):
-                ids, count, tables = touched_rows(ids, count, tables)
-            return ids, count, cast(computed, *tables)
+        def convert(ids: Array | None, count: int, table: Array | None) -> tuple[Any, int, Any]:
+            if table is None or table.dtype == computed:
+                return ids, count, table
+            assert ids is not None
+            if is_tall(count, len(ids)):  # Only the rows that the edges read are converted.
+                rows = _edge_dot((None, ids, None), (0, count), None, table.reshape(count, -1, 1))
+                own = jnp.where((ids >= 0) & (ids < count), jnp.arange(len(ids), dtype=ids.dtype), -1)
+                ids, count, table = own, len(ids), rows.reshape(len(ids), *table.shape[1:])
+            return ids, count, table.astype(computed)
 
-        sources, num_sources, (a, at_source) = convert(sources, edges.num_sources, (a, at_source))
-        rows, num_rows, (b, at_destination) = convert(
-            destinations, edges.num_destinations, (b, at_destination)
-        )
-        rival, best = (at_destination, at_source) if flipped else (at_source, at_destination)
-        contest = cast(computed, rival, weight, best)
-        return edge_dot((sources, rows, places), (num_sources, num_rows), a, b, contest, flipped).astype(
-            dtype
-        )
+        sources, num_sources, a = convert(sources, edges.num_sources, a)
+        rows, num_rows, b = convert(destinations, edges.num_destinations, b)
+        return _edge_dot((sources, rows, places), (num_sources, num_rows), a, b).astype(dtype)
 
     def softmax(self, edges: Edges, scores: Array) -> Array:
-        return attention.softmax(edges, scores, None)
+        return _softmax(edges, scores, None)
 
     def softmax_derivative(self, edges: Edges, weights: Array, tangent: Array) -> Array:
-        return attention.softmax(edges, weights, tangent)
+        return _softmax(edges, weights, tangent)
 
     def cannot_print(self) -> str | None:
         return build.host_problem()
@@ -154,8 +134,6 @@ class Cpu(Backend):
         )
 
     optimize = staticmethod(visit.optimize)
-    attend = staticmethod(attention.attend)
-    attend_backward = staticmethod(attention.attend_backward)
     row_bounds = staticmethod(order.row_bounds)
     order = staticmethod(order.order)
 
@@ -164,7 +142,6 @@ def _aggregate(
     edges: Edges,
     x: Array | None,
     weight: Array | None,
-    winners: Winners | None,
     panels: Array | None,
     results: Sequence[Any],
     reduce: Reduce,
@@ -172,23 +149,15 @@ def _aggregate(
 ) -> list[Any]:
     wide = accumulator(results[0].dtype)
     heads, width = _heads_and_width(x, weight)
-    reads_edges = weight is not None or (winners is not None and winners.weight is not None)
-    flipped = winners is not None and winners.flipped
-    contest, at_source = _winner_operands(winners), 2 if flipped else 0
-    if (table := contest[at_source]) is not None and table.dtype != wide:
-        edges, (x, contest[at_source]) = touched_sources(edges, (x, table))
-    if x is not None:
-        (weight,) = cast(wide, weight)
+    if x is not None and weight is not None:
+        weight = weight.astype(wide)
     return call(
         "aggregate",
         results,
         [
-            *row_operands(
-                edges.ordering, reads_edges, visits=winners is None and panels is None and not results[1]
-            ),
+            *row_operands(edges.ordering, weight is not None, visits=panels is None and not results[1]),
             x,
             weight,
-            *cast(wide, *contest),
             np.array([empty_value], wide),
             panels,
         ],
@@ -197,7 +166,6 @@ def _aggregate(
         heads=heads,
         width=width,
         reduce=REDUCTIONS.index(reduce),
-        flipped=flipped,
     )
 
 
@@ -208,5 +176,21 @@ def _heads_and_width(x: Array | None, weight: Array | None) -> tuple[int, int]:
     return weight.shape[1], 1
 
 
-def _winner_operands(winners: Winners | None) -> list[Array | None]:
-    return [None] * 3 if winners is None else [winners.x, winners.weight, winners.best]
+def _edge_dot(ends: Sequence[Any], counts: tuple[int, int], a: Array | None, b: Array) -> Array:
+    """On operands of one type. `ends` are as from `Edges.walk`."""
+    _, heads, width = b.shape
+    result = ShapeDtypeStruct((len(ends[1]), heads), b.dtype)
+    sizes: dict[str, Any] = {
+        "num_sources": counts[0],
+        "num_destinations": counts[1],
+        "heads": heads,
+        "width": width,
+    }
+    return call("edge_dot", [result], [*ends, a, b], **sizes)[0]
+
+
+def _softmax(edges: Edges, values: Array, tangent: Array | None) -> Array:
+    """With `tangent`, this is the derivative of the softmax that gave `values`."""
+    operands = [*row_operands(edges.ordering, reads_edges=True), edges.destinations, values, tangent]
+    result = ShapeDtypeStruct(values.shape, values.dtype)
+    return call("softmax", [result], operands, num_sources=edges.num_sources)[0]

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -52,35 +51,3 @@ def row_operands(ordering: Ordering | None, reads_edges: bool, *, visits: bool =
     offsets = [part.offset if isinstance(part, Window) else 0 for part in parts]
     layout = np.array([len(ordering.start), *offsets], np.int32)
     return [layout, *(part.buffer if isinstance(part, Window) else part for part in parts)]
-
-
-def edge_dot(
-    ends: Sequence[Array | None],
-    counts: tuple[int, int],
-    a: Array | None,
-    b: Array,
-    winners: Sequence[Array | None] = (None, None, None),
-    flipped: bool = False,
-) -> Array:
-    """The handler of that name, on operands of one type. `ends` are as from `Edges.walk`."""
-    assert ends[1] is not None
-    _, heads, width = b.shape
-    return call(
-        "edge_dot",
-        [ShapeDtypeStruct((len(ends[1]), heads), b.dtype)],
-        [*ends, a, b, *winners],
-        num_sources=counts[0],
-        num_destinations=counts[1],
-        heads=heads,
-        width=width,
-        flipped=flipped,
-    )[0]
-
-
-def cast(dtype: np.dtype, *arrays: Array | None) -> list[Array | None]:
-    return [None if array is None else array.astype(dtype) for array in arrays]
-
-
-def pad_last(array: Array, multiple: int) -> Array:
-    missing = -array.shape[-1] % multiple
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array

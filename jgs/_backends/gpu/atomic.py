@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from jgs._backends.gpu.operands import View
+from jgs._backends.xla import count_winners
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator, is_float
-from jgs._structure.operands import Winners
 from jgs._structure.reductions import Reduce, finish
 from pallas_kernels.routes.base import Route
 from pallas_kernels.scatter import atomic, keys
@@ -20,31 +20,30 @@ def aggregate(
     edges: Edges,
     x: Array | None,
     weight: Array | None,
-    winners: Winners | None,
     *,
     dtype: np.dtype,
     reduce: Reduce = "sum",
     empty_value: float = 0,
     count_ties: bool = False,
 ) -> list[Array]:
-    """Counting the ties takes a second pass, once the best is known."""
-    view, wide = View(x, weight, winners), accumulator(dtype)
-    shape, x, weight = (edges.num_destinations, *view.shape), view.nodes(x), view.edges(weight)
+    """XLA counts the ties, once the best is known."""
+    view, wide = View(x, weight), accumulator(dtype)
+    shape, factors = (edges.num_destinations, *view.shape), (view.nodes(x), view.edges(weight))
     degree, ends = edges.in_degree[:, None, None], (edges.sources, edges.destinations)
     scatter = functools.partial(atomic.scatter, accumulator=wide, route=route)
 
     if reduce in ("sum", "mean"):
-        total, count = scatter(jnp.zeros(shape, wide), *ends, x, weight, view.winners(winners)), degree
+        total, count = scatter(jnp.zeros(shape, wide), *ends, *factors), degree
     else:
         worst = keys.worst(wide, reduce)
-        found = scatter(jnp.full(shape, worst), *ends, x, weight, combine=reduce)
+        found = scatter(jnp.full(shape, worst), *ends, *factors, combine=reduce)
         # A float's key shows whether its row is empty, which saves counting the degrees.
         total, count = (
             keys.decode(found, wide),
             (found != worst).astype(np.int32) if is_float(wide) else degree,
         )
     out = finish(reduce, total, count, np.asarray(empty_value, wide))
-    ties = [scatter(jnp.zeros(shape, wide), *ends, None, None, Winners(x, weight, out))] if count_ties else []
+    ties = [count_winners(edges, x, weight, view.restore(out))] if count_ties else []
     if edges.promised and is_float(wide):
         out = jnp.where(degree < 0, jnp.nan, out)
     return [view.restore(result) for result in (out.astype(dtype), *ties)]

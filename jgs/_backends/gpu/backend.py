@@ -1,7 +1,6 @@
 """`Backend` on the kernels of `pallas_kernels`, for any route."""
 
 import abc
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -25,9 +24,8 @@ from jgs._compiler.message import Message
 from jgs._compiler.plan import Plan, make_plan
 from jgs._structure import MAX_COUNT, Edges
 from jgs._structure.dtypes import accumulator
-from jgs._structure.operands import AttentionInputs, LogSumExp, Score, Winners
 from jgs._structure.reductions import Reduce, finish, identity
-from pallas_kernels import attention, bounds, sddmm, softmax, spmm, tiling, weighted
+from pallas_kernels import bounds, sddmm, softmax, spmm, tiling
 from pallas_kernels.csr import Csr
 from pallas_kernels.routes.base import Route
 from pallas_kernels.scatter import take
@@ -37,10 +35,6 @@ from pallas_kernels.softmax import Normalization
 _WIDEST_FUSED = 256
 # With fewer nodes, slabs of x stay in the L2 cache of an H100, which is worth more than fusing.
 _FUSED_NODES = 1 << 19
-# The kernel for both gradients of a weighted sum holds whole heads, and a warp can load this much at once.
-_WIDEST_HEAD_BYTES = 512
-# It stores the weights' gradients out of order. Beyond an H100's L2 cache, that costs more than it saves.
-_MOST_WEIGHT_BYTES = 32 << 20
 # Tensor cores multiply at least this many features at a time.
 _NARROWEST_SHARED = 16
 # With fewer edges times features, the extra launch for shared sources takes longer than it saves.
@@ -72,60 +66,38 @@ class Gpu(Backend):
         edges: Edges,
         x: Array | None,
         weight: Array | None,
-        winners: Winners | None = None,
         **options: Any,
     ) -> list[Array]:
         if edges.ordering is None:
-            return atomic.aggregate(self.route, edges, x, weight, winners, **options)
-        view, spec = View(x, weight, winners), _spec(**options)
+            return atomic.aggregate(self.route, edges, x, weight, **options)
+        view, spec = View(x, weight), _spec(**options)
         csr = self.csr(edges, view.is_weighted)
-        is_plain = not view.is_weighted and winners is None and spec.reduce in ("sum", "mean")
+        is_plain = not view.is_weighted and spec.reduce in ("sum", "mean")
         shared = edges.ordering.shared if is_plain and _sharing_pays(edges, view, spec) else None
         if shared:
             csr = Csr(
                 shared.schedule, shared.source, None, csr.num_rows, csr.num_sources, len(shared.source), False
             )
-        heavy = spec.count_ties or winners is not None
-        tiles = tiling.for_spmm(csr, *view.shape, view.itemsize, gathers=x is not None, heavy=heavy)
-        weight, winners = view.edges(weight), view.winners(winners)
+        tiles = tiling.for_spmm(csr, *view.shape, view.itemsize, gathers=x is not None, heavy=spec.count_ties)
+        weight = view.edges(weight)
         if x is not None and view.shape[0] == 1 and view.shape[1] > tiles.walk.width:
             # Each slab would gather the same scattered weights again, a whole memory sector for each.
-            csr, weight, winners = with_sorted_weights(csr, weight, winners)
+            csr, weight = with_sorted_weights(csr, weight)
         degree = None if spec.reduce == "sum" else edges.in_degree
-        operands = spmm.Operands(view.nodes(x), weight, degree, winners)
+        operands = spmm.Operands(view.nodes(x), weight, degree)
         results = spmm.spmm(
             csr, operands, spec, options["dtype"], shared=shared, tiling=tiles, route=self.route
         )
         return [view.restore(result) for result in results]
 
-    def edge_dot(
-        self, edges: Edges, a: Array | None, b: Array, winners: Winners | None = None, *, dtype: np.dtype
-    ) -> Array:
+    def edge_dot(self, edges: Edges, a: Array | None, b: Array, *, dtype: np.dtype) -> Array:
         if a is None:  # XLA fuses a plain gather into its consumer, which no kernel can beat.
-            return Xla().edge_dot(edges, a, b, winners, dtype=dtype)
-        if winners is not None and winners.weight is not None:
-            winners = dataclasses.replace(winners, weight=winners.weight[..., None])
+            return Xla().edge_dot(edges, a, b, dtype=dtype)
         sources, rows, places = edges.walk()
         assert sources is not None
         tiles = tiling.for_edges(a.shape[1], a.shape[2], a.dtype.itemsize)
         types = {"accumulator": accumulator(dtype), "dtype": dtype}
-        return sddmm.sddmm(sources, rows, places, a, b, winners, tiling=tiles, route=self.route, **types)
-
-    def weighted_gradients(self, edges: Edges, x: Array, weight: Array, cotangent: Array) -> list[Array]:
-        too_wide = x.shape[2] * cotangent.dtype.itemsize > _WIDEST_HEAD_BYTES
-        if too_wide or weight.size * weight.dtype.itemsize > _MOST_WEIGHT_BYTES:
-            return super().weighted_gradients(edges, x, weight, cotangent)
-        reverse = self.csr(edges.T)
-        of_x, of_weight = weighted.gradients(
-            reverse,
-            x,
-            weight[..., None],
-            cotangent,
-            accumulator=accumulator(x.dtype),
-            tiling=tiling.for_whole_heads(reverse, cotangent),
-            route=self.route,
-        )
-        return [of_x, _fill_unvisited(edges, of_weight)[..., 0]]
+        return sddmm.sddmm(sources, rows, places, a, b, tiling=tiles, route=self.route, **types)
 
     def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
         on_tensor_cores = x.dtype.itemsize == 2 or precision == lax.Precision.DEFAULT
@@ -144,9 +116,7 @@ class Gpu(Backend):
     ) -> Array:
         if not 1 < len(matrix) <= _WIDEST_FUSED or x.dtype.itemsize > 4:
             return super().aggregate_matmul(edges, x, weight, matrix, reduce=reduce, precision=precision)
-        operands = spmm.Operands(
-            x, None if weight is None else weight[..., None], edges.in_degree, None, matrix
-        )
+        operands = spmm.Operands(x, None if weight is None else weight[..., None], edges.in_degree, matrix)
         csr = self.csr(edges, weight is not None)
         spec, tiles = _spec(x.dtype, reduce), tiling.for_matmul(len(matrix))
         return spmm.spmm_matmul(csr, operands, spec, precision, tiling=tiles, route=self.route)
@@ -193,30 +163,6 @@ class Gpu(Backend):
             by_edge=tiling.for_edges(1, width, itemsize, repeat=4),
             route=self.route,
         )[:, 0]
-
-    def attend(self, edges: Edges, inputs: AttentionInputs, score: Score) -> tuple[Array, LogSumExp]:
-        csr, wide = self.csr(edges, inputs.has_edge_operands), accumulator(inputs.key.dtype)
-        tiles = tiling.for_whole_heads(csr, inputs.messages)
-        out, *lse = attention.forward(csr, inputs, score, dtype=wide, tiling=tiles, route=self.route)
-        return out, LogSumExp(*lse)
-
-    def attend_backward(
-        self,
-        edges: Edges,
-        inputs: AttentionInputs,
-        out: Array,
-        lse: LogSumExp,
-        cotangent: Array,
-        score: Score,
-    ) -> AttentionInputs:
-        csr, reverse = (self.csr(own, inputs.has_edge_operands) for own in (edges, edges.T))
-        tiles = tiling.for_whole_heads(csr, inputs.messages)
-        gradients = attention.backward(
-            csr, reverse, inputs, out, lse, cotangent, score, tiling=tiles, route=self.route
-        )
-        for name in gradients.keys() & {"features", "bias", "scale"}:
-            gradients[name] = _fill_unvisited(edges, gradients[name])
-        return inputs._replace(**gradients)
 
     def optimize(self, edges: Edges) -> Edges:
         from jgs._backends.gpu.optimize import optimize  # It imports SciPy's graph algorithms, which is slow.
@@ -275,10 +221,3 @@ def _spec(
 def _sharing_pays(edges: Edges, view: View, spec: spmm.Spec) -> bool:
     is_large = view.shape[1] >= _NARROWEST_SHARED and edges.num_edges * view.shape[1] >= _FEWEST_SHARED
     return is_large and spec.identity.dtype == np.float32
-
-
-def _fill_unvisited(edges: Edges, per_edge: Array) -> Array:
-    """The row kernels skip padding, and after a false `sorted=True` they skip every edge."""
-    if edges.promised:
-        per_edge = jnp.where(jnp.any(edges.in_degree < 0), jnp.nan, per_edge)
-    return edges.without_padding(per_edge)
