@@ -8,10 +8,10 @@ indexing        reads a gather or a scatter, and `tables` says which of those ar
 labels          finds the steps that work edge by edge; `axes` follows the edge axis through one step
 parts           cuts concatenations and splits whose parts belong in different places
 finder          divides those steps into `regions`, and `storing` chooses what one keeps for another
+reductions      makes a region of a max, a narrow sum, or one of the `softmaxes`
 on_nodes        finds the tensor products on nodes
 messages        replaces a region by a message for `propagate`, which `one_edge` writes
 merging         joins the user's own calls of `propagate`
-tuned           replaces `x[s] * weight` and dot products, which have kernels of their own
 replacements    replaces the gathers and scatters that are still left
 graphs          sorts the edges; `ahead` does that early, and `spare_rows` serves indices out of range
 ==============  ===========================================================================================

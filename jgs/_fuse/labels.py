@@ -42,7 +42,8 @@ class Layout(NamedTuple):
 class Labels:
     """`layouts` has every gather, member, sum and total."""
 
-    def __init__(self, items: Iterable[Item], follower: Follower) -> None:
+    def __init__(self, items: Iterable[Item], follower: Follower, *, spreads: bool = True) -> None:
+        """Unless it `spreads`, it finds only the constants and the users."""
         self.follower = follower
         self.layouts: dict[Step, Layout] = {}
         self.gathers: dict[Step, Rows] = {}
@@ -58,7 +59,7 @@ class Labels:
                 self._steps.add(item)
                 if all(map(self._is_constant, item.inputs)):
                     self.constants.add(item)
-                accesses += filter(None, [_wide_rows(item)])
+                accesses += filter(None, [_wide_rows(item) if spreads else None])
         nodes = {rows.access.num_rows for rows in accesses if rows.num_edges > rows.access.num_rows}
         accesses = [
             each for each in accesses if each.num_edges not in nodes or each.access.num_rows > _MOST_KINDS

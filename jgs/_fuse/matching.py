@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -16,7 +17,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jgs import _backends
 from jgs._compiler.parameters import UnknownStep, rename_unknown
 from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
-from jgs._fuse import replacements, tuned
+from jgs._fuse import replacements
 from jgs._fuse.costs import Costs
 from jgs._fuse.finder import Finder
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, merge_equal_values, read_rows
@@ -26,8 +27,10 @@ from jgs._fuse.messages import as_message
 from jgs._fuse.on_nodes import regions_on_nodes
 from jgs._fuse.one_edge import Follower
 from jgs._fuse.parts import cut_into_parts
+from jgs._fuse.reductions import region_of
 from jgs._fuse.regions import Region
 from jgs._fuse.replacements import Replacement
+from jgs._fuse.softmaxes import find_softmax
 from jgs._fuse.tables import mark_tables
 from jgs._structure.dtypes import is_float
 
@@ -153,13 +156,14 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         match = functools.partial(match, **options)
         return _needed([attempt(item, match) if item in steps else item for item in items], program.outputs)
 
-    weighted = functools.partial(
-        tuned.weighted_reduction, learned=_learned(program), compared=compared(program), chosen=chosen
-    )
-    items = [_as_dot_product(step, settings) for step in program.steps]
-    items = replace(items, REDUCTIONS, weighted, takes_wide=False)
-    items = _with_messages(items, program, settings)
-    items = replace(items, REDUCTIONS, weighted, takes_wide=True)
+    learned = _learned(program) if chosen != "xla" else None
+    items: list[Item] = [*program.steps]
+    if chosen != "xla":
+        items = _with_softmaxes(items, program, settings)
+        items = replace(items, {"scatter-max", "scatter-min"}, _reducing(items, program, learned))
+    items = _with_messages(items, program, settings, learned)
+    if chosen != "xla":
+        items = replace(items, {"scatter-add", "scatter-sub"}, _reducing(items, program, learned))
     items = replace(
         items, REDUCTIONS, replacements.lone_scatter, chosen=chosen, repays_sort=settings.costs.repays_sort
     )
@@ -179,12 +183,58 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     return Plan(program, settings, items, reasons, changes)
 
 
-def _as_dot_product(step: Step, settings: Settings) -> Item:
-    found = tuned.dot_product(step) if step.name == "reduce_sum" else None
-    return found if found and settings.repays(step.inputs[0].shape[0], found.saved) else step
+def _reducing(
+    items: list[Item], program: Program, learned: set[Value] | None
+) -> Callable[[Rows], Replacement | None]:
+    """Makes a message of one scatter and the steps behind it."""
+    labels = Labels(items, Follower(), spreads=False)
+
+    def match(rows: Rows) -> Replacement | None:
+        region = region_of(rows, labels, _read_besides(items, {rows.step}, program.outputs))
+        return as_message(region, labels, learned) if region else None
+
+    return match
 
 
-def _with_messages(items: list[Item], program: Program, settings: Settings) -> list[Item]:
+def _with_softmaxes(items: list[Item], program: Program, settings: Settings) -> list[Item]:
+    """A softmax whose weights are read elsewhere too stays as it is written."""
+    found = {
+        item: own
+        for item in items
+        if isinstance(item, Step) and item.name in ("scatter-add", "div") and (own := find_softmax(item))
+    }
+    labels = Labels(items, Follower(), spreads=False)
+    while found:
+        steps: dict[Item, list[Step]] = {item: own.steps for item, own in found.items()}
+        rewritten = [each for item in items for each in steps.get(item, [item])]
+        live, regions = _needed(rewritten, program.outputs), dict[Item, Region]()
+        for item, own in found.items():
+            users = _read_besides(live, {*steps[item]}, program.outputs)
+            with contextlib.suppress(NoMatch):
+                region = None if own.replaced[0] in live else region_of(own.rows, labels, users, own)
+                if region and settings.repays(region.num_edges, region.width):
+                    regions[item] = region
+        if len(regions) == len(found):
+            return _needed(
+                [as_message(regions[each], labels) if each in regions else each for each in items],
+                program.outputs,
+            )
+        found = {item: own for item, own in found.items() if item in regions}
+    return items
+
+
+def _read_besides(items: list[Item], steps: set[Step], outputs: list[Value]) -> dict[Value, set[Item | None]]:
+    """Who reads each value, apart from these steps. None stands for the caller."""
+    users = collections.defaultdict[Value, set[Item | None]](set, {value: {None} for value in outputs})
+    for item in (each for each in items if each not in steps):
+        for value in item.inputs:
+            users[value].add(item)
+    return users
+
+
+def _with_messages(
+    items: list[Item], program: Program, settings: Settings, learned: set[Value] | None
+) -> list[Item]:
     """Without kernels, a message gains only from the products that move to the nodes."""
     has_kernels, found = settings.chosen != "xla", list[Item]()
 
@@ -201,7 +251,7 @@ def _with_messages(items: list[Item], program: Program, settings: Settings) -> l
         own, read = items[start:stop], [value for item in items[stop:] for value in item.inputs]
         labels = Labels(own, Follower())
         order = Finder(own, [*read, *program.outputs], labels, compared(program), accepts).schedule()
-        found += [as_message(each, labels) if isinstance(each, Region) else each for each in order]
+        found += [as_message(each, labels, learned) if isinstance(each, Region) else each for each in order]
     items = _needed(found, program.outputs)
     if has_kernels:
         labels = Labels(items, Follower())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jgs._compiler import capture
 from jgs._compiler.hoisting import hoist
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.packing import packed
 from jgs._compiler.program import Step, Value
 from jgs._compiler.sinking import sink
+from jgs._compiler.softmax import per_node
 from jgs._fuse.axes import SUMMED, Axes, for_one_edge
 from jgs._fuse.graphs import End, Sorting
 from jgs._fuse.indexing import Access
@@ -28,9 +31,13 @@ from jgs._fuse.one_edge import WIDE, OneEdge, Use
 from jgs._fuse.regions import Nodes, Region, nodes_of
 from jgs._fuse.replacements import Replacement, Target, edges_back, edges_first, is_sorted
 from jgs._fuse.spare_rows import any_outside, with_spare_rows
+from jgs._graph import Graph
+from jgs._ops.outputs import reduce_fused
+from jgs._ops.reducers import Passes, attention
 from jgs._primitives.propagate import propagate, row_types
 from jgs._sharding import mesh
 from jgs._structure import Edges
+from jgs._structure.reductions import identity
 
 # The sum of such a step's result is that step applied to the sums of its operands. So it is done for each
 # node, and each part of a concatenation is a sum of its own, which a kernel's registers can hold.
@@ -51,6 +58,7 @@ class _Sum(NamedTuple):
     axes: Axes
     # A scatter's target, or the axes that a dense neighbour list's `reduce_sum` removes.
     target: Target | tuple[int, ...]
+    shape: tuple[int, ...]  # That of one edge's term.
 
 
 class Recipe(NamedTuple):
@@ -63,24 +71,35 @@ class Recipe(NamedTuple):
     sums: tuple[_Sum, ...]
     stored: tuple[Any, ...]  # The edge axes of each.
     totals: int
+    softmax: tuple[bool, bool] | None  # `Softmax.is_nan`. The function's last result is then the score.
 
 
-def as_message(region: Region, labels: Labels) -> Replacement:
+def as_message(region: Region, labels: Labels, learned: Container[Value] | None = None) -> Replacement:
+    """`learned` has the values that can have a gradient, if the edges will have orderings."""
+
     def place_of(nodes: Nodes) -> Place:
         return "destination" if nodes == region.destination else "source"
 
     outputs, sums, starts = list[Use](), list[_Sum](), list[Value]()
     for step, rows in region.sums.items():
-        [use] = labels.uses(step)
+        [use] = [(step.inputs[-1], rows.access.edge_axes)] if rows else labels.uses(step)
         parts, moves = labels.follower.collect([use], functools.partial(_is_move, region))
         target = Target.of(rows) if rows else tuple(step.params["axes"])
         join = labels.follower.function(parts, moves, [use])
         sums.append(
-            _Sum(place_of(nodes_of(rows)) if rows else "destination", len(parts), join, use[1], target)
+            _Sum(
+                place_of(nodes_of(rows)) if rows else "destination",
+                len(parts),
+                join,
+                use[1],
+                target,
+                for_one_edge(use[0].shape, use[1]),
+            )
         )
         outputs += parts
         starts += [rows.table] if rows and not Target.of(rows).starts_empty else []
     outputs += [*region.stored, *((step.outputs[0], SUMMED) for step in region.totals)]
+    outputs += [(region.softmax.score, (0,))] if region.softmax else []
 
     uses, steps = region.collect(labels, outputs)
     inputs, arrays = list[_Input](), list[Value]()
@@ -94,6 +113,10 @@ def as_message(region: Region, labels: Labels) -> Replacement:
         arrays.append(rows.table if rows else value)
 
     source, destination = _end(region, region.source), _end(region, region.destination)
+    if learned is not None and _only_sums_sources(
+        region, source, [each for each in arrays if each in learned]
+    ):
+        source = source._replace(outside="clip reads")
     source_ids = region.source[0]
     assert source_ids is not None
     ids = source_ids, region.destination[0] or source_ids
@@ -109,6 +132,7 @@ def as_message(region: Region, labels: Labels) -> Replacement:
         tuple(sums),
         stored,
         len(region.totals),
+        region.softmax.is_nan if region.softmax else None,
     )
     kept = [value for value, _ in region.stored]
     results = [
@@ -122,7 +146,12 @@ def as_message(region: Region, labels: Labels) -> Replacement:
     return Replacement(
         "propagate",
         next(iter(region.sums), None) or results[-1].step,  # type: ignore[arg-type]
-        [*region.gathers, *(step for step, _ in steps), *region.sums],
+        [
+            *region.gathers,
+            *(step for step, _ in steps),
+            *region.sums,
+            *(region.softmax.replaced if region.softmax else ()),
+        ],
         [*ids, *arrays, *starts],
         results,
         Sorting(*ids, source, destination, ascends or destination.neighbors > 0),
@@ -135,7 +164,25 @@ def as_message(region: Region, labels: Labels) -> Replacement:
 
 def _is_move(region: Region, step: Step, axes: Axes) -> bool:
     has_constant = any(value.constant is not None for value in step.inputs)
-    return step.name in _MOVES and region.steps.get(step) == axes and not has_constant
+    return step.name in _MOVES and region.steps.get(step) == axes and not (has_constant or region.softmax)
+
+
+def _only_sums_sources(region: Region, source: End, learned: list[Value]) -> bool:
+    """Whether the region is `x[s]` times fixed factors, so that only the gradient of `x` walks by source.
+
+    That walk lacks the edges whose index was clipped. A CPU sums narrow rows faster without any ordering.
+    """
+    if (len(region.gathers), len(region.sums)) != (1, 1) or region.stored or region.totals or region.softmax:
+        return False
+    [rows], [total] = region.gathers.values(), region.sums.values()
+    is_plain_sum = total and total.reduce == "sum" and nodes_of(total) == region.destination != nodes_of(rows)
+    is_product = all(Labels.is_view(step) or step.name in ("mul", "div") for step in region.steps)
+    is_promised = (source.outside, rows.access.mode) == ("spare", "promise_in_bounds")
+    return (
+        bool(is_plain_sum and is_product and is_promised)
+        and rows.width >= WIDE
+        and {*learned} <= {rows.table}
+    )
 
 
 def _end(region: Region, nodes: Nodes) -> End:
@@ -169,11 +216,10 @@ def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str
         how.stored
     )
     result_places += ["shared"] * how.totals
+    result_places += ["destination"] * bool(how.softmax)
     function = functools.partial(_on_one_edge, how)
     message = Message.trace(function, row_types(arrays, places), places, result_places)
-    degrees: dict[Place, Array] = {"source": edges.T.in_degree, "destination": edges.in_degree}
-    run = functools.partial(packed, functools.partial(propagate, edges, backend=backend))
-    found = iter(sink(run, *hoist(message, arrays, degrees), degrees))
+    found = iter(_run(how, edges, message, arrays, backend))
 
     results = []
     for total in how.sums:
@@ -188,6 +234,28 @@ def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str
         rows = next(found).squeeze([1 + axis for axis in axes])
         results.append(edges_back(rows, axes, how.edge_shape))
     return [*results, *found]
+
+
+def _run(how: Recipe, edges: Edges, message: Message, arrays: list[Array], backend: str) -> Sequence[Array]:
+    """The message's results."""
+    degrees: dict[Place, Array] = {"source": edges.T.in_degree, "destination": edges.in_degree}
+    [reduce] = {each.target.reduce for each in how.sums if isinstance(each.target, Target)} or {"sum"}
+    if how.softmax:
+        message, arrays = hoist(message, arrays, degrees)
+        total, means = attention(Passes(edges, [*message.inputs.values()], arrays, backend), message)
+        is_nan = (total == 0) & jnp.where(per_node(edges.in_degree, total) > 0, *how.softmax[::-1])
+        mean = jnp.where(per_node(is_nan, means[0]), np.nan, means[0]) if any(how.softmax) else means[0]
+        return [mean.astype(message.program.outputs[1].aval.dtype).reshape(len(mean), *how.sums[0].shape)]
+    if [*message.outputs.values()] == ["source"]:
+        edges, message = edges.T, message.reversed
+        degrees = {"source": degrees["destination"], "destination": degrees["source"]}
+    is_single = [*message.outputs.values()] == ["destination"]
+    if reduce != "sum" or (is_single and capture.weighted_source(message, 0, arrays)):
+        empty = identity(reduce, message.program.outputs[0].aval.dtype).item()
+        options = {"empty_value": empty, "backend": backend}
+        return reduce_fused(message, Graph(edges), arrays, [reduce] * len(message.outputs), options)
+    run = functools.partial(packed, functools.partial(propagate, edges, backend=backend))
+    return sink(run, *hoist(message, arrays, degrees), degrees)
 
 
 def _on_one_edge(how: Recipe, *rows: Array) -> list[Array]:
@@ -211,6 +279,9 @@ def _on_one_edge(how: Recipe, *rows: Array) -> list[Array]:
     for total in how.sums:
         access = total.target.access if isinstance(total.target, Target) else None
         results += [unless_negative(next(outputs), total.place, access, 0) for _ in range(total.parts)]
+    if how.softmax:
+        score = next(outputs).ravel()
+        return [score, results[0].reshape(len(score), -1)]
     return [*results, *outputs]
 
 

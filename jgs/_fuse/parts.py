@@ -72,7 +72,13 @@ class _Cutter:
         if any(map(self._is_gathered, parts)):
             groups = itertools.groupby(parts, lambda part: part if self._is_gathered(part) else None)
             sizes = tuple(sum(part.shape[axis] for part in group) for _, group in groups)
+            # The compiler can also split a difference that stands beside its operand, so it gets that whole.
+            has_difference = any(
+                part.made_by("sub") and {*part.step.inputs} & {*parts} for part in parts if part.step
+            )
             for user in self.labels.users[whole]:
+                if has_difference and user not in self.labels.totals:
+                    continue
                 if isinstance(user, Step) and user.name == "dot_general" and self._has_matrix(user):
                     self._cut_reader(user, whole, axis, sizes)
         elif self._are_layers([self._depth[part] for part in parts], parts, axis):

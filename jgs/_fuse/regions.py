@@ -9,6 +9,7 @@ from jgs._fuse.axes import Axes
 from jgs._fuse.indexing import Rows
 from jgs._fuse.labels import Labels
 from jgs._fuse.one_edge import WIDE, Use
+from jgs._fuse.softmaxes import Softmax
 
 # One end of the edges: its indices and its number of nodes. The row of a dense neighbour list has no indices.
 Nodes = tuple[Value | None, int]
@@ -25,6 +26,7 @@ class Region:
     sums: dict[Step, Rows | None] = dataclasses.field(default_factory=dict)
     totals: list[Step] = dataclasses.field(default_factory=list)  # They are among the steps.
     moved: list[Step] = dataclasses.field(default_factory=list)  # The products that will run for each node.
+    softmax: Softmax | None = None  # What weights its only sum.
 
     @property
     def num_edges(self) -> int:

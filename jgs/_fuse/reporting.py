@@ -116,7 +116,10 @@ class _Reporter:
 
         with on_mesh_of(own.inputs):
             steps = flatten(jax.make_jaxpr(compute)(*(value.aval for value in own.inputs))).steps
-        whole, *left = self._message(next(filter(is_message, steps)), inside, is_region=True)
+        calls = (each for each in steps if FIRST_PASS not in str(each.source_info.name_stack))
+        whole, *left = next(
+            filter(None, (list(self._message(each, inside, is_region=True)) for each in calls))
+        )
         self.sites += dataclasses.replace(site, kernel=whole.kernel, reason=whole.reason), *left
         return None
 

@@ -190,7 +190,7 @@ def test_linen_can_make_parameters_inside():
             return jgs.fuse(lambda x: layer(linen.Dense(WIDTH)(x)))(x)
 
     variables = Model().init(jax.random.key(0), X)
-    assert "jgs_weighted" in str(jax.make_jaxpr(Model().apply)(variables, X))
+    assert "jgs_region" in str(jax.make_jaxpr(Model().apply)(variables, X))
     dense = variables["params"]["Dense_0"]
     assert_close(jax.jit(Model().apply)(variables, X), layer(jnp.matmul(X, dense["kernel"])))
 

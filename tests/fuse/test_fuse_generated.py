@@ -59,6 +59,9 @@ SCATTERS = {
     "subtract": lambda data, ids, x: x.at[ids].subtract(data),
     "promised": lambda data, ids, x: jnp.zeros_like(x).at[ids].add(data, mode="promise_in_bounds"),
     "flat": lambda data, ids, x: jax.ops.segment_sum(data.reshape(EDGES, -1), ids, NODES).reshape(x.shape),
+    "softmax": lambda data, ids, x: attend(
+        jnp.tanh(data[:, :, :1].astype("float32") / abs(x).max()), data, ids
+    ),
 }
 WRAPPERS = {
     "bare": lambda f, x: f(x),
@@ -97,6 +100,13 @@ def mlp(rows, w, other):
     flat = [each.reshape(EDGES, -1) for each in (w, rows, other)]
     first, second = jnp.concatenate([flat[0], flat[0][:8]]) / 8, flat[0][-16:] / 4
     return jnp.tanh(jax.nn.silu(jnp.concatenate(flat, 1) @ first) @ second).reshape(rows.shape)
+
+
+def attend(scores, values, ids):
+    top = jnp.nan_to_num(jax.ops.segment_max(scores, ids, NODES))
+    powers = jnp.exp(scores - top[ids])
+    weights = powers / (jax.ops.segment_sum(powers, ids, NODES) + 1e-16)[ids]
+    return jax.ops.segment_sum(weights * values, ids, NODES).astype(values.dtype)
 
 
 def pick(table, seed):

@@ -81,9 +81,8 @@ def jraphx_layers(name, width=32):
 MODELS = {
     "GraphNetwork": (functools.partial(jraph_network, inputs=(4, 4, 3)), "segment_reduce"),
     "InteractionNetwork": (functools.partial(jraph_network, inputs=(3, 2)), "propagate"),
-    **dict.fromkeys(("GCNConv", "SAGEConv", "GINConv", "GATConv"), (jraphx_layers, "gather_segment_reduce")),
-    "GATv2Conv": (jraphx_layers, "propagate"),
-    "TransformerConv": (jraphx_layers, "edge_dot"),
+    **dict.fromkeys(("GCNConv", "SAGEConv", "GINConv"), (jraphx_layers, "gather_segment_reduce")),
+    **dict.fromkeys(("GATConv", "GATv2Conv", "TransformerConv"), (jraphx_layers, "propagate")),
     "EdgeConv": (jraphx_layers, "segment_reduce"),
 }
 
@@ -97,6 +96,8 @@ def test_a_training_step(name):
     build, kernel = MODELS[name]
     model, arguments = build(name)
     assert kernel in kernels(model, *arguments)
+    if name in ("GATConv", "GATv2Conv", "TransformerConv"):
+        assert "-> softmax(" in str(jax.make_jaxpr(jgs.fuse(model))(*arguments))
     expected, found = (jax.jit(step(each))(*arguments) for each in (model, jgs.fuse(model)))
     gradient = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(expected[1])])
     assert np.isfinite(gradient).all() and gradient.std() > 1e-5

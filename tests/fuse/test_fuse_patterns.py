@@ -69,7 +69,7 @@ def test_dot_of_filled_rows():
         return (jnp.take(x, senders, 0, fill_value=2) * jnp.take(x, receivers, 0, fill_value=3)).sum(1)
 
     x, ends = np.ones((2, WIDTH), np.float32) * np.float32([[5], [7]]), np.int32([[0, 9, 0, 9], [1, 1, 9, 9]])
-    assert kernels(program, x, *ends) == ["edge_dot"]
+    assert kernels(program, x, *ends) == ["propagate"]
     assert jax.jit(jgs.fuse(program))(x, *ends).tolist() == [WIDTH * each for each in (35, 14, 15, 6)]
 
 
@@ -120,12 +120,12 @@ def test_types(dtype, index_type, tolerance):
     assert_close(out, expected, tolerance)
 
 
-def test_rows_are_converted_before_they_are_gathered():
+def test_gathered_rows_may_be_widened():
     def program(x):
         return jax.ops.segment_sum(x[SENDERS].astype("float32") * WEIGHT[:, None], RECEIVERS, NODES)
 
     x = jnp.asarray(X, "bfloat16")
-    assert kernels(program, x) == ["gather_segment_reduce"]
+    assert kernels(program, x) == ["propagate"]
     assert_close(jax.jit(jgs.fuse(program))(x), adjacency(WEIGHT) @ np.asarray(x, float))
 
 

@@ -106,14 +106,14 @@ def test_pytrees_of_features_and_a_sliced_filter_store_nothing_wide():
     check(program, *args)
 
 
-def test_attention_is_a_message_for_the_scores_and_a_weighted_sum():
+def test_attention_with_one_head_is_one_message():
     def program(x, senders, receivers):
         scores = (jax.nn.leaky_relu(x[senders] + x[receivers]) * x[0]).sum(-1)
         powers = jnp.exp(scores - jax.ops.segment_max(scores, receivers, NODES)[receivers])
         weights = powers / jax.ops.segment_sum(powers, receivers, NODES)[receivers]
         return jax.ops.segment_sum(x[senders] * weights[:, None], receivers, NODES)
 
-    assert kernels(program, X, SENDERS, RECEIVERS) == ["propagate", "gather_segment_reduce"]
+    assert kernels(program, X, SENDERS, RECEIVERS) == ["propagate"]
     check(program, X)
 
 
