@@ -14,6 +14,10 @@ CPU gets a sixteenth of a generated graph.
 - `mesh` is a normalised MLP on `[e, x[s], x[d]]`, both summed and kept, on 98,304 points with about 6
   neighbours each.
 - `schnet`, `cgcnn` and `egnn` are those models' messages, which no rule was tuned on.
+- `biased_attention` has 8 heads of 16, and a bias for each from 16 edge features. `genconv` has a score for
+  each channel. Both run on the real graphs.
+- `edgeconv` is the max of one linear layer from 64 features to 128, on 32 clouds of 1,024 points with 20
+  neighbours each. A CPU gets all of them.
 
 The two tensor products have a weight for each edge, path and channel. They are also timed forward alone, and
 as `tensor_product_second_order` and `mace_second_order`. Those compute the result, all its gradients, and the
@@ -29,10 +33,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.spatial import KDTree
 
 from bench.published.systems import pairs
 
 WIDTH, RADIAL, CHANNELS = 128, 32, 64
+CLOUD_POINTS, CLOUD_NEIGHBOURS = 1024, 20
 SECOND_ORDER = "_second_order"  # the ending of such an op's name
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -149,6 +155,23 @@ def unrolled_tensor_product(name: str, _: Any, source: Any, destination: Any, ed
     ]
 
 
+def _biased_attention(parameters: Any, source: Any, destination: Any, edge: Any) -> tuple[Array, Array]:
+    score = (destination["query"] * source["key"]).sum(-1) / 4 + edge["e"] @ parameters["bias"]
+    return score, source["value"]
+
+
+def _genconv(parameters: Any, source: Any, destination: Any, edge: Any) -> tuple[Array, Array]:
+    """DeeperGCN's aggregation, by Li and others (2020), with a learned temperature."""
+    message = jax.nn.relu(source["x"]) + 1e-7
+    return parameters["temperature"] * message, message
+
+
+def _edgeconv(parameters: Any, source: Any, destination: Any, edge: Any) -> Array:
+    """Wang and others (2019)."""
+    return jnp.concatenate([destination["x"], source["x"] - destination["x"]]) @ parameters["linear"]
+
+
+_HEADS, _CLOUD = (8, 16), {"x": (64,)}
 _ROW, _SQUARE = {"x": (WIDTH,)}, (WIDTH, WIDTH)
 _POINT = _ROW | {"position": (3,)}
 MESSAGES = {
@@ -194,11 +217,23 @@ MESSAGES = {
     "egnn": Message(
         _egnn, {"first": (2 * WIDTH + 1, WIDTH), "second": _SQUARE, "scale": (WIDTH,)}, _POINT, _POINT, {}
     ),
+    "biased_attention": Message(
+        _biased_attention,
+        {"bias": (16, 8)},
+        {"key": _HEADS, "value": _HEADS},
+        {"query": _HEADS},
+        {"e": (16,)},
+        "softmax",
+    ),
+    "genconv": Message(_genconv, {"temperature": (1,)}, _ROW, {}, {}, "softmax"),
+    "edgeconv": Message(_edgeconv, {"linear": (128, WIDTH)}, _CLOUD, _CLOUD, {}, "max"),
 }
 
 
 def dataset(op: str, platform: str) -> str:
     """The name of the generated graph that a message is timed on. A CPU gets a sixteenth of it."""
+    if op == "edgeconv":
+        return "32 clouds"
     special = {"mesh": (98_304, "points"), "mace": (4_096, "dense atoms")}
     count, kind = special.get(op, (16_384, "atoms"))
     return f"{count // (16 if platform == 'cpu' else 1):,} {kind}"
@@ -207,6 +242,11 @@ def dataset(op: str, platform: str) -> str:
 def generate(name: str) -> tuple[np.ndarray, np.ndarray]:
     """Random positions at unit density, and the edges between near ones, sorted by destination."""
     number, kind = name.split(maxsplit=1)
+    if kind == "clouds":
+        clouds = np.random.default_rng(0).random((int(number), CLOUD_POINTS, 3), np.float32)
+        near = [KDTree(cloud).query(cloud, CLOUD_NEIGHBOURS + 1)[1][:, 1:] for cloud in clouds]
+        sources = (np.stack(near) + CLOUD_POINTS * np.arange(len(clouds))[:, None, None]).ravel()
+        return clouds.reshape(-1, 3), np.int32([sources, np.arange(len(sources)) // CLOUD_NEIGHBOURS])
     count, neighbours = int(number.replace(",", "")), {"atoms": 40, "dense atoms": 50, "points": 6}[kind]
     side, radius = count ** (1 / 3), (neighbours / (4 / 3 * math.pi)) ** (1 / 3)
     positions = np.random.default_rng(0).random((count, 3)) * side

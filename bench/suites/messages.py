@@ -1,6 +1,7 @@
 """The suite `messages`: those of `bench.messages` through `jgs.propagate`, in plain JAX, and with e3j.
 
 `jax-unrolled-sorted` and `jax-unrolled-scatter` write a tensor product as a sum of its non-zero terms.
+`jax-dense` keeps a row of neighbours for each node. Softmaxes and maxima are in the suite `attention`.
 `e3j-receiver` and `e3j-sender` are e3j's Mosaic GPU kernels for `mace`, on edges sorted by that end.
 """
 
@@ -48,6 +49,14 @@ def _plain(is_sorted: bool) -> Implementation:
             for own, ids in zip((source, destination), edges, strict=True)
         ]
         outputs = jax.vmap(message)(*rows, edge)
+        if reduce == "max":
+            return jax.ops.segment_max(outputs, edges[1], nodes, is_sorted)
+        if reduce == "softmax":
+            score, value = outputs
+            top = jax.ops.segment_max(jax.lax.stop_gradient(score), edges[1], nodes, is_sorted)
+            weights = jnp.exp(score - top[edges[1]])
+            weights /= jax.ops.segment_sum(weights, edges[1], nodes, is_sorted)[edges[1]]
+            outputs, reduce = jnp.expand_dims(weights, range(score.ndim, value.ndim)) * value, "sum"
         return jax.tree.map(
             lambda name, own: own if name == "none" else jax.ops.segment_sum(own, edges[1], nodes, is_sorted),
             jax.tree.broadcast(reduce, outputs),
@@ -57,6 +66,18 @@ def _plain(is_sorted: bool) -> Implementation:
     return Implementation(
         lambda edges, nodes: tuple(map(jnp.asarray, edges)), lambda x, edges, end: x[edges[end]], propagate
     )
+
+
+def _dense_max(
+    message: Any, neighbours: Array, reduce: Any, *, source: Any, destination: Any, edge: Any
+) -> Array:
+    of_node = jax.vmap(lambda row, own: message(row, own, None), (0, None))
+    return jax.vmap(of_node)(jax.tree.map(lambda x: x[neighbours], source), destination).max(1)
+
+
+_DENSE = _plain(True)._replace(
+    arrange=lambda edges, nodes: jnp.asarray(edges[0].reshape(nodes, -1)), propagate=_dense_max
+)
 
 
 @functools.lru_cache(1)
@@ -270,12 +291,15 @@ def _temporary_share(document: Document, record: Record) -> float | None:
 
 def comparisons(platform: str) -> Iterator[Comparison]:
     for op in (*MESSAGES, "painn_forces"):
-        datasets = REAL if op == "gated" else [messages.dataset(op, platform)]
+        suite = "attention" if MESSAGES.get(op) and MESSAGES[op].reduce in ("softmax", "max") else "messages"
+        datasets = (
+            REAL if op in ("gated", "biased_attention", "genconv") else [messages.dataset(op, platform)]
+        )
         width = messages.CHANNELS if op == "tensor_product" else WIDTH
         cases = tuple(Case(op, dataset, width, backward=True) for dataset in datasets)
         forward, second = ((Case(name, datasets[0], width),) for name in (op, op + SECOND_ORDER))
         for order in (forward, cases, second) if op in TENSOR_PRODUCTS else (cases,):
-            yield speed("messages", order, "plain JAX", ("jax",))
+            yield speed(suite, order, "plain JAX", ("jax",))
             if op == "mace" and platform == "gpu":
                 yield speed("messages", order, "e3j", ("e3j",))
         if op == "gated":
@@ -283,7 +307,7 @@ def comparisons(platform: str) -> Iterator[Comparison]:
             yield Comparison("messages", title, cases, ("jax",), _temporary_share, is_cost=True)
         else:
             title = f"{cases[0].subject}: plain JAX's temporary memory over that of jgs"
-            yield Comparison("messages", title, cases, ("jax",), saving("temp_bytes"))
+            yield Comparison(suite, title, cases, ("jax",), saving("temp_bytes"))
 
 
 _PRODUCTS = tuple(name + ending for name in TENSOR_PRODUCTS for ending in ("", SECOND_ORDER))
@@ -294,6 +318,7 @@ CONTENDERS = (
     Contender("jgs", "jgs", _OPS, _with_jgs, slow_start=True),
     Contender("jax-sorted", "jax", _OPS, functools.partial(_in_plain_jax, True)),
     Contender("jax-scatter", "jax", _OPS, functools.partial(_in_plain_jax, False), _unsorted_too),
+    Contender("jax-dense", "jax", ("edgeconv",), lambda problem: _message(problem.case, _DENSE)),
     Contender("jax-unrolled-sorted", "jax", _PRODUCTS, functools.partial(_unrolled, True)),
     Contender("jax-unrolled-scatter", "jax", _PRODUCTS, functools.partial(_unrolled, False), _unsorted_too),
     *(

@@ -3,6 +3,9 @@
 In the op `gcn`, jgs's layers run on a `Graph`. The peer `xla-scatter` is the same with `method="scatter"` on
 `xla`, and `pyg-edges` and `pyg-csr` are PyG's on an `edge_index` and on a CSR adjacency. In the op `fuse` the
 model is plain JAX, with and without `jgs.fuse`, and neither side is told of any order.
+
+The ops `jraphx_gatv2` and `jraphx_transformer`, in the suite `attention`, do the same for one layer of JraphX
+with 8 heads of 16, and the gradients of its parameters and its input.
 """
 
 import functools
@@ -18,12 +21,13 @@ import jgs
 from bench import checking
 from bench.base import Contender, Workload
 from bench.cases import REAL, Case, expand_datasets
-from bench.comparisons import Comparison, speed
+from bench.comparisons import Comparison, saving, speed
 from bench.contenders.libraries import PYG, csr_tensor
 from bench.operations import Form, OnGraph, Sorted, tensor
 
 WIDTH, _LAYERS = 128, 3
 _LEARNING_RATE = 1e-2
+_LAYERS_OF_JRAPHX = ("jraphx_gatv2", "jraphx_transformer")
 Parameters = list[dict[str, Any]]
 
 
@@ -94,6 +98,34 @@ def _fused(*arguments: Any, backend: str) -> Array:
     return jgs.fuse(_plain_gcn, backend=backend)(*arguments)
 
 
+class Layer(Step):
+    tolerance = 5e-3  # TF32
+
+
+def _jraphx(problem: Layer, backend: str | None = None) -> Workload:
+    from flax import nnx
+    from jraphx.nn import conv
+
+    kind = conv.GATv2Conv if problem.case.op == "jraphx_gatv2" else conv.TransformerConv
+    layer, parameters, *rest = nnx.split(kind(WIDTH, WIDTH // 8, heads=8, rngs=nnx.Rngs(0)), nnx.Param, ...)
+    leaves, tree = jax.tree.flatten(parameters)
+
+    def apply(leaves: list[Array], x: Array, edges: Sorted) -> Array:
+        return nnx.merge(layer, jax.tree.unflatten(tree, leaves), *rest)(x, jnp.stack(edges[:2]))
+
+    def step(edges: Sorted, x: Array, leaves: list[Array]) -> Any:
+        model = jgs.fuse(apply, backend=backend) if backend else apply
+        return jax.grad(lambda leaves, x: jnp.sin(model(leaves, x, edges)).sum(), (0, 1))(leaves, x)
+
+    x = jax.ShapeDtypeStruct((problem.size.nodes, WIDTH), np.float32)
+    return Workload(
+        step,
+        lambda: (problem.edges("sorted"), problem.features(), leaves),
+        lambda: (problem.edge_shapes("sorted"), x, leaves),
+        lambda outputs: np.concatenate([np.ravel(each) for each in outputs[0]]),
+    )
+
+
 def _pyg_adjacency(edges: Sorted, sparse: bool) -> tuple[Any, ...]:
     """The layers' arguments after `x`. They are normalised here, as `cached=True` would keep them."""
     import torch
@@ -141,13 +173,18 @@ def comparisons(platform: str) -> Iterator[Comparison]:
         yield speed("models", cases, "scatter on xla", ("jax",), " step")
         yield speed("models", cases, "PyG", ("pyg",), " step")
     yield speed("fuse", tuple(Case("fuse", name, WIDTH) for name in REAL), "plain JAX", ("jax",))
+    for op in _LAYERS_OF_JRAPHX:
+        cases = tuple(Case(op, name, WIDTH, backward=True) for name in REAL)
+        yield speed("attention", cases, "without fuse", ("jax",))
+        title = f"{cases[0].subject}: temporary memory without fuse over with"
+        yield Comparison("attention", title, cases, ("jax",), saving("temp_bytes"))
 
 
 _on_graph, _FLAX = functools.partial(_in_jax, _layers, "graph"), ("flax", "optax")
 _scattering = functools.partial(_on_graph, method="scatter", backend="xla")
 _eager = functools.partial(Contender, eager=True, needs=PYG)
 
-PROBLEMS = {"gcn": Step, "fuse": Step}
+PROBLEMS = {"gcn": Step, "fuse": Step} | dict.fromkeys(_LAYERS_OF_JRAPHX, Layer)
 CONTENDERS = (
     Contender("jgs", "jgs", ("gcn",), _on_graph, needs=_FLAX),
     Contender("xla-scatter", "jax", ("gcn",), _scattering, needs=_FLAX),
@@ -157,4 +194,6 @@ CONTENDERS = (
     Contender(
         "jax-unfused", "jax", ("fuse",), functools.partial(_in_jax, _plain_gcn, "sorted"), needs=("optax",)
     ),
+    Contender("jgs", "jgs", _LAYERS_OF_JRAPHX, _jraphx, needs=("jraphx",)),
+    Contender("jax-unfused", "jax", _LAYERS_OF_JRAPHX, _jraphx, needs=("jraphx",)),
 )
