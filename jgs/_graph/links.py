@@ -3,7 +3,7 @@
 A few pairs each *scan* the edges of one end. For many, it is quicker to sort each source's destinations once.
 """
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,6 @@ from jgs._primitives.order import order
 from jgs._sharding import explicit
 from jgs._sharding.mesh import vary_alike
 from jgs._structure import MAX_COUNT, Edges
-
-if TYPE_CHECKING:
-    from jgs._graph.graph import Graph
 
 # A scan reads rows in blocks of this many edges.
 BLOCK = 32
@@ -88,7 +85,8 @@ def _shorter_rows(edges: Edges, sources: Array, destinations: Array) -> tuple[Ar
 
 
 @jax.jit
-def find(graph: "Graph", sources: Array, destinations: Array) -> Array:
+def find(graph: Any, sources: Array, destinations: Array) -> Array:
+    """`Graph.find_edges`."""
     edges = graph._edges
     pairs = in_range(sources, edges.num_sources), in_range(destinations, edges.num_destinations)
     if not 0 < len(sources) * BLOCK < edges.num_edges:
