@@ -9,7 +9,6 @@ loop takes a few tiles at a time: it gathers their rows and one matrix for each,
 matrices' gradient is a product for each tile too, and each kind's are added up in a fixed order.
 """
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -19,13 +18,14 @@ from jax import Array, lax
 
 from jgs._backends.base import Backend
 from jgs._compiler.message import ENDS, Place
-from jgs._structure import MAX_COUNT, Edges, exceeds, is_symbolic, nan_where
+from jgs._structure import Edges, is_symbolic, nan_where
 from jgs._structure.dtypes import accumulator
 
+# With few kinds, this bound keeps a tile far smaller than a round.
 _LONGEST_TILE = 1024
-_FOLDS = True
-# One round of the loop gathers and makes about this many elements.
-_CPU_ROUND, _GPU_ROUND = 1 << 21, 1 << 26
+# One round of the loop gathers and makes about this many elements. On a GPU, a layer of FB15k-237's size
+# took twice as long with an eighth of it.
+_CPU_ROUND, _GPU_ROUND = 1 << 21, 1 << 27
 
 
 class Factors(NamedTuple):
@@ -59,44 +59,28 @@ def multiply(
     """`kinds` is -1 for padding. An edge that is not `inside` adds nothing to the matrices' gradient."""
     shapes = Factors(*(getattr(each, "shape", ()) for each in factors))._replace(**{form.result: form.shape})
     places = {"x": form.places[0], "y": form.places[1], "scale": "edge"}
+    labels = {name: [0, *[1] * (name in places), *own] for name, own in form.labels._asdict().items()}
     wide, is_sum = accumulator(form.dtype), places.get(form.result) != "edge"
     # A GPU's scatter adds in a new order on each run. A sorted sum passes over the result in each round.
     sorts = is_sum and backend.target in ("cuda", "host")
     at_once = _CPU_ROUND if backend.target == "cpu" else max(_GPU_ROUND, sorts and 2 * math.prod(form.shape))
 
-    # Each head, or block, gets rows and tiles of its own, which spares XLA a transpose of every tile.
-    depth = len(list(itertools.takewhile(lambda own: len({*own}) == 1, zip(*form.labels[:3], strict=False))))
-    heads = math.prod(shapes.x[1 : 1 + depth])
-    if (
-        not _FOLDS
-        or form.result == "scale"
-        or any(exceeds(each[0] * heads, MAX_COUNT // 4) for each in (kinds.shape, *shapes[:3]))
-    ):
-        depth, heads = 0, 1
-    labels = {name: [0, *[1] * (name in places), *own[depth:]] for name, own in form.labels._asdict().items()}
-
     def ids_of(name: str, tiles: _Tiles) -> Array:
-        ids = tiles.kind if name == "matrices" else tiles.edges
-        if edges and places.get(name) in ENDS:
-            end = edges.T if places[name] == "source" else edges
-            ids = jnp.where(ids >= 0, _take(end.destinations, ids), -1)
-        return ids * heads + _like(lax.iota(np.int32, ids.shape[0]) % heads, ids)
+        if edges is None or places.get(name) not in ENDS:
+            return tiles.kind if name == "matrices" else tiles.edges
+        end = edges.T if places[name] == "source" else edges
+        return jnp.where(tiles.edges >= 0, _take(end.destinations, tiles.edges), -1)
 
     def product(tiles: _Tiles) -> Array:
         def rows(name: str) -> Array:
-            array = getattr(factors, name)
-            return _take(array.reshape(-1, *array.shape[1 + depth :]), ids_of(name, tiles))
+            return _take(getattr(factors, name), ids_of(name, tiles))
 
         def scaled(array: Array) -> Array:
-            if factors.scale is None:
-                return array
-            return array * _like(_take(factors.scale, tiles.edges), array).astype(array.dtype)
+            return array if factors.scale is None else array * _like(rows("scale"), array).astype(array.dtype)
 
         def einsum(result: str, given: dict[str, Array]) -> Array:
-            operands = [each for name, array in given.items() for each in (array, labels[name])]
-            return jnp.einsum(
-                *operands, labels[result], precision=form.precision, preferred_element_type=wide
-            )
+            pairs = [each for name, array in given.items() for each in (array, labels[name])]
+            return jnp.einsum(*pairs, labels[result], precision=form.precision, preferred_element_type=wide)
 
         if form.result == "matrices":
             counts = (tiles.edges >= 0) & (inside is None or _take(inside, tiles.edges))
@@ -109,18 +93,15 @@ def multiply(
         return scaled(found)
 
     def add(total: Array, tiles: _Tiles) -> tuple[Array, None]:
-        tiles = _Tiles(*(jnp.repeat(each, heads, 0) for each in tiles))
         ids = ids_of(form.result, tiles).ravel()
         terms = product(tiles).reshape(ids.shape[0], -1).astype(total.dtype)
         if sorts:
-            return total + backend._add_rows(terms, jnp.maximum(ids, -1), total.shape[0]), None
+            return total + backend._add_rows(terms, ids, total.shape[0]), None
         change = total.at[ids].add if is_sum else total.at[ids].set
         return change(terms, mode="drop", wrap_negative_indices=False, unique_indices=not is_sum), None
 
-    shape = form.shape[0] * heads, math.prod(form.shape[1 + depth :])
-    total, _ = lax.scan(
-        add, jnp.zeros(shape, wide if is_sum else form.dtype), _tiles(backend, kinds, shapes, at_once)
-    )
+    start = jnp.zeros((form.shape[0], math.prod(form.shape[1:])), wide if is_sum else form.dtype)
+    total, _ = lax.scan(add, start, _tiles(backend, kinds, shapes, at_once))
     if edges and edges.promised:
         total *= nan_where((edges.in_degree < 0).any(), total.dtype)
     return total.reshape(form.shape).astype(form.dtype)
@@ -155,7 +136,7 @@ def _tiles(backend: Backend, kinds: Array, shapes: Factors, at_once: int) -> _Ti
 
 
 def _take(array: Array, ids: Array) -> Array:
-    """XLA may choose another layout for an array of more than two axes, and copy it."""
+    """It gathers flat rows, since XLA may copy an array of more axes into another layout."""
     rows = array.reshape(array.shape[0], -1).at[ids].get(mode="clip", wrap_negative_indices=False)
     return rows.reshape(*ids.shape, *array.shape[1:])
 

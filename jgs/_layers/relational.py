@@ -21,7 +21,7 @@ from jgs._structure import MAX_COUNT, exceeds
 # Up to this many pairs of a node and a relation for each edge, it is faster to aggregate a row for each pair.
 _PAIRS_PER_EDGE = 4
 # So it is while those rows have at most this many elements, since grouping the edges takes more launches.
-_FEW_ELEMENTS = 1 << 24
+_FEW_ELEMENTS = 1 << 25
 
 
 @dataclasses.dataclass(eq=False, repr=False)

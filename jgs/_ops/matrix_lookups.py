@@ -27,8 +27,8 @@ from jgs._primitives.grouped import Operands, product
 from jgs._structure import is_symbolic
 from jgs._structure.dtypes import is_float
 
-# A kernel reads a matrix of fewer elements in place.
-_SMALLEST_MATRIX = 128
+# A kernel reads a matrix of fewer elements in place, such as a rotation. Its gradient is a short row.
+_SMALLEST_MATRIX = 32
 RESHAPES = "reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "pvary"
 _ON_TABLE = *RESHAPES, "slice", "convert_element_type", "stop_gradient", "neg", "mul", "div"
 
