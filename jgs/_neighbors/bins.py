@@ -71,6 +71,11 @@ def of_system(table: Array, system: Array) -> Array:
     return table if len(table) == 1 else table[jnp.clip(system, 0, len(table) - 1)]
 
 
+def _stored(arrays: list[Array]) -> list[Array]:
+    """On a CPU, XLA would else fuse a gather with what surrounds it, and read a row again for each number."""
+    return lax.platform_dependent(arrays, cpu=lax.optimization_barrier, default=lambda same: same)
+
+
 @jax.jit
 def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     """The grid, each point's number in `PROBLEMS`, and the inverse of each cell.
@@ -118,6 +123,7 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
 
     num_buckets = 1 << min(max(num_points - 1, 63).bit_length(), 30)
     buckets = order(jnp.where(system >= 0, bucket_of(system, bins, num_buckets), -1), None, num_buckets)
-    coordinates, labels = (jnp.pad(own[buckets.edge].T, ((0, 0), (0, OVERREAD))) for own in (wrapped, labels))
+    rows = _stored([own[buckets.edge] for own in _stored([wrapped, labels])])
+    coordinates, labels = (jnp.pad(own.T, ((0, 0), (0, OVERREAD))) for own in rows)
     tables = basis, radius**2, whole, num_bins, reach.astype(jnp.int32)
     return Grid(coordinates, labels, buckets.start, buckets.stop, *tables), problem, inverses

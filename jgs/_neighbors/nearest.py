@@ -111,7 +111,7 @@ class _Nearest(Search):
     def shapes(self, operands: _Clouds) -> list[tuple[int, ...]]:
         return [(operands.begin.shape[-1], self.k)]
 
-    def in_kernels(self, operands: _Clouds, run: Run) -> Sequence[Array]:
+    def in_kernels(self, operands: _Clouds, run: Run, is_gpu: bool) -> Sequence[Array]:
         _, features, stride = operands.points.shape
         code = "nearest.h", "Clouds", f"Nearest<{features}, {self.k}>"
         return run("jgs_nearest", code, operands.queries.shape[1], operands, self.shapes(operands), [stride])

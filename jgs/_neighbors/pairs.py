@@ -21,6 +21,10 @@ from jgs._structure import MAX_COUNT
 # Where each row starts, its length, and each edge's source, destination and the position of its reverse.
 Pairs = tuple[Array, Array, Array, Array, Array]
 
+# The threads that share a point's search on a GPU. On an H200, 16,384 points took 0.23 ms with one and 0.16
+# with nine, which is the usual number of columns of bins.
+_PARTS = 9
+
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def list_pairs(
@@ -58,27 +62,25 @@ class _PairSearch(Search):
         is_void = has_problem | has_wrapped | (count > self.max_edges)
         return stop - degree, count, jnp.where(is_void, -1, count)
 
-    def in_kernels(self, operands: tuple[Grid, Array], run: Run) -> Sequence[Array]:
+    def in_kernels(self, operands: tuple[Grid, Array], run: Run, is_gpu: bool) -> Sequence[Array]:
         grid, has_problem = operands
-        nodes, _, _, edges, _, vectors, _ = self.shapes(operands)
-        absent = (0,)
-        sizes = grid.labels.shape[-1], grid.basis.shape[1], grid.first.shape[1].bit_length() - 1
+        (points,), _, _, edges, _, vectors, _ = self.shapes(operands)
+        parts, absent = _PARTS if is_gpu else 1, (0,)
+        bucket_bits = grid.first.shape[1].bit_length() - 1
+        sizes = points + OVERREAD, points, grid.basis.shape[1], bucket_bits, self.max_edges
 
-        def walk(name: str, rows: list[Any], shapes: list[Any]) -> Sequence[Array]:
-            code = "radius.h", "Search", f"Walk<{int(name == 'fill')}, {self.dimensions}>"
-            return run(f"jgs_radius_{name}", code, *nodes, [*grid, *rows], shapes, sizes, threads=1)
+        def walk(name: str, given: list[Any], shapes: list[Any], aliases: Any = None) -> Sequence[Array]:
+            code = "radius.h", "Search", f"Walk<{int(name == 'fill')}, {self.dimensions}, {parts}>"
+            return run(f"jgs_radius_{name}", code, points * parts, [*grid, *given], shapes, sizes, aliases, 1)
 
-        degree, *_ = walk("count", [None, None], [nodes, absent, absent])
+        degree, zeros, _ = walk("count", [None] * 3, [(points * parts,), vectors, absent])
         start, count, used = self._rows(degree, has_problem)
-        _, *found = walk("fill", [start, used], [absent, vectors, (*edges, 2)])
-        code = "radius.h", "Pairing", f"Pair<{self.dimensions}>"
-        rows, shapes = [grid.labels[:, 4], start, degree, used, *found], [edges, edges, vectors, edges]
-        return (
-            start,
-            degree,
-            count,
-            *run("jgs_radius_pair", code, *nodes, rows, shapes, nodes + edges, {4: 2}),
-        )
+        shapes = [absent, vectors, (*edges, 2)]
+        _, shifts, keys = walk("fill", [start, used, zeros], shapes, {len(grid) + 2: 1})
+        start, degree = start[:, ::parts], degree.reshape(-1, points, parts).sum(-1, dtype=jnp.int32)
+        given, code = [grid.labels[:, 4], start, degree, used, keys], ("radius.h", "Pairing", "Pair")
+        *ends, reverse = run("jgs_radius_pair", code, points, given, [edges] * 3, (points, *edges))
+        return start, degree, count, *ends, shifts, reverse
 
     def in_jax(self, operands: tuple[Grid, Array]) -> Sequence[Array]:
         """Finds one edge of each pair, adds the reverses, and sorts."""

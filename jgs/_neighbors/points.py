@@ -47,6 +47,8 @@ def as_cells(cell: Any, points: Array) -> Array:
 
 def as_lattice(cell: Any, pbc: Any, points: Array) -> tuple[Array, Array]:
     """`[cells, D, D]` and `[cells, D]`."""
+    if isinstance(pbc, str):
+        raise TypeError(f"pbc must be one flag or a sequence of flags, got the string {pbc!r}.")
     size, flags = points.shape[1], jnp.asarray(cell is not None if pbc is None else from_torch(pbc), bool)
     if cell is None and pbc is not None and (isinstance(pbc, jax.core.Tracer) or np.any(from_torch(pbc))):
         raise ValueError("A periodic axis needs a cell. Pass cell, or leave pbc out.")

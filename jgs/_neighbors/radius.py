@@ -164,7 +164,7 @@ def radius_graph(
     given = _alike(Points(points, cells, periodic, as_systems(batch, len(points), "batch")))
     max_edges = None if max_edges is None else as_count(max_edges, "max_edges")
     built = _build(lax.stop_gradient(given), max_edges, (float(cutoff + skin), float(skin), backend))
-    return dataclasses.replace(built, _cell=given.cell)
+    return dataclasses.replace(built, _cell=jnp.copy(given.cell))
 
 
 def _alike(tree: Any) -> Any:
@@ -187,7 +187,8 @@ def _build(given: Points, max_edges: int | None, options: tuple[float, float, st
     shifts, count, overflow, pairs = list_pairs(grid, problems, max_edges, dimensions, backend)
     if is_concrete(overflow) and overflow:
         raise ValueError(f"max_edges is {max_edges}, but the list needs {count}.")
-    return Neighbors(shifts, count, overflow, pairs, given, inverses, given.cell, options)
+    kept = jax.tree.map(jnp.copy, given)  # A caller can then donate the list, also beside the positions.
+    return Neighbors(shifts, count, overflow, pairs, kept, inverses, given.cell, options)
 
 
 @jax.jit
@@ -207,11 +208,8 @@ def _is_stale(neighbors: Neighbors, new: Points) -> Array:
 
 @jax.jit
 def _vectors(neighbors: Neighbors, points: Array, cells: Array) -> Array:
-    graph, (*_, periodic, system), (radius, _, backend) = (
-        neighbors.graph,
-        neighbors._built_for,
-        neighbors._options,
-    )
+    graph, (*_, periodic, system) = neighbors.graph, neighbors._built_for
+    radius, _, backend = neighbors._options
     take = functools.partial(gather, backend=backend)
     cells = jnp.where(periodic[..., None], cells.astype(points.dtype), 0)
     cells = cells if len(cells) == 1 else take(take(cells, system), graph)

@@ -44,7 +44,7 @@ class Search:
     def in_jax(self, operands: Any) -> Sequence[Array]:
         raise NotImplementedError
 
-    def in_kernels(self, operands: Any, run: Run) -> Sequence[Array]:
+    def in_kernels(self, operands: Any, run: Run, is_gpu: bool) -> Sequence[Array]:
         """The operands and results have a leading axis for `vmap`."""
         raise NotImplementedError
 
@@ -65,7 +65,8 @@ class _Primitive(TreePrimitive[Any]):
         if backend.target is None:
             return jax.vmap(params["search"].in_jax)(operands)
         real = stored_type(jax.tree.leaves(operands)[0].dtype)
-        return params["search"].in_kernels(operands, functools.partial(_run_items, backend.target, real))
+        run = functools.partial(_run_items, backend.target, real)
+        return params["search"].in_kernels(operands, run, backend.target != "cpu")
 
     def batch(self, operands: Any, size: int, batched: Any, **params: Any) -> Sequence[Array]:
         stacked = broadcast(operands, batched, size)
@@ -97,9 +98,8 @@ def _run_items(
     header, struct, function = code
     members = next(len(each) for each in operands if each is not None)
     results = [ShapeDtypeStruct((members, *shape), jnp.int32) for shape in shapes]
-    strides = [0 if each is None else each[0].nbytes for each in operands] + [
-        4 * math.prod(s) for s in shapes
-    ]
+    strides = [0 if each is None else each[0].nbytes for each in operands]
+    strides += [4 * math.prod(shape) for shape in shapes]
     total, run = members * num_items, f"Run<{int(members > 1)}, {function}>"
     if target == "cpu":
         include, grid = "cpu.h", (-(-total // _ITEMS_PER_TASK), _ITEMS_PER_TASK * _BYTES_PER_ITEM)

@@ -345,7 +345,17 @@ def test_refusals(change, cause):
         jgs.radius_graph(**{"positions": np.zeros((4, 3)), "cutoff": 1} | change)
 
 
+def test_a_list_can_be_donated_beside_its_positions():
+    positions, systems = jax.device_put(ROOMY)
+    state = positions, search(positions, systems)
+    count = int(state[1].count)
+    assert jax.jit(lambda own: own, donate_argnums=0)(state)[1].count == count
+    np.testing.assert_array_equal(systems["cell"], ROOMY[1]["cell"])
+
+
 def test_refusals_of_a_traced_size_and_of_other_points():
+    with pytest.raises(TypeError, match="got the string 'TTF'"):
+        search(ROOMY[0], ROOMY[1] | {"pbc": "TTF"})
     with pytest.raises(TypeError, match="needs max_edges"):
         traced_search(None)(*ROOMY)
     with pytest.raises(ValueError, match=r"made for \(36, 3\)"):

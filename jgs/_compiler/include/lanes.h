@@ -46,7 +46,11 @@ JGS_INLINE uint32 Union(const int* bits) {
     return Union<kCount / 2>((const int*)&both);
   }
 }
-JGS_INLINE uint32 Vote(decltype(Reals() < 0) first, Integers second) {
+template <class Comparison>
+JGS_INLINE uint32 Vote(Comparison first, Integers second) {
+#ifdef __AVX512DQ__
+  if constexpr (sizeof(first[0]) == 4) return __builtin_ia32_cvtd2mask512(first & second);
+#endif
   const Integers bits = __builtin_convertvector(first, Integers) & second & (1 << Lanes());
   return Union<kLanes>((const int*)&bits);
 }
@@ -62,7 +66,7 @@ struct Items {
   } first;
   int64 strides[kWords], num_items, total;
 
-  template <bool kIsBatch, void (*kKernel)(Arrays, int)>
+  template <bool kIsBatch, void (*kKernel)(Arrays, int64)>
   JGS_MEMBER void Run(int64 item) const {
     if (item >= total) return;
     if (!kIsBatch) return kKernel(first.arrays, item);

@@ -52,11 +52,11 @@ struct Ranking {
 };
 
 template <int kFeatures, int kCount>
-JGS_INLINE void Nearest(const Clouds a, int tile) {
+JGS_INLINE void Nearest(const Clouds a, int64 tile) {
   Ranking<kCount> rankings[kQueries];
   int begin[kQueries], end[kQueries], excluded[kQueries], lowest = kHighest<int>, highest = 0;
   UNROLLED(q, kQueries) {
-    const int64 query = int64(tile) * kQueries + q;
+    const int64 query = tile * kQueries + q;
     begin[q] = a.begin[query], end[q] = a.end[query], excluded[q] = a.excluded[query];
     if (begin[q] < end[q]) lowest = begin[q] < lowest ? begin[q] : lowest, highest = end[q];
     auto& own = rankings[q];
@@ -67,7 +67,7 @@ JGS_INLINE void Nearest(const Clouds a, int tile) {
     Reals sums[kQueries][kBlocks] = {};
     const Real* points = a.points + first;
     for (int feature = 0; feature < kFeatures; ++feature, points += a.stride) {
-      const Clouds::Tile queries = a.queries[int64(tile) * kFeatures + feature];
+      const Clouds::Tile queries = a.queries[tile * kFeatures + feature];
       UNROLLED(q, kQueries) UNROLLED(block, kBlocks) {
         sums[q][block] = AddSquare(sums[q][block], Load(points + block * kLanes) - queries.at[q]);
       }
@@ -84,6 +84,6 @@ JGS_INLINE void Nearest(const Clouds a, int tile) {
   }
   UNROLLED(q, kQueries) for (int i = 0; i < rankings[q].kHeld; ++i) {
     const int rank = i * kThreads + Thread();
-    if (rank < kCount) a.found[(int64(tile) * kQueries + q) * kCount + rank] = rankings[q].places[i];
+    if (rank < kCount) a.found[(tile * kQueries + q) * kCount + rank] = rankings[q].places[i];
   }
 }

@@ -5,7 +5,8 @@
 // ascends by step and then by source, so the third finds each edge's reverse by bisection.
 //
 // On a GPU a point gets a warp only in the third pass. In the others the warp would spend most of its time on
-// repeating the point's bookkeeping in every thread, so there a point gets one thread.
+// repeating the point's bookkeeping in every thread, so there `kParts` threads share its columns of bins.
+// Their stores are scattered, so the first pass sets all shifts to zero, and the second writes the others.
 #pragma once
 
 #include "lanes.h"
@@ -32,9 +33,12 @@ JGS_INLINE uint32 Sift(int count, Near is_near, Belongs belongs) {
     if (!belongs(at(__ffs(rest) - 1))) votes ^= rest & -rest;
   }
 #else
-  for (int first = 0; first < count; first += kLanes) {
-    const auto at = [first](const auto* row) { return Load(row + first); };
-    votes |= Vote(is_near(at), belongs(at)) << first;
+  for (int pair = 0; pair < count; pair += 2 * kLanes) {  // Fewer turns leave fewer branches to mispredict.
+    UNROLLED(i, 2) {
+      const int first = pair + i * kLanes;
+      const auto at = [first](const auto* row) { return Load(row + first); };
+      votes |= Vote(is_near(at), belongs(at)) << first;
+    }
   }
 #endif
   return votes & all;
@@ -67,20 +71,30 @@ struct Search {
   const int *labels, *first, *last;
   const Real *basis, *squared_radius;
   const int *transform, *num_bins, *reach;
-  const int *start, *count;  // The count is negative if the list is void.
-  int *degree, *shifts;
+  const int *start, *count, *zeros;  // The count is negative if the list is void.
+  int *degree, *shifts;              // `degree` and `start` go by parts of rows. `shifts` is `zeros`.
   int64* keys;
-  int64 stride, num_cells, bucket_bits;
+  int64 stride, num_points, num_cells, bucket_bits, max_edges;
 
   JGS_MEMBER int At(int label, int place) const { return labels[label * stride + place]; }
 };
 
-template <bool kFills, int kDimensions>
-JGS_INLINE void Walk(const Search a, int place) {
-  const int system = a.At(kSystem, place), index = a.At(kIndex, place), cell = a.num_cells > 1 ? system : 0;
+template <bool kFills, int kDimensions, int kParts>
+JGS_INLINE void Walk(const Search a, int64 item) {
+  const int part = kParts > 1 ? item / a.num_points : 0, place = item - part * a.num_points;
+  const int system = a.At(kSystem, place), cell = a.num_cells > 1 ? system : 0;
+  const int64 entry = int64(a.At(kIndex, place)) * kParts + part;
+  if (!kFills) {
+    constexpr int kRun = kThreads == 1 ? 256 : 1;  // A GPU's threads write side by side.
+    const int64 size = a.max_edges * kDimensions;
+    for (int64 first = item * kRun; first < size; first += a.num_points * kParts * kRun) {
+      const int length = size - first < kRun ? size - first : kRun;
+      EACH(length) a.shifts[first + c] = 0;
+    }
+  }
   if (kFills && *a.count < 0) return;
   if (system < 0) {
-    if (!kFills) a.degree[index] = 0;
+    if (!kFills) a.degree[entry] = 0;
     return;
   }
   const Real *const basis = a.basis + 9ll * cell, limit = *a.squared_radius;
@@ -94,16 +108,15 @@ JGS_INLINE void Walk(const Search a, int place) {
     const int bin = a.At(kBin + d, place) - reach[d], image = bin < 0 ? (bin + 1) / num_bins[d] - 1 : 0;
     lowest[d] = {-reach[d], bin - image * num_bins[d], image};
   }
-  if (kFills && kThreads == 1) {
-    const int next = a.start[a.At(kIndex, place + 1)];
-    Prefetch(a.keys + next), Prefetch<64 * kDimensions>(a.shifts + int64(next) * kDimensions);
-  }
-  const int num_buckets = 1 << a.bucket_bits;
-  int64 edge = kFills ? a.start[index] : 0;
+  if (kFills && kThreads == 1) Prefetch(a.keys + a.start[a.At(kIndex, place + 1)]);
+  const int num_buckets = 1 << a.bucket_bits, columns = (2 * reach[1] + 1) * (2 * reach[2] + 1);
+  const int begin = part * columns / kParts - columns / 2, stop = (part + 1) * columns / kParts - columns / 2;
+  int64 edge = kFills ? a.start[entry] : 0;
   for (Cursor z = lowest[2]; z.step <= reach[2]; z.Advance(1, num_bins[2])) {
     for (Cursor y = lowest[1]; y.step <= reach[1]; y.Advance(1, num_bins[1])) {
+      const int column = z.step * (2 * reach[1] + 1) + y.step;
+      if (kParts > 1 && (column < begin || column >= stop)) continue;
       const uint32 hash = system * 0xd1b54a33u + y.bin * 0xabc98389u + z.bin * 0x8cb92ba7u;  // as in bins.py
-      const int column = (z.step * (2 * reach[1] + 1) + y.step) * (2 * reach[0] + 1);
       // Bins that follow each other along x lie in consecutive buckets, and are searched together.
       int length;
       for (Cursor x = lowest[0]; x.step <= reach[0]; x.Advance(length, num_bins[0])) {
@@ -112,6 +125,7 @@ JGS_INLINE void Walk(const Search a, int place) {
         if (length > num_bins[0] - x.bin) length = num_bins[0] - x.bin;
         if (length > num_buckets - bucket) length = num_buckets - bucket;
         const int itself = x.image | y.image | z.image ? -1 : place, end = a.last[bucket + length - 1];
+        const int step = column * (2 * reach[0] + 1) + x.step - x.bin;  // before a candidate's bin is added
         Real offset[3];
         UNROLLED(d, 3) offset[d] = x.image * basis[d] + y.image * basis[3 + d] + z.image * basis[6 + d];
         int shift[3];
@@ -139,32 +153,33 @@ JGS_INLINE void Walk(const Search a, int place) {
             const int other = first + __ffs(votes) - 1;
             int found[kDimensions];  // A load that follows a store would wait for it.
             UNROLLED(d, kDimensions) found[d] = shift[d] - a.At(kWraps + d, other);
-            a.keys[edge] = Key(column + x.step + a.At(kBin, other) - x.bin, a.At(kIndex, other));
-            UNROLLED(d, kDimensions) a.shifts[edge * kDimensions + d] = found[d];
+            a.keys[edge] = Key(step + a.At(kBin, other), a.At(kIndex, other));
+            if (!(found[0] | found[1] | found[kDimensions - 1])) continue;
+            UNROLLED(d, kDimensions) {
+              if (kThreads == 1 || found[d]) a.shifts[edge * kDimensions + d] = found[d];
+            }
           }
         }
       }
     }
   }
-  if (!kFills) a.degree[index] = edge < kHighest<int> ? edge : kHighest<int>;
+  if (!kFills) a.degree[entry] = edge < kHighest<int> ? edge : kHighest<int>;
 }
 
 struct Pairing {
-  const int *order, *start, *degree, *count, *given_shifts;
+  const int *order, *start, *degree, *count;
   const int64* keys;
-  int *sources, *destinations, *shifts, *reverse;  // `shifts` is the same memory as `given_shifts`
+  int *sources, *destinations, *reverse;
   int64 num_points, max_edges;
 };
 
-template <int kDimensions>
-JGS_INLINE void Pair(const Pairing a, int place) {
+JGS_INLINE void Pair(const Pairing a, int64 place) {
   // Each point writes its share of the padding. A void list has loops at point 0 instead.
   const int count = *a.count, used = count < 0 ? 0 : count, own = a.order[place];
   const uint32 share = (uint32(a.max_edges - used) + uint32(a.num_points) - 1) / uint32(a.num_points);
-  const int64 rest = used + int64(share) * place;
+  const int64 rest = used + share * place;
   for (int64 edge = rest + Thread(); edge < rest + share && edge < a.max_edges; edge += kThreads) {
     a.sources[edge] = a.destinations[edge] = count < 0 ? 0 : -1, a.reverse[edge] = edge;
-    UNROLLED(d, kDimensions) a.shifts[edge * kDimensions + d] = 0;
   }
   if (count < 0) return;
 
