@@ -5,11 +5,13 @@ python -m bench.large_graphs [hgt | host]
 
 import argparse
 import functools
+import importlib
 import os
 import statistics
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ import optax
 from flax import nnx
 
 import jgs
+from jgs._graph.host import prepare_on_host
 
 # The sizes of ogbn-mag.
 NODES = {"paper": 736_389, "author": 1_134_649, "institution": 8_740, "field": 59_965}
@@ -84,9 +87,9 @@ def mag_like(scale: float) -> tuple[dict[str, np.ndarray], dict[Any, np.ndarray]
 
 
 def hgt(scale: float, rounds: int, compiles: bool) -> None:
-    import torch
-    from torch_geometric.nn import HGTConv
-
+    # Importing PyG, and each compilation, can take half a minute, so they run side by side.
+    pool = ThreadPoolExecutor(2)
+    importing = pool.submit(importlib.import_module, "torch_geometric.nn")
     device, steps = ("cuda", 5) if jax.default_backend() == "gpu" else ("cpu", 1)
     x, edges, y = mag_like(scale)
     print(f"HGT: {sum(map(len, x.values())):,} nodes, {sum(own.shape[1] for own in edges.values()):,} edges")
@@ -95,25 +98,18 @@ def hgt(scale: float, rounds: int, compiles: bool) -> None:
         [each for each in edges if each[2] != "institution"],
         [each for each in edges if each[2] == "paper"],
     ]
+    # This is `jgs.prepare` without a compilation for the sizes of each relation.
+    graphs = {
+        each: prepare_on_host(edges[each].astype(np.int32), (len(x[each[0]]), len(x[each[2]])))
+        for each in used[0]
+    }
     kinds = [list(x), ["paper", "author", "field"]]
     options = [
         (width, HGT_WIDTH, (kinds[i], used[i]), HEADS) for i, width in enumerate((FEATURES, HGT_WIDTH))
     ]
-    theirs = torch.nn.ModuleList(
-        [*(HGTConv(*own) for own in options), torch.nn.Linear(HGT_WIDTH, VENUES)]
-    ).to(device)
-    their_x, their_edges, their_y = jax.tree.map(lambda own: torch.tensor(own, device=device), (x, edges, y))
-    ours: Any = nnx.List(
-        [
-            *(jgs.nn.HGTConv(*own, rngs=nnx.Rngs(0)) for own in options),
-            nnx.Linear(HGT_WIDTH, VENUES, rngs=nnx.Rngs(0)),
-        ]
-    )
-    data = (
-        jax.device_put(x),
-        jgs.prepare(edges, {kind: len(own) for kind, own in x.items()}),
-        jax.device_put(y),
-    )
+    layers = [jgs.nn.HGTConv(*own, rngs=nnx.Rngs(0)) for own in options]
+    ours: Any = nnx.List([*layers, nnx.Linear(HGT_WIDTH, VENUES, rngs=nnx.Rngs(0))])
+    data = jax.device_put((x, graphs, y))
 
     def logits(model: Any, h: Any, graphs: Any) -> Any:
         for i in range(2):
@@ -122,6 +118,19 @@ def hgt(scale: float, rounds: int, compiles: bool) -> None:
 
     def our_loss(model: Any, x: Any, graphs: Any, y: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(logits(model, x, graphs), y).mean()
+
+    step, (structure, parameters) = trainer(ours, our_loss), nnx.split(ours)
+    first_step = pool.submit(step, *data)
+    with jax.default_matmul_precision("highest"):
+        gradient = jax.jit(jax.grad(lambda own, *rest: our_loss(nnx.merge(structure, own), *rest)))
+        exact = gradient.lower(parameters, *data).compile({"xla_gpu_autotune_level": 0})  # It is not timed.
+    pyg, _ = importing.result(), first_step.result()
+    pool.shutdown()
+    import torch
+
+    theirs = torch.nn.ModuleList([pyg.HGTConv(*own) for own in options])
+    theirs = theirs.append(torch.nn.Linear(HGT_WIDTH, VENUES)).to(device)
+    their_x, their_edges, their_y = jax.tree.map(lambda own: torch.tensor(own, device=device), (x, edges, y))
 
     def their_loss() -> Any:
         return torch.nn.functional.cross_entropy(logits(theirs, their_x, their_edges), their_y)
@@ -135,9 +144,7 @@ def hgt(scale: float, rounds: int, compiles: bool) -> None:
         ours[2].kernel[...], ours[2].bias[...] = states[2]["weight"].numpy().T, states[2]["bias"].numpy()
 
     load(lambda own: own)
-    step = trainer(ours, our_loss)
-    with jax.default_matmul_precision("highest"):
-        found = jax.tree.leaves(jax.device_get(nnx.jit(nnx.grad(our_loss))(ours, *data)))
+    found = jax.tree.leaves(jax.device_get(exact(nnx.state(ours), *data)))
     their_loss().backward()
     load(lambda own: torch.zeros_like(own) if own.grad is None else own.grad)
     expected = jax.tree.leaves(jax.device_get(nnx.state(ours)))
@@ -170,10 +177,12 @@ def host(dataset: str, count: int, rounds: int, threads: int | None) -> None:
         data.num_nodes, (max(min(count, data.num_nodes) // SEEDS, 1), SEEDS), replace=data.num_nodes < SEEDS
     )
     print(f"GraphSAGE on {dataset}: an epoch of {len(seeds)} steps")
-    tracemalloc.start()
-    loader = jgs.loader.NeighborLoader(
-        data.edge_index, seeds.ravel(), FANOUTS, SEEDS, node_fields=(x, y), shuffle=True, threads=threads
+    options: Any = {"node_fields": (x, y), "shuffle": True, "threads": threads}
+    load = functools.partial(
+        jgs.loader.NeighborLoader, data.edge_index, seeds.ravel(), FANOUTS, SEEDS, **options
     )
+    tracemalloc.start()
+    loader = load()
     building, batch = tracemalloc.get_traced_memory()[1], next(loader.epoch(0, len(seeds) - 1))
     size, making = sum(leaf.nbytes for leaf in jax.tree.leaves(batch)), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -198,6 +207,9 @@ def host(dataset: str, count: int, rounds: int, threads: int | None) -> None:
         "device": lambda: [device_step(graph, fields, *each) for each in enumerate(seeds)],
         "host": lambda: [host_step(*each) for each in loader],
     }
+    if jax.default_backend() == "gpu":
+        copier, copied_step = load(device=jax.devices()[0]), trainer(layers, from_host)
+        runs["host, with device="] = lambda: [copied_step(*each) for each in copier]
     first = (
         float(host_step(*batch)),
         float(device_step(graph, fields, 0, batch[0].nodes[:SEEDS].astype(seeds.dtype))),
@@ -205,7 +217,8 @@ def host(dataset: str, count: int, rounds: int, threads: int | None) -> None:
     if not np.isclose(*first, rtol=0.01):  # They have the same seeds and weights, but draw other edges.
         raise SystemExit(f"The first losses differ: {first}.")
     seconds = compare(runs, rounds, len(seeds))
-    print(f"  host / device: {seconds['host'] / seconds['device']:.2f}")
+    for name in list(runs)[1:]:
+        print(f"  {name} / device: {seconds[name] / seconds['device']:.2f}")
     steps = min(len(seeds), 32)
     parts: dict[str, Any] = {
         "loading alone": lambda: sum(1 for _ in loader.epoch(0, len(seeds) - steps)),

@@ -8,7 +8,9 @@ import argparse
 import functools
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,7 +22,6 @@ from bench import timing
 
 DENSITY, CUTOFF, SPARE = 0.1, 5.0, 1.05
 CLOUDS, POINTS, K = 32, 1024, 20
-STEPS = 16  # of a `scan`
 
 
 def water(boxes: int, atoms: int) -> tuple[np.ndarray, float]:
@@ -41,8 +42,11 @@ def report(
 ) -> None:
     found = timing.measure(call, on_gpu=jax.default_backend() == "gpu")
     line = f"  {name:34}{found['wall_s']['median'] / steps * 1e3:9.3f} ms by the wall"
-    if found["device_s"] and steps == 1:
-        line += f"{found['device_s']['median'] * 1e3:9.3f} ms on the device"
+    if found["device_s"]:
+        busy = found["device_s"]["median"]
+        if steps > 1:  # `measure` gives a long call's wall time, but each of these steps is short.
+            busy = sum(own for _, own in timing._record_kernels(lambda: timing.wait(call()), 1)) / steps
+        line += f"{busy * 1e3:9.3f} ms on the device"
     if memory:
         held = memory.temp_size_in_bytes + memory.output_size_in_bytes
         line += f"{held / 1e6:9.1f} MB"
@@ -98,10 +102,11 @@ def time_lists(boxes: int, atoms: int, kernels: bool) -> None:
         state[0] = follow(state[0], path)
         return state[0]
 
+    steps = 128 if jax.default_backend() == "gpu" else 8  # So that starting the `scan` counts for little.
     for name, move in ("builds", 1.0), ("builds nothing", 0.0):
-        path = positions + move * (jnp.arange(1, STEPS + 1) % 2)[:, None, None]
+        path = positions + move * (jnp.arange(1, steps + 1) % 2)[:, None, None]
         check(advance(path).graph.senders, state[0].graph.receivers)
-        report(f"jgs, an update that {name}", functools.partial(advance, path), steps=STEPS)
+        report(f"jgs, an update that {name}", functools.partial(advance, path), steps=steps)
 
     if importlib.util.find_spec("jax_md") and boxes == 1:  # It has no batches, and finds one image of a pair.
         from jax_md import partition, space
@@ -125,13 +130,22 @@ def time_lists(boxes: int, atoms: int, kernels: bool) -> None:
     if importlib.util.find_spec("vesin") and jax.default_backend() == "cpu":
         import vesin
 
-        finder, wide = vesin.NeighborList(cutoff=CUTOFF, full_list=True), stacked.astype(np.float64)
+        # Several boxes are quickest with a thread for each share of them.
+        shares = np.array_split(stacked.astype(np.float64), min(boxes, len(os.sched_getaffinity(0))))
+        finders = [
+            vesin.NeighborList(cutoff=CUTOFF, full_list=True, n_threads=int(boxes > 1)) for _ in shares
+        ]
 
-        def search() -> Iterator[Any]:
-            return (finder.compute(box, side * np.eye(3), True, "PS", copy=False)[0] for box in wide)
+        def search(read: Callable[[np.ndarray], Any], finder: Any, share: np.ndarray) -> list[Any]:
+            return [read(finder.compute(box, side * np.eye(3), True, "PS", copy=False)[0]) for box in share]
 
-        check(*np.concatenate([pairs + box * atoms for box, pairs in enumerate(search())]).T)
-        report("vesin, which reuses its arrays", lambda: sum(map(len, search())))
+        with ThreadPoolExecutor(len(shares)) as pool:
+
+            def search_all(read: Callable[[np.ndarray], Any]) -> list[Any]:
+                return list(itertools.chain(*pool.map(functools.partial(search, read), finders, shares)))
+
+            check(*np.concatenate([pairs + box * atoms for box, pairs in enumerate(search_all(np.copy))]).T)
+            report("vesin, which reuses its arrays", lambda: search_all(len))
 
 
 def time_nearest(features: int, kernels: bool) -> None:
