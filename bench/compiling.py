@@ -18,9 +18,6 @@ import jgs
 from bench import suites
 from bench.base import Entry, Problem, Workload
 
-# XLA compiles a whole model on several threads, and its autotuner needs room on the GPU.
-_MOST_COLD = 6
-
 
 class Executable(NamedTuple):
     call: Any
@@ -89,7 +86,7 @@ def compile_ahead(
         entries = [entry for entry in jobs if jobs[entry].is_cold == is_cold]
         if not entries or not (workers or is_cold):
             continue
-        count = min(workers or 1, _MOST_COLD) if is_cold else workers
+        count = workers or 1
         say(f"Compiling {len(entries)} programs, {count} at a time")
         task = _in_new_process if is_cold else _in_worker
         with concurrent.futures.ThreadPoolExecutor(count) if is_cold else _processes(count) as pool:

@@ -7,6 +7,7 @@ first bands of all programs lead the schedule, then come all second bands, and s
 likewise.
 """
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +52,8 @@ def steps(count: Any, target: Any, xp: ModuleType = jnp) -> Array:
     return xp.where(target == -1, -1, _divide_up(xp.maximum(count, 0), LENGTH_STEP, xp))
 
 
+# Every kernel of a model asks for one, and tracing and lowering each took half of its time to lower.
+@functools.partial(jax.jit, static_argnames=("limit", "hub_pieces", "sorts", "route"))
 def schedule(
     start: Array,
     stop: Array,

@@ -1,7 +1,8 @@
 """The suite `published`: the models of `bench.published`, with and without `jgs.fuse`.
 
 `jgs` has `fuse` around the model, which for a potential is its energy. `jgs-forces` has it around the energy
-and the forces, and `jgs-step` around the loss and its gradient. A CPU gets a tenth of the atoms or particles.
+and the forces, and `jgs-step` around the loss and its gradient. A CPU gets a tenth of the atoms or particles,
+and only each model's main job.
 """
 
 import functools
@@ -28,7 +29,7 @@ def _cases(platform: str) -> dict[Case, tuple[str, Function, int]]:
     """Each case has a model's name, a job and a size."""
     found = {}
     for name, model in MODELS.items():
-        for job, size in model.sizes.items():
+        for job, size in [*model.sizes.items()][: 1 if platform == "cpu" else None]:
             size //= 10 if platform == "cpu" else 1
             label = f"{name}, {job.__name__.replace('_', ' ')}, {size:,} nodes"
             found[Case("published", label, model.width)] = name, job, size
@@ -85,7 +86,12 @@ def _workload(place: str | None, problem: Job, backend: str = "auto") -> Workloa
 
 
 def _applies(place: str | None, case: Case, platform: str) -> bool:
-    return place is None or place in PLACES[_cases(platform)[case][1]]
+    name, job, _ = _cases(platform)[case]
+    return place in (None, "model") or (_is_main(name, job) and place in PLACES[job])
+
+
+def _is_main(name: str, job: Function) -> bool:
+    return job is next(iter(MODELS[name].sizes))
 
 
 def _first_call(document: Document, record: Record) -> float | None:
@@ -95,9 +101,11 @@ def _first_call(document: Document, record: Record) -> float | None:
 
 def comparisons(platform: str) -> Iterator[Comparison]:
     cases = _cases(platform)
-    main = tuple(case for case, (name, job, _) in cases.items() if job is next(iter(MODELS[name].sizes)))
+    main = tuple(case for case, (name, job, _) in cases.items() if _is_main(name, job))
     others = tuple(case for case in cases if case not in main)
-    for title, chosen in (("published models", main), ("more training on forces", others)):
+    for title, chosen in (("published models", main), ("more training on forces", others))[
+        : 1 + bool(others)
+    ]:
         row = functools.partial(Comparison, "published", cases=chosen, peers=("jax",))
         for name, place in _PLACES.items():
             if place and (applying := tuple(case for case in chosen if _applies(place, case, platform))):

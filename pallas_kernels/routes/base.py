@@ -64,6 +64,12 @@ class Route(abc.ABC):
     # Whether `Ref.update` can take the max and the min of integers. If not, it takes those of floats instead.
     orders_integers = True
 
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
     @abc.abstractmethod
     def run(self, kernel: Kernel, launch: Launch) -> Sequence[Array]:
         """The updated arrays, then the outputs."""
