@@ -24,7 +24,7 @@ _SCATTER = {"sum": ("add", 0.0), "max": ("max", -jnp.inf), "min": ("min", jnp.in
 
 
 @dataclasses.dataclass(frozen=True)
-class _Edges:
+class Edges:
     sources: Array
     destinations: Array
     num_nodes: int
@@ -58,28 +58,31 @@ class _Edges:
         """Sums first and divides the rows afterwards, which beats dividing each edge."""
         share = self.exponentials(scores)
         total = self.reduce(share)
-        return self.reduce(share[..., None] * messages) / jnp.where(total > 0, total, 1)[..., None]
+        axes = range(scores.ndim, messages.ndim)
+        return self.reduce(jnp.expand_dims(share, axes) * messages) / jnp.expand_dims(
+            jnp.where(total > 0, total, 1), axes
+        )
 
 
 def _leaky(x: Array) -> Array:
     return jnp.where(x > 0, x, NEGATIVE_SLOPE * x)
 
 
-def _reduce(case: Case, edges: _Edges, x: Array) -> Array:
+def _reduce(case: Case, edges: Edges, x: Array) -> Array:
     return edges.reduce(edges.at_source(x), case.reduce)
 
 
-def _softmax(case: Case, edges: _Edges, scores: Array) -> Array:
+def _softmax(case: Case, edges: Edges, scores: Array) -> Array:
     share = edges.exponentials(scores)
     return share / edges.at_destination(edges.reduce(share))
 
 
-def _gat(case: Case, edges: _Edges, source: Array, destination: Array, values: Array) -> Array:
+def _gat(case: Case, edges: Edges, source: Array, destination: Array, values: Array) -> Array:
     scores = _leaky(edges.at_source(source) + edges.at_destination(destination))
     return edges.attend(scores, edges.at_source(values))
 
 
-def _gatv2(case: Case, edges: _Edges, source: Array, destination: Array, att: Array) -> Array:
+def _gatv2(case: Case, edges: Edges, source: Array, destination: Array, att: Array) -> Array:
     messages = edges.at_source(source)
     return edges.attend((att * _leaky(messages + edges.at_destination(destination))).sum(-1), messages)
 
@@ -89,9 +92,9 @@ def _accumulating(function: Callable[..., Array], sorted: bool) -> Callable[...,
 
     def widened(case: Case, edges: Any, *operands: Array) -> Array:
         if isinstance(edges, Sorted):
-            edges = _Edges(edges.sources, edges.destinations, edges.num_nodes, sorted, edges.row_start)
+            edges = Edges(edges.sources, edges.destinations, edges.num_nodes, sorted, edges.row_start)
         else:
-            edges = _Edges(edges[0], edges[1], len(operands[0]), sorted)
+            edges = Edges(edges[0], edges[1], len(operands[0]), sorted)
         wide = jnp.promote_types(case.dtype, jnp.float32)
         return function(case, edges, *(operand.astype(wide) for operand in operands)).astype(case.dtype)
 

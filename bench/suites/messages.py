@@ -19,10 +19,12 @@ from bench import graphs, messages
 from bench.base import Contender, Problem, Workload
 from bench.cases import REAL, Case
 from bench.comparisons import Comparison, figure, saving, speed
+from bench.contenders import plain
 from bench.messages import MESSAGES, RADIAL, SECOND_ORDER, TENSOR_PRODUCTS, WIDTH
 from bench.results import Document, Record
 
 _LAYERS = 3
+_REDUCING = tuple(name for name, message in MESSAGES.items() if message.reduce in ("softmax", "max"))
 
 
 class Implementation(NamedTuple):
@@ -49,14 +51,6 @@ def _plain(is_sorted: bool) -> Implementation:
             for own, ids in zip((source, destination), edges, strict=True)
         ]
         outputs = jax.vmap(message)(*rows, edge)
-        if reduce == "max":
-            return jax.ops.segment_max(outputs, edges[1], nodes, is_sorted)
-        if reduce == "softmax":
-            score, value = outputs
-            top = jax.ops.segment_max(jax.lax.stop_gradient(score), edges[1], nodes, is_sorted)
-            weights = jnp.exp(score - top[edges[1]])
-            weights /= jax.ops.segment_sum(weights, edges[1], nodes, is_sorted)[edges[1]]
-            outputs, reduce = jnp.expand_dims(weights, range(score.ndim, value.ndim)) * value, "sum"
         return jax.tree.map(
             lambda name, own: own if name == "none" else jax.ops.segment_sum(own, edges[1], nodes, is_sorted),
             jax.tree.broadcast(reduce, outputs),
@@ -66,6 +60,19 @@ def _plain(is_sorted: bool) -> Implementation:
     return Implementation(
         lambda edges, nodes: tuple(map(jnp.asarray, edges)), lambda x, edges, end: x[edges[end]], propagate
     )
+
+
+def _reducing(is_sorted: bool, stores: bool) -> Implementation:
+    """For a softmax or a max. Unless it `stores` the rows, XLA may fuse them into a slow scatter."""
+    keep = jax.lax.optimization_barrier if stores else lambda rows: rows
+
+    def propagate(message: Any, ends: Any, reduce: Any, *, source: Any, destination: Any, edge: Any) -> Array:
+        edges = plain.Edges(*ends, len(jax.tree.leaves(source)[0]), is_sorted)
+        rows = jax.tree.map(edges.at_source, source), jax.tree.map(edges.at_destination, destination)
+        outputs = keep(jax.vmap(message)(*keep(rows), edge))
+        return edges.attend(*outputs) if reduce == "softmax" else edges.reduce(outputs, reduce)
+
+    return _plain(is_sorted)._replace(propagate=propagate)
 
 
 def _dense_max(
@@ -172,6 +179,10 @@ def _message(case: Case, how: Implementation, unrolled: bool = False) -> Workloa
         }
         on_edges = {name: (graph["edges"], *shape) for name, shape in message.edge.items()}
         parameters, nodes, edge = _parameters(message.parameters), _normal(1, on_nodes), _normal(2, on_edges)
+        if message.reduce == "max":
+            # With so few bits, every form computes the terms exactly, and so finds the same winners.
+            parameters = jax.tree.map(lambda kernel: jnp.round(256 * kernel) / 256, parameters)
+            nodes = jax.tree.map(lambda x: jnp.round(16 * x) / 16, nodes)
         if name == "mace":
             # As in a real model, reversing an edge only negates its odd harmonics. `e3j-sender` needs that.
             signs = {"y": np.repeat([1, -1, 1, -1], [1, 3, 5, 7]), "weight": 1}
@@ -191,7 +202,7 @@ def e3j_convolution(problem: Messages, ordering: str, kernel: str = "FUSED_MOSAI
     """`mace` on plain JAX's numbers, which are put into e3j's layout before the call and back after it."""
     import e3j
 
-    plain, edges = _message(problem.case, _plain(True)), _graph(problem.case.dataset)[1]
+    in_jax, edges = _message(problem.case, _plain(True)), _graph(problem.case.dataset)[1]
     harmonics = e3j.O3Space("0e+1o+2e+3o")
     convolution = e3j.core.Convolution(
         (e3j.O3Space("0e+1o"), harmonics),
@@ -214,7 +225,7 @@ def e3j_convolution(problem: Messages, ordering: str, kernel: str = "FUSED_MOSAI
 
     # Tuples are shaped like the operands. The rest is shaped like the result, which e3j has as one array.
     def arguments() -> tuple[Any, ...]:
-        ends, *values = plain.arguments()
+        ends, *values = in_jax.arguments()
         values = [reorder(own) if isinstance(own, tuple) else jnp.concatenate(own, 1) for own in values]
         return ends[::-1] if ordering == "SENDER" else ends, *values
 
@@ -268,7 +279,9 @@ def _with_jgs(problem: Messages, backend: str) -> Workload:
     return (_forces if problem.case.op == "painn_forces" else _message)(problem.case, _fused(backend))
 
 
-def _in_plain_jax(is_sorted: bool, problem: Messages) -> Workload:
+def _in_plain_jax(is_sorted: bool, problem: Messages, stores: bool = False) -> Workload:
+    if problem.case.op in _REDUCING:
+        return _message(problem.case, _reducing(is_sorted, stores))
     return (_forces if problem.case.op == "painn_forces" else _message)(problem.case, _plain(is_sorted))
 
 
@@ -291,7 +304,7 @@ def _temporary_share(document: Document, record: Record) -> float | None:
 
 def comparisons(platform: str) -> Iterator[Comparison]:
     for op in (*MESSAGES, "painn_forces"):
-        suite = "attention" if MESSAGES.get(op) and MESSAGES[op].reduce in ("softmax", "max") else "messages"
+        suite = "attention" if op in _REDUCING else "messages"
         datasets = (
             REAL if op in ("gated", "biased_attention", "genconv") else [messages.dataset(op, platform)]
         )
@@ -318,6 +331,9 @@ CONTENDERS = (
     Contender("jgs", "jgs", _OPS, _with_jgs, slow_start=True),
     Contender("jax-sorted", "jax", _OPS, functools.partial(_in_plain_jax, True)),
     Contender("jax-scatter", "jax", _OPS, functools.partial(_in_plain_jax, False), _unsorted_too),
+    Contender(
+        "jax-stored", "jax", _REDUCING, functools.partial(_in_plain_jax, False, stores=True), _unsorted_too
+    ),
     Contender("jax-dense", "jax", ("edgeconv",), lambda problem: _message(problem.case, _DENSE)),
     Contender("jax-unrolled-sorted", "jax", _PRODUCTS, functools.partial(_unrolled, True)),
     Contender("jax-unrolled-scatter", "jax", _PRODUCTS, functools.partial(_unrolled, False), _unsorted_too),

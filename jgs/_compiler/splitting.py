@@ -1,12 +1,13 @@
 """Splits the product of a concatenation, so that `hoisting` can move the parts that read one end.
 
     concatenate([e, x[s], x[d]]) @ W        becomes   e @ W1 + x[s] @ W2 + x[d] @ W3
-    concatenate([x[d], x[s] - x[d]]) @ W    becomes   x[d] @ W1 + x[s] @ W2 - x[d] @ W2
+    concatenate([x[d], x[s] - x[d]]) @ W    becomes   x[d] @ (W1 - W2) + x[s] @ W2
 
 A difference is split only beside one of its own operands, as in the second line. By itself it may be far
 smaller than they are, and would then lose its accuracy.
 """
 
+import collections
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from jax import Array, lax
 from jgs._compiler.message import ENDS, Place, places_of, varies
 from jgs._compiler.parameters import unknown_parameters
 from jgs._compiler.program import Program, Step, Value, bind, evaluate, flatten
-from jgs._structure.dtypes import accumulator, is_float
+from jgs._structure.dtypes import accumulator, is_float, is_half
 
 
 def split_products(program: Program, places: Sequence[Place]) -> Program:
@@ -68,30 +69,29 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
             (side, parts), dtype = found, step.outputs[0].aval.dtype
             own_axis, other_axis = (step.params["dimension_numbers"][0][each][0] for each in (side, 1 - side))
 
-            def multiply(values: list[Value], start: int) -> Array:
+            def joined(values: Sequence[Value]) -> Array:
                 shape = [-1 if axis == own_axis else size for axis, size in enumerate(operands[side].shape)]
-                part = lax.concatenate(
+                return lax.concatenate(
                     [jnp.reshape(each, shape) for each in evaluate(program, values, known)], own_axis
                 )
-                block = lax.slice_in_dim(
-                    operands[1 - side], start, start + part.shape[own_axis], axis=other_axis
-                )
-                return bind(
-                    step, [block, part] if side else [part, block], preferred_element_type=accumulator(dtype)
-                )[0]
 
-            start, terms = 0, list[Array]()
+            # A value that stands in two parts is multiplied once, unless its matrix would round as a half.
+            start, blocks = 0, collections.defaultdict[Any, list[Array]](list)
             for sub, values in parts:
-                terms.append(
-                    lax.sub(*(multiply([each], start) for each in sub.inputs))
-                    if sub
-                    else multiply(values, start)
-                )
-                start += (
-                    sum(value.aval.size for value in values)
-                    * operands[side].shape[own_axis]
-                    // operands[side].size
-                )
+                stop = start + joined(values).shape[own_axis]
+                block = lax.slice_in_dim(operands[1 - side], start, stop, axis=other_axis)
+                for own, signed in zip(
+                    [[each] for each in sub.inputs] if sub else [values],
+                    (block, -block) if sub else [block],
+                    strict=True,
+                ):
+                    blocks[tuple(own), start * is_half(block.dtype)].append(signed)
+                start = stop
+            pairs = ([joined(own), sum(more, first)] for (own, _), (first, *more) in blocks.items())
+            terms = [
+                bind(step, pair[:: 1 - 2 * side], preferred_element_type=accumulator(dtype))[0]
+                for pair in pairs
+            ]
             return [sum(terms[1:], terms[0]).astype(dtype)]
 
         return evaluate(program, program.outputs, known, run)

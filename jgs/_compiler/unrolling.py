@@ -423,6 +423,9 @@ def _cut(codes: np.ndarray) -> list[range]:
         if _merit(count // period, False) <= merit:
             break
         apart = np.diff(codes.reshape(-1, period), axis=0)
-        if (apart == apart[0]).all() and (abs(apart) < _SPAN // 2).all():
+        is_even = (apart == apart[0]).all() and (abs(apart) < _SPAN // 2).all()
+        # Several such blocks in a row, as from a concatenation, are cut again where their spacing changes.
+        changes = np.count_nonzero((np.diff(apart, axis=0) != 0) | (abs(apart[1:]) > _SPAN // 2))
+        if is_even or (not merit and count >= NARROWEST * (period + changes)):
             return [range(first, count, period) for first in range(period)]
     return runs

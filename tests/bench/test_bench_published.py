@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import threading
-import time
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ import programs
 import pytest
 
 import jgs
-from bench import command, compiling, machine, report, results, suites
+from bench import command, machine, report, results, suites
 from bench.published import MODELS, Published, jobs, systems
 from bench.runner import Runner
 from bench.suites import published
@@ -34,7 +32,8 @@ def plan(platform):
 @pytest.fixture
 def toys(monkeypatch):
     models = {
-        "toy": Published("jax", toy, 16, {jobs.forces: 80, jobs.training_on_forces: 80}),
+        "toy": Published("jax", toy, 16, {jobs.forces: 80}),
+        "trained toy": Published("jax", toy, 16, {jobs.training_on_forces: 80}),
         "absent": Published("no_such_library", toy, 16, {jobs.training: 80}),
     }
     monkeypatch.setattr(published, "MODELS", models)
@@ -46,7 +45,8 @@ def test_each_job_has_fuse_in_each_of_its_places():
         names.setdefault(entry.case.dataset, []).append(entry.name)
     assert len(MODELS) == 10 and len(names) == 12
     assert names["PET, forces, 3,000 nodes"] == ["jax", "jgs", "jgs-forces"]
-    assert names["MACE, training on forces, 300 nodes"] == ["jax", "jgs", "jgs-forces", "jgs-step"]
+    assert names["e3x, training on forces, 2,000 nodes"] == ["jax", "jgs", "jgs-forces", "jgs-step"]
+    assert names["MACE, training on forces, 300 nodes"] == ["jax", "jgs"]
     assert names["GNS, training, 8,000 nodes"] == ["jax", "jgs", "jgs-step"]
     assert "GNS, training, 800 nodes" in {entry.case.dataset for entry in plan("cpu")}
 
@@ -102,16 +102,4 @@ def test_the_contenders_of_one_model_compile_side_by_side_on_a_gpu(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 16)
     chosen = {entry: 0 for entry in plan("gpu") if "PET" in entry.case.dataset}
     assert [command._default_workers(chosen, platform) for platform in ("gpu", "cpu")] == [3, 0]
-
-
-def test_at_most_six_models_compile_at_once(monkeypatch):
-    threads = set()
-
-    def compiles(*job):
-        threads.add(threading.get_ident())
-        time.sleep(0.01)
-        return compiling.Executable(None, None, {"compile_s": 0})
-
-    monkeypatch.setattr(compiling, "_in_new_process", compiles)
-    wanted = dict.fromkeys(plan("gpu"), published.Job)
-    assert compiling.compile_ahead(wanted, 15, print, print).keys() == wanted.keys() and len(threads) <= 6
+    assert command._default_workers(plan("gpu"), "gpu") == 6
