@@ -158,6 +158,8 @@ ffi::Future LaunchOnCpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
   using Entry = void (*)(const void* arguments, int64_t task);
   const auto entry = reinterpret_cast<Entry>(const_cast<void*>(FindPrinted(key, source, kForHost)));
   Require(grids.size() == 2, "the grids");
+  Buffers buffers(operands, results);
+  for (size_t index = 0; index < results.size(); ++index) buffers.Result();  // asks for huge pages
   const std::vector<uint64_t> words = PackArguments(operands, results, offsets, sizes);
   return RunTasks(pool, CountWorkers(pool, grids[0], grids[1]), grids[0], 0,
                   [=](int64_t task, void*) { entry(words.data(), task); });
