@@ -20,25 +20,22 @@ ROWS = {
     ],
     "sum from shuffled edges, with the sort, against JAX": ["raw / plain JAX"],
     "the same with gradient": ["raw with gradient / plain JAX"],
-    "max with gradient, against JAX and, on a CPU, PyTorch": [
-        "reduce max with gradient / plain JAX",
-        "reduce max with gradient / PyTorch",
-    ],
-    "GAT with gradient, against JAX and, on a GPU, PyG": [
-        "gat with gradient / plain JAX",
-        "gat with gradient / PyG",
-    ],
     "a GCN's training step, against JAX and PyG": ["gcn step / scatter on xla", "gcn step / PyG"],
-    "an unedited GCN's step under `jgs.fuse`, with its sorts": ["fuse / plain JAX"],
     "an epoch of GIN with loading, by wall time, against PyG and jraph": [
         "gin_epoch, with loading / PyG",
         "gin_epoch, with loading / PyG with workers",
         "gin_epoch, with loading / jraph",
     ],
 }
-# The same for the table of messages, of which only the gated one runs on the real graphs.
+# The same for the table of messages, of which the first four run on the real graphs.
 MESSAGE_MACHINES = {"H200": "h200", "2 CPU cores": "cpu-2", "16 CPU cores": "cpu-16"}
 MESSAGE_ROWS = {
+    "a max, against JAX and, on a CPU, PyTorch": [
+        "reduce max with gradient / plain JAX",
+        "reduce max with gradient / PyTorch",
+    ],
+    "GAT, against JAX and, on a GPU, PyG": ["gat with gradient / plain JAX", "gat with gradient / PyG"],
+    "an unedited GCN's step under `jgs.fuse`, with its sorts": ["fuse / plain JAX"],
     "a gated message, against JAX": ["gated with gradient / plain JAX"],
     "a mesh model's MLP, against JAX": ["mesh with gradient / plain JAX"],
     "PaiNN's message, against JAX": ["painn with gradient / plain JAX"],

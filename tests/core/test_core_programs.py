@@ -56,7 +56,7 @@ def test_a_promise_of_order_saves_one_sort(backend):
 def test_attention_layers_share_their_sorts():
     def model(x, edges):
         x = jgs.dot_product_attention(x, x, x, edges)
-        return jgs.gather_segment_reduce(x, edges).sum()
+        return jgs.gatv2_attention(x, x, x[0], edges).sum()
 
     assert count_sorts(model, X[:, None], SQUARE.index) == 1
     assert count_sorts(jax.grad(model), X[:, None], SQUARE.index) == 2
