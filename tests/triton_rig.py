@@ -24,7 +24,7 @@ from triton.language.extra import libdevice  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
 from jgs._backends.gpu.triton import Triton  # noqa: E402
-from pallas_kernels import runs
+from pallas_kernels import runs  # noqa: E402
 from pallas_kernels.routes import triton_call  # noqa: E402
 
 CAN_INTERPRET = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)

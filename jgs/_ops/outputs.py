@@ -19,7 +19,7 @@ from jgs._ops import arguments
 from jgs._ops.grouped import take_products
 from jgs._ops.matrix_lookups import mark_products
 from jgs._ops.message_passing import gather_segment_reduce
-from jgs._ops.reducers import Passes, attention, extremes
+from jgs._ops.reducers import Passes, attention, extremes, with_common_rules_stored
 from jgs._ops.segments import segment_reduce, segment_softmax
 from jgs._structure import Edges, exceeds
 from jgs._structure.dtypes import accumulator
@@ -121,11 +121,17 @@ def reduce_fused(
         for index, name in enumerate(names)
         if name == "score"
     ]
+    groups, taken = [], set(results)
     for indices, run in (*softmaxes, (extreme, _extremes), (range(len(names)), _sums)):
-        if own := [index for index in indices if index not in results]:
-            part, used = message.only([index in own for index in range(len(names))])
-            passes = Passes(edges, [*part.inputs.values()], [*itertools.compress(arrays, used)], backend)
-            results.update(zip(own, run(passes, part, [names[index] for index in own], options), strict=True))
+        if own := [index for index in indices if index not in taken]:
+            groups.append((own, run))
+            taken.update(own)
+    whole = Passes(edges, [*message.inputs.values()], arrays, backend)
+    message, arrays = with_common_rules_stored(whole, message, [own for own, _ in groups])
+    for own, run in groups:
+        part, used = message.only([index in own for index in range(len(names))])
+        passes = Passes(edges, [*part.inputs.values()], [*itertools.compress(arrays, used)], backend)
+        results.update(zip(own, run(passes, part, [names[index] for index in own], options), strict=True))
     found = [results[index] for index, name in enumerate(names) if name != "score"]
     return list(map(edges.voided, found)) if edges.num_edges == 0 else found
 

@@ -47,8 +47,8 @@ def propagate(
     also saves the sums over channels and the products of 8 terms or more that lead to it.
 
     Half types are computed in float32, alike on every back end. A value is rounded to its type only in the
-    result, by a cast that you write, where it enters a product with a matrix of 1,024 elements or more, and
-    where it is saved for a derivative.
+    result, by a cast that you write, where it enters a product with a matrix of 1,024 elements or more,
+    around a product that is grouped by kind, and where it is saved for a derivative.
 
     Under `vmap`, a batch is one launch, with one exception. If the graphs are batched, or an operand has more
     than two rows for each edge, jgs loops over the batch in these cases: arrays that `message` closes over

@@ -6,6 +6,7 @@ derivatives of a message that sums:
     top = max(term);  p = (term == top);  out = top, differentiated as sum(p * term) / sum(p)
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -17,8 +18,9 @@ import numpy as np
 from jax import Array, lax
 
 from jgs._compiler import exactness
+from jgs._compiler.invariants import has_own_backward
 from jgs._compiler.message import Message, Place
-from jgs._compiler.program import evaluate
+from jgs._compiler.program import ancestors, evaluate
 from jgs._compiler.softmax import per_node
 from jgs._ops import arguments
 from jgs._primitives.propagate import propagate, row_types
@@ -90,6 +92,31 @@ class Passes:
             return combine.extremum("max", own, self.edges.split_over) if self.edges.split_over else own
 
         return list(map(across_devices, self.prepare(function, ["destination"] * count, "max")))
+
+
+def with_common_rules_stored(
+    passes: Passes, message: Message, groups: Sequence[Sequence[int]]
+) -> tuple[Message, list[Array]]:
+    """Stores each `custom_vjp` step that several `groups` of outputs read. Gives the rest and its operands.
+
+    Each group is a pass of its own. A rule need not be linear, so it must get their cotangents as one sum.
+    """
+    program = message.program
+    readers = collections.Counter(
+        step for own in groups for step in ancestors(program, [program.outputs[index] for index in own])
+    )
+    common = [step for step, count in readers.items() if count > 1 and has_own_backward(step)]
+    if not (stored := [value for step in common for value in step.outputs]):
+        return message, passes.arrays
+
+    def computing(values: Sequence[Any]) -> Callable[..., list[Any]]:
+        return lambda *rows: evaluate(
+            program, values, dict(zip([*program.inputs, *stored], rows, strict=False))
+        )
+
+    passes = passes.reading("edge", passes.run(computing(stored), ["edge"] * len(stored)))
+    rows, outputs = row_types(passes.arrays, passes.places), [*message.outputs.values()]
+    return Message.trace(computing(program.outputs), rows, passes.places, outputs), passes.arrays
 
 
 def attention(passes: Passes, message: Message) -> tuple[Array, list[Array]]:

@@ -53,7 +53,8 @@ def _fused(fuse, x, weight, sources, destinations, count):
     def plain(x, weight):
         return jax.ops.segment_sum(x[sources] * weight[:, None, None], destinations, count)
 
-    return fuse(plain)(x, weight)
+    # An infinite weight on a dropped edge spoils only the unfused gradient, as the manual says.
+    return fuse(plain)(x, jnp.where((destinations >= 0) & (destinations < count), weight, 0))
 
 
 def _message(propagate, x, y, weight, sources, destinations, count):

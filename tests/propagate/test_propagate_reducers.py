@@ -183,3 +183,15 @@ def test_batches_and_tangents(backend):
 def test_a_softmax_needs_a_score_and_values_that_fit_it(message, match):
     with pytest.raises(ValueError, match=match):
         jgs.propagate(message, ([0], [0]), "softmax", source=np.ones((1, 2, 3), "f4"))
+
+
+@pytest.mark.parametrize("other", ["max", "softmax"])
+def test_a_custom_vjp_that_leads_to_two_reductions_gets_one_cotangent(other, backend):
+    squashed = jax.custom_vjp(lambda x: x)
+    squashed.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(8 * cotangent),))
+
+    def message(shared, source, destination, edge):
+        h = squashed(source["x"] * edge["e"])
+        return h, (h[0], h) if other == "softmax" else h
+
+    check({"source": {"x": (8,)}, "edge": {"e": (8,)}}, message, ("sum", other), backend)
