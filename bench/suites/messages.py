@@ -67,7 +67,7 @@ def _reducing(is_sorted: bool, stores: bool) -> Implementation:
     keep = jax.lax.optimization_barrier if stores else lambda rows: rows
 
     def propagate(message: Any, ends: Any, reduce: Any, *, source: Any, destination: Any, edge: Any) -> Array:
-        edges = plain.Edges(*ends, len(jax.tree.leaves(source)[0]), is_sorted)
+        edges = plain.Edges(ends[0], ends[1], len(jax.tree.leaves(source)[0]), is_sorted)
         rows = jax.tree.map(edges.at_source, source), jax.tree.map(edges.at_destination, destination)
         outputs = keep(jax.vmap(message)(*keep(rows), edge))
         return edges.attend(*outputs) if reduce == "softmax" else edges.reduce(outputs, reduce)

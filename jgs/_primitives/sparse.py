@@ -136,8 +136,12 @@ class _Aggregate(TreePrimitive[_Spmm]):
     def _extremum_jvp(self, operands: _Spmm, tangents: _Spmm, **params: Any) -> tuple[list[Array], list[Any]]:
         """A max equals the mean of the terms that attain it, so its tangent is the mean of their tangents."""
         if not _backends.has_kernels(params["backend"]):
-            x, weight = jax.tree.map(computed_once, operands[1:3])
-            operands = operands._replace(x=x, weight=weight)
+            edges, (x, of_x) = operands.edges, (operands.x, tangents.x)
+            if x is not None:  # Storing it must not copy a tall table.
+                kernels, wide = Differentiable(params["backend"]), accumulator(x.dtype)
+                edges, (x, of_x) = tables.before_conversion(kernels, edges, (x, of_x), wide)
+            operands = _Spmm(edges, *jax.tree.map(computed_once, (x, operands.weight)))
+            tangents = tangents._replace(x=of_x)
         edges, x, weight = operands
         dtype, wide = params["dtype"], accumulator(params["dtype"])
         # Winners are found by equality, so a product must not be rounded before that.
