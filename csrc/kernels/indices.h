@@ -18,9 +18,7 @@ JGS_INLINE int64_t ReadEdge(const int32_t* edges, int64_t position) {
 struct Link {
   int64_t source, destination, edge;
 
-  JGS_INLINE int64_t At(Place place) const {
-    return place == Place::kSource ? source : edge;
-  }
+  JGS_INLINE int64_t At(Place place) const { return place == Place::kSource ? source : edge; }
 };
 
 JGS_INLINE Link ReadLink(const Rows& rows, int64_t row, int64_t position) {
