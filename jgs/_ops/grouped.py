@@ -22,9 +22,10 @@ from jgs._compiler.invariants import has_own_backward
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.parameters import unknown_parameters
 from jgs._compiler.program import Program, Step, Value, ancestors, evaluate
+from jgs._compiler.softmax import per_node
 from jgs._graph import Graph
 from jgs._ops.matrix_lookups import RESHAPES
-from jgs._ops.reducers import Passes, per_node
+from jgs._ops.reducers import Passes
 from jgs._primitives.grouped import Operands, product
 from jgs._primitives.propagate import row_types
 from jgs._sharding import combine
