@@ -4,6 +4,8 @@ As usual in Linen, the input width is read from `x`: a layer is built as `GCNCon
 dropout needs `deterministic`, when built or when called, and draws on the "dropout" random stream.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
 from typing import Any

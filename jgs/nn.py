@@ -46,6 +46,8 @@ dense layers, norms and `jax.nn`'s activations. A module or function of your own
 would without the layer.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -314,7 +316,8 @@ class GINEConv(wrappers.GINE, Module):
 class EdgeConv(wrappers.EdgeConv, Module):
     """The layer of dynamic graph CNNs: `aggr(nn(concatenate([x[d], x[s] - x[d]])))` over the edges `(s, d)`.
 
-    `nn` runs on the edges, so the layer keeps a row for each edge. It has the parameters under `nn`.
+    If `nn` is made of Flax's dense layers, layer norms and activations, it is fused as a message. Any other
+    `nn` gets a stored row for each edge. The layer has the parameters under `nn`.
 
     Args:
         nn: a module or a function, from twice the width of `x`.

@@ -1,5 +1,7 @@
 """The registry of back ends, and the rule by which `auto` picks one."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import warnings

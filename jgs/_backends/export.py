@@ -1,5 +1,7 @@
 """What `jax.export` needs to be told about jgs's kernels."""
 
+from __future__ import annotations
+
 import jax
 
 # The custom calls through which Pallas and jax-triton launch GPU kernels.

@@ -1,5 +1,7 @@
 """What `jgs.fusion_report` returns, and how it prints."""
 
+from __future__ import annotations
+
 import dataclasses
 
 _MOST_PRINTED = 5

@@ -1,5 +1,7 @@
 """`fuse` and `fusion_report`."""
 
+from __future__ import annotations
+
 import functools
 import sys
 import weakref

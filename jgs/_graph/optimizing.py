@@ -1,5 +1,7 @@
 """`optimize`: a search, on the host, for the fastest way to go through one graph's edges."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import jax

@@ -1,5 +1,7 @@
 """Checks what users pass as edges or as segment ids, and makes a `Graph` of it."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Mapping

@@ -1,5 +1,7 @@
 """The global pools, which reduce the nodes of a batch to one row for each graph."""
 
+from __future__ import annotations
+
 from typing import Protocol
 
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """Copies the `state_dict` of a PyTorch Geometric layer into an NNX layer."""
 
+from __future__ import annotations
+
 import operator
 import re
 from collections.abc import Iterator, Mapping

@@ -1,5 +1,7 @@
 """`knn_graph`. It compares each query with every point of its system, a block at a time."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Sequence

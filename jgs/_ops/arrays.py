@@ -1,5 +1,7 @@
 """Functions that index one axis of an array. Unlike edges, their negative indices count from the end."""
 
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Callable

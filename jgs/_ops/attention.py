@@ -1,5 +1,7 @@
 """Attention over a graph's edges, with three kinds of score. Each is a message under a softmax."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

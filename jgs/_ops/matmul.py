@@ -1,5 +1,7 @@
 """The fused GNN layer: aggregation and a dense product."""
 
+from __future__ import annotations
+
 import functools
 
 import jax.numpy as jnp

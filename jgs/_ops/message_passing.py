@@ -1,5 +1,7 @@
 """Functions of node arrays and edges with two ends."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any

@@ -1,5 +1,7 @@
 """Message passing with a message that the user writes."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

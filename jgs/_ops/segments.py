@@ -1,5 +1,7 @@
 """Functions of per-edge arrays and ids that name one end of each edge."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

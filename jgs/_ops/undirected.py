@@ -1,5 +1,7 @@
 """`to_undirected`, which runs in NumPy because the size of its result depends on the edges."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

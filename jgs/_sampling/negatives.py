@@ -4,6 +4,8 @@ A few draws are repeated until they miss the edges. Many, and any that keep hitt
 rank among the other destinations, which takes a sort of all edges.
 """
 
+from __future__ import annotations
+
 import functools
 
 import jax

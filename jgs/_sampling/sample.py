@@ -1,5 +1,7 @@
 """`sample_neighbors` and `choose_max_nodes`: their arguments, and the loop over the hops."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools

@@ -1,5 +1,7 @@
 """Reads folders that hold many graphs, in the layouts of TUDataset and of the Open Graph Benchmark (OGB)."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import re

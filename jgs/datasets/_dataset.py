@@ -1,5 +1,7 @@
 """The record that every loader returns."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Seeded random graphs, sorted by destination, then source."""
 
+from __future__ import annotations
+
 import math
 import operator
 

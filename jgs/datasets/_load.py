@@ -1,5 +1,7 @@
 """Finds what a name or a path stands for, and calls its reader."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import os

@@ -1,5 +1,7 @@
 """Checks a graph, plans its split on the host, and puts each shard on its device."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Shows what XLA makes of a function: its scatters, sorts, kernels and large intermediate arrays."""
 
+from __future__ import annotations
+
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 

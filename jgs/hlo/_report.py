@@ -1,5 +1,7 @@
 """What `inspect` returns, and how it prints."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Makes a `Batch` from any choice of graphs, in a number of NumPy calls that does not depend on how many."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`to_dense`, which pads each graph's nodes to one length, and its inverse."""
 
+from __future__ import annotations
+
 import functools
 
 import jax

@@ -1,5 +1,7 @@
 """`DataLoader`: passes over a collection of graphs, in batches of few shapes that are made ahead."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 

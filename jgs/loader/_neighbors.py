@@ -1,5 +1,7 @@
 """`NeighborLoader`: sampled neighbourhoods of a graph that stays on the host."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
