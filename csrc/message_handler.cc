@@ -19,6 +19,8 @@ namespace {
 constexpr int64_t kFillEdges = 4096;
 // A costly message has few edges in all, so its hubs need shorter pieces to reach every thread.
 constexpr int64_t kPieceWork = 4 << 20, kShortestPiece = 128;
+// A walk gets several short rows at once, until they have so many edges for each span that it can take.
+constexpr int64_t kMostSpans = 32, kEdgesPerSpan = 8;
 
 // The rows of an edge list that comes without any. Only nodes with edges get a row, so the time follows the
 // edges even if they are a small part of a large graph.
@@ -59,11 +61,15 @@ struct Grouped {
   }
 };
 
-// An array with a row for each edge, which the kernel writes.
+// An array that the kernel writes, with a row for each edge or for each chunk.
 struct Stored {
   char* data;
   int64_t row_bytes;
   bool is_boolean;
+
+  void Set(int64_t row, bool to_nan) const {
+    std::memset(data + row * row_bytes, to_nan && !is_boolean ? 0xff : 0, row_bytes);
+  }
 };
 
 struct Message {
@@ -75,25 +81,46 @@ struct Message {
   Ending ending;
   int64_t num_nodes;
   const int32_t* own_end;  // of each edge in the caller's order; negative for padding
-  std::vector<Stored> stored;
+  std::vector<Stored> stored, outer_sums;
 
   int64_t Node(int64_t row) const { return rows.place ? uint32_t(rows.place[row]) : row; }
   bool IsVoid(int64_t row) const { return rows.stop[row] < rows.start[row]; }
 };
 
-void Walk(const Message& message, const RowTask& task, void* scratch) {
-  for (int64_t row = task.first_row; row < task.last_row; ++row) {
-    const int64_t node = message.Node(row), begin = std::max<int64_t>(message.rows.start[row], task.begin);
-    const int64_t end = std::min<int64_t>(message.rows.stop[row], task.end);
-    if (node >= message.num_nodes) continue;
-    message.kernel->walk(message.call, node, begin, end, task.carry ? task.carry : scratch);
-    if (task.carry) continue;
-    message.kernel->finish(message.call, node, scratch, 1,
-                           message.IsVoid(row) ? Ending::kVoid : message.ending);
+// Consecutive tasks, which one thread runs in order. Each chunk has its own part of every outer sum.
+struct Chunk {
+  const Message& message;
+  int64_t number;
+};
+
+void Walk(const Chunk& chunk, const RowTask& task, void* scratch) {
+  const Message& message = chunk.message;
+  const PrintedKernel& kernel = *message.kernel;
+  char* const partials = static_cast<char*>(scratch) + kernel.buffer_bytes;
+  const int64_t most = std::min<int64_t>(kernel.most_spans, kMostSpans);
+  for (int64_t row = task.first_row; row < task.last_row;) {
+    Span spans[kMostSpans];
+    Ending endings[kMostSpans];
+    int count = 0;
+    for (int64_t edges = 0; row < task.last_row && count < most && edges < most * kEdgesPerSpan; ++row) {
+      const Span span{message.Node(row), std::max<int64_t>(message.rows.start[row], task.begin),
+                      std::min<int64_t>(message.rows.stop[row], task.end)};
+      if (span.row >= message.num_nodes) continue;
+      endings[count] = message.IsVoid(row) ? Ending::kVoid : message.ending;
+      if (endings[count] == Ending::kVoid) {
+        for (const Stored& total : message.outer_sums) total.Set(chunk.number, true);
+      }
+      spans[count++] = span;
+      edges += span.end - span.begin;
+    }
+    if (count) kernel.walk(message.call, spans, count, {task.carry ? task.carry : partials, scratch, chunk.number});
+    for (int span = 0; span < count && !task.carry; ++span)
+      kernel.finish(message.call, spans[span].row, partials + span * kernel.partial_bytes, 1, endings[span]);
   }
 }
 
-void Merge(const Message& message, int64_t row, const char* carries, int64_t pieces, void*) {
+void Merge(const Chunk& chunk, int64_t row, const char* carries, int64_t pieces, void*) {
+  const Message& message = chunk.message;
   if (message.Node(row) >= message.num_nodes) return;
   message.kernel->finish(message.call, message.Node(row), carries, pieces, message.ending);
 }
@@ -106,16 +133,15 @@ void Fill(const Message& message, int64_t begin) {
     const int64_t node = uint32_t(message.own_end[edge]);
     const bool exists = node < message.num_nodes;
     if (exists && (message.rows.place || !message.IsVoid(node))) continue;
-    for (const auto& [data, row_bytes, is_boolean] : message.stored) {
-      std::memset(data + edge * row_bytes, exists && !is_boolean ? 0xff : 0, row_bytes);
-    }
+    for (const Stored& array : message.stored) array.Set(edge, exists);
   }
 }
 
 // With `adds`, the sums are updated in place, and the edges are grouped here.
 ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                           std::string_view key, std::string_view source, int64_t num_nodes,
-                          int64_t num_others, int64_t num_inputs, int64_t num_sums, bool adds) {
+                          int64_t num_others, int64_t num_inputs, int64_t num_sums, int64_t num_stored,
+                          int64_t num_chunks, bool adds) {
   Buffers buffers(operands, results);
   const auto message = std::make_shared<Message>();
   const Buffer own_end = buffers.Operand();
@@ -138,8 +164,11 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
     const Buffer result = buffers.Result();
     message->arrays.push_back(result.untyped_data());
     if (index < num_sums || num_edges == 0) continue;
-    message->stored.push_back({static_cast<char*>(result.untyped_data()),
-                               int64_t(result.size_bytes()) / num_edges, result.element_type() == ffi::PRED});
+    const bool is_stored = index < num_sums + num_stored;
+    Require(is_stored || num_chunks > 0, "the chunks");
+    const int64_t row_bytes = result.size_bytes() / (is_stored ? num_edges : num_chunks);
+    (is_stored ? message->stored : message->outer_sums)
+        .push_back({static_cast<char*>(result.untyped_data()), row_bytes, result.element_type() == ffi::PRED});
   }
   const auto* kernel = message->kernel =
       static_cast<const PrintedKernel*>(FindPrinted(key, source, kForHost));
@@ -147,17 +176,21 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
   message->ending = adds ? Ending::kAdd : Ending::kStore;
   message->num_nodes = num_nodes;
 
-  const RowKernel<Message> walker{Walk, Merge, kernel->partial_bytes, kernel->partial_bytes};
+  const RowKernel<Chunk> walker{Walk, Merge, kernel->partial_bytes,
+                                kernel->buffer_bytes + kernel->most_spans * kernel->partial_bytes};
   const int64_t workers = CountWorkers(pool, num_edges + message->rows.num_rows, kernel->work);
   const int64_t piece_edges =
       std::clamp(kPieceWork / int64_t(kernel->work), kShortestPiece, RowSchedule::kPieceEdges);
-  const auto schedule =
-      std::make_shared<RowSchedule>(message->rows, workers, walker.carry_bytes, piece_edges);
-  const int64_t walks = schedule->size(),
-                fills = message->stored.empty() ? 0 : CeilDiv(num_edges, kFillEdges);
-  return RunTasks(pool, workers, walks + fills, walker.scratch_bytes, [=](int64_t task, void* scratch) {
-    task < walks ? schedule->Run(walker, *message, task, scratch)
-                 : Fill(*message, (task - walks) * kFillEdges);
+  // The order of an outer sum follows the tasks, which must then not depend on the number of threads.
+  const auto schedule = std::make_shared<RowSchedule>(message->rows, num_chunks ? num_chunks : workers,
+                                                      walker.carry_bytes, piece_edges);
+  const int64_t tasks = schedule->size(), chunks = num_chunks ? num_chunks : tasks;
+  const int64_t fills = message->stored.empty() ? 0 : CeilDiv(num_edges, kFillEdges);
+  return RunTasks(pool, workers, chunks + fills, walker.scratch_bytes, [=](int64_t number, void* scratch) {
+    if (number >= chunks) return Fill(*message, (number - chunks) * kFillEdges);
+    for (const Stored& total : message->outer_sums) total.Set(number, false);
+    for (int64_t task = tasks * number / chunks; task < tasks * (number + 1) / chunks; ++task)
+      schedule->Run(walker, Chunk{*message, number}, task, scratch);
   });
 }
 
@@ -173,4 +206,6 @@ JGS_HANDLER(jgs_cpu_propagate, jgs::HandleMessage,
                 .Attr<int64_t>("num_others")
                 .Attr<int64_t>("num_inputs")
                 .Attr<int64_t>("num_sums")
+                .Attr<int64_t>("num_stored")
+                .Attr<int64_t>("num_chunks")
                 .Attr<bool>("adds"));

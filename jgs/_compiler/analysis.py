@@ -10,6 +10,7 @@ from jgs._compiler import exactness, moves
 from jgs._compiler.message import Message, Place, places_of, varies
 from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES, is_kernel_type, text_of
 from jgs._compiler.parameters import unknown_parameters
+from jgs._compiler.products import Product, as_product
 from jgs._compiler.program import Program, Step, Value
 from jgs._compiler.unrolling import NARROWEST, is_move
 from jgs._compiler.widening import widened
@@ -32,7 +33,9 @@ _BULKY, _BULKY_PER_ROW = 1024, 4
 class Analysis:
     """`program` is the message as it is computed, with half types widened."""
 
-    def __init__(self, message: Message) -> None:
+    def __init__(self, message: Message, *, multiplies: bool = False) -> None:
+        """With `multiplies`, narrow matrix products are no obstacle, and are listed in `products`."""
+        self.multiplies = multiplies
         self.program = program = widened(message)
         self.inputs: dict[Value, Place] = dict(zip(program.inputs, message.inputs.values(), strict=True))
         self.outputs: list[tuple[Value, Place]] = list(
@@ -44,6 +47,16 @@ class Analysis:
         self.constants = constants_of(program)
         self.bulky, self.pinned = self._bulky(), exactness.pinned_steps(program)
         self._kept = {value.unshaped() for value, place in self.outputs if place == "edge"}
+        self.products: dict[Step, Product] = {
+            step: product
+            for step in program.steps
+            if (product := self.as_product(step)) and self._is_matrix_product(step)
+        }
+
+    def as_product(self, step: Step) -> Product | None:
+        """None unless a kernel can multiply a batch of edges for this step."""
+        is_free = step not in self.pinned and self.bulky.isdisjoint((*step.inputs, *step.outputs))
+        return as_product(step, self.varying) if self.multiplies and is_free else None
 
     def place_of(self, value: Value) -> Place:
         """Where an array of the value has its rows."""
@@ -99,6 +112,8 @@ class Analysis:
             {8},
         ):
             return "the kernels reinterpret only between types of 32 bits, or of 64"
+        if step in self.products:
+            return None
         if name == "dot_general" and self._is_matrix_product(step):
             return MATRIX_PRODUCT
         if self.ends_product(step):
@@ -129,7 +144,8 @@ class Analysis:
         """
 
         def is_product(value: Value) -> bool:
-            return bool(value.made_by("dot_general") and value.step and self._is_matrix_product(value.step))
+            step = value.made_by("dot_general")
+            return step is not None and step not in self.products and self._is_matrix_product(step)
 
         if (result := step.outputs[0]) not in self._kept or not result.aval.size:
             return False

@@ -41,6 +41,7 @@ class Batch:
         self._clear = clear
         self.analysis, self.destinations = analysis, destinations
         self.sums: dict[tuple[Value, Place], Array] = {}  # Those that kernels have made.
+        self.outer_sums: dict[Step, Array] = {}  # The same, over all edges.
         self._arrays = dict(zip(analysis.program.inputs, arrays, strict=True))
         self._known: dict[Value, Any] = dict(self._arrays)
         self._masked = set[Value]()

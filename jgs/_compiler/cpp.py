@@ -1,8 +1,8 @@
 """Prints a kernel as C++ for a CPU.
 
-The source has two functions, which the row scheduler calls (`include/cpu_entry.h`). `Walk` takes a row's
-edges, and `Finish` writes the row's sums. An edge's scalars are plain variables. Its vectors are computed in
-loops over the channels (`cpp_loops`), which the compiler vectorises.
+The source has two functions, which the row scheduler calls (`include/cpu_entry.h`). `Walk` takes the
+edges of a few rows, and `Finish` writes a row's sums. An edge's scalars are plain variables. Its vectors are
+computed in loops over the channels (`cpp_loops`), which the compiler vectorises.
 """
 
 import collections
@@ -13,13 +13,16 @@ from jgs._compiler.cpp_loops import Loop, Loops
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.operations import RULES
 from jgs._compiler.printing import Printer, Write, held_type, indented, joining, literal, offset, stored_type
+from jgs._compiler.products import count_terms, pitch
+from jgs._compiler.program import Value
 
 # The rows of the edge this far ahead are prefetched. Wide rows take long enough that a few edges will do.
 _BYTES_AHEAD, _FEWEST_AHEAD, _MOST_AHEAD = 4096, 2, 16
 # A vector instruction takes about as long as touching this many bytes for each of its channels.
 _BYTES_PER_INSTRUCTION = 0.5
-# So many edges go through a stage together.
-_BATCH = 8
+# So many edges go through a stage together. With matrix products, more of them share each pass over a matrix.
+_BATCH, _PRODUCT_BATCH = 8, 32
+_SUMS_AT_ONCE = 1 << 14  # A batch's spans have about this many elements of partial sums, or fewer.
 
 
 def source_of(kernel: Kernel) -> str:
@@ -30,17 +33,35 @@ class _CppPrinter(Printer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._loops = Loops(self)
+        self._running = [each for each in self.needed if self.operations[each].name == "running"]
+        self._batch = _PRODUCT_BATCH if self.operands else _BATCH
+        fitting = _SUMS_AT_ONCE // max(sum(each.value.aval.size for each in kernel.sums), 1)
+        self._spans = min(max(fitting, 4), self._batch) if self._loops.has_batches else 1
+        self._results = {each.result: f"product{index}" for index, each in enumerate(kernel.products)}
+        self._multiplied = {name: output.value for name, output in self.operands.items()}
+        self._multiplied |= {name: value for value, name in self._results.items()}
+        # The types of the call's arrays, in its order.
+        self._arrays = {name: value.aval.dtype for value, name in self.inputs.items()}
+        self._arrays |= {f"matrix{index}": each.aval.dtype for index, each in enumerate(self._results)}
+        self._first_sum = len(self._arrays)
+        self._arrays |= {name: output.dtype for name, output in (self.sums | self.stores).items()}
+        self._arrays |= {f"outer{index}": each.dtype for index, each in enumerate(kernel.outer_sums)}
 
     def lines(self) -> Iterator[str]:
         yield f"// One pass of a message, with its edges grouped by {self.kernel.end}. jgs has printed it."
         yield '#include "cpu.h"'
+        yield from ['#include "multiply_cpu.h"'] * bool(self.operands)
         yield ""
         yield "struct alignas(8) Sums {"
         for name, output in self.sums.items():
             yield f"{stored_type(output.value.aval.dtype)} {name}[{output.value.aval.size}];"
         yield "};"
         yield ""
-        yield "static void Walk(const Call& call, int64 row, int64 begin, int64 end, void* partial) {"
+        yield "struct alignas(64) Buffers {"
+        yield from self._buffers()
+        yield "};"
+        yield ""
+        yield "static void Walk(const Call& call, const Span* spans, int count, const Room& room) {"
         yield from self._walk()
         yield "}"
         yield ""
@@ -49,15 +70,16 @@ class _CppPrinter(Printer):
         yield from self._finish()
         yield "}"
         yield ""
-        yield f'extern "C" const PrintedKernel jgs_entry = {{Walk, Finish, sizeof(Sums), {self._work()}}};'
+        sizes = f"{self._spans}, sizeof(Sums), sizeof(Buffers), {self._work()}"
+        yield f'extern "C" const PrintedKernel jgs_entry = {{Walk, Finish, {sizes}}};'
 
     def _finish(self) -> Iterator[str]:
         if self.is_softmax:
             top, _, *means = (output.value.aval for output in self.kernel.sums)
             options = ", ".join([stored_type(top.dtype), "Sums", *(str(each.size) for each in (top, *means))])
-            yield f"FinishSoftmax<{options}>(call.arrays + {len(self.inputs)}, row, sums, count, how);"
+            yield f"FinishSoftmax<{options}>(call.arrays + {self._first_sum}, row, sums, count, how);"
             return
-        for index, (name, output) in enumerate(self.sums.items(), len(self.inputs)):
+        for index, (name, output) in enumerate(self.sums.items(), self._first_sum):
             arguments = f"call.arrays[{index}], row, sums->{name}, count, sizeof(Sums), how"
             yield f"FinishRow<{output.value.aval.size}>({arguments}, {self.reducer(output)[1]});"
 
@@ -66,73 +88,151 @@ class _CppPrinter(Printer):
         costs = (
             RULES[each.name].cost * _BYTES_PER_INSTRUCTION if each.name in RULES else 4 for each in operations
         )
-        return 1 + int(sum(cost * max(each.width, 8) for cost, each in zip(costs, operations, strict=True)))
+        total = sum(cost * max(each.width, 8) for cost, each in zip(costs, operations, strict=True))
+        return 1 + int(total + count_terms(self.kernel.products, self.kernel.outer_sums) / 8)
+
+    def _buffers(self) -> Iterator[str]:
+        """What a batch keeps for each of its edges, or for each of its spans."""
+        for name, value in self._multiplied.items():
+            yield f"alignas(64) {held_type(value.aval.dtype)} {name}[{self._batch}][{pitch(value)}];"
+        for number in (each for each in self.needed if each in self._loops.passed):
+            yield self._array(number, f"batch[{self._spans if number in self.fixed else self._batch}]")
+        for number in self._running if self._loops.has_batches else ():
+            yield self._array(number, f"states[{self._spans}]")
 
     def _walk(self) -> Iterator[str]:
-        for index, (value, name) in enumerate(self.inputs.items()):
-            kind = stored_type(value.aval.dtype)
-            yield f"const {kind}* __restrict const {name} = (const {kind}*)call.arrays[{index}];"
-        for index, (name, output) in enumerate(self.stores.items(), len(self.inputs) + len(self.sums)):
-            kind = stored_type(output.dtype)
+        for index, (name, dtype) in enumerate(self._arrays.items()):
+            if name in self.sums:
+                continue
+            kind = "const " * (index < self._first_sum) + stored_type(dtype)
             yield f"{kind}* __restrict const {name} = ({kind}*)call.arrays[{index}];"
-        yield "Sums& __restrict sums = *(Sums*)partial;"
+        yield from self._in_batches() if self._loops.has_batches else self._one_by_one()
+
+    def _begin_span(self) -> Iterator[str]:
         for name, output in () if self.is_softmax else self.sums.items():
             yield f"EACH({output.value.aval.size}) sums.{name}[c] = {self.reducer(output)[0]};"
-        for number in (each for each in self.needed if self.operations[each].name == "running"):
-            yield self._array(number, "state")
+        for number in self._running:
             start = literal(self.operations[number].detail[1])
             yield f"EACH({self._length(number)}) {self.name(number)}_state[c] = {start};"
-        yield "if (begin < end) {"
-        yield from self._run(self._loops.before)
-        yield from self._in_stages() if len(self._loops.stages) > 1 else self._one_by_one()
-        yield "}"
+
+    def _end_span(self) -> Iterator[str]:
         for write in (each for each in self.writes if each.is_running):
             count, at = len(write.elements), f"{write.elements.start}{_channel(write.elements)}"
             state = f"{self.name(write.number)}_state[{_divided('c', count // self._length(write.number))}]"
             yield f"EACH({count}) sums.{write.array}[{at}] = {state};"
 
     def _one_by_one(self) -> Iterator[str]:
+        yield "const auto [row, begin, end] = *spans;"
+        yield "Sums& __restrict sums = *(Sums*)room.partials;"
+        yield from (self._array(number, "state") for number in self._running)
+        yield from self._begin_span()
+        yield "if (begin < end) {"
+        yield from self._run(self._loops.before)
         yield "for (int64 position = begin; position < end; ++position) {"
         yield from self._prefetches(0)
         yield "const auto [other, edge] = ReadLink(call, position);"
         yield "if (other < 0) continue;"
         yield from self._run(self._loops.stages[0])
         yield "}"
-
-    def _in_stages(self) -> Iterator[str]:
-        loops = self._loops
-        yield "for (int64 next = begin; next < end;) {"
-        yield f"const Batch<{_BATCH}> batch(call, next, end);"
-        for number in (each for each in self.needed if each in loops.passed):
-            yield self._array(number, f"batch[{_BATCH}]")
-        for index, stage in enumerate(loops.stages):
-            yield "for (int k = 0; k < batch.count; ++k) {"
-            yield "const auto [position, other, edge] = batch.at[k];"
-            yield from self._prefetches(index)
-            for number in (each for each in loops.read_by(stage) if each in loops.passed):
-                name, is_scalar = self.name(number), self.operations[number].width == 1
-                yield f"const auto {name} = {name}_batch[k][0];" if is_scalar else self._declare(number)
-            yield from self._run(stage)
-            for number in (each for loop in stage for each in loop.numbers if each in loops.passed):
-                if self.operations[number].width == 1:
-                    yield f"{self.name(number)}_batch[k][0] = {self.name(number)};"
-            yield "}"
         yield "}"
+        yield from self._end_span()
+
+    def _in_batches(self) -> Iterator[str]:
+        """A batch takes edges from several spans, so that short rows fill it too."""
+        stages = self._loops.stages
+        of_span = ["Sums& __restrict sums = ((Sums*)room.partials)[span];"]
+        of_span += [
+            f"auto& {name}_state = buffers.{name}_states[span];" for name in map(self.name, self._running)
+        ]
+        yield "Buffers& __restrict buffers = *(Buffers*)room.buffers;"
+        yield "for (int span = 0; span < count; ++span) {"
+        yield "const auto [row, begin, end] = spans[span];"
+        yield from of_span
+        yield from self._begin_span()
+        yield "if (begin >= end) continue;"
+        yield from self._stage(self._loops.before)
+        yield "}"
+        yield f"for (Batch<{self._batch}> batch; batch.Next(call, spans, count);) {{"
+        for index, stage in enumerate(stages):
+            yield "for (int k = 0; k < batch.count; ++k) {"
+            yield "const auto [span, row, position, other, edge] = batch.at[k];"
+            yield from of_span
+            yield from self._prefetches(index)
+            yield from self._stage(stage)
+            yield "}"
+            if index + 1 < len(stages):
+                yield from self._products(range(stage[0].level, stages[index + 1][0].level))
+        yield from self._outer_sums()
+        yield "}"
+        if self._running:
+            yield "for (int span = 0; span < count; ++span) {"
+            yield from of_span
+            yield from self._end_span()
+            yield "}"
+
+    def _stage(self, loops: list[Loop]) -> Iterator[str]:
+        passed = self._loops.passed
+        for number in self._loops.read_by(loops):
+            is_scalar = self.operations[number].width == 1
+            yield (
+                f"const auto {self.name(number)} = {self._passed(number)}[0];"
+                if is_scalar
+                else self._declare(number)
+            )
+        yield from self._run(loops)
+        for number in (each for loop in loops for each in loop.numbers if each in passed):
+            if self.operations[number].width == 1:
+                yield f"{self._passed(number)}[0] = {self.name(number)};"
+
+    def _passed(self, number: int) -> str:
+        return f"buffers.{self.name(number)}_batch[{'span' if number in self.fixed else 'k'}]"
+
+    def _operand(self, row: Value) -> str:
+        return next(f"buffers.{name}" for name, output in self.operands.items() if output.value is row)
+
+    def _products(self, levels: range) -> Iterator[str]:
+        for index, product in enumerate(self.kernel.products):
+            if self._loops.product_levels[product.result] in levels:
+                sizes = f"{product.row.aval.size}, {product.result.aval.size}"
+                arrays = (
+                    f"{self._operand(product.row)}, matrix{index}, buffers.{self._results[product.result]}"
+                )
+                yield f"Product<{sizes}>({arrays}, batch.count);"
+
+    def _outer_sums(self) -> Iterator[str]:
+        for index, outer in enumerate(self.kernel.outer_sums):
+            sizes = ", ".join(str(each.aval.size) for each in outer.rows)
+            total = f"outer{index} + room.chunk * {math.prod(outer.shape)}"
+            yield f"AddOuter<{sizes}>({', '.join(map(self._operand, outer.rows))}, {total}, batch.count);"
 
     def _prefetches(self, stage: int) -> Iterator[str]:
-        """Each stage fetches its share of a row, so that memory is busy during all of them."""
+        """Short stages each fetch a share of a row, so that memory is busy during all of them.
+
+        Between matrix products, each stage fetches the rows that it is the first to touch.
+        """
+        stages = self._loops.stages
         rows = [(name, value.aval, self.kernel.index(value)) for value, name in self.inputs.items()]
         rows = [each for each in rows if each[2] in ("other", "edge")]
         rows += [(name, output.value.aval, "edge") for name, output in self.stores.items()]
-        row_bytes, stages = sum(row.size * row.dtype.itemsize for _, row, _ in rows), len(self._loops.stages)
-        distance = min(
-            max(_BYTES_AHEAD // max(row_bytes, 1), _FEWEST_AHEAD, _BATCH * (stages > 1)), _MOST_AHEAD
-        )
+        share, fewest = f"{stage}, {len(stages)}", self._batch if len(stages) > 1 else _FEWEST_AHEAD
+        if self.operands:
+            new = self._touched(stages[stage]).difference(*map(self._touched, stages[:stage]))
+            rows, share, fewest = [each for each in rows if each[0] in new], "0, 1", _FEWEST_AHEAD
+        row_bytes = sum(row.size * row.dtype.itemsize for _, row, _ in rows)
+        distance = min(max(_BYTES_AHEAD // max(row_bytes, 1), fewest), _MOST_AHEAD)
         yield f"if (const int64 later = position + {distance}; later < call.num_edges) {{"
         for name, row, index in rows:
             guard, ids = ("", "others") if index == "other" else ("if (call.edges) ", "edges")
-            yield f"{guard}PrefetchRow<{row.size}, {stage}, {stages}>({name}, call.{ids}[later]);"
+            yield f"{guard}PrefetchRow<{row.size}, {share}>({name}, call.{ids}[later]);"
         yield "}"
+
+    def _touched(self, loops: list[Loop]) -> set[str | None]:
+        """The arrays that these loops load or write."""
+        numbers = [*self._loops.operands_of(loops), *(each for loop in loops for each in loop.numbers)]
+        loads = (
+            each.detail.value for each in map(self.operations.__getitem__, numbers) if each.name == "load"
+        )
+        return {*map(self.inputs.get, loads), *(write.array for loop in loops for write in loop.writes)}
 
     def _length(self, number: int) -> int:
         return self.operations[number].width // self.repeats[number]
@@ -143,9 +243,8 @@ class _CppPrinter(Printer):
 
     def _declare(self, number: int) -> str:
         """The array in which a vector outlives its loop."""
-        name = self.name(number)
         return (
-            f"auto& {name}_all = {name}_batch[k];"
+            f"auto& {self.name(number)}_all = {self._passed(number)};"
             if number in self._loops.passed
             else self._array(number, "all")
         )
@@ -241,12 +340,18 @@ class _CppPrinter(Printer):
     def _load(self, number: int, refer: Callable[[int], str], channel: str) -> str:
         operation = self.operations[number]
         value, elements, *_ = operation.detail
+        if value in self._results:
+            return f"buffers.{self._results[value]}[k][{elements.start}{_channel(elements, channel)}]"
         start = " + ".join([self.address(number), *map(refer, operation.operands)])
         return f"Widen({self.inputs[value]}[{start}{_channel(elements, channel)}])"
 
     def _write(self, write: Write, refer: Callable[[int], str], *, fuses: bool = False) -> str:
-        start = offset(None if write.is_sum else "edge", write.output.value, write.elements.start)
+        start = offset(
+            "edge" if write.array in self.stores else None, write.output.value, write.elements.start
+        )
         at = start + _channel(write.elements)
+        if write.array in self.operands:
+            return f"buffers.{write.array}[k][{at}] = {refer(write.number)};"
         if write.is_sum:
             return self.accumulation(f"sums.{write.array}[{at}]", write.number, refer, fuses=fuses)
         return f"Put({write.array}[{at}], {refer(write.number)});"

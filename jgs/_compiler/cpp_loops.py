@@ -8,23 +8,30 @@ shorter loops of its own. So `exp((q * k).sum(-1))[:, None] * v`, with 8 heads o
 
 Each of these waits for the one before. So a short kernel is cut into *stages*, as the bars show, and takes a
 few edges through one stage before it begins the next. The processor then overlaps those edges.
+
+A stage also ends where a matrix product takes those edges together. An operation's *level* counts the
+products that run one after the other before it.
 """
 
 import collections
 import dataclasses
 
+from jgs._compiler.kernel import results_of
 from jgs._compiler.operations import RULES
 from jgs._compiler.printing import Printer, Write
+from jgs._compiler.program import Value
 
 REDUCING = ("across", "within")
 # GCC's time grows faster than a loop's length, so a longer kernel is divided into short loops.
 _MOST_IN_ONE_LOOP, _OPERATIONS_PER_LOOP = 1800, 200
 # A longer kernel has enough independent work within one edge. Wider rows would leave the first-level cache.
 _LONGEST_IN_STAGES, _WIDEST_IN_STAGES = 160, 512
+_RANKS_PER_LEVEL = 1 << 20
 
 
 @dataclasses.dataclass
 class Loop:
+    level: int
     length: int  # Scalars have 1, and reductions 0.
     repeat: int  # The channels for which each turn stands.
     numbers: list[int] = dataclasses.field(default_factory=list)
@@ -34,6 +41,7 @@ class Loop:
 class Loops:
     def __init__(self, printer: Printer) -> None:
         self._printer, self._operations = printer, printer.operations
+        self.product_levels: dict[Value, int] = {}  # The level after which each of these results is made.
         self._ranks, has_stages = self._assign_ranks(), self._has_stages()
         if has_stages:
             self._put_off_narrow_work()
@@ -49,14 +57,15 @@ class Loops:
         )
         self.stages: list[list[Loop]] = [[]]
         for loop in loops:
-            if has_stages and loop.length and self.stages[-1]:
+            if self.stages[-1] and ((has_stages and loop.length) or loop.level > self.stages[-1][0].level):
                 self.stages.append([])
             self.stages[-1].append(loop)
         # The vectors that are read outside the loop that computes them.
         read = (each for loop in self.before + loops for each in self.read_by([loop]))
         self.kept = {each for each in read if self._operations[each].width > 1}
-        # What one stage leaves for another.
-        self.passed = {each for stage in self.stages for each in self.read_by(stage)} - printer.fixed
+        self.has_batches = len(self.stages) > 1 or bool(printer.operands)
+        # What a batch's stages get from earlier ones, or from the loops before them.
+        self.passed = {each for stage in self.stages if self.has_batches for each in self.read_by(stage)}
 
     def is_read_again(self, number: int) -> bool:
         """A vector's plain load is just made in each loop that needs it."""
@@ -100,26 +109,61 @@ class Loops:
             and (not rule.is_vectorized or (rule.cost > 12 and operation.dtype.itemsize == 8))
         )
 
+    def _earliest_levels(self, at_ends: int) -> dict[int, int]:
+        """The first level at which each operation can run, if the ends' rows are read from `at_ends` on."""
+        kernel, levels = self._printer.kernel, dict[int, int]()
+        operands = {output.value: results_of([output]) for output in kernel.operands}
+
+        def visit(results: list[int]) -> int:
+            for number in self._operations.needed_by(results, levels):
+                operation = self._operations[number]
+                levels[number] = max((levels[each] for each in operation.operands), default=0)
+                if operation.name == "load":
+                    value = operation.detail.value
+                    first = at_ends * (kernel.index(value) in ("row", "other"))
+                    levels[number] = max(levels[number], first, self.product_levels.get(value, -1) + 1)
+            return max((levels[each] for each in results), default=0)
+
+        for product in kernel.products:
+            self.product_levels[product.result] = visit(operands[product.row])
+        visit(self._printer.needed)
+        return levels
+
+    def _assign_levels(self) -> dict[int, int]:
+        """Few wide values should pass from stage to stage. So the ends' rows wait for the products that need
+        neither end, such as a radial MLP's, and what is not written waits for its first reader."""
+        never = len(self._printer.kernel.products)
+        self._earliest_levels(never)
+        at_ends = max((each + 1 for each in self.product_levels.values() if each < never), default=0)
+        earliest = self._earliest_levels(at_ends)
+        levels = {write.number: earliest[write.number] for write in self._printer.writes}
+        for number in reversed(self._printer.needed):
+            for each in self._operations[number].operands:
+                levels[each] = min(levels.get(each, never), levels[number])
+        return {number: level * (number not in self._printer.fixed) for number, level in levels.items()}
+
     def _assign_ranks(self) -> dict[int, int]:
         """Loops run by rising rank, and the shorter first. Those of an odd rank call the C library."""
         ranks: dict[int, int] = {}
         needed, fixed = self._printer.needed, self._printer.fixed
         share = _OPERATIONS_PER_LOOP if len(needed) > _MOST_IN_ONE_LOOP else len(needed)
+        levels = self._assign_levels()
         for position, number in enumerate(needed):
-            operation = self._operations[number]
+            operation, first = self._operations[number], levels[number] * _RANKS_PER_LEVEL
             earlier = [ranks[each] for each in operation.operands if (each in fixed) == (number in fixed)]
-            rank = max(earlier, default=0) + (operation.name in REDUCING)
+            rank = max([first, *earlier]) + (operation.name in REDUCING)
             if operation.width > 1 and number not in fixed and not self.is_read_again(number):
-                rank = max(rank, 2 * (position // share))
+                rank = max(rank, first + 2 * (position // share))
             ranks[number] = rank + (operation.width > 1 and rank % 2 != self._calls_library(number))
         return ranks
 
     def _put_off_narrow_work(self) -> None:
         """What is computed for each head joins the loop that reads it, and so needs no stage of its own."""
         repeats, readers = self._printer.repeats, collections.defaultdict[int, list[int]](list)
+        held = self._printer.fixed | set(results_of(self._printer.kernel.operands))
         for number in reversed(self._printer.needed):
             own, rank = readers[number], self._ranks[number]
-            is_free = repeats[number] > 1 and number not in self._printer.fixed and rank % 2 == 0
+            is_free = repeats[number] > 1 and number not in held and rank % 2 == 0
             if (
                 is_free
                 and own
@@ -138,4 +182,7 @@ class Loops:
         for write in writes:
             rank = 0 if write.number in self._printer.fixed else self._ranks[write.number]
             found[rank + rank % 2, len(write.elements), write.width // len(write.elements)][1].append(write)
-        return [Loop(length, repeat, *own) for (_, length, repeat), own in sorted(found.items())]
+        return [
+            Loop(rank // _RANKS_PER_LEVEL, length, repeat, *own)
+            for (rank, length, repeat), own in sorted(found.items())
+        ]

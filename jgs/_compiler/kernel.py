@@ -15,6 +15,7 @@ import numpy as np
 
 from jgs._compiler.message import Place
 from jgs._compiler.operations import RULES, TO_BOOLEAN, for_type
+from jgs._compiler.products import OuterSum, Product
 from jgs._compiler.program import Step, Value
 from jgs._structure.dtypes import is_float, is_half
 
@@ -70,10 +71,19 @@ class Kernel:
     stores: list[Output]  # These are kept for each edge.
     join: str = "add"  # As in `Message`. With "softmax", each sum is what a running operation leaves.
     order: list[int] = dataclasses.field(default_factory=list)  # In which to compute the operations.
+    # Only a CPU's kernels have these. A product's result is loaded like an array, but is not in `places`.
+    products: list[Product] = dataclasses.field(default_factory=list)  # Each comes after those that it needs.
+    outer_sums: list[OuterSum] = dataclasses.field(default_factory=list)
+    operands: list[Output] = dataclasses.field(default_factory=list)  # The rows that those two multiply.
+
+    @property
+    def outputs(self) -> list[Output]:
+        return self.sums + self.stores + self.operands
 
     def index(self, value: Value) -> str:
-        """Which row of an array an edge reads: "row", "other", "edge" or "shared"."""
-        place = self.places[value]
+        """Which row an edge reads: "row", "other", "edge", "shared" or, of a product's result, "batch"."""
+        if (place := self.places.get(value)) is None:
+            return "batch"
         return "row" if place == self.end else place if place in ("edge", "shared") else "other"
 
 

@@ -25,13 +25,15 @@ from jgs._compiler.analysis import LARGEST_VALUE, MATRIX_PRODUCT, Analysis
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.operations import RULES, is_kernel_type
+from jgs._compiler.products import OuterSum, Product, as_outer_sum, count_terms
 from jgs._compiler.program import Step, Value, ancestors
 from jgs._compiler.scheduling import scheduled
 from jgs._compiler.unrolling import NARROWEST, TooLong, Unroller, is_move
+from jgs._structure.dtypes import accumulator
 
 # What a byte costs by where an edge reads it, against one that streams through memory. A row's own are read
 # once for all its edges, and the other end's come from the last-level cache in part.
-_BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0}
+_BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0, "batch": 0.05}
 # Edges tend to be listed by destination, and their own rows are then read in order.
 _END_COST = {"destination": 1.0, "source": 1.02}
 # What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
@@ -42,6 +44,7 @@ _MOST_REDUCTIONS, _MANY_SUMS = 100, 32
 # After so many steps have turned out too long, XLA gets all the others too.
 _MOST_ATTEMPTS = 6
 _TOO_LONG = "it would take too many operations in a kernel"
+_REPEATED = "several kernels would each compute this matrix product"
 # Makes an unroller that loads these further values.
 _Unroll = Callable[[tuple[Value, ...]], Unroller]
 
@@ -69,7 +72,20 @@ def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Pla
 
     `in_tiles` is for a few edges at a time, which must not pass over all nodes to make a total.
     """
-    analysis = Analysis(message)
+    plan = _plan(message, Analysis(message, multiplies=not for_gpu), for_gpu, in_tiles)
+    products = [each for kernel in plan.kernels for each in kernel.products]
+    if len(set(products)) == len(products):
+        return plan
+    other = _plan(message, Analysis(message), for_gpu, in_tiles)
+    outer_sums = [each for kernel in plan.kernels for each in kernel.outer_sums]
+    if plan.cost <= other.cost + count_terms(set(products), outer_sums) * _INSTRUCTION_COST:
+        return plan
+    return dataclasses.replace(
+        other, left=other.left | {each.step: _REPEATED for each in products if each.step in other.left}
+    )
+
+
+def _plan(message: Message, analysis: Analysis, for_gpu: bool, in_tiles: bool) -> Plan:
     steps = [step for step in analysis.program.steps if step.outputs[0] in analysis.varying]
 
     def attempt(left: dict[Step, str], depths: dict[Value, int]) -> Plan:
@@ -104,6 +120,7 @@ class _Stage:
     sums: dict[Place, list[Value]] = dataclasses.field(default_factory=lambda: {end: [] for end in ENDS})
     stores: list[Value] = dataclasses.field(default_factory=list)
     totals: list[Value] = dataclasses.field(default_factory=list)
+    outer_sums: list[OuterSum] = dataclasses.field(default_factory=list)
 
 
 class _Planner:
@@ -113,6 +130,8 @@ class _Planner:
         """What is read at the ends waits for the stage `first`."""
         self._analysis, self._left, self._steps = analysis, left, steps
         self._inside, self._join = set(steps) - left.keys(), message.join
+        self._products = {step: each for step, each in analysis.products.items() if step in self._inside}
+        self._unrolled = self._inside - self._products.keys()
         results = zip(analysis.outputs, message.opened.outputs, strict=True)
         self._types = {key: result.aval.dtype for key, result in results if analysis.outputs.count(key) == 1}
         # What kernels must store for XLA to have a value, and the first stage that can compute or load it.
@@ -157,7 +176,7 @@ class _Planner:
     def _many_sums(self) -> set[Value]:
         """The values that have a sum over channels in each of their many elements."""
         found = set[Value]()
-        for step in (each for each in self._steps if each in self._inside):
+        for step in (each for each in self._steps if each in self._unrolled):
             size, most = step.outputs[0].aval.size, max(each.aval.size for each in step.inputs)
             reduces = step.name in ("dot_general", "reduce_sum") and _MANY_SUMS <= size <= most // NARROWEST
             if reduces or (size == most and not found.isdisjoint(step.inputs)):
@@ -175,11 +194,12 @@ class _Planner:
         sums = [(value, place) for value, place in analysis.outputs if place in ENDS and self._can_sum(value)]
         kept = [value for value, place in analysis.outputs if place == "edge"]
         read = [value for value, place in analysis.outputs if place in ENDS and not self._can_sum(value)]
-        summed = list[Value]()
-        for value in (value for value, place in analysis.outputs if place == "shared"):
-            more = totals.needs(analysis, value)
-            summed, read = summed + more[0], read + more[1]
-        needed = ancestors(analysis.program, [*(value for value, _ in sums), *kept, *read, *summed])
+        shared = [value for value, place in analysis.outputs if place == "shared"]
+        summed, looked_up, outers = totals.needs(analysis, shared)
+        outer_sums = {step: own for step in outers if (own := self._as_outer_sum(step))}
+        read += looked_up + [value for step in outers if step not in outer_sums for value in step.inputs]
+        factors = [value for step in outer_sums for value in step.inputs]
+        needed = ancestors(analysis.program, [*(value for value, _ in sums), *kept, *read, *summed, *factors])
         left = {step: self._left[step] for step in needed if step in self._left}
         operands = [each for step in left for value in step.inputs for each in self._stored_for[value]]
 
@@ -208,12 +228,14 @@ class _Planner:
             (stage.stores if in_tiles else stage.totals).append(value)
             for end in ENDS:
                 self._types.pop((value, end), None)
+        for step, outer_sum in outer_sums.items():
+            stage_of(max(step.inputs, key=self._stage.__getitem__)).outer_sums.append(outer_sum)
 
         kernels, private = list[Kernel](), analysis.private()
 
         def unroll(loaded: tuple[Value, ...]) -> Unroller:
             stored = {*loaded, *(output.value for kernel in kernels for output in kernel.stores)}
-            return Unroller(self._inside, analysis.constants, stored, private, depths, analysis.pinned)
+            return Unroller(self._unrolled, analysis.constants, stored, private, depths, analysis.pinned)
 
         for stage in stages.values():
             ways = self._ways(stage, functools.cache(unroll), sums, stores_terms)
@@ -226,6 +248,11 @@ class _Planner:
         }
         traffic = sum(value.aval.size for value in moved if value in analysis.varying - analysis.bulky)
         return Plan(analysis, kernels, left, traffic)
+
+    def _as_outer_sum(self, step: Step) -> OuterSum | None:
+        """None unless a kernel can add it up, and would else store an operand."""
+        spares = self._analysis.multiplies and any(self._stored_for[each] for each in step.inputs)
+        return as_outer_sum(step) if spares else None
 
     def _ways(
         self, stage: _Stage, unroll: _Unroll, all_sums: list[tuple[Value, Place]], stores_terms: bool
@@ -254,10 +281,10 @@ class _Planner:
                     continue
                 stored = list(dict.fromkeys(stores + terms + scores))
                 kernels = [
-                    self._kernel(unroll(()), main, sums, stored, []),
-                    self._kernel(unroll(tuple(scores)), other, stage.sums[other], [], stored),
+                    self._kernel(unroll(()), main, sums, stored, [], stage.outer_sums),
+                    self._kernel(unroll(tuple(scores)), other, stage.sums[other], [], stored, []),
                 ]
-                kernels = [each for each in kernels if each.sums or each.stores]
+                kernels = [each for each in kernels if each.outputs]
                 # These are read back in another order, from an array that no cache holds.
                 scattered = sum(
                     max(each.aval.size * each.aval.dtype.itemsize, _SECTOR)
@@ -268,7 +295,7 @@ class _Planner:
 
     def _scores(self, sums: list[Value]) -> list[Value]:
         """The last narrow values on the way from a sum over channels to these sums."""
-        steps = [step for step in ancestors(self._analysis.program, sums) if step in self._inside]
+        steps = [step for step in ancestors(self._analysis.program, sums) if step in self._unrolled]
         narrow = set[Value]()
         for step in steps:
             size, most = step.outputs[0].aval.size, max(each.aval.size for each in step.inputs)
@@ -284,7 +311,13 @@ class _Planner:
         )
 
     def _kernel(
-        self, unroller: Unroller, end: Place, sums: list[Value], stores: list[Value], loaded: list[Value]
+        self,
+        unroller: Unroller,
+        end: Place,
+        sums: list[Value],
+        stores: list[Value],
+        loaded: list[Value],
+        outer_sums: list[OuterSum],
     ) -> Kernel:
         if sums and self._join == "softmax":
             summed = softmax.outputs(unroller, sums)
@@ -298,17 +331,37 @@ class _Planner:
                 for value in sums
             ]
         stored = [Output(value, value.aval.dtype, self._pieces(unroller, value)) for value in stores]
-        make = unroller.operations
-        needed = make.needed_by(results_of(summed + stored))
+        make, products, operands = unroller.operations, list[Product](), dict[Value, Output]()
+        loads = dict[Value, None]()
+        needed = dict[int, None]()
+
+        def include(outputs: list[Output]) -> None:
+            new = make.needed_by(results_of(outputs), needed)
+            needed.update(dict.fromkeys(new))
+            loads.update((make[each].detail.value, None) for each in new if make[each].name == "load")
+
+        def multiply(row: Value) -> None:
+            operands[row] = Output(row, accumulator(row.aval.dtype), self._pieces(unroller, row))
+            include([operands[row]])
+
+        include(summed + stored)
+        for row in (row for each in outer_sums for row in each.rows):
+            multiply(row)
+        for product in reversed(self._products.values()):
+            if product.result in loads and product.result not in (*loaded, *unroller.loaded):
+                products.insert(0, product)
+                del loads[product.result]
+                multiply(product.row)
         reducing = collections.Counter(make.steps[each] for each in needed if make[each].name == "across")
         if reducing.total() > _MOST_REDUCTIONS:
             [(step, _)] = reducing.most_common(1)
             raise TooLong(step if step in self._inside else None)
-        places = {
-            load.value: "edge" if load.value in loaded else self._analysis.place_of(load.value)
-            for load in (make[each].detail for each in needed if make[each].name == "load")
+        places: dict[Value, Place] = {
+            value: "edge" if value in loaded else self._analysis.place_of(value) for value in loads
         }
-        return Kernel(unroller.operations, end, places, summed, stored, self._join)  # type: ignore[arg-type]
+        return Kernel(
+            make, end, places, summed, stored, self._join, [], products, outer_sums, [*operands.values()]
+        )
 
     def _pieces(self, unroller: Unroller, value: Value) -> list[tuple[range, int]]:
         try:
@@ -322,8 +375,9 @@ def cost(kernel: Kernel) -> float:
     total: float = _KERNEL_COST + sum(
         output.value.aval.size * output.dtype.itemsize for output in kernel.stores
     )
+    total += count_terms(kernel.products, kernel.outer_sums) * _INSTRUCTION_COST
     for operation in map(
-        kernel.operations.__getitem__, kernel.operations.needed_by(results_of(kernel.sums + kernel.stores))
+        kernel.operations.__getitem__, kernel.operations.needed_by(results_of(kernel.outputs))
     ):
         if operation.name == "load":
             value = operation.detail.value

@@ -106,6 +106,7 @@ class Printer:
             self.inputs[value] = f"{place}{counts[place]}"
         self.sums = {f"sum{index}": output for index, output in enumerate(kernel.sums)}
         self.stores = {f"stored{index}": output for index, output in enumerate(kernel.stores)}
+        self.operands = {f"operand{index}": output for index, output in enumerate(kernel.operands)}
         self.writes = [
             Write(
                 name,
@@ -116,7 +117,7 @@ class Printer:
                 max(len(part), made.width),
                 made.name == "running",
             )
-            for name, output in (self.sums | self.stores).items()
+            for name, output in (self.sums | self.stores | self.operands).items()
             for part, number in output.pieces
             for made in [self.operations[number]]
         ]

@@ -15,21 +15,22 @@ import jax
 import jax.numpy as jnp
 
 from jgs._compiler.message import Message, places_of, varies
+from jgs._compiler.products import LONGEST_NARROW_SIDE
 from jgs._compiler.program import Step, Value, bind, evaluate
-
-# A matrix with a shorter side turns a few features into many or the reverse. Computing that again is cheap.
-_LONGEST_SHORT_SIDE = 64
 
 
 def large_products(message: Message) -> dict[Step, list[Value]]:
-    """What is saved of each: its result, and its operand unless the message is given that."""
+    """What is saved of each: its result, and its operand unless the message is given that.
+
+    A narrow matrix turns a few features into many or the reverse. Computing that again is cheap.
+    """
     places, found = places_of(message.program, message.inputs.values()), {}
     for step in message.program.steps:
         if step.name != "dot_general" or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact):
             continue
         own = [value for value in step.inputs if varies(places[value])]
         for side, matrix in enumerate(step.inputs):
-            if own and matrix not in own and shorter_side(step, side) > _LONGEST_SHORT_SIDE:
+            if own and matrix not in own and shorter_side(step, side) > LONGEST_NARROW_SIDE:
                 found[step] = [step.outputs[0], *(each for each in map(Value.unshaped, own) if each.step)]
     return found
 

@@ -28,16 +28,14 @@ class _Term(NamedTuple):
 
 
 def scheduled(kernel: Kernel) -> Kernel:
-    totals, order = _schedule(
-        kernel.operations, results_of(kernel.sums + kernel.stores), kernel.join == "add"
-    )
-    sums, stores = (
+    totals, order = _schedule(kernel.operations, results_of(kernel.outputs), kernel.join == "add")
+    sums, stores, operands = (
         [each._replace(pieces=[(part, totals[number]) for part, number in each.pieces]) for each in outputs]
-        for outputs in (kernel.sums, kernel.stores)
+        for outputs in (kernel.sums, kernel.stores, kernel.operands)
     )
     needed = set(kernel.operations.needed_by(totals.values()))
     return dataclasses.replace(
-        kernel, sums=sums, stores=stores, order=[each for each in order if each in needed]
+        kernel, sums=sums, stores=stores, operands=operands, order=[each for each in order if each in needed]
     )
 
 

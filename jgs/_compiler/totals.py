@@ -51,11 +51,10 @@ def _kind(analysis: Analysis, value: Value) -> str:
     if step is None or value not in analysis.varying or not jnp.issubdtype(value.aval.dtype, jnp.inexact):
         return "plain"
     if step.name == "dot_general" and analysis.bulky.isdisjoint(step.inputs):
-        return (
-            "outer"
-            if value.aval.size > max(each.aval.size for each in step.inputs) or analysis.obstacle(step)
-            else "plain"
-        )
+        if value.aval.size > max(each.aval.size for each in step.inputs):
+            return "outer"
+        # A shared matrix must not be repeated for each edge, so a product with one is summed as it is.
+        return "outer" if analysis.varying.issuperset(step.inputs) and analysis.obstacle(step) else "plain"
     if step.name in moves.WRITES and analysis.is_lookup(step):
         table = analysis.constants.get(step.inputs[0])
         is_apart = step.name == "dynamic_update_slice" or step.params["unique_indices"]
@@ -79,18 +78,22 @@ def _parts(analysis: Analysis, step: Step, kind: str) -> list[Value]:
     return step.inputs if kind == "linear" else []
 
 
-def needs(analysis: Analysis, value: Value) -> tuple[list[Value], list[Value]]:
-    """The values that `total` sums as they are, and those of which it needs a row for each edge."""
-    kind, step = _kind(analysis, value), value.step
-    if kind == "plain" or step is None:
-        return [value], []
-    summed = list[Value]()
-    read = {"outer": list(step.inputs), "linear": []}.get(kind)
-    read = [moves.windows_of(step), *moves.index_operands(step)] if read is None else read
-    for part in _parts(analysis, step, kind):
-        more = needs(analysis, part)
-        summed, read = summed + more[0], read + more[1]
-    return summed, read
+def needs(analysis: Analysis, values: list[Value]) -> tuple[list[Value], list[Value], list[Step]]:
+    """What `total` sums as it is, what it needs a row of for each edge, and its outer products."""
+    summed, read, outers = list[Value](), list[Value](), list[Step]()
+    waiting = values[::-1]
+    while waiting:
+        value = waiting.pop()
+        kind, step = _kind(analysis, value), value.step
+        if kind == "plain" or step is None:
+            summed.append(value)
+            continue
+        if kind == "outer":
+            outers.append(step)
+        elif kind == "table":
+            read += [moves.windows_of(step), *moves.index_operands(step)]
+        waiting += _parts(analysis, step, kind)[::-1]
+    return summed, read, list(dict.fromkeys(outers))
 
 
 def total(batch: Batch, value: Value, how: Summing) -> Array:
@@ -110,7 +113,7 @@ def total(batch: Batch, value: Value, how: Summing) -> Array:
     if kind == "linear":
         return (parts[0] if step.name == "convert_element_type" else bind(step, parts)[0]).astype(wide)
     if kind == "outer":
-        return _outer_total(batch, step, how)
+        return batch.outer_sums[step] if step in batch.outer_sums else _outer_total(batch, step, how)
     return sum(parts, _table_total(batch, moves.lookup(step), how))
 
 

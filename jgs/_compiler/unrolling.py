@@ -19,7 +19,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Container, Generator, Sequence
+from collections.abc import Callable, Collection, Container, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ class Unroller:
         self,
         inside: Container[Step],
         constants: dict[Value, np.ndarray],
-        loaded: Container[Value],
+        loaded: Collection[Value],
         private: Container[Value],
         depths: dict[Value, int],
         pinned: Container[Step],
@@ -69,7 +69,7 @@ class Unroller:
         self._pinned = pinned
         self._depths, self._heads = depths, {(value.aval.size, depth) for value, depth in depths.items()}
         self.operations = Builder()
-        self._inside, self._constants, self._loaded, self._private = inside, constants, loaded, private
+        self._inside, self._constants, self.loaded, self._private = inside, constants, loaded, private
         self._values: list[Value] = []
         self._codes: dict[Value, np.ndarray] = {}
         self._answers: dict[Request, int] = {}
@@ -166,7 +166,7 @@ class Unroller:
             else:
                 results = self._move(step, [self._codes[each].reshape(each.shape) for each in step.inputs])
                 for each, codes in zip(step.outputs, results, strict=True):
-                    self._codes[each] = self._new_codes(each) if each in self._loaded else codes.ravel()
+                    self._codes[each] = self._new_codes(each) if each in self.loaded else codes.ravel()
         return self._codes[value]
 
     def _new_codes(self, value: Value) -> np.ndarray:
@@ -178,7 +178,7 @@ class Unroller:
         return (
             step is not None
             and step in self._inside
-            and value not in self._loaded
+            and value not in self.loaded
             and is_move(step, self._constants)
         )
 
@@ -221,7 +221,7 @@ class Unroller:
             known = self._constants[value].flat[part]
             if known.tobytes() == known[:1].tobytes() * len(known):
                 return make.constant(known[0], value.aval.dtype)
-        if step is None or step not in self._inside or value in self._loaded:
+        if step is None or step not in self._inside or value in self.loaded:
             return make.load(Load(value, elements, repeat=repeat))
         if step.name in moves.READS:
             return (yield from self._look_up(step, part))

@@ -334,7 +334,13 @@ def test_the_report_names_each_call_and_each_step_outside_the_kernel():
 
         weighted = jgs.propagate(lambda s, d, e: s * e, GRAPH.index, source=x, edge=edge[:, 0])
         return weighted, jgs.propagate(
-            message, GRAPH.index, ("sum", "max", "min"), source=x, destination=x, edge=edge
+            message,
+            GRAPH.index,
+            ("sum", "max", "min"),
+            source=x,
+            destination=x,
+            edge=edge,
+            backend="pallas_interpret",
         )
 
     report = jgs.fusion_report(model, X, EDGE, MATRIX)

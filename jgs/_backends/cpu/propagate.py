@@ -33,6 +33,8 @@ _TILE_BYTES = 20 << 20
 # in and out made a mesh model's message a fifth slower.
 _TRAFFIC_PER_HELD = 4
 _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
+# A kernel adds up a matrix's gradient in chunks of edges, whose number does not depend on that of the cores.
+_MOST_CHUNKS, _EDGES_PER_CHUNK = 64, 1024
 
 _SUMMING = totals.Summing(jax.ops.segment_sum, functools.partial(products.add_outer, "cpu"))
 
@@ -63,19 +65,26 @@ def _call(
         for each in kernel.sums
     ]
     stores = [ShapeDtypeStruct((len(own_end), each.value.aval.size), each.dtype) for each in kernel.stores]
+    chunks = min(-(-len(own_end) // _EDGES_PER_CHUNK), _MOST_CHUNKS) if kernel.outer_sums else 0
+    outer_sums = [ShapeDtypeStruct((chunks, *each.shape), each.dtype) for each in kernel.outer_sums]
+    inputs = batch.operands_of(kernel) + [each.arranged(batch[each.matrix]) for each in kernel.products]
     results = call(
         "propagate",
-        sums + stores,
-        [own_end, *rows, *batch.operands_of(kernel)],
+        sums + stores + outer_sums,
+        [own_end, *rows, *inputs],
         dict(enumerate(before or ())),
         **build.start(cpp.source_of(kernel), build.HOST, library.instruction_set())._asdict(),
         num_nodes=sizes.num_destinations,
         num_others=sizes.num_sources,
-        num_inputs=len(kernel.places),
+        num_inputs=len(inputs),
         num_sums=len(sums),
+        num_stored=len(stores),
+        num_chunks=chunks,
         adds=before is not None,
     )
-    batch.take_results(kernel, results[: len(sums)], results[len(sums) :])
+    batch.take_results(kernel, results[: len(sums)], results[len(sums) : len(sums + stores)])
+    for each, partials in zip(kernel.outer_sums, results[len(sums + stores) :], strict=True):
+        batch.outer_sums[each.step] = each.total(partials)
 
 
 def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array], tiles: int) -> list[Array]:

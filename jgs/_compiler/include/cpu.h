@@ -4,7 +4,7 @@
 #include "cpu_entry.h"
 #include "operations.h"
 
-using jgs::Ending, jgs::PrintedKernel;
+using jgs::Ending, jgs::PrintedKernel, jgs::Room, jgs::Span;
 using Call = jgs::MessageCall;
 
 // A loop over a vector's channels `c`, which the compiler turns into vector instructions.
@@ -32,20 +32,30 @@ JGS_INLINE Link ReadLink(const Call& call, int64 position) {
   return {other < call.num_others && edge < call.num_edges ? other : -1, edge};
 }
 
-// The next few edges that are no padding.
+// Takes the edges of some spans a few at a time, without the padding.
 template <int kMost>
 struct Batch {
   struct {
-    int64 position, other, edge;
+    int span;
+    int64 row, position, other, edge;
   } at[kMost];
-  int count = 0;
+  int count = 0, span = 0;
+  int64 taken = 0;  // of the present span
 
-  JGS_MEMBER Batch(const Call& call, int64& next, int64 end) {
-    for (; count < kMost && next < end; ++next) {
-      const Link link = ReadLink(call, next);
-      at[count] = {next, link.other, link.edge};
-      count += link.other >= 0;
+  JGS_MEMBER bool Next(const Call& call, const Span* spans, int num_spans) {
+    int found = 0;
+    for (; span < num_spans; ++span, taken = 0) {
+      const auto [row, begin, end] = spans[span];
+      int64 next = begin + taken;
+      for (; found < kMost && next < end; ++next) {
+        const Link link = ReadLink(call, next);
+        at[found] = {span, row, next, link.other, link.edge};
+        found += link.other >= 0;
+      }
+      taken = next - begin;
+      if (next < end) break;
     }
+    return (count = found) > 0;
   }
 };
 

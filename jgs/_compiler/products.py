@@ -1,0 +1,123 @@
+"""The matrix products that a CPU kernel runs itself, on a batch of edges at a time.
+
+Most messages make many weights from a few features. With `radial` of 32 and `W` of `[32, 384]`, take
+
+    message:   (radial @ W) * h
+    gradient:  outer(radial, cotangent * h), summed over all edges
+
+XLA would write 384 numbers for each edge to memory, once for each line. A kernel instead puts a batch's
+operands into buffers that stay in the cache, and multiplies those (`include/multiply_cpu.h`).
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgs._compiler.operations import is_kernel_type
+from jgs._compiler.program import Step, Value
+from jgs._structure.dtypes import accumulator, is_float
+
+# A matrix with a longer short side keeps the arithmetic busy rather than the memory, so XLA does as well.
+LONGEST_NARROW_SIDE = 64
+_LARGEST_BYTES = 1 << 20  # Each batch reads the whole matrix, which should come from a cache.
+_LINE = 16  # The float32 elements of a cache line, and of the widest vector.
+
+
+def pitch(value: Value) -> int:
+    """How far apart a buffer's rows are: an odd number of lines, so that they spread over a cache's sets."""
+    return (-(-value.aval.size // _LINE) | 1) * _LINE
+
+
+class Product(NamedTuple):
+    """`row @ matrix`, where all edges share the matrix."""
+
+    step: Step
+    side: int  # Which operand is the row.
+
+    @property
+    def row(self) -> Value:
+        return self.step.inputs[self.side]
+
+    @property
+    def matrix(self) -> Value:
+        return self.step.inputs[1 - self.side]
+
+    @property
+    def result(self) -> Value:
+        return self.step.outputs[0]
+
+    def arranged(self, matrix: Array) -> Array:
+        """The matrix as the kernel reads it: `[terms, pitch]`, in the result's type."""
+        contracted = self.step.params["dimension_numbers"][0]
+        terms = [
+            axis for _, axis in sorted(zip(contracted[self.side], contracted[1 - self.side], strict=True))
+        ]
+        flat = jnp.moveaxis(matrix, terms, range(len(terms))).reshape(self.row.aval.size, -1)
+        return jnp.pad(flat.astype(self.result.aval.dtype), ((0, 0), (0, pitch(self.result) - flat.shape[1])))
+
+
+class OuterSum(NamedTuple):
+    """The outer product of two rows, summed over all edges. The longer row runs along the vectors."""
+
+    step: Step
+
+    @property
+    def rows(self) -> list[Value]:
+        return sorted(self.step.inputs, key=lambda value: value.aval.size)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of one partial sum."""
+        short, long = self.rows
+        return -(-short.aval.size // 8) * 8, pitch(long)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.step.outputs[0].aval.dtype
+
+    def total(self, partials: Array) -> Array:
+        short, long = self.rows
+        found = partials.sum(0)[: short.aval.size, : long.aval.size]
+        return (found if short is self.step.inputs[0] else found.T).reshape(self.step.outputs[0].shape)
+
+
+def as_product(step: Step, varying: set[Value]) -> Product | None:
+    """None unless the step multiplies one row of an edge by a narrow matrix."""
+    sides = [side for side, value in enumerate(step.inputs) if value in varying]
+    if step.name != "dot_general" or len(sides) != 1:
+        return None
+    product = Product(step, sides[0])
+    is_one_row = _terms(step) == product.row.aval.size
+    return product if is_one_row and _is_narrow(step, product.row, product.result) else None
+
+
+def as_outer_sum(step: Step) -> OuterSum | None:
+    return OuterSum(step) if _terms(step) == 1 and _is_narrow(step, *step.inputs) else None
+
+
+def count_terms(products: Iterable[Product], outer_sums: Iterable[OuterSum]) -> int:
+    """The multiplications for one edge."""
+    matrices = [*(each.matrix for each in products), *(each.step.outputs[0] for each in outer_sums)]
+    return sum(each.aval.size for each in matrices)
+
+
+def _terms(step: Step) -> int:
+    return math.prod(step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][0][0])
+
+
+def _is_narrow(step: Step, *sides: Value) -> bool:
+    dtype, precision = step.outputs[0].aval.dtype, step.params["precision"]
+    short, long = sorted(value.aval.size for value in sides)
+    batches = (step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][1][0])
+    types = [value.aval.dtype for value in step.inputs]
+    return (
+        math.prod(batches) == 1
+        and 0 < short <= LONGEST_NARROW_SIDE
+        and short * long * np.dtype(dtype).itemsize <= _LARGEST_BYTES
+        and all(is_kernel_type(each) and is_float(each) and accumulator(each) == dtype for each in types)
+        and not isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    )
