@@ -4,8 +4,6 @@ import inspect
 import re
 from typing import Any
 
-from sphinx.util.inspect import stringify_signature
-
 project = "jgs"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
 templates_path = ["_templates"]
@@ -36,13 +34,9 @@ def _allow_plurals(app: Any, what: str, name: str, obj: Any, options: Any, lines
 
 
 def _constructor(app: Any, what: str, name: str, obj: Any, *_: Any) -> tuple[str, None] | None:
-    """Reads `__init__`, which NNX's metaclass hides. A class with private fields is not made by users."""
-    if what != "class":
-        return None
-    arguments = list(inspect.signature(obj.__init__).parameters.values())[1:]
-    if any(argument.name.startswith("_") for argument in arguments):
-        return "", None
-    return stringify_signature(inspect.Signature(arguments), show_annotation=False), None
+    """A class with private fields is not made by users, so it shows no arguments."""
+    is_private = what == "class" and any(each[0] == "_" for each in inspect.signature(obj).parameters)
+    return ("", None) if is_private else None
 
 
 def _skip(app: Any, what: str, name: str, obj: Any, *_: Any) -> bool | None:

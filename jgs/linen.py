@@ -28,6 +28,7 @@ from jgs._layers import attention, convolutions, gated, graph_norm, heterogeneou
 from jgs._layers.base import NodeFeatures
 from jgs._layers.linen_modules import Module, ModuleWithDropout
 from jgs._layers.pooling import global_add_pool, global_max_pool, global_mean_pool, global_sum_pool
+from jgs._layers.signatures import Constructor
 
 __all__ = [
     "APPNP",
@@ -174,6 +175,7 @@ class HeteroConv(linen.Module):
 
     layers: Mapping[Relation, Any]
     aggr: str = "sum"
+    __signature__ = Constructor()
 
     def __post_init__(self) -> None:
         heterogeneous.check_layers(self.layers, self.aggr)

@@ -70,6 +70,7 @@ from jgs._layers.base import NodeFeatures
 from jgs._layers.nnx_modules import Keys, Module, ModuleWithKernels, Sized, check_rngs, input_width
 from jgs._layers.pooling import global_add_pool, global_max_pool, global_mean_pool, global_sum_pool
 from jgs._layers.pyg_state import load_pyg_state
+from jgs._layers.signatures import Constructor
 
 __all__ = [
     "APPNP",
@@ -429,6 +430,8 @@ class HeteroConv(nnx.Module):
     >>> layer({"author": jnp.ones((2, 4)), "paper": jnp.ones((3, 5))}, graphs)["paper"].shape
     (3, 8)
     """
+
+    __signature__ = Constructor()
 
     def __init__(self, layers: Mapping[Relation, Any], aggr: str = "sum") -> None:
         self._relations, self.aggr = tuple(heterogeneous.check_layers(layers, aggr)), aggr

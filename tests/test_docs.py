@@ -4,10 +4,12 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
 import pytest
 
 import jgs
 from jgs import _backends
+from jgs._compiler import cpp
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -48,3 +50,24 @@ def test_the_pages_that_code_names_exist():
 def test_the_overview_of_the_reference_names_every_function_and_layer():
     overview = PAGES["docs/reference.md"].read_text()
     assert [name for name in (*jgs.__all__, *jgs.linen.__all__) if f"`{name}`" not in overview] == []
+
+
+def test_the_design_page_quotes_the_source_that_its_message_gets(monkeypatch):
+    page, printed, original = PAGES["docs/architecture.md"].read_text(), [], cpp.source_of
+    monkeypatch.setattr(cpp, "source_of", lambda kernel: printed.append(original(kernel)) or printed[-1])
+    [function], [quoted] = (
+        re.findall(rf"```{start}(.*?)```", page, re.DOTALL) for start in ("text\n(?=def)", r"c\+\+")
+    )
+
+    def layer(x, radial, first, second):
+        names = {"sigmoid": jax.nn.sigmoid, "A": first, "W": second}
+        exec(function, names)
+        return jgs.propagate(
+            names["message"], ([0], [1]), source=x, destination=x, edge=radial, backend="cpu"
+        )
+
+    shapes = (2, 128), (1, 32), (128, 128), (32, 128)
+    jax.jit(layer).trace(*(jax.ShapeDtypeStruct(each, "float32") for each in shapes)).lower(
+        lowering_platforms=("cpu",)
+    )
+    assert [line for line in quoted.splitlines() if line not in printed[0]] == []

@@ -17,6 +17,7 @@ from jgs._layers.arguments import as_matrix, check_method
 from jgs._layers.evaluation import Dropout, DropoutKeys, Operands, Settings, evaluate
 from jgs._layers.networks import Network
 from jgs._layers.parameters import Parameters, Shapes
+from jgs._layers.signatures import Constructor
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._sharding import explicit
 from jgs._structure import RawEdges
@@ -29,6 +30,7 @@ NodeFeatures = ArrayLike | tuple[ArrayLike, ArrayLike | None]
 Initializer = Callable[..., Any]
 
 _GLOROT = jax.nn.initializers.glorot_uniform()
+_GLOROT.__name__ = "glorot_uniform()"  # type: ignore[attr-defined]
 # No formula reads these fields, and as functions they would make equal layers compile separately.
 _INITIALIZERS = ("kernel_init", "bias_init")
 _BIPARTITE_LAYERS = (
@@ -79,6 +81,7 @@ class Layer:
     backend: str = "auto"
     dtype: DTypeLike | None = None
 
+    __signature__ = Constructor()
     _takes_pairs: ClassVar[bool] = True
     _takes_partitions: ClassVar[bool] = False
     _needs_destinations: ClassVar[bool] = False

@@ -1,5 +1,7 @@
 """Bad options and inputs are refused, with the cause."""
 
+import inspect
+
 import jax
 import layer_cases
 import numpy as np
@@ -137,3 +139,11 @@ def test_padding_and_replaced_loops_add_nothing_to_a_degree():
 def test_weights_that_are_not_normalised_may_be_negative():
     out = nn.APPNP(1, 0.0, normalize=False)(X, EDGES, np.float32([1, -2.5]))
     assert out[:, 0].tolist() == [0, 1, -2.5]
+
+
+@pytest.mark.parametrize(
+    ("module", "first"), [("nn", "in_features, out_features"), ("linen", "out_features")]
+)
+def test_help_shows_a_layers_own_arguments_first(module, first):
+    text = str(inspect.signature(getattr(jgs, module).GCNConv))
+    assert text.startswith(f"({first}, *, add_self_loops=None,") and "kernel_init=glorot_uniform()," in text

@@ -1,5 +1,9 @@
 """With the weights that `load_pyg_state` copies, outputs and gradients are those of PyTorch Geometric."""
 
+import inspect
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -134,3 +138,14 @@ def test_only_pyg_halves_the_gradient_of_a_maximum_of_zero():
     pyg.global_max_pool(leaf, torch.tensor(batch)).backward()
     assert leaf.grad.tolist() == [[0.5], [0]]
     assert jax.grad(lambda x: jgs.nn.global_max_pool(x, batch).sum())(x).tolist() == [[1], [0]]
+
+
+def test_the_migration_page_lists_every_argument_that_has_another_name():
+    page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+    table = page.partition("### Where the layers differ")[2].split("\n\n")[2]
+    listed = set(re.findall(r"`\**(\w+)`", " ".join(row.split("|")[1] for row in table.splitlines())))
+    for name in (each for each in jgs.nn.__all__ if inspect.isclass(getattr(jgs.nn, each))):
+        ours, theirs = getattr(jgs.nn, name), getattr(pyg, name)
+        for own, other in (ours.__init__, theirs.__init__), (ours.__call__, theirs.forward):
+            missing = inspect.signature(other).parameters.keys() - inspect.signature(own).parameters.keys()
+            assert missing <= listed | {"kwargs"}, name

@@ -1,4 +1,8 @@
-"""Groups the rows that have many sources in common, and plans their `SharedSources`. It runs on the host."""
+"""Groups the rows that have many sources in common, and plans their `SharedSources`. It runs on the host.
+
+A source that four rows of a group share is loaded once and added on the tensor cores. That partial sum is one
+more carry for the merge.
+"""
 
 from typing import Any
 
