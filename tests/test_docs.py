@@ -63,10 +63,10 @@ def test_the_design_page_quotes_the_source_that_its_message_gets(monkeypatch):
         names = {"sigmoid": jax.nn.sigmoid, "A": first, "W": second}
         exec(function, names)
         return jgs.propagate(
-            names["message"], ([0], [1]), source=x, destination=x, edge=radial, backend="cpu"
+            names["message"], ([0, 1], [1, 0]), source=x, destination=x, edge=radial, backend="cpu"
         )
 
-    shapes = (2, 128), (1, 32), (128, 128), (32, 128)
+    shapes = (2, 128), (2, 32), (128, 128), (32, 128)
     jax.jit(layer).trace(*(jax.ShapeDtypeStruct(each, "float32") for each in shapes)).lower(
         lowering_platforms=("cpu",)
     )

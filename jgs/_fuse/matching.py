@@ -32,7 +32,7 @@ from jgs._fuse.regions import Region
 from jgs._fuse.replacements import Replacement
 from jgs._fuse.softmaxes import find_softmax
 from jgs._fuse.tables import mark_tables
-from jgs._structure.dtypes import is_float
+from jgs._structure.dtypes import is_float, is_half
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
 # another parameter, and stays as it is.
@@ -162,8 +162,13 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         items = _with_softmaxes(items, program, settings)
         items = replace(items, {"scatter-max", "scatter-min"}, _reducing(items, program, learned))
     items = _with_messages(items, program, settings, learned)
-    if chosen != "xla":
-        items = replace(items, {"scatter-add", "scatter-sub"}, _reducing(items, program, learned))
+    reducing = _reducing(items, program, learned)
+
+    def summing(rows: Rows) -> Replacement | None:
+        """Without kernels, a message only spares a half type the rounding of each term."""
+        return reducing(rows) if chosen != "xla" or is_half(rows.table.aval.dtype) else None
+
+    items = replace(items, {"scatter-add", "scatter-sub"}, summing)
     items = replace(
         items, REDUCTIONS, replacements.lone_scatter, chosen=chosen, repays_sort=settings.costs.repays_sort
     )
