@@ -113,7 +113,8 @@ void Walk(const Chunk& chunk, const RowTask& task, void* scratch) {
       spans[count++] = span;
       edges += span.end - span.begin;
     }
-    if (count) kernel.walk(message.call, spans, count, {task.carry ? task.carry : partials, scratch, chunk.number});
+    if (count)
+      kernel.walk(message.call, spans, count, {task.carry ? task.carry : partials, scratch, chunk.number});
     for (int span = 0; span < count && !task.carry; ++span)
       kernel.finish(message.call, spans[span].row, partials + span * kernel.partial_bytes, 1, endings[span]);
   }
@@ -168,7 +169,8 @@ ffi::Future HandleMessage(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi
     Require(is_stored || num_chunks > 0, "the chunks");
     const int64_t row_bytes = result.size_bytes() / (is_stored ? num_edges : num_chunks);
     (is_stored ? message->stored : message->outer_sums)
-        .push_back({static_cast<char*>(result.untyped_data()), row_bytes, result.element_type() == ffi::PRED});
+        .push_back(
+            {static_cast<char*>(result.untyped_data()), row_bytes, result.element_type() == ffi::PRED});
   }
   const auto* kernel = message->kernel =
       static_cast<const PrintedKernel*>(FindPrinted(key, source, kForHost));

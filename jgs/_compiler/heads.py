@@ -43,7 +43,7 @@ def depths_of(steps: Iterable[Step], attended: Sequence[Value]) -> dict[Value, i
 def projections(analysis: Analysis, depths: dict[Value, int]) -> list[Step]:
     """The products with a shared matrix that mix the heads' numbers with other features, or with each other.
 
-    They would take the heads apart again. Their operands are narrow, so XLA runs them at little cost.
+    They would take the heads apart again. Their operands are narrow, so a matrix product costs little.
     """
     of_heads = set(depths)
     for step in reversed(analysis.program.steps):

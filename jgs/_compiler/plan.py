@@ -89,16 +89,22 @@ def _plan(message: Message, analysis: Analysis, for_gpu: bool, in_tiles: bool) -
     steps = [step for step in analysis.program.steps if step.outputs[0] in analysis.varying]
 
     def attempt(left: dict[Step, str], depths: dict[Value, int]) -> Plan:
-        planners = [_Planner(message, analysis, steps, left)]
+        projections = {
+            step: analysis.as_product(step) for step in heads.projections(analysis, depths) if depths
+        }
+        left = {step: MATRIX_PRODUCT for step, product in projections.items() if not product} | left
+        own = analysis.products | projections
+        products = {step: product for step in steps if step not in left and (product := own.get(step))}
+        planners = [_Planner(message, analysis, steps, left, products)]
         if first := planners[0].stage_after_feeders():
-            planners.append(_Planner(message, analysis, steps, left, first))
+            planners.append(_Planner(message, analysis, steps, left, products, first))
         plans = (planner.plan(for_gpu, in_tiles, depths) for planner in planners)
         return min(plans, key=lambda plan: plan.cost)
 
     left = {step: reason for step in steps if (reason := analysis.obstacle(step))}
     if depths := heads.depths_of(steps, analysis.program.outputs if message.join == "softmax" else []):
         with contextlib.suppress(TooLong):
-            plan = attempt(dict.fromkeys(heads.projections(analysis, depths), MATRIX_PRODUCT) | left, depths)
+            plan = attempt(left, depths)
             if heads.stay_joined(plan.kernels):
                 return plan
     for _ in range(_MOST_ATTEMPTS):
@@ -125,13 +131,18 @@ class _Stage:
 
 class _Planner:
     def __init__(
-        self, message: Message, analysis: Analysis, steps: list[Step], left: dict[Step, str], first: int = 0
+        self,
+        message: Message,
+        analysis: Analysis,
+        steps: list[Step],
+        left: dict[Step, str],
+        products: dict[Step, Product],
+        first: int = 0,
     ) -> None:
         """What is read at the ends waits for the stage `first`."""
         self._analysis, self._left, self._steps = analysis, left, steps
         self._inside, self._join = set(steps) - left.keys(), message.join
-        self._products = {step: each for step, each in analysis.products.items() if step in self._inside}
-        self._unrolled = self._inside - self._products.keys()
+        self._products, self._unrolled = products, self._inside - products.keys()
         results = zip(analysis.outputs, message.opened.outputs, strict=True)
         self._types = {key: result.aval.dtype for key, result in results if analysis.outputs.count(key) == 1}
         # What kernels must store for XLA to have a value, and the first stage that can compute or load it.

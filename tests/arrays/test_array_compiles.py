@@ -18,7 +18,8 @@ def features(*shape, dtype=np.float32):
 
 def everything(x, weight, edges, backend):
     def loss(x, weight):
-        return jgs.gather_scatter(x, edges, "max", edge_weight=weight, backend=backend).sum()
+        greatest = jgs.gather_scatter(x, edges, "max", edge_weight=weight, backend=backend)
+        return jgs.gather_scatter(greatest[..., :7], edges, edge_weight=weight, backend=backend).sum()
 
     counts = jgs.gather_scatter(x[:, 0, 0].astype(np.uint32), edges, "min", backend=backend)
     counts = jgs.scatter_add(counts, edges[0], 1, backend=backend)

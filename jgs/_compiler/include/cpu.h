@@ -28,7 +28,8 @@ struct Link {
 };
 
 JGS_INLINE Link ReadLink(const Call& call, int64 position) {
-  const int64 other = uint32(call.others[position]), edge = call.edges ? uint32(call.edges[position]) : position;
+  const int64 other = uint32(call.others[position]),
+              edge = call.edges ? uint32(call.edges[position]) : position;
   return {other < call.num_others && edge < call.num_edges ? other : -1, edge};
 }
 
@@ -111,7 +112,8 @@ JGS_INLINE void FinishRow(void* array, int64 row, const T* partial, int64 count,
 
 // The same for a softmax. `Sums` holds its top, its total and its means, which have these sizes.
 template <class T, class Sums, int kHeads, int... kSizes>
-JGS_INLINE void FinishSoftmax(void* const* arrays, int64 row, const Sums* partials, int64 count, Ending ending) {
+JGS_INLINE void FinishSoftmax(void* const* arrays, int64 row, const Sums* partials, int64 count,
+                              Ending ending) {
   const auto each_mean = [&](const Sums& sums, auto apply) {
     int output = 2, at = 2 * kHeads;
     ((apply((T*)arrays[output++] + row * kSizes, (const T*)&sums + at, kSizes / kHeads), at += kSizes), ...);
@@ -121,7 +123,8 @@ JGS_INLINE void FinishSoftmax(void* const* arrays, int64 row, const Sums* partia
     const auto keep = [](T x, T) { return x; };
     FinishRow<kHeads>(arrays[output++], row, (const T*)partials, 1, 0, ending, keep), at += kHeads;
     FinishRow<kHeads>(arrays[output++], row, (const T*)partials + at, 1, 0, ending, keep), at += kHeads;
-    ((FinishRow<kSizes>(arrays[output++], row, (const T*)partials + at, 1, 0, ending, keep), at += kSizes), ...);
+    ((FinishRow<kSizes>(arrays[output++], row, (const T*)partials + at, 1, 0, ending, keep), at += kSizes),
+     ...);
   }
   T *const top = (T*)arrays[0] + row * kHeads, *const total = (T*)arrays[1] + row * kHeads;
   for (int64 piece = ending != Ending::kAdd; piece < count; ++piece) {

@@ -40,7 +40,8 @@ JGS_CONTRACTING static void MultiplyPanel(const T* left, const T* right, T* resu
 template <int kColumns, int kPitch, int kDown, int kAlong, bool kAdds, class T>
 JGS_INLINE void Multiply(const T* left, const T* right, T* result, int rows, int terms) {
   constexpr int kLanes = kVectorBytes / sizeof(T), kAll = (kColumns + kLanes - 1) / kLanes;
-  constexpr int kPairs = kAll == 1 ? 0 : (3 - kAll % 3) % 3, kInTriples = (kAll - 2 * kPairs) / 3 * 3 * kLanes;
+  constexpr int kPairs = kAll == 1 ? 0 : (3 - kAll % 3) % 3,
+                kInTriples = (kAll - 2 * kPairs) / 3 * 3 * kLanes;
   if constexpr (kAll == 1) MultiplyPanel<1, kPitch, kDown, kAlong, kAdds>(left, right, result, rows, terms);
   for (int c = 0; c < kInTriples; c += 3 * kLanes)
     MultiplyPanel<3, kPitch, kDown, kAlong, kAdds>(left, right + c, result + c, rows, terms);
@@ -50,12 +51,14 @@ JGS_INLINE void Multiply(const T* left, const T* right, T* result, int rows, int
 
 // `results[k] = rows[k] @ matrix`, for the first `count` edges of a batch.
 template <int kTerms, int kColumns, int kEdges, int kIn, int kOut, class T>
-JGS_INLINE void Product(const T (&rows)[kEdges][kIn], const T* matrix, T (&results)[kEdges][kOut], int count) {
+JGS_INLINE void Product(const T (&rows)[kEdges][kIn], const T* matrix, T (&results)[kEdges][kOut],
+                        int count) {
   Multiply<kColumns, kOut, kIn, 1, false>(rows[0], matrix, results[0], count, kTerms);
 }
 
 // `total += outer(left[k], right[k])`, for the same edges.
 template <int kRows, int kColumns, int kEdges, int kLeft, int kRight, class T>
-JGS_INLINE void AddOuter(const T (&left)[kEdges][kLeft], const T (&right)[kEdges][kRight], T* total, int count) {
+JGS_INLINE void AddOuter(const T (&left)[kEdges][kLeft], const T (&right)[kEdges][kRight], T* total,
+                         int count) {
   Multiply<kColumns, kRight, 1, kLeft, true>(left[0], right[0], total, kRows, count);
 }

@@ -6,16 +6,8 @@
 // chunk.
 #pragma once
 
-#ifdef __clang__
-#pragma clang fp contract(fast)
-#else
-#pragma GCC optimize("fp-contract=fast")
-#endif
-
+#include "multiply_cpu.h"
 #include "outer_sum.h"
-
-// The sums of 4 rows by this many vectors fill half of the registers.
-constexpr int kMostVectors = kVectorBytes == 64 ? 4 : 2;
 
 // Copies the columns from `first` on, with zeros past the last one.
 template <int kColumns, int kCount, class T, class Stored>
@@ -27,11 +19,9 @@ JGS_INLINE void CopyColumns(T (&to)[kCount], const Stored* row, int first) {
 // Each edge has `kRowsPerEdge` rows.
 template <int kLeft, int kRight, int kRowsPerEdge, class Left, class Right, class T>
 static void OuterSum(const OuterSumArguments<Left, Right, T>& a, int64 task) {
-  typedef T Vector __attribute__((vector_size(kVectorBytes)));
-  constexpr int kTile = 128, kBlock = 32, kDown = 4, kLanes = kVectorBytes / sizeof(T);
-  constexpr int kVectors = kRight > 2 * kLanes ? kMostVectors : 2, kAcross = kVectors * kLanes;
-  constexpr int kHeight = kLeft < kTile ? (kLeft + kDown - 1) / kDown * kDown : kTile;
-  constexpr int kWidth = kRight < kTile ? (kRight + kAcross - 1) / kAcross * kAcross : kTile;
+  constexpr int kTile = 128, kBlock = 32;
+  constexpr int kHeight = kLeft < kTile ? (kLeft + 15) / 16 * 16 : kTile;
+  constexpr int kWidth = kRight < kTile ? (kRight + 15) / 16 * 16 : kTile;
   constexpr int kTilesAcross = (kRight + kTile - 1) / kTile,
                 kTiles = (kLeft + kTile - 1) / kTile * kTilesAcross;
   const int top = task % kTiles / kTilesAcross * kTile, side = task % kTilesAcross * kTile;
@@ -43,21 +33,12 @@ static void OuterSum(const OuterSumArguments<Left, Right, T>& a, int64 task) {
   for (int64 row = chunk * a.rows_per_chunk; row < last && row < a.num_rows;) {
     int count = 0;
     for (; count < kBlock && row < last && row < a.num_rows; ++row) {
+      PrefetchRow<kLeft>(a.left, row + kBlock), PrefetchRow<kRight>(a.right, row + kBlock);
       if (a.destinations[row / kRowsPerEdge] < 0) continue;
       CopyColumns<kLeft>(left[count], a.left + row * kLeft, top);
       CopyColumns<kRight>(right[count++], a.right + row * kRight, side);
     }
-    int64 later = row;
-    for (int j = 0; j < width; j += kAcross) {
-      for (int i = 0; i < height; i += kDown, ++later) {
-        if (later < row + kBlock) PrefetchRow<kLeft>(a.left, later), PrefetchRow<kRight>(a.right, later);
-        Vector block[kDown][kVectors] = {};
-        for (int k = 0; k < count; ++k) {
-          UNROLLED(m, kDown) UNROLLED(n, kVectors) block[m][n] += left[k][i + m] * ((Vector*)&right[k][j])[n];
-        }
-        UNROLLED(m, kDown) UNROLLED(n, kVectors)((Vector*)&sums[i + m][j])[n] += block[m][n];
-      }
-    }
+    AddOuter < kLeft<kTile ? kLeft : kTile, kWidth>(left, right, sums[0], count);
   }
   for (int i = 0; i < height; ++i)
     EACH(width) a.partial[(chunk * kLeft + top + i) * kRight + side + c] = sums[i][c];
