@@ -122,7 +122,7 @@ class _CppPrinter(Printer):
             yield f"EACH({count}) sums.{write.array}[{at}] = {state};"
 
     def _one_by_one(self) -> Iterator[str]:
-        yield "const auto [row, begin, end] = *spans;"
+        yield _unpacked("spans[0]", "row begin end")
         yield "Sums& __restrict sums = *(Sums*)room.partials;"
         yield from (self._array(number, "state") for number in self._running)
         yield from self._begin_span()
@@ -130,7 +130,8 @@ class _CppPrinter(Printer):
         yield from self._run(self._loops.before)
         yield "for (int64 position = begin; position < end; ++position) {"
         yield from self._prefetches(0)
-        yield "const auto [other, edge] = ReadLink(call, position);"
+        yield "const Link link = ReadLink(call, position);"
+        yield _unpacked("link", "other edge")
         yield "if (other < 0) continue;"
         yield from self._run(self._loops.stages[0])
         yield "}"
@@ -146,7 +147,7 @@ class _CppPrinter(Printer):
         ]
         yield "Buffers& __restrict buffers = *(Buffers*)room.buffers;"
         yield "for (int span = 0; span < count; ++span) {"
-        yield "const auto [row, begin, end] = spans[span];"
+        yield _unpacked("spans[span]", "row begin end")
         yield from of_span
         yield from self._begin_span()
         yield "if (begin >= end) continue;"
@@ -155,7 +156,7 @@ class _CppPrinter(Printer):
         yield f"for (Batch<{self._batch}> batch; batch.Next(call, spans, count);) {{"
         for index, stage in enumerate(stages):
             yield "for (int k = 0; k < batch.count; ++k) {"
-            yield "const auto [span, row, position, other, edge] = batch.at[k];"
+            yield _unpacked("batch.at[k]", "span row position other edge")
             yield from of_span
             yield from self._prefetches(index)
             yield from self._stage(stage)
@@ -355,6 +356,11 @@ class _CppPrinter(Printer):
         if write.is_sum:
             return self.accumulation(f"sums.{write.array}[{at}]", write.number, refer, fuses=fuses)
         return f"Put({write.array}[{at}], {refer(write.number)});"
+
+
+def _unpacked(record: str, fields: str) -> str:
+    """Clang cannot read a structured binding in a loop over channels."""
+    return f"const int64 {', '.join(f'{name} = {record}.{name}' for name in fields.split())};"
 
 
 def _channel(elements: range, channel: str = "c") -> str:

@@ -281,7 +281,12 @@ class _Planner:
             widest = max(
                 (each.aval.size for each, at in self._analysis.inputs.items() if at == main), default=0
             )
-            terms = [value for value in stage.sums[other] if self._stored_for[value]] * stores_terms
+            terms = [value for value in stage.sums[other] if self._stored_for[value]]
+            behind = filter(None, map(self._products.get, ancestors(self._analysis.program, terms)))
+            if any(each.is_wide for each in behind):  # Its result would be stored in any case, if XLA ran it.
+                widest = sum(each.aval.size for each in terms) + 1
+            elif not stores_terms:
+                terms = []
             choices: list[tuple[list[Value], list[Value]]] = [
                 ([], []),
                 (terms, []),

@@ -21,7 +21,7 @@ from jgs._compiler.operations import is_kernel_type
 from jgs._compiler.program import Step, Value
 from jgs._structure.dtypes import accumulator, is_float
 
-# A matrix with a longer short side keeps the arithmetic busy rather than the memory, so XLA does as well.
+# A matrix is *wide* if both its sides are longer than this. Its product costs more to repeat than to store.
 LONGEST_NARROW_SIDE = 64
 _LARGEST_BYTES = 1 << 20  # Each batch reads the whole matrix, which should come from a cache.
 _LINE = 16  # The float32 elements of a cache line, and of the widest vector.
@@ -49,6 +49,10 @@ class Product(NamedTuple):
     @property
     def result(self) -> Value:
         return self.step.outputs[0]
+
+    @property
+    def is_wide(self) -> bool:
+        return min(self.row.aval.size, self.result.aval.size) > LONGEST_NARROW_SIDE
 
     def arranged(self, matrix: Array) -> Array:
         """The matrix as the kernel reads it: `[terms, pitch]`, in the result's type."""
@@ -86,17 +90,17 @@ class OuterSum(NamedTuple):
 
 
 def as_product(step: Step, varying: set[Value]) -> Product | None:
-    """None unless the step multiplies one row of an edge by a narrow matrix."""
+    """None unless the step multiplies one row of an edge by a matrix that fits."""
     sides = [side for side, value in enumerate(step.inputs) if value in varying]
     if step.name != "dot_general" or len(sides) != 1:
         return None
     product = Product(step, sides[0])
     is_one_row = _terms(step) == product.row.aval.size
-    return product if is_one_row and _is_narrow(step, product.row, product.result) else None
+    return product if is_one_row and _fits(step, product.row, product.result) else None
 
 
 def as_outer_sum(step: Step) -> OuterSum | None:
-    return OuterSum(step) if _terms(step) == 1 and _is_narrow(step, *step.inputs) else None
+    return OuterSum(step) if _terms(step) == 1 and _fits(step, *step.inputs) else None
 
 
 def count_terms(products: Iterable[Product], outer_sums: Iterable[OuterSum]) -> int:
@@ -109,15 +113,13 @@ def _terms(step: Step) -> int:
     return math.prod(step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][0][0])
 
 
-def _is_narrow(step: Step, *sides: Value) -> bool:
+def _fits(step: Step, *sides: Value) -> bool:
     dtype, precision = step.outputs[0].aval.dtype, step.params["precision"]
-    short, long = sorted(value.aval.size for value in sides)
     batches = (step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][1][0])
     types = [value.aval.dtype for value in step.inputs]
     return (
         math.prod(batches) == 1
-        and 0 < short <= LONGEST_NARROW_SIDE
-        and short * long * np.dtype(dtype).itemsize <= _LARGEST_BYTES
+        and 0 < math.prod(value.aval.size for value in sides) * dtype.itemsize <= _LARGEST_BYTES
         and all(is_kernel_type(each) and is_float(each) and accumulator(each) == dtype for each in types)
         and not isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     )

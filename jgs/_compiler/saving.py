@@ -20,10 +20,7 @@ from jgs._compiler.program import Step, Value, bind, evaluate
 
 
 def large_products(message: Message) -> dict[Step, list[Value]]:
-    """What is saved of each: its result, and its operand unless the message is given that.
-
-    A narrow matrix turns a few features into many or the reverse. Computing that again is cheap.
-    """
+    """What is saved of each: its result, and its operand unless the message is given that."""
     places, found = places_of(message.program, message.inputs.values()), {}
     for step in message.program.steps:
         if step.name != "dot_general" or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact):

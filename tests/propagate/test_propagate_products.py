@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,12 @@ import programs
 import pytest
 import sample_graphs
 from jax import lax
+from test_propagate_plans import MLP, mlp
 from test_propagate_values import HUB, check
 
 import jgs
 from jgs._backends import library
+from jgs._compiler import build
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -98,12 +101,31 @@ def test_half_types_are_multiplied_in_float32():
 
 
 @pytest.mark.slow
-def test_a_narrow_product_before_a_wide_one_runs_in_tiles(monkeypatch):
+def test_a_product_before_a_step_of_xlas_runs_in_tiles(monkeypatch):
     monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES", 64)
     monkeypatch.setattr("jgs._backends.cpu.propagate._TRAFFIC_PER_HELD", 0)
-    own = shapes((66,), (17,), first=(17, 65), second=(66, 65))
-    text = check(own, radial_mlp, ("sum", "none"), "cpu", SHORT_ROWS, slack=60)
-    assert "stablehlo.while" in text and "multiply_cpu.h" in text and products_on_edges(text, 51)
+
+    def message(shared, source, destination, edge):
+        return source["x"] * jnp.cumsum(jnp.tanh(edge["r"] @ shared["first"] / 4))
+
+    text = check(shapes((40,), (17,), first=(17, 40)), message, "sum", "cpu", SHORT_ROWS, slack=60)
+    assert "stablehlo.while" in text and "AddOuter<17, 40>" in text
+
+
+@pytest.mark.slow
+def test_a_wide_product_between_both_ends_is_not_repeated():
+    text = check(MLP, mlp, ("sum", "none"), "cpu", SHORT_ROWS, slack=100)
+    assert not products_on_edges(text, 203) and text.count("AddOuter<72, 72>") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="Clang is not installed")
+def test_clang_compiles_a_kernel_with_batches_and_one_without(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    monkeypatch.setattr("jgs._compiler.build._builds", {})
+    monkeypatch.setattr("jgs._compiler.build._COMMON_FLAGS", f"{build._COMMON_FLAGS} {build._FAST_FLAGS}")
+    check(shapes((21,), (14,), first=(14, 15), second=(21, 15)), radial_mlp, ("sum", "none"), "cpu", slack=60)
+    check(shapes((21,), (21,)), lambda p, s, d, e: jnp.tanh(s["x"] * e["r"]), "sum", "cpu")
 
 
 @functools.partial(jax.jit, static_argnames="sorted")
@@ -134,9 +156,9 @@ def test_the_report_says_which_products_stay_in_xla():
             lambda s, d, e: s * (e @ narrow) @ wide, SHORT_ROWS.index, source=x, edge=r, backend="cpu"
         )
 
-    operands = (np.ones(shape, "f4") for shape in [(90, 80), (203, 16), (16, 80), (80, 72)])
+    operands = (np.ones(shape, "f4") for shape in [(90, 600), (203, 16), (16, 600), (600, 500)])
     [left] = jgs.fusion_report(run, *operands).left
-    assert left.shape == (72,) and "matrix product" in left.reason
+    assert left.shape == (500,) and "matrix product" in left.reason
 
 
 def test_the_gradient_of_a_bias_before_a_matrix_does_not_repeat_the_matrix(backend):

@@ -1,6 +1,6 @@
 """`Backend.propagate` on a CPU, where printed C++ runs on the row scheduler.
 
-If XLA has steps to run for each edge, such as matrix products, the edges go through both in tiles. A tile is
+If XLA has steps to run for each edge, such as a sort or a very large matrix product, the edges go through both in tiles. A tile is
 a stretch of consecutive edges, so only one tile's intermediate values are in memory at a time.
 """
 
@@ -20,6 +20,7 @@ from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.plan import Plan
+from jgs._compiler.products import count_terms
 from jgs._compiler.program import Value
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator
@@ -34,7 +35,8 @@ _TILE_BYTES = 20 << 20
 _TRAFFIC_PER_HELD = 4
 _FEWEST_EDGES, _MOST_EDGES = 64, 1 << 16
 # A kernel adds up a matrix's gradient in chunks of edges, whose number does not depend on that of the cores.
-_MOST_CHUNKS, _EDGES_PER_CHUNK = 64, 1024
+# Each chunk has a copy of it, so large matrices get the lower number.
+_EDGES_PER_CHUNK, _MOST_CHUNKS, _MOST_LARGE_CHUNKS, _LARGE_ELEMENTS = 1024, 64, 16, 1 << 16
 
 _SUMMING = totals.Summing(jax.ops.segment_sum, functools.partial(products.add_outer, "cpu"))
 
@@ -65,7 +67,8 @@ def _call(
         for each in kernel.sums
     ]
     stores = [ShapeDtypeStruct((len(own_end), each.value.aval.size), each.dtype) for each in kernel.stores]
-    chunks = min(-(-len(own_end) // _EDGES_PER_CHUNK), _MOST_CHUNKS) if kernel.outer_sums else 0
+    most = _MOST_LARGE_CHUNKS if count_terms([], kernel.outer_sums) > _LARGE_ELEMENTS else _MOST_CHUNKS
+    chunks = min(-(-len(own_end) // _EDGES_PER_CHUNK), most) if kernel.outer_sums else 0
     outer_sums = [ShapeDtypeStruct((chunks, *each.shape), each.dtype) for each in kernel.outer_sums]
     inputs = batch.operands_of(kernel) + [each.arranged(batch[each.matrix]) for each in kernel.products]
     results = call(
