@@ -23,7 +23,7 @@ from jgs._structure.dtypes import accumulator, is_float
 
 # A matrix is *wide* if both its sides are longer than this. Its product costs more to repeat than to store.
 LONGEST_NARROW_SIDE = 64
-_LARGEST_BYTES = 1 << 20  # Each batch reads the whole matrix, which should come from a cache.
+LARGEST_BYTES = 1 << 20  # Each batch reads the whole matrix, which should come from a cache.
 _LINE = 16  # The float32 elements of a cache line, and of the widest vector.
 
 
@@ -119,7 +119,7 @@ def _fits(step: Step, *sides: Value) -> bool:
     types = [value.aval.dtype for value in step.inputs]
     return (
         math.prod(batches) == 1
-        and 0 < math.prod(value.aval.size for value in sides) * dtype.itemsize <= _LARGEST_BYTES
+        and 0 < math.prod(value.aval.size for value in sides) * dtype.itemsize <= LARGEST_BYTES
         and all(is_kernel_type(each) and is_float(each) and accumulator(each) == dtype for each in types)
         and not isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     )

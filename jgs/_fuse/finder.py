@@ -22,6 +22,7 @@ class Finder:
     """A value is *done* when XLA can read it, and a step is *ready* when a region could compute it.
 
     A `compared` value is computed once, since its last bit matters. `accepts` can refuse a region.
+    `multiplies` says that the kernels run matrix products.
     """
 
     def __init__(
@@ -31,9 +32,11 @@ class Finder:
         labels: Labels,
         compared: Container[Value],
         accepts: Callable[[Region], bool],
+        *,
+        multiplies: bool,
     ) -> None:
         self._items, self._outputs, self._labels = items, list(outputs), labels
-        self._compared, self._accepts = compared, accepts
+        self._compared, self._accepts, self._multiplies = compared, accepts, multiplies
         self._position = {item: place for place, item in enumerate(items)}
         self._joined = {item: labels.joined(item) for item in items}
         self._wide = labels.wide_steps(items)
@@ -199,7 +202,7 @@ class Finder:
         def is_open(value: Value) -> bool:
             return value not in leaving and self._is_open(value)
 
-        chosen = values_to_store(self._labels, steps, is_open, now, once, wanted)
+        chosen = values_to_store(self._labels, steps, is_open, now, once, wanted, multiplies=self._multiplies)
         return [value for value in chosen if value in self._pending]
 
     def _after(self, steps: list[Step], found: set[Step]) -> set[Step]:

@@ -255,7 +255,8 @@ def _with_messages(
     for start, stop in itertools.pairwise([0, *stops, len(items)]):
         own, read = items[start:stop], [value for item in items[stop:] for value in item.inputs]
         labels = Labels(own, Follower())
-        order = Finder(own, [*read, *program.outputs], labels, compared(program), accepts).schedule()
+        outputs, on_cpu = [*read, *program.outputs], settings.chosen == "cpu"
+        order = Finder(own, outputs, labels, compared(program), accepts, multiplies=on_cpu).schedule()
         found += [as_message(each, labels, learned) if isinstance(each, Region) else each for each in order]
     items = _needed(found, program.outputs)
     if has_kernels:

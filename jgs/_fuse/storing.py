@@ -5,19 +5,21 @@ Storing a value costs a write and a read, and computing it again costs its steps
 cheapest choice is a minimum cut through the steps: those before it are done, and those behind it repeated.
 """
 
+import math
 from collections.abc import Callable, Collection, Container, Sequence
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from jgs._compiler import saving
+from jgs._compiler import products, saving
 from jgs._compiler.analysis import LONGEST_SHORT_SIDE
 from jgs._compiler.program import Step, Value
 from jgs._fuse.labels import Labels
 
 # The costs are in these parts of a byte that streams through memory. Gathered rows come from a cache in part.
 _BYTE, _GATHERED_BYTE, _COMPUTED_BYTE = 64, 24, 1
+_MULTIPLICATION = 6  # One term of a matrix product, inside a kernel.
 _NEVER = 1 << 29
 _SOURCE, _SINK = 0, 1
 
@@ -29,6 +31,8 @@ def values_to_store(
     computed: Container[Step],
     once: Container[Step],
     wanted: Collection[Value],
+    *,
+    multiplies: bool,
 ) -> list[Value]:
     """The cheapest values from which a later region can have the `wanted` ones.
 
@@ -39,6 +43,7 @@ def values_to_store(
         computed: the steps that this region runs anyway. Any other runs once, now or later.
         once: the steps that must not be repeated.
         wanted: what the steps that cannot run yet read.
+        multiplies: whether the kernels run matrix `products` themselves.
     """
     numbers: dict[Step | Value, int] = {}
     arcs: dict[tuple[int, int], int] = {}
@@ -46,16 +51,22 @@ def values_to_store(
     def number(node: Step | Value) -> int:
         return numbers.setdefault(node, len(numbers) + 2)
 
+    inside = {step for step in steps if multiplies and _fits_kernel(labels, step)}
     in_memory = {
         value
         for step in steps
-        if step in computed and _is_large_product(labels, step) and not _is_of_nodes(labels, step)
+        if step in computed
+        and step not in inside
+        and _is_large_product(labels, step)
+        and not _is_of_nodes(labels, step)
         for value in (*step.inputs, *step.outputs)
     }
     at_hand = {step for step in steps if step in labels.gathers and step in computed}
     for step in steps:
         joined = labels.joined(step)
-        arcs[_SOURCE, number(step)] = _NEVER if step in once else _cost_of(labels, step, step in computed)
+        arcs[_SOURCE, number(step)] = (
+            _NEVER if step in once else _cost_of(labels, step, step in computed, step in inside)
+        )
         if any(value.step in at_hand for value in joined):
             at_hand.add(step)
             # Later regions seldom share their loads, so a step that shrinks its operands is best done now.
@@ -100,6 +111,15 @@ def _is_large_product(labels: Labels, step: Step) -> bool:
     return matrix is not None and saving.shorter_side(step, step.inputs.index(matrix)) > LONGEST_SHORT_SIDE
 
 
+def _fits_kernel(labels: Labels, step: Step) -> bool:
+    """Whether the step multiplies one row of each edge by a matrix, as `products.as_product` wants."""
+    if not (matrix := labels.matrix_of(step)) or _is_of_nodes(labels, step):
+        return False
+    itemsize = matrix.aval.dtype.itemsize
+    sides = (_bytes(labels, step, each) for each in (*step.inputs, *step.outputs) if each is not matrix)
+    return math.prod(sides) // itemsize == matrix.aval.size * itemsize <= products.LARGEST_BYTES
+
+
 def _is_of_nodes(labels: Labels, step: Step) -> bool:
     """Whether the step reads nothing on edges but a gather, through views."""
     makers = [value.step for value in labels.joined(step) if value.step]
@@ -108,13 +128,15 @@ def _is_of_nodes(labels: Labels, step: Step) -> bool:
     )
 
 
-def _cost_of(labels: Labels, step: Step, is_repeated: bool) -> int:
+def _cost_of(labels: Labels, step: Step, is_repeated: bool, is_inside: bool) -> int:
     """What it adds to run the step in a later region."""
     written = sum(_bytes(labels, step, value) for value in step.outputs)
     if step in labels.gathers:
         return _GATHERED_BYTE * written
     if labels.is_view(step) or not is_repeated:
         return 0
+    if is_inside and (matrix := labels.matrix_of(step)):
+        return _MULTIPLICATION * matrix.aval.size
     if _is_large_product(labels, step):
         # A hoisted one is only gathered again.
         return _GATHERED_BYTE * written if _is_of_nodes(labels, step) else 4 * _BYTE * written
