@@ -34,7 +34,7 @@ class Analysis:
     """`program` is the message as it is computed, with half types widened."""
 
     def __init__(self, message: Message, *, multiplies: bool = False) -> None:
-        """With `multiplies`, matrix products that fit a kernel are no obstacle, and are listed in `products`."""
+        """With `multiplies`, the matrix `products` that fit a kernel are no obstacle."""
         self.multiplies = multiplies
         self.program = program = widened(message)
         self.inputs: dict[Value, Place] = dict(zip(program.inputs, message.inputs.values(), strict=True))

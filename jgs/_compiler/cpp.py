@@ -5,14 +5,14 @@ edges of a few rows, and `Finish` writes a row's sums. An edge's scalars are pla
 computed in loops over the channels (`cpp_loops`), which the compiler vectorises.
 """
 
-import collections
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
-from jgs._compiler.cpp_loops import Loop, Loops
+from jgs._compiler.cpp_loops import Loop
+from jgs._compiler.cpp_statements import LoopPrinter, at_channel, divided
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.operations import RULES
-from jgs._compiler.printing import Printer, Write, held_type, indented, joining, literal, offset, stored_type
+from jgs._compiler.printing import held_type, indented, literal, stored_type
 from jgs._compiler.products import count_terms, pitch
 from jgs._compiler.program import Value
 
@@ -29,15 +29,13 @@ def source_of(kernel: Kernel) -> str:
     return indented(_CppPrinter(kernel).lines())
 
 
-class _CppPrinter(Printer):
+class _CppPrinter(LoopPrinter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self._loops = Loops(self)
         self._running = [each for each in self.needed if self.operations[each].name == "running"]
         self._batch = _PRODUCT_BATCH if self.operands else _BATCH
         fitting = _SUMS_AT_ONCE // max(sum(each.value.aval.size for each in kernel.sums), 1)
         self._spans = min(max(fitting, 4), self._batch) if self._loops.has_batches else 1
-        self._results = {each.result: f"product{index}" for index, each in enumerate(kernel.products)}
         self._multiplied = {name: output.value for name, output in self.operands.items()}
         self._multiplied |= {name: value for value, name in self._results.items()}
         # The types of the call's arrays, in its order.
@@ -117,8 +115,8 @@ class _CppPrinter(Printer):
 
     def _end_span(self) -> Iterator[str]:
         for write in (each for each in self.writes if each.is_running):
-            count, at = len(write.elements), f"{write.elements.start}{_channel(write.elements)}"
-            state = f"{self.name(write.number)}_state[{_divided('c', count // self._length(write.number))}]"
+            count, at = len(write.elements), f"{write.elements.start}{at_channel(write.elements)}"
+            state = f"{self.name(write.number)}_state[{divided('c', count // self._length(write.number))}]"
             yield f"EACH({count}) sums.{write.array}[{at}] = {state};"
 
     def _one_by_one(self) -> Iterator[str]:
@@ -185,9 +183,6 @@ class _CppPrinter(Printer):
             if self.operations[number].width == 1:
                 yield f"{self._passed(number)}[0] = {self.name(number)};"
 
-    def _passed(self, number: int) -> str:
-        return f"buffers.{self.name(number)}_batch[{'span' if number in self.fixed else 'k'}]"
-
     def _operand(self, row: Value) -> str:
         return next(f"buffers.{name}" for name, output in self.operands.items() if output.value is row)
 
@@ -230,142 +225,10 @@ class _CppPrinter(Printer):
     def _touched(self, loops: list[Loop]) -> set[str | None]:
         """The arrays that these loops load or write."""
         numbers = [*self._loops.operands_of(loops), *(each for loop in loops for each in loop.numbers)]
-        loads = (
-            each.detail.value for each in map(self.operations.__getitem__, numbers) if each.name == "load"
-        )
+        loads = self.operations.loaded_by(numbers)
         return {*map(self.inputs.get, loads), *(write.array for loop in loops for write in loop.writes)}
-
-    def _length(self, number: int) -> int:
-        return self.operations[number].width // self.repeats[number]
-
-    def _array(self, number: int, suffix: str) -> str:
-        kind = held_type(self.operations[number].dtype)
-        return f"alignas(64) {kind} {self.name(number)}_{suffix}[{self._length(number)}];"
-
-    def _declare(self, number: int) -> str:
-        """The array in which a vector outlives its loop."""
-        return (
-            f"auto& {self.name(number)}_all = {self._passed(number)};"
-            if number in self._loops.passed
-            else self._array(number, "all")
-        )
-
-    def _run(self, loops: Iterable[Loop]) -> Iterator[str]:
-        for loop in loops:
-            if loop.length == 0:
-                yield from self.commented(
-                    (each, line) for each in loop.numbers for line in self._reduce(each)
-                )
-            elif loop.length == 1:
-                yield from self.commented((each, self._define(each, self.name, "0")) for each in loop.numbers)
-                yield from (self._write(write, self.name) for write in loop.writes)
-            else:
-                yield from self._loop(loop)
-
-    def _reduce(self, number: int) -> Iterator[str]:
-        operation, name = self.operations[number], self.name(number)
-        [vector], kind = operation.operands, held_type(operation.dtype)
-        width, channel = self.operations[vector].width, _divided("c", self.repeats[vector])
-        terms = f"{self.name(vector)}_all"
-        if operation.name == "across" or self._loops.is_read_again(vector) or self.repeats[vector] > 1:
-            given = (
-                self._load(vector, self.name, channel)
-                if self._loops.is_read_again(vector)
-                else f"{terms}[{channel}]"
-            )
-            terms = f"{name}_terms"
-            yield f"alignas(64) {kind} {terms}[{width}];"
-            yield f"EACH({width}) {terms}[c] = {given};"
-        if operation.name == "across":
-            function = joining(operation.detail, operation.dtype)
-            yield f"const {kind} {name} = Across<{width}>({terms}, {function});"
-        else:
-            join, depth = operation.detail
-            yield self._declare(number)
-            yield f"Within<{width // depth}, {depth}>({terms}, {name}_all, {joining(join, operation.dtype)});"
-
-    def _loop(self, loop: Loop) -> Iterator[str]:
-        operations, kept, outside = self.operations, self._loops.kept, {*self._loops.read_by([loop])}
-        results = [write.number for write in loop.writes]
-        results += [each for each in loop.numbers if each in kept or operations[each].name == "running"]
-        by_result = collections.defaultdict(list)
-        for write in loop.writes:
-            by_result[write.number].append(write)
-        depths = set[int]()  # A number that stands for so many turns is read once for them all.
-
-        def channel(number: int) -> str:
-            if (depth := self.repeats[number] // loop.repeat) <= 1:
-                return "c"
-            depths.add(depth)
-            return f"first / {depth}"
-
-        def refer(number: int) -> str:
-            is_kept = number in outside and operations[number].width > 1
-            return f"{self.name(number)}_all[{channel(number)}]" if is_kept else self.name(number)
-
-        def body() -> Iterator[tuple[int, str]]:
-            for number in (
-                each for each in self.ordered(results, outside) if operations[each].name != "constant"
-            ):
-                yield number, self._define(number, refer, channel(number))
-                if number in kept:
-                    yield number, f"{self.name(number)}_all[c] = {self.name(number)};"
-                yield from (
-                    (number, self._write(write, refer, fuses=True)) for write in by_result.pop(number, ())
-                )
-            yield from (
-                (write.number, self._write(write, refer)) for rest in by_result.values() for write in rest
-            )
-
-        yield from (self._declare(number) for number in loop.numbers if number in kept)
-        lines, depth = list(self.commented(body())), math.gcd(*depths)
-        yield (
-            f"EACH_HEAD({loop.length}, {depth}) EACH_OF_HEAD({depth}) {{"
-            if depth
-            else f"EACH({loop.length}) {{"
-        )
-        yield from lines
-        yield "}"
-
-    def _define(self, number: int, refer: Callable[[int], str], channel: str) -> str:
-        operation, name = self.operations[number], self.name(number)
-        start = f"const {held_type(operation.dtype)} {name} ="
-        if operation.name == "running":
-            state = f"{name}_state[{channel}]"
-            return f"{start} {state}; {self.update(number, state, refer)}"
-        text = (
-            self._load(number, refer, channel) if operation.name == "load" else self.expression(number, refer)
-        )
-        return f"{start} {text};"
-
-    def _load(self, number: int, refer: Callable[[int], str], channel: str) -> str:
-        operation = self.operations[number]
-        value, elements, *_ = operation.detail
-        if value in self._results:
-            return f"buffers.{self._results[value]}[k][{elements.start}{_channel(elements, channel)}]"
-        start = " + ".join([self.address(number), *map(refer, operation.operands)])
-        return f"Widen({self.inputs[value]}[{start}{_channel(elements, channel)}])"
-
-    def _write(self, write: Write, refer: Callable[[int], str], *, fuses: bool = False) -> str:
-        start = offset(
-            "edge" if write.array in self.stores else None, write.output.value, write.elements.start
-        )
-        at = start + _channel(write.elements)
-        if write.array in self.operands:
-            return f"buffers.{write.array}[k][{at}] = {refer(write.number)};"
-        if write.is_sum:
-            return self.accumulation(f"sums.{write.array}[{at}]", write.number, refer, fuses=fuses)
-        return f"Put({write.array}[{at}], {refer(write.number)});"
 
 
 def _unpacked(record: str, fields: str) -> str:
     """Clang cannot read a structured binding in a loop over channels."""
     return f"const int64 {', '.join(f'{name} = {record}.{name}' for name in fields.split())};"
-
-
-def _channel(elements: range, channel: str = "c") -> str:
-    return "" if len(elements) == 1 else f" + {channel}" + f" * {elements.step}" * (elements.step != 1)
-
-
-def _divided(channel: str, by: int) -> str:
-    return channel if by == 1 else f"{channel} / {by}"

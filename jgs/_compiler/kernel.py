@@ -197,6 +197,9 @@ class Builder:
             )
         return None
 
+    def loaded_by(self, numbers: Iterable[int]) -> list[Value]:
+        return [self[each].detail.value for each in numbers if self[each].name == "load"]
+
     def needed_by(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
         """The operations that compute `results` from the `known` ones, each after its operands."""
         seen, found = set[int](), []

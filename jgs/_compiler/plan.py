@@ -1,6 +1,6 @@
 """Divides a message between XLA and kernels.
 
-XLA runs the steps that no kernel can, such as large matrix products. All the steps between two of those are
+XLA runs the steps that no kernel can, such as a GPU's matrix products. All the steps between two of those are
 one *stage*, whose kernels store what XLA needs next. The mesh message
 
     update = layer_norm(silu(h + x[source]) @ W)
@@ -22,22 +22,16 @@ from collections.abc import Callable, Iterator
 
 from jgs._compiler import heads, softmax, totals
 from jgs._compiler.analysis import LARGEST_VALUE, MATRIX_PRODUCT, Analysis
+from jgs._compiler.costs import INSTRUCTION_COST, cost
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
-from jgs._compiler.operations import RULES, is_kernel_type
+from jgs._compiler.operations import is_kernel_type
 from jgs._compiler.products import OuterSum, Product, as_outer_sum, count_terms
 from jgs._compiler.program import Step, Value, ancestors
 from jgs._compiler.scheduling import scheduled
 from jgs._compiler.unrolling import NARROWEST, TooLong, Unroller, is_move
 from jgs._structure.dtypes import accumulator
 
-# What a byte costs by where an edge reads it, against one that streams through memory. A row's own are read
-# once for all its edges, and the other end's come from the last-level cache in part.
-_BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0, "batch": 0.05}
-# Edges tend to be listed by destination, and their own rows are then read in order.
-_END_COST = {"destination": 1.0, "source": 1.02}
-# What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
-_INSTRUCTION_COST, _KERNEL_COST = 0.1, 64
 _SECTOR = 32  # The fewest bytes that memory moves.
 # More sums over channels than this are a matrix product in disguise, and take many seconds to compile.
 _MOST_REDUCTIONS, _MANY_SUMS = 100, 32
@@ -68,7 +62,8 @@ class Plan:
 
 @functools.lru_cache(256)
 def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Plan:
-    """A GPU may store a sum's terms for each edge where nothing else needs them stored.
+    """A GPU may store a sum's terms for each edge where nothing else needs them stored. A CPU's kernels run
+    matrix `products`, unless repeating one in several of them costs more than leaving all to XLA.
 
     `in_tiles` is for a few edges at a time, which must not pass over all nodes to make a total.
     """
@@ -78,7 +73,7 @@ def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Pla
         return plan
     other = _plan(message, Analysis(message), for_gpu, in_tiles)
     outer_sums = [each for kernel in plan.kernels for each in kernel.outer_sums]
-    if plan.cost <= other.cost + count_terms(set(products), outer_sums) * _INSTRUCTION_COST:
+    if plan.cost <= other.cost + count_terms(set(products), outer_sums) * INSTRUCTION_COST:
         return plan
     return dataclasses.replace(
         other, left=other.left | {each.step: _REPEATED for each in products if each.step in other.left}
@@ -347,62 +342,41 @@ class _Planner:
                 for value in sums
             ]
         stored = [Output(value, value.aval.dtype, self._pieces(unroller, value)) for value in stores]
-        make, products, operands = unroller.operations, list[Product](), dict[Value, Output]()
-        loads = dict[Value, None]()
-        needed = dict[int, None]()
-
-        def include(outputs: list[Output]) -> None:
-            new = make.needed_by(results_of(outputs), needed)
-            needed.update(dict.fromkeys(new))
-            loads.update((make[each].detail.value, None) for each in new if make[each].name == "load")
-
-        def multiply(row: Value) -> None:
-            operands[row] = Output(row, accumulator(row.aval.dtype), self._pieces(unroller, row))
-            include([operands[row]])
-
-        include(summed + stored)
-        for row in (row for each in outer_sums for row in each.rows):
-            multiply(row)
-        for product in reversed(self._products.values()):
-            if product.result in loads and product.result not in (*loaded, *unroller.loaded):
-                products.insert(0, product)
-                del loads[product.result]
-                multiply(product.row)
+        kernel = Kernel(unroller.operations, end, {}, summed, stored, self._join, outer_sums=outer_sums)
+        self._add_products(kernel, unroller, {*loaded, *unroller.loaded})
+        make, results = kernel.operations, {each.result for each in kernel.products}
+        needed = make.needed_by(results_of(kernel.outputs))
         reducing = collections.Counter(make.steps[each] for each in needed if make[each].name == "across")
         if reducing.total() > _MOST_REDUCTIONS:
             [(step, _)] = reducing.most_common(1)
             raise TooLong(step if step in self._inside else None)
-        places: dict[Value, Place] = {
-            value: "edge" if value in loaded else self._analysis.place_of(value) for value in loads
-        }
-        return Kernel(
-            make, end, places, summed, stored, self._join, [], products, outer_sums, [*operands.values()]
-        )
+        for value in (each for each in make.loaded_by(needed) if each not in results):
+            kernel.places[value] = "edge" if value in loaded else self._analysis.place_of(value)
+        return kernel
+
+    def _add_products(self, kernel: Kernel, unroller: Unroller, in_memory: set[Value]) -> None:
+        """Adds the products whose results the kernel loads, and the rows that it has to multiply."""
+        make, needed, loads = kernel.operations, set[int](), set[Value]()
+
+        def include(rows: list[Value], outputs: list[Output]) -> None:
+            for row in rows:
+                if all(row is not each.value for each in kernel.operands):
+                    kernel.operands.append(
+                        Output(row, accumulator(row.aval.dtype), self._pieces(unroller, row))
+                    )
+            new = make.needed_by(results_of(outputs + kernel.operands), needed)
+            needed.update(new)
+            loads.update(make.loaded_by(new))
+
+        if self._products or kernel.outer_sums:
+            include([row for each in kernel.outer_sums for row in each.rows], kernel.outputs)
+        for product in reversed(self._products.values()):
+            if product.result in loads and product.result not in in_memory:
+                kernel.products.insert(0, product)
+                include([product.row], [])
 
     def _pieces(self, unroller: Unroller, value: Value) -> list[tuple[range, int]]:
         try:
             return unroller.pieces(value)
         except TooLong as error:
             raise TooLong(error.args[0] or (value.step if value.step in self._inside else None)) from None
-
-
-def cost(kernel: Kernel) -> float:
-    """What one edge takes, in bytes that stream through memory."""
-    total: float = _KERNEL_COST + sum(
-        output.value.aval.size * output.dtype.itemsize for output in kernel.stores
-    )
-    total += count_terms(kernel.products, kernel.outer_sums) * _INSTRUCTION_COST
-    for operation in map(
-        kernel.operations.__getitem__, kernel.operations.needed_by(results_of(kernel.outputs))
-    ):
-        if operation.name == "load":
-            value = operation.detail.value
-            total += (
-                operation.width
-                // operation.detail.repeat
-                * value.aval.dtype.itemsize
-                * _BYTE_COST[kernel.index(value)]
-            )
-        elif operation.name in RULES:
-            total += operation.width * RULES[operation.name].cost * _INSTRUCTION_COST
-    return total * _END_COST[kernel.end]

@@ -168,3 +168,14 @@ def test_the_gradient_of_a_bias_before_a_matrix_does_not_repeat_the_matrix(backe
 
     operands = (np.ones(shape, "f4") for shape in [(66,), (90, 72), (203, 66), (66, 72)])
     assert not re.search(r"x(66x72|72x66)xf32", programs.lowered_text(jax.grad(loss), *operands))
+
+
+def test_a_wide_product_that_two_kernels_need_is_left_to_xla():
+    def run(x, r, matrix):
+        def message(source, destination, edge):
+            return jnp.cumsum(jnp.tanh(wide := edge @ matrix)) * wide * source
+
+        return jgs.propagate(message, SHORT_ROWS.index, source=x, edge=r, backend="cpu")
+
+    operands = (np.ones(shape, "f4") for shape in [(90, 256), (203, 256), (256, 256)])
+    assert "several kernels" in jgs.fusion_report(run, *operands).left[0].reason

@@ -1,7 +1,8 @@
 """`Backend.propagate` on a CPU, where printed C++ runs on the row scheduler.
 
-If XLA has steps to run for each edge, such as a sort or a very large matrix product, the edges go through both in tiles. A tile is
-a stretch of consecutive edges, so only one tile's intermediate values are in memory at a time.
+If XLA has steps to run for each edge, such as a sort or a very large matrix product, the edges go through
+both in tiles. A tile is a stretch of consecutive edges, so only one tile's intermediate values are in memory
+at a time.
 """
 
 import functools
