@@ -55,6 +55,7 @@ def test_no_table_is_copied(function, dtype, backend):
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 @pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize("name", ["edge_dot", "max", "min-EH", "segment-max", "gat-all", "gatv2", "dot-all"])
+@pytest.mark.slow
 def test_the_touched_rows_give_the_same_values(name, prepared, backend):
     inner = sample_graphs.small()
     # Spread out, so that rows still have several edges, and padding stays out of range.

@@ -72,6 +72,7 @@ def test_auto_chooses_by_the_target_platform_in_silence(platform, chosen):
 
 
 @each_operation("max-E softmax gat-all gatv2-all dot-all fused-sum-E")
+@pytest.mark.slow
 def test_a_back_end_of_two_kernels_has_every_operation(op, monkeypatch):
     class Minimal(Backend):
         aggregate, edge_dot = Xla.aggregate, Xla.edge_dot

@@ -17,6 +17,7 @@ def module(request):
     return importlib.import_module(request.param)
 
 
+@pytest.mark.slow
 def test_the_examples_run(module):
     namespace = {"jgs": jgs, "jax": jax, "jnp": jnp, **vars(module)}
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()

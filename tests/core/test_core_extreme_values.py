@@ -167,6 +167,7 @@ def sprinkle(rng, array, values):
 @pytest.mark.thorough_on_xla
 @each_size
 @each_case
+@pytest.mark.slow
 def test_backends_agree(op, backend, size):
     """Each is compared with `xla` on raw edges, and `xla` itself runs on a Graph."""
     graphs = GRAPHS[size]

@@ -130,7 +130,11 @@ def assert_close_where_finite(actual, expected, tolerance):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(PROGRAMS), ids=lambda seed: "-".join(choices(seed)))
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(PROGRAMS)],
+    ids=lambda seed: "-".join(choices(seed)),
+)
 def test_generated_program(seed, backend):
     gather, message, scatter, wrapper, use, numbers = choices(seed)
     dtype, magnitude, tolerance = NUMBERS[numbers]

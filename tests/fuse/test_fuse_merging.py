@@ -44,6 +44,7 @@ def reversed_edges(x, edge, graph):
 
 @pytest.mark.parametrize("prepared", [True, False])
 @pytest.mark.parametrize(("model", "count"), [(chained, 1), (beside, 1), (layers, 2), (reversed_edges, 2)])
+@pytest.mark.slow
 def test_calls_merge_unless_one_waits_for_the_nodes_of_another(model, count, prepared):
     index = jnp.stack([SENDERS, RECEIVERS]).at[:, 5].set(-1)
     arguments = X, EDGE, jgs.prepare(index, NODES) if prepared else index

@@ -205,7 +205,7 @@ def test_report_names_the_line_and_the_place():
 def test_the_report_starts_with_the_bytes_on_edges_and_what_keeps_them():
     def program(x, matrix, senders, receivers):
         hidden = jax.nn.silu(x[senders] - x[receivers])
-        return jnp.sort(hidden @ matrix, axis=0)
+        return jnp.sort(jnp.dot(hidden, matrix, precision="F32_F32_F32"), axis=0)  # No kernel takes that.
 
     report = jgs.fusion_report(program, X, normal(3, WIDTH, 2 * WIDTH), SENDERS, RECEIVERS)
     row, first = 4 * EDGES * WIDTH, program.__code__.co_firstlineno

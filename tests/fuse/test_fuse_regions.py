@@ -34,6 +34,7 @@ def block(x, edge, matrix, senders, receivers):
     return jax.ops.segment_sum(new, senders, NODES) - jax.ops.segment_sum(new, receivers, NODES), edge + new
 
 
+@pytest.mark.slow
 def test_a_block_with_two_sums_and_a_result_for_each_edge_is_one_message(backend):
     report = jgs.fusion_report(block, X, EDGE, MATRIX, SENDERS, RECEIVERS)
     [site] = report.fused

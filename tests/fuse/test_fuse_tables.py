@@ -31,6 +31,7 @@ def channels_first(x, y):
 @pytest.mark.parametrize(
     ("nodes", "edges", "width"), [(7, 40, 16), (TERMS, TERMS, TERMS)], ids=["apart", "equal"]
 )
+@pytest.mark.slow
 def test_a_table_is_not_taken_for_the_graph(product, nodes, edges, width, backend):
     if backend == "xla":
         pytest.skip("it has no kernels for messages")

@@ -330,6 +330,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.slow
 def test_linen_parameters_that_every_device_has(name):
     linen = pytest.importorskip("flax.linen", exc_type=ImportError)
 

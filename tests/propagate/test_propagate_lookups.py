@@ -128,6 +128,7 @@ def test_a_nan_that_meets_only_zeros_of_a_constant_table_is_not_seen(backend):
     ],
     ids=["pairs", "matrices"],
 )
+@pytest.mark.slow
 def test_memory_follows_the_edges_and_the_table_and_not_their_product(shape, count, message, most, backend):
     def loss(table, x, edge_index, z, k):
         return jnp.sin(

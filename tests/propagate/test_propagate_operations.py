@@ -188,6 +188,7 @@ _ACTIVATIONS = [
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("part", range(3))
+@pytest.mark.slow
 def test_every_activation_is_fused_to_the_second_order(part, backend):
     x = np.random.default_rng(0).normal(0, 2, (3, 16)).astype(np.float32)
 

@@ -78,6 +78,7 @@ def test_transforms(name, backend):
     [(None, 0, None, None), (None, None, None, 0), (0, 0, 0, None), (0, None, 0, None), (0, 0, 0, 0)],
     ids=str,
 )
+@pytest.mark.slow
 def test_vmap_inside_and_outside_grad(axes, backend):
     given = GRAPH.index, X, EDGE, MATRIX
     members = [

@@ -251,6 +251,7 @@ ODD_SHAPES = {place: {"x": (8,)} for place in ("source", "destination", "edge")}
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ODD_MESSAGES)
+@pytest.mark.slow
 def test_whatever_vmap_accepts(name, backend):
     check(ODD_SHAPES, ODD_MESSAGES[name], "sum", backend)
 

@@ -70,6 +70,7 @@ def check(sample, graph, seeds, fanouts, exclude=()):
 @pytest.mark.parametrize(
     "form", ["plain", pytest.param("promised", marks=pytest.mark.exhaustive), "looped and reversed"]
 )
+@pytest.mark.slow
 def test_samples_are_subgraphs(form):
     graph, exclude = FORMS[form](EDGES, NODES), np.r_[119:0:-3, 5, 5, -1]
     sample = jgs.sample_neighbors(KEY, graph, SEEDS, [3, 2], exclude=exclude)
