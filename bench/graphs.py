@@ -108,7 +108,8 @@ def _sample(sources: np.ndarray, destinations: np.ndarray, row_start: np.ndarray
     rows = np.unique(np.concatenate(chosen))
     edges = np.concatenate([np.arange(row_start[row], row_start[row + 1]) for row in rows])
     # Half of the watched edges are the rows' first, since an even spread would all fall into the hub.
-    first_edges = spread(row_start[rows[degree[rows] > 0]], _WATCHED_ROWS // 2 - 1)
+    has_edges = degree[rows] > 0
+    first_edges = spread(row_start.take(rows[has_edges]), _WATCHED_ROWS // 2 - 1)
     watched_edges = np.union1d(first_edges, spread(edges, _WATCHED_ROWS // 2))
     watched: dict[Place, np.ndarray] = {
         "destination": rows,

@@ -40,7 +40,7 @@ class Job {
   Job(int64_t workers, int64_t tasks, int64_t scratch_bytes, std::function<void(int64_t, void*)> run)
       : stretches_(workers),
         scratch_lines_(CeilDiv(scratch_bytes, kCacheLine)),
-        scratch_(workers * scratch_lines_),
+        scratch_(new Line[workers * scratch_lines_]),
         run_(std::move(run)),
         remaining_(tasks),
         unfinished_(tasks) {
@@ -59,7 +59,9 @@ class Job {
     do {
       for (Range range; (range = own.load()).size();) {
         if (!own.compare_exchange_weak(range, {range.next + 1, range.end})) continue;
-        run_(range.next, scratch_.data() + worker * scratch_lines_);
+        Line* const scratch = scratch_.get() + worker * scratch_lines_;
+        if (done == 0) std::fill_n(scratch, scratch_lines_, Line{});
+        run_(range.next, scratch);
         ++done;
       }
     } while (Refill(own));
@@ -96,7 +98,7 @@ class Job {
 
   std::vector<Stretch> stretches_;
   int64_t scratch_lines_;
-  std::vector<Line> scratch_;
+  std::unique_ptr<Line[]> scratch_;  // each worker zeroes its own, which can take megabytes
   std::function<void(int64_t, void*)> run_;
   ffi::CountDownPromise remaining_;
   std::atomic<int64_t> unfinished_;  // the same count, which the promise does not show

@@ -33,7 +33,8 @@ def random_mesh(random: np.random.Generator) -> Mesh:
     edges = np.concatenate([np.reshape(pair, (2, -1)) for pair in pairs], 1)
     edges = np.concatenate([edges, edges[::-1]], 1)
     positions = np.argwhere(node >= 0) + random.uniform(-0.25, 0.25, (SIDE**2, 2))
-    lengths = np.linalg.norm(positions[edges[0]] - positions[edges[1]], axis=1, keepdims=True)
+    starts, ends = positions[edges]
+    lengths = np.linalg.norm(starts - ends, axis=1, keepdims=True)
     return Mesh(jgs.prepare(edges, SIDE**2), lengths.astype(np.float32))
 
 

@@ -87,7 +87,7 @@ class Plan:
         # The narrowest type is the fastest, since NumPy uses a radix sort for up to 16 bits.
         owners = owners.astype(np.min_scalar_type(num_shards))
         edge_owners = np.full(len(destinations), num_shards, owners.dtype)
-        edge_owners[exists] = owners[destinations[exists]]
+        edge_owners[exists] = owners.take(destinations[exists])
 
         self._sources, self._destinations, self._owners = sources, destinations, owners
         self._num_nodes, self._num_shards = num_nodes, num_shards

@@ -60,7 +60,9 @@ def take_rows_on_host(array: np.ndarray, ids: Array) -> Array:
     def rows(index: Any) -> np.ndarray:
         own = own_ids[index[0].start]
         taken = np.zeros((len(own), *array.shape[1:]), array.dtype)
-        taken[own >= 0] = array[own[own >= 0]]
+        exists = own >= 0
+        ids = own[exists]
+        taken[exists] = array[ids]
         return taken
 
     return jax.make_array_from_callback((len(ids), *array.shape[1:]), ids.sharding, rows)

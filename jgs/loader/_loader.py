@@ -137,5 +137,7 @@ class DataLoader(Passes[Batch]):
 
     def _needs(self, order: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """Returns `[batches, axes]`, the number of rows that each batch needs on each axis."""
-        counts = (self._graphs.counts[axis][order[: bounds[-1]]] for axis in self._axes)
-        return np.stack([np.add.reduceat(each, bounds[:-1]) for each in counts], 1)
+        taken, starts = order[: bounds.item(-1)], bounds[:-1]
+        counts: list[np.ndarray] = [self._graphs.counts[axis][taken] for axis in self._axes]
+        totals = [np.add.reduceat(each, starts) for each in counts]
+        return np.stack(totals, 1)

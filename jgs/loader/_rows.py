@@ -30,7 +30,9 @@ class Rows:
         if array.flags.c_contiguous and array.flags.aligned and len(array):
             array.take(nodes, axis=0, out=rows, mode="clip")
         else:  # `take` would copy the whole array first.
-            rows[nodes >= 0] = array[nodes[nodes >= 0]]
+            exists = nodes >= 0
+            ids = nodes[exists]
+            rows[exists] = array[ids]
         rows[nodes < 0] = 0
         return rows
 

@@ -54,7 +54,9 @@ def _group(matrix: Any) -> np.ndarray:
             likeness = np.where(free == row, np.inf, in_common[free] / (degree[free] + degree[row] / 3 + 1))
             # Partitioning alone would break ties in a way that depends on the processor.
             near = np.flatnonzero(likeness >= np.partition(likeness, -min(_GROUP, len(free)))[-_GROUP:][0])
-            groups.append(free[near[np.argsort(-likeness[near], kind="stable")[:_GROUP]]])
+            ranked = np.argsort(-likeness[near], kind="stable")
+            best = near[ranked[:_GROUP]]
+            groups.append(free[best])
             is_free[groups[-1]] = False
     return np.concatenate(groups)
 
