@@ -67,7 +67,7 @@ def _speedups(document: Document, subject: str, ratios: dict[str, float]) -> Fig
     axes.set(xscale="log", xlabel="the fastest peer's time over that of jgs", ylim=(len(ratios) - 0.5, -0.5))
     axes.set_xticks([1], ["1x"])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.margins(x=0.1)
+    axes.margins(x=0.15)
     figure.suptitle(f"{subject}: {report.hardware(document)}", fontsize=10)
     return figure
 
