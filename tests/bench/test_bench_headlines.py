@@ -3,8 +3,6 @@
 import statistics
 from pathlib import Path
 
-import pytest
-
 from bench import results, suites
 
 ROOT = Path(__file__).parents[2]
