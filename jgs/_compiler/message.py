@@ -114,7 +114,8 @@ class Message:
                 self._varying(dict(enumerate(given)), moving), *(given[index] for index in moving)
             )[0]
 
-        return Message.trace(function, rows, [*self.inputs.values()], [*self.outputs.values()])
+        traced = Message.trace(function, rows, [*self.inputs.values()], [*self.outputs.values()])
+        return dataclasses.replace(traced, join=self.join)
 
     def tangent(self, rows: Sequence[Any], moving: Sequence[int]) -> Message:
         """Takes the inputs and then a tangent for each `moving` one, and gives the outputs' tangents."""

@@ -97,7 +97,9 @@ class _Propagate(TreePrimitive[_Operands]):
         self, operands: _Operands, tangents: _Operands, *, message: Message, backend: str
     ) -> tuple[Sequence[Array], Sequence[Any]]:
         """See `softmax.weighted`."""
-        top, total, *means = results = self.bind(operands, message=message, backend=backend)
+        indices = [index for index, tangent in enumerate(tangents.arrays) if tangent is not None]
+        primal = message.primal(row_types(operands.arrays, message.inputs.values()), indices)
+        top, total, *means = results = self.bind(operands, message=primal, backend=backend)
         arrays = [*operands.arrays, top, total]
         sums = softmax.weighted(message, row_types(arrays, [*message.inputs.values(), *["destination"] * 2]))
         moving = tangents._replace(arrays=[*tangents.arrays, None, None])

@@ -195,3 +195,16 @@ def test_a_custom_vjp_that_leads_to_two_reductions_gets_one_cotangent(other, bac
         return h, (h[0], h) if other == "softmax" else h
 
     check({"source": {"x": (8,)}, "edge": {"e": (8,)}}, message, ("sum", other), backend)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("reduce", ["softmax", "max"])
+def test_a_second_derivative_follows_a_custom_vjps_own_code(reduce, backend):
+    squashed = jax.custom_vjp(lambda x: x)
+    squashed.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(8 * cotangent),))
+
+    def message(shared, source, destination, edge):
+        h = squashed(source["x"] * edge["e"])
+        return (h[0], h) if reduce == "softmax" else h
+
+    check({"source": {"x": (8,)}, "edge": {"e": (8,)}}, message, reduce, backend, order=2, slack=30)
