@@ -95,6 +95,12 @@ def backend(request):
 
 
 @pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def small_graphs_are_fused(monkeypatch):
     """On a GPU, `fuse` would leave a test's graph alone."""
     monkeypatch.delitem(costs.COSTS, "cuda")

@@ -3,6 +3,8 @@
 The source has two functions, which the row scheduler calls (`include/cpu_entry.h`). `Walk` takes the
 edges of a few rows, and `Finish` writes a row's sums. An edge's scalars are plain variables. Its vectors are
 computed in loops over the channels (`cpp_loops`), which the compiler vectorises.
+
+A *span* is a row's edges, or one piece of a long row's. Each span has its own partial sums.
 """
 
 import math

@@ -84,9 +84,8 @@ def _plan(message: Message, analysis: Analysis, for_gpu: bool, in_tiles: bool) -
     steps = [step for step in analysis.program.steps if step.outputs[0] in analysis.varying]
 
     def attempt(left: dict[Step, str], depths: dict[Value, int]) -> Plan:
-        projections = {
-            step: analysis.as_product(step) for step in heads.projections(analysis, depths) if depths
-        }
+        mixing = heads.projections(analysis, depths) if depths else []
+        projections = {step: analysis.as_product(step) for step in mixing}
         left = {step: MATRIX_PRODUCT for step, product in projections.items() if not product} | left
         own = analysis.products | projections
         products = {step: product for step in steps if step not in left and (product := own.get(step))}

@@ -14,12 +14,13 @@ from scipy.sparse import csgraph
 
 from jgs._compiler import products, saving
 from jgs._compiler.analysis import LONGEST_SHORT_SIDE
+from jgs._compiler.costs import INSTRUCTION_COST
 from jgs._compiler.program import Step, Value
 from jgs._fuse.labels import Labels
 
 # The costs are in these parts of a byte that streams through memory. Gathered rows come from a cache in part.
 _BYTE, _GATHERED_BYTE, _COMPUTED_BYTE = 64, 24, 1
-_MULTIPLICATION = 6  # One term of a matrix product, inside a kernel.
+_MULTIPLICATION = int(INSTRUCTION_COST * _BYTE)  # One term of a matrix product, inside a kernel.
 _NEVER = 1 << 29
 _SOURCE, _SINK = 0, 1
 

@@ -26,12 +26,6 @@ import jgs
 A = adjacency()
 
 
-@pytest.fixture
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 def cpu_mesh(axis_type):
     return jax.make_mesh((2,), ("i",), (axis_type,), devices=jax.devices("cpu")[:2])
 

@@ -23,12 +23,6 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 SHORT_ROWS = sample_graphs.small(size=(90, 70, 203))
 
 
-@pytest.fixture
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 def products_on_edges(text, num_edges):
     return len(re.findall(rf"stablehlo.dot_general.*tensor<{num_edges}x", text))
 

@@ -185,11 +185,13 @@ def test_a_softmax_needs_a_score_and_values_that_fit_it(message, match):
         jgs.propagate(message, ([0], [0]), "softmax", source=np.ones((1, 2, 3), "f4"))
 
 
+# Its rule is neither linear nor its derivative.
+squashed = jax.custom_vjp(lambda x: x)
+squashed.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(8 * cotangent),))
+
+
 @pytest.mark.parametrize("other", ["max", "softmax"])
 def test_a_custom_vjp_that_leads_to_two_reductions_gets_one_cotangent(other, backend):
-    squashed = jax.custom_vjp(lambda x: x)
-    squashed.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(8 * cotangent),))
-
     def message(shared, source, destination, edge):
         h = squashed(source["x"] * edge["e"])
         return h, (h[0], h) if other == "softmax" else h
@@ -200,9 +202,6 @@ def test_a_custom_vjp_that_leads_to_two_reductions_gets_one_cotangent(other, bac
 @pytest.mark.thorough
 @pytest.mark.parametrize("reduce", ["softmax", "max"])
 def test_a_second_derivative_follows_a_custom_vjps_own_code(reduce, backend):
-    squashed = jax.custom_vjp(lambda x: x)
-    squashed.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(8 * cotangent),))
-
     def message(shared, source, destination, edge):
         h = squashed(source["x"] * edge["e"])
         return (h[0], h) if reduce == "softmax" else h

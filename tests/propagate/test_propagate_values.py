@@ -12,6 +12,7 @@ from operations import assert_close
 from plain_messages import assert_rows_close, draw, plain, random_message
 
 import jgs
+from jgs._compiler.plan import make_plan
 
 SMALL = sample_graphs.small()
 # Whole rows, an empty one, cut ones, and a hub of more than 32 pieces.
@@ -149,7 +150,11 @@ def test_hubs_on_a_prepared_graph(name, graph, backend):
 def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, monkeypatch):
     monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES", 64)
     monkeypatch.setattr("jgs._backends.cpu.propagate._TRAFFIC_PER_HELD", 0)
-    check(*MESSAGES[name], backend, sample_graphs.small(size=(17, 16, 203)), slack=10)
+    # Only a product that is left to XLA makes a CPU use tiles. No cached plan may stand in for that one.
+    monkeypatch.setattr("jgs._compiler.products.LARGEST_BYTES", 0)
+    monkeypatch.setattr("jgs._backends.cpu.backend.make_plan", make_plan.__wrapped__)
+    text = check(*MESSAGES[name], backend, sample_graphs.small(size=(17, 16, 203)), slack=10)
+    assert backend != "cpu" or "stablehlo.while" in text
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ JGS_INLINE void CopyColumns(T (&to)[kCount], const Stored* row, int first) {
 template <int kLeft, int kRight, int kRowsPerEdge, class Left, class Right, class T>
 static void OuterSum(const OuterSumArguments<Left, Right, T>& a, int64 task) {
   constexpr int kTile = 128, kBlock = 32;
-  constexpr int kHeight = kLeft < kTile ? (kLeft + 15) / 16 * 16 : kTile;
+  constexpr int kRows = kLeft < kTile ? kLeft : kTile, kHeight = (kRows + 15) / 16 * 16;
   constexpr int kWidth = kRight < kTile ? (kRight + 15) / 16 * 16 : kTile;
   constexpr int kTilesAcross = (kRight + kTile - 1) / kTile,
                 kTiles = (kLeft + kTile - 1) / kTile * kTilesAcross;
@@ -38,7 +38,7 @@ static void OuterSum(const OuterSumArguments<Left, Right, T>& a, int64 task) {
       CopyColumns<kLeft>(left[count], a.left + row * kLeft, top);
       CopyColumns<kRight>(right[count++], a.right + row * kRight, side);
     }
-    AddOuter < kLeft<kTile ? kLeft : kTile, kWidth>(left, right, sums[0], count);
+    AddOuter<kRows, kWidth>(left, right, sums[0], count);
   }
   for (int i = 0; i < height; ++i)
     EACH(width) a.partial[(chunk * kLeft + top + i) * kRight + side + c] = sums[i][c];
