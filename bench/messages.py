@@ -11,6 +11,7 @@ CPU gets a sixteenth of a generated graph.
   `einsum`s.
 - `mace` multiplies `128x0e + 128x1o` by the harmonics up to degree 3, on the 10 paths that keep the parity
   of harmonics. Its graph has 4,096 atoms with about 50 neighbours each.
+- `radial` is `mace` with its weights made from 64 features of the edge, by one matrix.
 - `mesh` is a normalised MLP on `[e, x[s], x[d]]`, both summed and kept, on 98,304 points with about 6
   neighbours each.
 - `schnet`, `cgcnn` and `egnn` are those models' messages, which no rule was tuned on.
@@ -19,8 +20,8 @@ CPU gets a sixteenth of a generated graph.
 - `edgeconv` is the max of one linear layer from 64 features to 128, on 32 clouds of 1,024 points with 20
   neighbours each. A CPU gets all of them.
 
-The two tensor products have a weight for each edge, path and channel. They are also timed forward alone, and
-as `tensor_product_second_order` and `mace_second_order`. Those compute the result, all its gradients, and the
+The tensor products have a weight for each edge, path and channel. They are also timed forward alone, and
+under names such as `mace_second_order`. Those compute the result, all its gradients, and the
 gradients of these by the operands and the cotangent, as training on forces does.
 """
 
@@ -37,7 +38,7 @@ from scipy.spatial import KDTree
 
 from bench.published.systems import pairs
 
-WIDTH, RADIAL, CHANNELS = 128, 32, 64
+WIDTH, RADIAL, CHANNELS, HIDDEN = 128, 32, 64, 64
 CLOUD_POINTS, CLOUD_NEIGHBOURS = 1024, 20
 SECOND_ORDER = "_second_order"  # the ending of such an op's name
 Shapes = Mapping[str, tuple[int, ...]]
@@ -123,6 +124,7 @@ TENSOR_PRODUCTS = {
     "tensor_product": [(a, b, c) for a, b, c in np.ndindex(3, 3, 3) if abs(a - b) <= c <= a + b],
     "mace": [(a, b, c) for c, a, b in np.ndindex(4, 2, 4) if c in (abs(a - b), a + b)],
 }
+TENSOR_PRODUCTS["radial"] = TENSOR_PRODUCTS["mace"]
 
 
 def paths(name: str) -> list[tuple[slice, slice, np.ndarray]]:
@@ -141,7 +143,14 @@ def _tensor_product(name: str, _: Any, source: Any, destination: Any, edge: Any)
     ]
 
 
-def unrolled_tensor_product(name: str, _: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
+def _with_radial_weights(
+    function: Callable[..., Any], parameters: Any, source: Any, destination: Any, edge: Any
+) -> Any:
+    weight = (edge["radial"] @ parameters["radial"]).reshape(-1, WIDTH)
+    return function(parameters, source, destination, {"y": edge["y"], "weight": weight})
+
+
+def _unrolled_tensor_product(name: str, _: Any, source: Any, destination: Any, edge: Any) -> list[Array]:
     """The same as a sum of its non-zero terms, which XLA can run faster."""
 
     def component(x: Array, y: Array, table: np.ndarray) -> Array:
@@ -153,6 +162,11 @@ def unrolled_tensor_product(name: str, _: Any, source: Any, destination: Any, ed
         )
         for (left, right, table), weight in zip(paths(name), edge["weight"], strict=True)
     ]
+
+
+def unrolled(name: str) -> Callable[..., Any]:
+    function = functools.partial(_unrolled_tensor_product, name)
+    return functools.partial(_with_radial_weights, function) if name == "radial" else function
 
 
 def _biased_attention(parameters: Any, source: Any, destination: Any, edge: Any) -> tuple[Array, Array]:
@@ -197,6 +211,13 @@ MESSAGES = {
         {},
         {"y": (16,), "weight": (10, WIDTH)},
     ),
+    "radial": Message(
+        functools.partial(_with_radial_weights, functools.partial(_tensor_product, "mace")),
+        {"radial": (HIDDEN, 10 * WIDTH)},
+        {"x": (4, WIDTH)},
+        {},
+        {"y": (16,), "radial": (HIDDEN,)},
+    ),
     "mesh": Message(
         _mesh, {"first": (3 * WIDTH, WIDTH), "second": _SQUARE}, _ROW, _ROW, {"e": (WIDTH,)}, ("sum", "none")
     ),
@@ -234,7 +255,7 @@ def dataset(op: str, platform: str) -> str:
     """The name of the generated graph that a message is timed on. A CPU gets a sixteenth of it."""
     if op == "edgeconv":
         return "32 clouds"
-    special = {"mesh": (98_304, "points"), "mace": (4_096, "dense atoms")}
+    special = {"mesh": (98_304, "points"), **dict.fromkeys(("mace", "radial"), (4_096, "dense atoms"))}
     count, kind = special.get(op, (16_384, "atoms"))
     return f"{count // (16 if platform == 'cpu' else 1):,} {kind}"
 

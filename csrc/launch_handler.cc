@@ -71,12 +71,32 @@ class InContext {
   void* context;
 };
 
+struct Kernel {
+  void* function;
+  unsigned shared_bytes;  // as `JGS_LARGE_SHARED` asks
+};
+
+Kernel FindKernel(void* module, const std::string& name) {
+  static void* const find_array = FindInDriver("cuModuleGetGlobal_v2");
+  constexpr int kMostSharedBytes = 8;  // the attribute of a function
+  void* kernel;
+  JGS_DRIVER(cuModuleGetFunction, &kernel, module, name.c_str());
+  size_t kb;
+  uint64_t address;
+  if (reinterpret_cast<int (*)(void*, size_t*, void*, const char*)>(find_array)(
+          &address, &kb, module, (name + "_shared_kb").c_str())) {
+    return {kernel, 0};
+  }
+  JGS_DRIVER(cuFuncSetAttribute, kernel, kMostSharedBytes, int(kb << 10));
+  return {kernel, unsigned(kb << 10)};
+}
+
 // The kernels with the space-separated `names`, loaded once for each device. They are never unloaded, since a
 // CUDA graph may still hold them.
-const std::vector<void*>& LoadKernels(const InContext& current, std::string_view key, std::string_view source,
-                                      std::string_view names) {
+const std::vector<Kernel>& LoadKernels(const InContext& current, std::string_view key,
+                                       std::string_view source, std::string_view names) {
   static std::mutex mutex;
-  static auto& loaded = *new std::map<std::pair<uint64_t, std::string>, std::vector<void*>>;
+  static auto& loaded = *new std::map<std::pair<uint64_t, std::string>, std::vector<Kernel>>;
   std::pair<uint64_t, std::string> name(0, key);
   JGS_DRIVER(cuCtxGetId, current.context, &name.first);
   {
@@ -90,11 +110,10 @@ const std::vector<void*>& LoadKernels(const InContext& current, std::string_view
   JGS_DRIVER(cuDeviceGetAttribute, &minor, kMinor, device);
   void* module;
   JGS_DRIVER(cuModuleLoadData, &module, FindPrinted(key, source, 10 * major + minor));
-  std::vector<void*> kernels;
+  std::vector<Kernel> kernels;
   for (size_t begin = 0, end; begin < names.size(); begin = end + 1) {
     end = std::min(names.find(' ', begin), names.size());
-    JGS_DRIVER(cuModuleGetFunction, &kernels.emplace_back(), module,
-               std::string(names.substr(begin, end - begin)).c_str());
+    kernels.push_back(FindKernel(module, std::string(names.substr(begin, end - begin))));
   }
   const std::lock_guard lock(mutex);
   return loaded.emplace(name, std::move(kernels)).first->second;
@@ -117,15 +136,15 @@ ffi::Error LaunchOnGpu(void* stream, ffi::RemainingArgs operands, ffi::Remaining
                        std::string_view key, std::string_view source, std::string_view names, Numbers grids,
                        Numbers offsets, Numbers sizes) {
   const InContext current(stream);
-  const std::vector<void*>& kernels = LoadKernels(current, key, source, names);
+  const std::vector<Kernel>& kernels = LoadKernels(current, key, source, names);
   Require(grids.size() == 2 * kernels.size(), "the grids");
   std::vector<uint64_t> words = PackArguments(operands, results, offsets, sizes);
   void* parameters[] = {words.data()};
   for (size_t index = 0; index < kernels.size(); ++index) {
     const unsigned blocks = grids[2 * index], threads = grids[2 * index + 1];
     if (blocks == 0) continue;
-    JGS_DRIVER(cuLaunchKernel, kernels[index], blocks, 1u, 1u, threads, 1u, 1u, 0u, stream, &parameters[0],
-               static_cast<void**>(nullptr));
+    JGS_DRIVER(cuLaunchKernel, kernels[index].function, blocks, 1u, 1u, threads, 1u, 1u,
+               kernels[index].shared_bytes, stream, &parameters[0], static_cast<void**>(nullptr));
   }
   return ffi::Error::Success();
 }

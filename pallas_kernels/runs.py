@@ -57,31 +57,37 @@ def steps(count: Any, target: Any, xp: ModuleType = jnp) -> Array:
 def schedule(
     start: Array,
     stop: Array,
-    slot_row: Array | None,
+    rows: Array,
     *,
     limit: int,
     hub_pieces: int,
     sorts: bool,
     route: Route,
 ) -> list[Any]:
-    """The `first`, `count`, `target`, `cut_slot` and `pieces` of a schedule.
+    """The `first`, `count`, `target`, `slot_row`, `cut_slot` and `pieces` of a schedule.
 
     Without `sorts`, the runs keep the order of their slots and rows.
     """
-    size, num_rows, num_slots = _TILING.lanes, len(start), 0 if slot_row is None else len(slot_row)
+    size, num_rows, num_slots = (
+        _TILING.lanes,
+        len(start),
+        divide_up(len(rows), limit // 2) * (len(rows) > limit),
+    )
     slot_programs = divide_up(num_slots, size)
     programs = slot_programs + divide_up(num_rows, size)
     # A cut row covers at least two slots.
     num_runs, num_cuts = programs * size, slot_programs * size // 2
 
     def body(tile: Tile, refs: Any, outputs: Any) -> None:
-        start, stop, slot_row = refs
+        start, stop, rows = refs
         item = tile.own(num_runs)
         is_slot = item.at < slot_programs * size
         row = Index(item.at - slot_programs * size, ~is_slot).within(num_rows)
         is_run = row.live | (item.at < num_slots)
-        if slot_row is not None:
-            at = jnp.where(is_slot, item.within(num_slots).read(slot_row), row.at)
+        if num_slots:
+            slot = item.within(num_slots)
+            at = jnp.where(is_slot, Index(slot.at * (limit // 2), slot.live).read(rows), row.at)
+            slot.write(outputs[3], at)
             row = Index(at, is_run).within(num_rows)
         begin = row.read(start)
         # What lies past the last row counts as a slot in an empty row, which is no run.
@@ -102,25 +108,25 @@ def schedule(
             band, within = _divmod(jnp.maximum(rank - hubs, 0), hub_pieces - 1, jnp)
             beside = jnp.where(band < hubs, band * hub_pieces + 1 + within, rank)
             rank = jnp.where(rank < hubs, rank * hub_pieces, beside)
-            store(outputs[3:], (item.at, pieces), banded(rank, hub_pieces, slot_programs, size // 2))
+            store(outputs[4:], (item.at, pieces), banded(rank, hub_pieces, slot_programs, size // 2))
 
         place = banded(_rank(steps(found[1], found[2]), tile.lanes), _BAND, programs, size) if sorts else item
         store(outputs[:3], found, place)
         if num_slots:
             when(tile.program < slot_programs, list_cuts)
 
-    lengths = [num_runs] * 3 + [num_cuts] * 2 * bool(num_slots)
+    lengths = [num_runs] * 3 + [num_slots, num_cuts, num_cuts] * bool(num_slots)
     arrays = launch(
         "jgs_schedule",
         body,
-        (start, stop, slot_row),
+        (start, stop, rows),
         [jax.ShapeDtypeStruct((length,), jnp.int32) for length in lengths],
         programs=programs,
         shape=(1, 1),
         tiling=_TILING,
         route=route,
     )
-    return arrays + [None] * (5 - len(arrays))
+    return arrays + [None] * (6 - len(arrays))
 
 
 def _rank(keys: Array, lanes: Array) -> Array:

@@ -24,8 +24,8 @@ _PRINTED = {
 }
 # These prepare the edges. The sort takes its own from the platform's preferred back end, whatever the call
 # names.
-_SORT_KERNELS = ("row_bounds", "schedule", "order", "bucket_count", "bucket_fill")
-_SORT = r' sort\(|custom_call_target="(?:jgs_cpu_order|[^"]*(?:RadixSort|cub_sort)[^"]*)"'
+_SORT_KERNELS = ("row_bounds", "schedule", "order", "bucket_count", "bucket_fill", "sort_count0")
+_SORT = r' sort\(|custom_call_target="(?:jgs_cpu_order|[^"]*(?:RadixSort|cub_sort)[^"]*)"|jgs_sort_count0'
 
 
 def lowered_text(function, *arguments, platform=None):

@@ -2,7 +2,7 @@
 
 `jax-unrolled-sorted` and `jax-unrolled-scatter` write a tensor product as a sum of its non-zero terms.
 `jax-dense` keeps a row of neighbours for each node. Softmaxes and maxima are in the suite `attention`.
-`e3j-receiver` and `e3j-sender` are e3j's Mosaic GPU kernels for `mace`, on edges sorted by that end.
+`e3j-receiver` and `e3j-sender` are e3j's Mosaic GPU kernels, on edges sorted by that end.
 """
 
 import functools
@@ -24,6 +24,7 @@ from bench.messages import MESSAGES, RADIAL, SECOND_ORDER, TENSOR_PRODUCTS, WIDT
 from bench.results import Document, Record
 
 _LAYERS = 3
+_FOR_E3J = ("mace", "radial")
 _REDUCING = tuple(name for name, message in MESSAGES.items() if message.reduce in ("softmax", "max"))
 
 
@@ -159,7 +160,7 @@ def _message(case: Case, how: Implementation, unrolled: bool = False) -> Workloa
     """The results, and the gradients of the parameters and of every operand that the case asks for."""
     name, (_, edges, graph) = case.op.removesuffix(SECOND_ORDER), _graph(case.dataset)
     message = MESSAGES[name]
-    function = functools.partial(messages.unrolled_tensor_product, name) if unrolled else message.function
+    function = messages.unrolled(name) if unrolled else message.function
 
     def forward(edges: Any, operands: Any) -> list[Array]:
         parameters, nodes, edge = operands
@@ -183,10 +184,12 @@ def _message(case: Case, how: Implementation, unrolled: bool = False) -> Workloa
             # With so few bits, every form computes the terms exactly, and so finds the same winners.
             parameters = jax.tree.map(lambda kernel: jnp.round(256 * kernel) / 256, parameters)
             nodes = jax.tree.map(lambda x: jnp.round(16 * x) / 16, nodes)
-        if name == "mace":
+        if name in _FOR_E3J:
             # As in a real model, reversing an edge only negates its odd harmonics. `e3j-sender` needs that.
-            signs = {"y": np.repeat([1, -1, 1, -1], [1, 3, 5, 7]), "weight": 1}
-            edge = {key: own + signs[key] * own[_reversed(edges)] for key, own in edge.items()}
+            signs = {
+                "y": np.repeat([1, -1, 1, -1], [1, 3, 5, 7]),
+            }
+            edge = {key: own + signs.get(key, 1) * own[_reversed(edges)] for key, own in edge.items()}
         found = how.arrange(edges, graph["nodes"]), (parameters, nodes, edge)
         if not case.backward and name == case.op:
             return found
@@ -199,7 +202,7 @@ def _message(case: Case, how: Implementation, unrolled: bool = False) -> Workloa
 
 
 def e3j_convolution(problem: Messages, ordering: str, kernel: str = "FUSED_MOSAIC_GPU") -> Workload:
-    """`mace` on plain JAX's numbers, which are put into e3j's layout before the call and back after it."""
+    """The case on plain JAX's numbers, which are put into e3j's layout before the call and back after it."""
     import e3j
 
     in_jax, edges = _message(problem.case, _plain(True)), _graph(problem.case.dataset)[1]
@@ -214,8 +217,9 @@ def e3j_convolution(problem: Messages, ordering: str, kernel: str = "FUSED_MOSAI
     starts = np.cumsum([table.shape[2] for *_, table in messages.paths("mace")])[:-1]
 
     def forward(ends: Any, operands: Any) -> Array:
-        _, nodes, edge = operands
-        return convolution(nodes["x"], edge["y"], edge["weight"], *ends)
+        parameters, nodes, edge = operands
+        weight = edge["radial"] @ parameters["radial"] if parameters else edge["weight"]
+        return convolution(nodes["x"], edge["y"], weight.reshape(len(weight), -1, WIDTH), *ends)
 
     def reorder(operands: Any) -> Any:
         """Replacing each edge by its reverse sorts them by sender, and doing it again undoes that."""
@@ -313,7 +317,7 @@ def comparisons(platform: str) -> Iterator[Comparison]:
         forward, second = ((Case(name, datasets[0], width),) for name in (op, op + SECOND_ORDER))
         for order in (forward, cases, second) if op in TENSOR_PRODUCTS else (cases,):
             yield speed(suite, order, "plain JAX", ("jax",))
-            if op == "mace" and platform == "gpu":
+            if op in _FOR_E3J and platform == "gpu":
                 yield speed("messages", order, "e3j", ("e3j",))
         if op == "gated":
             title = f"{cases[0].subject}: temporary bytes over E x F"
@@ -341,7 +345,7 @@ CONTENDERS = (
         Contender(
             f"e3j-{ordering.lower()}",
             "e3j",
-            ("mace", "mace" + SECOND_ORDER),
+            tuple(name + ending for name in _FOR_E3J for ending in ("", SECOND_ORDER)),
             functools.partial(e3j_convolution, ordering=ordering),
             lambda case, platform: platform == "gpu",
             needs=("e3j",),

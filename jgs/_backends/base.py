@@ -116,7 +116,7 @@ class Backend(abc.ABC):
         """Why this machine cannot build the kernels of `plan`, with the remedy; None if it can."""
         return None
 
-    def plan(self, message: Message) -> Plan | None:
+    def plan(self, message: Message, edges: Edges) -> Plan | None:
         """How a message is divided between printed kernels and XLA. None if there are no such kernels."""
         return None
 
@@ -130,7 +130,7 @@ class Backend(abc.ABC):
         `arrays` has an operand for each input. Padding adds nothing to a sum, and is 0 in what is kept.
         """
         assert edges.sources is not None
-        plan = self.plan(message) if edges.ordering and edges.reverse_ordering else None
+        plan = self.plan(message, edges) if edges.ordering and edges.reverse_ordering else None
         summing, clear = totals.Summing(self._add_rows), None
         if plan and self.target:
             summing = totals.Summing(self._add_rows, functools.partial(products.add_outer, self.target))
@@ -209,17 +209,22 @@ class Backend(abc.ABC):
 
         Without `needs_places`, the result is the same, but is cheaper if its `edge` is never read.
         """
+        keys, edge = self.sort_by_row(rows, None, num_rows)
+        if sources is not None and not needs_places:
+            keys, sources = self.sort_by_row(rows, sources, num_rows)
+        elif sources is not None and sources.size:
+            sources = jnp.take_along_axis(sources, edge.astype(jnp.uint32), -1, mode="promise_in_bounds")
+        return Ordering(*self.row_bounds(keys, num_rows), keys.astype(jnp.int32), sources, edge)
+
+    def sort_by_row(self, rows: Array, values: Array | None, num_rows: int) -> tuple[Array, Array]:
+        """The rows in order, with `num_rows` for padding, and their `values` or else their old positions."""
         # A radix sort makes a pass for each byte of the keys.
         narrow = () if is_symbolic(num_rows) else (np.uint8, np.uint16)
         key_type = next((kind for kind in narrow if num_rows <= np.iinfo(kind).max), np.int32)
         unsorted = jnp.where(rows < 0, num_rows, rows).astype(key_type)
-        places = lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
-        keys, edge = lax.sort((unsorted, places), num_keys=1, is_stable=True)
-        if sources is not None and not needs_places:
-            keys, sources = lax.sort((unsorted, sources), num_keys=1, is_stable=True)
-        elif sources is not None and sources.size:
-            sources = jnp.take_along_axis(sources, edge.astype(jnp.uint32), -1, mode="promise_in_bounds")
-        return Ordering(*self.row_bounds(keys, num_rows), keys.astype(jnp.int32), sources, edge)
+        values = lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1) if values is None else values
+        keys, values = lax.sort((unsorted, values), num_keys=1, is_stable=True)
+        return keys, values
 
     def row_bounds(self, sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
         """Where each row starts and stops among ascending rows, which may have padding on either side."""

@@ -10,7 +10,7 @@ from jgs._compiler import exactness, moves
 from jgs._compiler.message import Message, Place, places_of, varies
 from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES, is_kernel_type, text_of
 from jgs._compiler.parameters import unknown_parameters
-from jgs._compiler.products import Product, as_product
+from jgs._compiler.products import LONGEST_SHORT_SIDE, Product, Scope, as_product, is_exact
 from jgs._compiler.program import Program, Step, Value
 from jgs._compiler.unrolling import NARROWEST, is_move
 from jgs._compiler.widening import widened
@@ -20,8 +20,6 @@ MATRIX_PRODUCT = "a matrix product is faster in XLA"
 LARGEST_VALUE = 1 << 16
 # Those of a value that is unrolled, such as the terms of a tensor product, which never exist all at once.
 _LARGEST_UNROLLED = 1 << 18
-# A product with a shared matrix is faster on the tensor cores if both its sides are longer than this.
-LONGEST_SHORT_SIDE = 12
 # A product may become this many operations on vectors, and hold this many vectors of a shared operand.
 _MOST_TERMS, _MOST_SHARED_VECTORS = 2048, 256
 # A constant index may name this many single elements. More are a permutation, which XLA gathers faster.
@@ -33,9 +31,9 @@ _BULKY, _BULKY_PER_ROW = 1024, 4
 class Analysis:
     """`program` is the message as it is computed, with half types widened."""
 
-    def __init__(self, message: Message, *, multiplies: bool = False) -> None:
-        """With `multiplies`, the matrix `products` that fit a kernel are no obstacle."""
-        self.multiplies = multiplies
+    def __init__(self, message: Message, scope: Scope | None = None) -> None:
+        """The matrix `products` within the `scope` are no obstacle."""
+        self.scope = scope
         self.program = program = widened(message)
         self.inputs: dict[Value, Place] = dict(zip(program.inputs, message.inputs.values(), strict=True))
         self.outputs: list[tuple[Value, Place]] = list(
@@ -46,6 +44,8 @@ class Analysis:
         }
         self.constants = constants_of(program)
         self.bulky, self.pinned = self._bulky(), exactness.pinned_steps(program)
+        scores = exactness.score_steps(program, message.join)
+        self.rounded_scores = {step for step in scores if step.name == "dot_general" and not is_exact(step)}
         self._kept = {value.unshaped() for value, place in self.outputs if place == "edge"}
         self.products: dict[Step, Product] = {
             step: product
@@ -56,7 +56,9 @@ class Analysis:
     def as_product(self, step: Step) -> Product | None:
         """None unless a kernel can multiply a batch of edges for this step."""
         is_free = step not in self.pinned and self.bulky.isdisjoint((*step.inputs, *step.outputs))
-        return as_product(step, self.varying) if self.multiplies and is_free else None
+        if not self.scope or not is_free or (self.scope.for_gpu and step in self.rounded_scores):
+            return None
+        return as_product(step, self.varying, self.scope)
 
     def place_of(self, value: Value) -> Place:
         """Where an array of the value has its rows."""

@@ -4,7 +4,7 @@ Nothing here is ever differentiated. So a padding edge may compute anything, NaN
 masked wherever it would leave its own row.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -62,13 +62,16 @@ class Batch:
             array.reshape(-1, value.aval.size) for array, value in zip(arrays, kernel.places, strict=True)
         ]
 
-    def take_results(self, kernel: Kernel, sums: Sequence[Array], stored: Sequence[Array]) -> None:
-        """What a kernel has stored has zeros for padding."""
-        for output, array in zip(kernel.sums, sums, strict=True):
-            self.sums[output.value, kernel.end] = array.reshape(-1, *output.value.shape)
-        for output, array in zip(kernel.stores, stored, strict=True):
-            self._known[output.value] = array.reshape(-1, *output.value.shape)
+    def take_results(self, kernel: Kernel, results: Iterable[Array]) -> None:
+        """The sums, what it has stored, with zeros for padding, and the partial outer sums."""
+        arrays = iter(results)
+        for output in kernel.sums:
+            self.sums[output.value, kernel.end] = next(arrays).reshape(-1, *output.value.shape)
+        for output in kernel.stores:
+            self._known[output.value] = next(arrays).reshape(-1, *output.value.shape)
             self._masked.add(output.value)
+        for each in kernel.outer_sums:
+            self.outer_sums[each.step] = each.total(next(arrays))
 
     def unmasked(self, value: Value) -> Array:
         """`[edges, ...]`, with anything for padding."""

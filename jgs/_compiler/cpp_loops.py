@@ -9,17 +9,16 @@ shorter loops of its own. So `exp((q * k).sum(-1))[:, None] * v`, with 8 heads o
 Each of these waits for the one before. So a short kernel is cut into *stages*, as the bars show, and takes a
 few edges through one stage before it begins the next. The processor then overlaps those edges.
 
-A stage also ends where a matrix product takes those edges together. An operation's *level* counts the
-products that run one after the other before it.
+A stage also ends where a matrix product takes those edges together (`levels`).
 """
 
 import collections
 import dataclasses
 
 from jgs._compiler.kernel import results_of
+from jgs._compiler.levels import levels_of
 from jgs._compiler.operations import RULES
 from jgs._compiler.printing import Printer, Write
-from jgs._compiler.program import Value
 
 REDUCING = ("across", "within")
 # GCC's time grows faster than a loop's length, so a longer kernel is divided into short loops.
@@ -41,8 +40,8 @@ class Loop:
 class Loops:
     def __init__(self, printer: Printer) -> None:
         self._printer, self._operations = printer, printer.operations
-        self.product_levels: dict[Value, int] = {}  # The level after which each of these results is made.
-        self._ranks, has_stages = self._assign_ranks(), self._has_stages()
+        earliest, self.product_levels = levels_of(printer.kernel)
+        self._ranks, has_stages = self._assign_ranks(self._assign_levels(earliest)), self._has_stages()
         if has_stages:
             self._put_off_narrow_work()
         made = [
@@ -109,45 +108,20 @@ class Loops:
             and (not rule.is_vectorized or (rule.cost > 12 and operation.dtype.itemsize == 8))
         )
 
-    def _earliest_levels(self, at_ends: int) -> dict[int, int]:
-        """The first level at which each operation can run, if the ends' rows are read from `at_ends` on."""
-        kernel, levels = self._printer.kernel, dict[int, int]()
-        operands = {output.value: results_of([output]) for output in kernel.operands}
-
-        def visit(results: list[int]) -> int:
-            for number in self._operations.needed_by(results, levels):
-                operation = self._operations[number]
-                levels[number] = max((levels[each] for each in operation.operands), default=0)
-                if operation.name == "load":
-                    value = operation.detail.value
-                    first = at_ends * (kernel.index(value) in ("row", "other"))
-                    levels[number] = max(levels[number], first, self.product_levels.get(value, -1) + 1)
-            return max((levels[each] for each in results), default=0)
-
-        for product in kernel.products:
-            self.product_levels[product.result] = visit(operands[product.row])
-        visit(self._printer.needed)
-        return levels
-
-    def _assign_levels(self) -> dict[int, int]:
-        """Few wide values should pass from stage to stage. So the ends' rows wait for the products that need
-        neither end, such as a radial MLP's, and what is not written waits for its first reader."""
+    def _assign_levels(self, earliest: dict[int, int]) -> dict[int, int]:
+        """What is not written waits for its first reader."""
         never = len(self._printer.kernel.products)
-        self._earliest_levels(never)
-        at_ends = max((each + 1 for each in self.product_levels.values() if each < never), default=0)
-        earliest = self._earliest_levels(at_ends)
         levels = {write.number: earliest[write.number] for write in self._printer.writes}
         for number in reversed(self._printer.needed):
             for each in self._operations[number].operands:
                 levels[each] = min(levels.get(each, never), levels[number])
         return {number: level * (number not in self._printer.fixed) for number, level in levels.items()}
 
-    def _assign_ranks(self) -> dict[int, int]:
+    def _assign_ranks(self, levels: dict[int, int]) -> dict[int, int]:
         """Loops run by rising rank, and the shorter first. Those of an odd rank call the C library."""
         ranks: dict[int, int] = {}
         needed, fixed = self._printer.needed, self._printer.fixed
         share = _OPERATIONS_PER_LOOP if len(needed) > _MOST_IN_ONE_LOOP else len(needed)
-        levels = self._assign_levels()
         for position, number in enumerate(needed):
             operation, first = self._operations[number], levels[number] * _RANKS_PER_LEVEL
             earlier = [ranks[each] for each in operation.operands if (each in fixed) == (number in fixed)]

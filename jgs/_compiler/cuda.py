@@ -9,13 +9,14 @@ A group of threads walks one run (`cuda_layout`), a *chunk* of up to 32 edges at
    over channels.
 
 A second launch merges the pieces of long rows, for all outputs, and fills in the padding. The classes that
-the source uses are in `include/cuda.h`.
+the source uses are in `include/cuda.h`. A kernel with matrix products follows `cuda_batches`.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jgs._compiler import cuda_layout
+from jgs._compiler import cuda_batches, cuda_layout, cuda_phases
+from jgs._compiler.cuda_batch_walk import BatchWalk
 from jgs._compiler.cuda_layout import WARP, Layout, Part
 from jgs._compiler.cuda_walk import Walk
 from jgs._compiler.kernel import Kernel
@@ -36,26 +37,31 @@ class Printed(NamedTuple):
 
 def print_kernel(kernel: Kernel) -> Printed:
     printer = Printer(kernel)
-    layout, parts = cuda_layout.choose(printer)
+    batches = cuda_batches.choose(printer) if kernel.operands else None
+    layout, parts = (batches.layout, [batches.part]) if batches else cuda_layout.choose(printer)
     widths = {printer.operations[each].width for each in printer.needed}
     widths.update(each.width for each in printer.writes)
 
     def lines() -> Iterator[str]:
         yield f"// One pass of a message, with its edges grouped by {kernel.end}. jgs has printed it."
         yield '#include "cuda.h"'
+        if batches:
+            yield '#include "multiply_cuda.h"'
         yield ""
         yield from _arguments(printer)
         yield ""
-        yield f"using Threads = Group<{layout.threads}>;"
+        yield f"using Threads = Group<{layout.threads}{', false' * bool(batches)}>;"
         for width in sorted(widths - {1}):
             yield f"using Width{width} = Channels<{width}, {layout.threads}, {layout.pack(width)}>;"
-        for index, part in enumerate(parts):
-            yield from ("", f"struct Part{index} {{", *Walk(printer, layout, part).lines(), "};")
-        yield from ("", *_first_launch(layout, parts), "", *_second_launch(printer), "")
+        yield from (
+            BatchWalk(printer, batches).launch(NAMES[0]) if batches else _first_launch(printer, layout, parts)
+        )
+        yield from ("", *_second_launch(printer), "")
         yield f"JGS_EXPORT({', '.join(NAMES)})"
 
     tiles = sum(_merge_tiles(output.value) for output in kernel.sums)
-    return Printed(indented(lines()), layout, len(parts), max(part.registers for part in parts), tiles)
+    registers = max(part.registers for part in parts)
+    return Printed(indented(lines()), layout, len(parts), registers, tiles)
 
 
 def _arguments(printer: Printer) -> Iterator[str]:
@@ -63,15 +69,23 @@ def _arguments(printer: Printer) -> Iterator[str]:
     yield "Graph graph;"
     for value, name in printer.inputs.items():
         yield f"const {stored_type(value.aval.dtype)}* {name};"
+    yield from (
+        f"const float* matrix{index};" for index in range(len(cuda_batches.matrices_of(printer.kernel)))
+    )
     for name, output in (printer.sums | printer.stores).items():
         yield f"{stored_type(output.dtype)}* {name};"
+    yield from (f"float* outer{index};" for index in range(len(printer.kernel.outer_sums)))
     for name, output in printer.sums.items():
         yield f"{stored_type(output.value.aval.dtype)}* {name}_pieces;"
     yield "Sizes sizes;"
     yield "};"
 
 
-def _first_launch(layout: Layout, own: list[Part]) -> Iterator[str]:
+def _first_launch(printer: Printer, layout: Layout, own: list[Part]) -> Iterator[str]:
+    for index, part in enumerate(own):
+        walk = Walk(printer, layout, part, cuda_phases.divide(printer, layout, part))
+        yield from ("", f"struct Part{index} {{", *walk.lines(), "};")
+    yield ""
     parts, blocks = len(own), cuda_layout.fewest_blocks(layout, own)
     members = " ".join(f"Part{index}::Memory part{index};" for index in range(parts))
     yield f"JGS_KERNEL({NAMES[0]}, {layout.groups * layout.threads}, {blocks}) {{"

@@ -9,6 +9,7 @@ small as the registers allow. If a thread for every channel is still too few, th
 import collections
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 from jgs._compiler.printing import Printer, Write
 
@@ -41,6 +42,7 @@ _MOST_TOGETHER, _LONGEST_TOGETHER, _LOADED_TOGETHER = 4, 256, 24
 class Layout:
     threads: int
     longest_pack: int = 4
+    block: int = 0  # Its threads, if its groups work together on matrix products.
 
     @property
     def warps(self) -> int:
@@ -48,8 +50,8 @@ class Layout:
 
     @property
     def groups(self) -> int:
-        """Those of a thread block. A group of several warps needs the block's barrier for itself."""
-        return _BLOCK_THREADS // self.threads if self.threads <= WARP else 1
+        """Those of a thread block."""
+        return max((self.block or _BLOCK_THREADS * (self.threads <= WARP)) // self.threads, 1)
 
     def pack(self, width: int) -> int:
         """How many neighbouring channels a thread holds."""
@@ -76,11 +78,7 @@ class Part:
 
 
 def choose(printer: Printer) -> tuple[Layout, list[Part]]:
-    operations = printer.operations
-    widths = collections.Counter(operations[number].width for number in printer.needed)
-    widths.update(write.width for write in printer.writes)
-    usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
-    largest = min(max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP), _LARGEST_GROUP)
+    operations, (usual, largest) = printer.operations, _widths(printer)
     threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
     if depths := {*printer.repeats.values()} - {1}:
         pack = min(*depths, _HEAD_PACK)
@@ -96,6 +94,26 @@ def choose(printer: Printer) -> tuple[Layout, list[Part]]:
             return Layout(threads), [whole]
         threads *= 2
     return Layout(largest), _split(printer, Layout(largest))
+
+
+def whole(printer: Printer, block: int) -> Iterator[tuple[Layout, Part]]:
+    """The ways in which groups of whole warps compute all outputs, in a block of this size."""
+    pack, largest = min({*printer.repeats.values(), 4} - {1}), max(_widths(printer)[1], WARP)
+    is_long = sum(printer.operations[number].width > 1 for number in printer.needed) > _LONGEST_WITH_LOOPS
+    # A head's channels meet within one warp.
+    for threads in (32, 64, 128, 256)[: 1 if max(printer.repeats.values(), default=1) > 1 else None]:
+        if threads <= largest and block % threads == 0 and (threads == largest or not is_long):
+            layout = Layout(threads, pack, block)
+            yield layout, _part(printer, layout, printer.writes, holds_rows=True)
+
+
+def _widths(printer: Printer) -> tuple[int, int]:
+    """That of most vectors, and the most threads that a group can use."""
+    widths = collections.Counter(printer.operations[number].width for number in printer.needed)
+    widths.update(write.width for write in printer.writes)
+    usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
+    largest = max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP)
+    return usual, min(largest, _LARGEST_GROUP)
 
 
 def fewest_blocks(layout: Layout, parts: list[Part]) -> int:

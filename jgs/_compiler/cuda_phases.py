@@ -5,43 +5,60 @@ the products. The gradient of `r` is `-sin(r) * sum(g * w * x[source])`: phase 2
 warp, and phase 3 finishes it.
 """
 
+import collections
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
 from jgs._compiler.cuda_layout import WARP, Layout, Part
+from jgs._compiler.kernel import Output, results_of
+from jgs._compiler.levels import Levels
 from jgs._compiler.operations import RULES
-from jgs._compiler.printing import Printer
+from jgs._compiler.printing import Printer, Write
 
 # More shared memory for each warp would leave an SM fewer warps than its registers do.
 _SHARED_PER_WARP, _SHARED_PER_BLOCK = 6 << 10, 40 << 10
+# The same for a block with matrix products, which need most of it.
+_SHARED_BESIDE_PRODUCTS = 24 << 10
 # Reading a staged scalar takes about as long as this many instructions.
 _STAGING_COST = 2
 # More scalars of the row than this are loaded for each edge, so that they take no registers.
 _MOST_HELD_SCALARS = 32
+_ALIGNMENT, _STATIC_SHARED = 16, 48 << 10
+
+
+class Level(NamedTuple):
+    """What phase 2 does between two matrix products. It computes again what it needs of earlier levels."""
+
+    numbers: list[int]  # The operations, in order.
+    writes: list[Write]
+    leaves_scalars: bool  # Whether `summed` and `passed` come from here.
 
 
 @dataclasses.dataclass
 class Phases:
     held: set[int]  # These are computed once for the run.
     staged: list[int]  # Phase 1 leaves these scalars in shared memory.
-    middle: list[int]  # Phase 2 computes these, in this order.
+    middle: list[Level]  # Phase 2.
     summed: list[list[int]]  # It leaves these sums over channels, in batches that share their shuffles.
     passed: list[int]  # It leaves these other scalars.
     late: list[int]  # Phase 3 computes these.
     chunk: int  # So many edges go through the phases together.
+    bytes: int  # The most shared memory that this takes for a group, without the next.
+    assembled: dict[str, Output]  # These stored rows are put together in shared memory, and then copied.
 
 
 def padded(batch: list[int]) -> int:
     return 1 << (len(batch) - 1).bit_length()
 
 
-def divide(printer: Printer, layout: Layout, part: Part) -> Phases:
+def divide(printer: Printer, layout: Layout, part: Part, levels: Levels | None = None) -> Phases:
     operations = printer.operations
     needed = printer.ordered(write.number for write in part.writes)
     held = _held(printer, part, needed)
     vectors = [each for each in needed if operations[each].width > 1 or operations[each].name == "running"]
-    shared = set(vectors)  # One thread alone cannot compute these.
+    shared = set(vectors) | printer.from_products  # One thread alone cannot compute these.
     for number in needed:
         if not shared.isdisjoint(operations[number].operands):
             shared.add(number)
@@ -61,18 +78,62 @@ def divide(printer: Printer, layout: Layout, part: Part) -> Phases:
     summed = [sums[first : first + size] for first in range(0, len(sums), size)]
 
     scalars = [write.number for write in part.writes if write.is_late]
-    known = {*reductions} | (for_vectors & shared)
+    known = {*reductions} | (for_vectors & shared) | printer.from_products
     late = operations.needed_by(scalars, known | held)
     read = dict.fromkeys(scalars + [each for number in late for each in operations[number].operands])
     passed = [each for each in read if each in known and each not in sums]
-    results = written + passed + [operations[each].operands[0] for each in sums]
+    for_late = passed + [operations[each].operands[0] for each in sums]
 
     edge_bytes = 8 + 8 * len(passed) + 4 * sum(map(padded, summed)) * layout.warps
-    staged = _staged(printer, results, held, shared, _SHARED_PER_BLOCK // layout.groups - edge_bytes)
+    room = (_SHARED_BESIDE_PRODUCTS if levels else _SHARED_PER_BLOCK) // layout.groups
+    staged = _staged(printer, written + for_late, held, shared, room - edge_bytes)
     edge_bytes += sum(max(operations[each].dtype.itemsize, 4) for each in staged)
-    fitting = max(_SHARED_PER_WARP * layout.threads // WARP // edge_bytes, 1)
+    fitting = max((room if levels else _SHARED_PER_WARP * layout.threads // WARP) // edge_bytes, 1)
     chunk = min(1 << fitting.bit_length() - 1, size)
-    return Phases(held, staged, printer.ordered(results, held | {*staged}), summed, passed, late, chunk)
+    middle = _middle(printer, part, for_late, held | {*staged}, levels)
+    most_bytes = chunk * (edge_bytes + _ALIGNMENT + 4 * layout.warps) + 2 * _ALIGNMENT * layout.warps
+    return Phases(
+        held,
+        staged,
+        middle,
+        summed,
+        passed,
+        late,
+        chunk,
+        most_bytes,
+        {} if levels else _assembled(part, _STATIC_SHARED // layout.groups - most_bytes),
+    )
+
+
+def _assembled(part: Part, room: int) -> dict[str, Output]:
+    """Storing one component of a row of `[channels, 3]` would touch a memory sector for each number."""
+    found = {}
+    for array, count in collections.Counter(write.array for write in part.writes if not write.is_sum).items():
+        [output, *_] = (write.output for write in part.writes if write.array == array)
+        size = output.value.aval.size * output.dtype.itemsize + _ALIGNMENT
+        is_strided = any(len(elements) > 1 and elements.step != 1 for elements, _ in output.pieces)
+        if is_strided and count == len(output.pieces) and size <= room:
+            found[array], room = output, room - size
+    return found
+
+
+def _middle(
+    printer: Printer, part: Part, for_late: list[int], known: set[int], levels: Levels | None
+) -> list[Level]:
+    """All sums are made at one level, since they tend to share their loads. So are an operand's pieces."""
+
+    def level_of(numbers: list[int]) -> int:
+        return max((levels.operations[each] for each in numbers if levels), default=0)
+
+    writes = [write for write in part.writes if not write.is_late]
+    of_sums = level_of(for_late + [write.number for write in writes if write.is_sum])
+    at = {write.array: of_sums if write.is_sum else level_of(results_of([write.output])) for write in writes}
+    found = []
+    for level in range(max([of_sums, *at.values()]) + 1):
+        own = [write for write in writes if at[write.array] == level]
+        results = [write.number for write in own] + for_late * (level == of_sums)
+        found.append(Level(printer.ordered(results, known), own, level == of_sums))
+    return found
 
 
 def _held(printer: Printer, part: Part, needed: list[int]) -> set[int]:

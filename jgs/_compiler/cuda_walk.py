@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 
 from jgs._compiler import cuda_phases
 from jgs._compiler.cuda_layout import Layout, Part
-from jgs._compiler.printing import Printer, Write, held_type, identity, joining, literal, offset
+from jgs._compiler.cuda_phases import Level, Phases
+from jgs._compiler.printing import Printer, Write, held_type, identity, joining, literal, offset, stored_type
 from jgs._compiler.program import Value
 
 _INDICES = "const int64 other = link.other, edge = link.edge;"
@@ -17,16 +18,23 @@ _INDICES = "const int64 other = link.other, edge = link.edge;"
 class Walk:
     """It computes one part of the outputs."""
 
-    def __init__(self, printer: Printer, layout: Layout, part: Part) -> None:
-        self._printer, self._layout, self._part = printer, layout, part
+    # What the function takes besides its run, and for how many edges it loops.
+    _ARGUMENTS, _LENGTH = "", "run.count"
+
+    def __init__(self, printer: Printer, layout: Layout, part: Part, phases: Phases) -> None:
+        self._printer, self._layout, self._part, self._phases = printer, layout, part, phases
         self._operations, self._name = printer.operations, printer.name
         self._repeats = printer.repeats
-        self._phases = cuda_phases.divide(printer, layout, part)
-        self._vector_writes = [write for write in part.writes if not write.is_late]
         self._scalar_writes = [write for write in part.writes if write.is_late]
-        loads = [each for each in self._phases.middle if self._operations[each][:2] == ("load", ())]
-        self._streamed = [
-            each for each in loads if self._operations[each].width > 1 and each not in printer.fixed
+
+    def _streamed(self, numbers: list[int]) -> list[int]:
+        """The plain loads of vectors that each edge makes from the device's memory."""
+        loads = (each for each in numbers if self._operations[each][:2] == ("load", ()))
+        vectors = (each for each in loads if self._operations[each].width > 1)
+        return [
+            each
+            for each in vectors
+            if each not in self._printer.fixed and each not in self._printer.from_products
         ]
 
     def lines(self) -> Iterator[str]:
@@ -38,10 +46,12 @@ class Walk:
             yield f"struct {{{self._fields(phases.passed)} }} passed[{chunk}];"
         if phases.summed:
             yield f"float sums[{chunk}][Threads::kWarps][{sum(map(cuda_phases.padded, phases.summed)) | 1}];"
+        for name, output in phases.assembled.items():
+            yield f"alignas(16) {stored_type(output.dtype)} {name}[{output.value.aval.size}];"
         yield "uint64 exchange[2][Threads::kWarps];"
         yield "};"
         yield ""
-        yield "JGS_INLINE void Walk(const Arguments& a, const Run& run, Memory& memory) {"
+        yield f"JGS_INLINE void Walk(const Arguments& a, const Run& run, Memory& memory{self._ARGUMENTS}) {{"
         yield "const int thread = Threads::Thread();"
         yield "const int64 row = run.row;"
         yield "int turn = 0;"
@@ -51,13 +61,14 @@ class Walk:
             yield self._start(
                 _total(write), held_type(write.output.value.aval.dtype), write.width, write.number, start
             )
-        for number in (each for each in phases.middle if self._operations[each].name == "running"):
+        middle = [each for level in phases.middle for each in level.numbers]
+        for number in (each for each in middle if self._operations[each].name == "running"):
             _, _, dtype, width, (_, start) = self._operations[number]
             yield self._start(self._state(number), held_type(dtype), width, number, literal(start))
-        yield f"for (int first = 0; first < run.count; first += {chunk}) {{"
+        yield f"for (int first = 0; first < {self._LENGTH}; first += {chunk}) {{"
         yield f"const int count = run.count - first < {chunk} ? run.count - first : {chunk};"
         yield "const Link link = ReadLink(a.graph, a.sizes, run.first + first, thread, count);"
-        if self._vector_writes or phases.passed or phases.summed:
+        if middle or phases.staged or len(self._scalar_writes) < len(self._part.writes):
             yield from self._first_phase()
             yield "Threads::Synchronize();"
             yield from self._second_phase()
@@ -85,9 +96,10 @@ class Walk:
             yield "}"
 
     def _second_phase(self) -> Iterator[str]:
-        phases, index = self._phases, self._printer.kernel.index
-        ahead = self._streamed if self._part.loads_ahead else []
-        arrays = dict.fromkeys(self._operations[each].detail.value for each in self._streamed)
+        [level], index = self._phases.middle, self._printer.kernel.index
+        streamed = self._streamed(level.numbers)
+        ahead = streamed if self._part.loads_ahead else []
+        arrays = dict.fromkeys(self._operations[each].detail.value for each in streamed)
         prefetched = [each for each in arrays if self._part.prefetches and (ahead or index(each) == "edge")]
         if ahead:
             yield f"struct {{{self._fields(ahead)} }} next;"
@@ -96,22 +108,20 @@ class Walk:
             )
             yield "load(0);"
         if prefetched:
-            starts = (
-                f"a.{self._printer.inputs[each]} + {index(each)} * {each.aval.size}" for each in prefetched
-            )
-            calls = [
-                f"Threads::Prefetch<{each.aval.size}>({at});"
-                for each, at in zip(prefetched, starts, strict=True)
-            ]
+            rows = {
+                f"a.{self._printer.inputs[each]} + {offset(index(each), each, 0)}": each
+                for each in prefetched
+            }
+            calls = [f"Threads::Prefetch<{each.aval.size}>({row});" for row, each in rows.items()]
             yield from self._for_later_edge("prefetch", calls)
             yield f"prefetch({bool(ahead):d});"
-        if (together := min(self._part.together, phases.chunk)) > 1:
+        if (together := min(self._part.together, self._phases.chunk)) > 1:
             yield f'_Pragma("unroll 1") for (int batch = 0; batch < count; batch += {together}) {{'
-            yield f"struct {{{self._fields(self._streamed)} }} all[{together}];"
+            yield f"struct {{{self._fields(streamed)} }} all[{together}];"
             yield f"UNROLLED(i, {together}) {{"
             yield "const Link link = memory.staged[batch + i].link;"
             yield "const int64 other = link.other < 0 ? 0 : link.other, edge = link.edge;"
-            yield from (f"all[i].{self._name(each)} = {self._load(each)};" for each in self._streamed)
+            yield from (f"all[i].{self._name(each)} = {self._load(each)};" for each in streamed)
             yield "}"
             yield f"UNROLLED(i, {together}) {{"
             yield "const int k = batch + i;"
@@ -123,25 +133,29 @@ class Walk:
         if ahead:
             yield "const auto loaded = next;"
             yield "load(k + 1);"
+        yield from self._edge(level, streamed if together > 1 else ahead)
+        yield from "}" * (1 + (together > 1))
+
+    def _edge(self, level: Level, loaded: list[int], for_padding: str = "") -> Iterator[str]:
+        """The body of a loop over the edges `k`."""
+        phases = self._phases
         yield "const auto& staged = memory.staged[k];"
         yield "const int64 other = staged.link.other, edge = staged.link.edge;"
-        yield "if (other < 0) continue;"
+        yield f"if (other < 0) {{ {for_padding}continue; }}" if for_padding else "if (other < 0) continue;"
         if not self._part.holds_rows:
             yield "const int64 row = Opaque(run.row), again = Opaque(0);"
         yield from (f"const auto {name} = staged.{name};" for name in map(self._name, phases.staged))
-        yield from self._compute(
-            phases.middle, self._vector_writes, self._streamed if together > 1 else ahead
-        )
+        yield from self._compute(level.numbers, level.writes, loaded)
+        for name, output in phases.assembled.items():
+            yield f"Threads::Copy(a.{name} + edge * {output.value.aval.size}, memory.{name});"
+        if not level.leaves_scalars:
+            return
         for number, batch in enumerate(phases.summed):
-            terms, to = (
-                ", ".join(map(self._own, batch)),
-                f"memory.sums[k][thread / 32] + {number * len(phases.summed[0])}",
-            )
+            terms = ", ".join(map(self._own, batch))
+            to = f"memory.sums[k][thread / 32] + {number * len(phases.summed[0])}"
             yield f"Threads::SumEach<{cuda_phases.padded(batch)}>({{{{{terms}}}}}, {to});"
-        yield from (
-            f"if (thread == 0) memory.passed[k].{name} = {name};" for name in map(self._name, phases.passed)
-        )
-        yield from "}" * (1 + (together > 1))
+        for name in map(self._name, phases.passed):
+            yield f"if (thread == 0) memory.passed[k].{name} = {name};"
 
     def _for_later_edge(self, name: str, lines: list[str]) -> Iterator[str]:
         yield f"const auto {name} = [&](int k) {{"
@@ -189,8 +203,9 @@ class Walk:
     ) -> Iterator[str]:
         """Each write comes as soon as its value exists."""
         waiting = collections.defaultdict(list)
+        positions = collections.defaultdict(lambda: -1, {each: place for place, each in enumerate(numbers)})
         for write in (each for each in writes if not each.is_running):
-            waiting[write.number].append(write)
+            waiting[max(self._awaited(write), key=positions.__getitem__)].append(write)
 
         def lines() -> Iterator[tuple[int, str]]:
             for number in (each for each in numbers if self._operations[each].name != "constant"):
@@ -204,6 +219,9 @@ class Walk:
                 yield from ((write.number, self._write(write, fuses=False)) for write in rest)
 
         return self._printer.commented(lines())
+
+    def _awaited(self, write: Write) -> list[int]:
+        return [write.number]
 
     def _define(self, number: int) -> str:
         operation, name = self._operations[number], self._name(number)
@@ -250,13 +268,21 @@ class Walk:
     def _pointer(self, number: int) -> str:
         operation = self._operations[number]
         array = operation.detail.value
-        terms = [
-            f"a.{self._printer.inputs[array]}",
-            self._printer.address(number),
-            *(self._refer(number, each) for each in operation.operands),
-        ]
+        terms = self._source(number) + [self._refer(number, each) for each in operation.operands]
         is_repeated = self._printer.kernel.index(array) == "shared" and not self._part.holds_rows
         return " + ".join(terms + ["again"] * (is_repeated and operation.width > 1))
+
+    def _source(self, number: int) -> list[str]:
+        """The array that a load reads, and where."""
+        return [
+            f"a.{self._printer.inputs[self._operations[number].detail.value]}",
+            self._printer.address(number),
+        ]
+
+    def _target(self, write: Write, array: str, row: str) -> str:
+        if array in self._phases.assembled and not write.is_late:
+            return f"memory.{array} + {write.elements.start}"
+        return f"a.{array} + {offset(row, write.output.value, write.elements.start)}"
 
     def _load(self, number: int) -> str:
         operation = self._operations[number]
@@ -291,15 +317,15 @@ class Walk:
                 f"{{ {kind} whole; {self._each(write.width, write.number, f'whole[c] = {text};')} {store} }}"
             )
         elements, value = write.elements, write.output.value
-        at = offset(row, value, elements.start)
+        to = self._target(write, array, row)
         if len(elements) == 1:
-            return f"Put(a.{array}[{at}], {text});"
+            return "if (thread == 0) " * write.is_operand + f"Put(*({to}), {text});"
         if write.width > len(elements):
             depth = write.width // len(elements)
-            return f"Width{write.width}::StoreRepeated<{depth}>(a.{array} + {at}, {text});"
+            return f"Width{write.width}::StoreRepeated<{depth}>({to}, {text});"
         options = f"{elements.step}, {self._at_once(value, elements)}"
         text = f"Width{len(elements)}::Expand({text})" if self._repeats[write.number] > 1 else text
-        return f"Width{len(elements)}::Store<{options}>(a.{array} + {at}, {text});"
+        return f"Width{len(elements)}::Store<{options}>({to}, {text});"
 
     def _fields(self, numbers: list[int]) -> str:
         types = (

@@ -22,7 +22,7 @@ from jgs._compiler.operations import COMPOSED, RULES
 from jgs._compiler.program import Program, Step, Value, ancestors
 from jgs._compiler.unrolling import NARROWEST
 
-_MARK = "jgs_pinned"
+_MARK, _SCORE = "jgs_pinned", "jgs_score"
 
 
 def pinned(value: Any) -> Array:
@@ -30,8 +30,20 @@ def pinned(value: Any) -> Array:
 
 
 def pinned_steps(program: Program) -> set[Step]:
-    marks = [step for step in program.steps if step.name == "name" and step.params["name"] == _MARK]
-    return set(ancestors(program, [step.inputs[0] for step in marks]))
+    return set(ancestors(program, _marked(program, _MARK)))
+
+
+def score(value: Any) -> Array:
+    """Marks a softmax's score, which must match an earlier pass's more closely than two TF32 products do."""
+    return checkpoint_name(value, _SCORE)
+
+
+def score_steps(program: Program, join: str) -> set[Step]:
+    return set(ancestors(program, _marked(program, _SCORE) + program.outputs[: join == "softmax"]))
+
+
+def _marked(program: Program, name: str) -> list[Value]:
+    return [step.inputs[0] for step in program.steps if step.name == "name" and step.params["name"] == name]
 
 
 def to_store(message: Message, outputs: list[Value]) -> list[Value]:

@@ -71,7 +71,7 @@ class Kernel:
     stores: list[Output]  # These are kept for each edge.
     join: str = "add"  # As in `Message`. With "softmax", each sum is what a running operation leaves.
     order: list[int] = dataclasses.field(default_factory=list)  # In which to compute the operations.
-    # Only a CPU's kernels have these. A product's result is loaded like an array, but is not in `places`.
+    # A product's result is loaded like an array, but is not in `places`.
     products: list[Product] = dataclasses.field(default_factory=list)  # Each comes after those that it needs.
     outer_sums: list[OuterSum] = dataclasses.field(default_factory=list)
     operands: list[Output] = dataclasses.field(default_factory=list)  # The rows that those two multiply.

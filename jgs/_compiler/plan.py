@@ -1,6 +1,6 @@
 """Divides a message between XLA and kernels.
 
-XLA runs the steps that no kernel can, such as a GPU's matrix products. All the steps between two of those are
+XLA runs the steps that no kernel can, such as large matrix products. All the steps between two of those are
 one *stage*, whose kernels store what XLA needs next. The mesh message
 
     update = layer_norm(silu(h + x[source]) @ W)
@@ -20,13 +20,14 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
-from jgs._compiler import heads, softmax, totals
+from jgs._compiler import cuda_batches, heads, softmax, totals
 from jgs._compiler.analysis import LARGEST_VALUE, MATRIX_PRODUCT, Analysis
 from jgs._compiler.costs import INSTRUCTION_COST, cost
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.operations import is_kernel_type
-from jgs._compiler.products import OuterSum, Product, as_outer_sum, count_terms
+from jgs._compiler.printing import Printer
+from jgs._compiler.products import OuterSum, Product, Scope, as_outer_sum, count_terms
 from jgs._compiler.program import Step, Value, ancestors
 from jgs._compiler.scheduling import scheduled
 from jgs._compiler.unrolling import NARROWEST, TooLong, Unroller, is_move
@@ -39,6 +40,8 @@ _MOST_REDUCTIONS, _MANY_SUMS = 100, 32
 _MOST_ATTEMPTS = 6
 _TOO_LONG = "it would take too many operations in a kernel"
 _REPEATED = "several kernels would each compute this matrix product"
+_TOO_LARGE = "this matrix product would leave its kernel too few registers or too little shared memory"
+_SHORT_ROWS = "the nodes have too few edges to fill a kernel's batches for this matrix product"
 # Makes an unroller that loads these further values.
 _Unroll = Callable[[tuple[Value, ...]], Unroller]
 
@@ -61,22 +64,34 @@ class Plan:
 
 
 @functools.lru_cache(256)
-def make_plan(message: Message, *, for_gpu: bool, in_tiles: bool = False) -> Plan:
-    """A GPU may store a sum's terms for each edge where nothing else needs them stored. A CPU's kernels run
-    matrix `products`, unless repeating one in several of them costs more than leaving all to XLA.
+def make_plan(
+    message: Message, *, for_gpu: bool, in_tiles: bool = False, has_short_rows: bool = False
+) -> Plan:
+    """A GPU may store a sum's terms for each edge where nothing else needs them stored. Kernels run the
+    matrix `products` that fit them, unless leaving all to XLA costs less.
 
     `in_tiles` is for a few edges at a time, which must not pass over all nodes to make a total.
     """
-    plan = _plan(message, Analysis(message, multiplies=not for_gpu), for_gpu, in_tiles)
+    plan = _plan(message, Analysis(message, Scope(for_gpu)), for_gpu, in_tiles)
     products = [each for kernel in plan.kernels for each in kernel.products]
-    if len(set(products)) == len(products):
+    outer_sums = [each for kernel in plan.kernels for each in kernel.outer_sums]
+    is_repeated = len(set(products)) < len(products)
+    if not (products or outer_sums) or not (is_repeated or for_gpu):
         return plan
     other = _plan(message, Analysis(message), for_gpu, in_tiles)
-    outer_sums = [each for kernel in plan.kernels for each in kernel.outer_sums]
-    if plan.cost <= other.cost + count_terms(set(products), outer_sums) * INSTRUCTION_COST:
+    # What its cost leaves out: on a GPU the rows that a matrix's gradient reads, and on a CPU the arithmetic.
+    read = sum(4 * row.aval.size for each in outer_sums for row in each.rows)
+    more = read if for_gpu else count_terms(set(products), outer_sums) * INSTRUCTION_COST
+    if has_short_rows:
+        reason = _SHORT_ROWS
+    elif for_gpu and not all(cuda_batches.choose(Printer(each)) for each in plan.kernels if each.operands):
+        reason = _TOO_LARGE
+    elif plan.cost > other.cost + more:
+        reason = _REPEATED if is_repeated else MATRIX_PRODUCT
+    else:
         return plan
     return dataclasses.replace(
-        other, left=other.left | {each.step: _REPEATED for each in products if each.step in other.left}
+        other, left=other.left | {each.step: reason for each in products if each.step in other.left}
     )
 
 
@@ -256,8 +271,8 @@ class _Planner:
 
     def _as_outer_sum(self, step: Step) -> OuterSum | None:
         """None unless a kernel can add it up, and would else store an operand."""
-        spares = self._analysis.multiplies and any(self._stored_for[each] for each in step.inputs)
-        return as_outer_sum(step) if spares else None
+        scope, spares = self._analysis.scope, any(self._stored_for[each] for each in step.inputs)
+        return as_outer_sum(step, scope) if scope and spares else None
 
     def _ways(
         self, stage: _Stage, unroll: _Unroll, all_sums: list[tuple[Value, Place]], stores_terms: bool
@@ -277,7 +292,8 @@ class _Planner:
             )
             terms = [value for value in stage.sums[other] if self._stored_for[value]]
             behind = filter(None, map(self._products.get, ancestors(self._analysis.program, terms)))
-            if any(each.is_wide for each in behind):  # Its result would be stored in any case, if XLA ran it.
+            # If XLA ran such a product, as much would be stored in any case.
+            if is_dear := any(each.is_wide or stores_terms for each in behind):
                 widest = sum(each.aval.size for each in terms) + 1
             elif not stores_terms:
                 terms = []
@@ -301,7 +317,7 @@ class _Planner:
                     for each in stored
                     if each not in stores
                 )
-                yield scattered + sum(map(cost, kernels)), kernels
+                yield scattered * (not (is_dear and stores_terms)) + sum(map(cost, kernels)), kernels
 
     def _scores(self, sums: list[Value]) -> list[Value]:
         """The last narrow values on the way from a sum over channels to these sums."""

@@ -28,11 +28,12 @@ class Write(NamedTuple):
     is_sum: bool
     width: int  # More than the elements, if the operation repeats them.
     is_running: bool  # Whether it is a sum that its operation keeps up to date by itself.
+    is_operand: bool  # Whether it goes into a matrix product.
 
     @property
     def is_late(self) -> bool:
         """Whether it is a scalar for which each edge can have a thread of its own."""
-        return len(self.elements) == 1 and not self.is_running
+        return len(self.elements) == 1 and not self.is_running and not self.is_operand
 
 
 def stored_type(dtype: np.dtype) -> str:
@@ -116,6 +117,7 @@ class Printer:
                 name in self.sums,
                 max(len(part), made.width),
                 made.name == "running",
+                name in self.operands,
             )
             for name, output in (self.sums | self.stores | self.operands).items()
             for part, number in output.pieces
@@ -149,6 +151,12 @@ class Printer:
             else:
                 found[number] = math.gcd(*vectors) if width > 1 else 1
         return found
+
+    @functools.cached_property
+    def from_products(self) -> set[int]:
+        """The loads that read the result of one of the kernel's own matrix products."""
+        loads = (each for each in self.needed if self.operations[each].name == "load")
+        return {each for each in loads if self.kernel.index(self.operations[each].detail.value) == "batch"}
 
     def ordered(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
         """The operations that compute `results` from the `known` ones, in the kernel's order."""

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jgs._compiler import exactness
 from jgs._compiler.kernel import Builder, Output
 from jgs._compiler.message import Message
 from jgs._compiler.program import Value
@@ -74,7 +75,7 @@ def weighted(message: Message, rows: Sequence[Any]) -> Message:
 
     def function(*given: Array) -> list[Array]:
         score, _, *values = map(jnp.asarray, message(*given[:-2]))
-        weight = weight_of(score, *given[-2:])
+        weight = weight_of(exactness.score(score), *given[-2:])
         return [weight, *(per_node(weight, value) * value for value in values)]
 
     places = [*message.inputs.values(), "destination", "destination"]

@@ -11,6 +11,7 @@ Narrow steps, such as those on an edge's geometry, stay in XLA unless they lie b
 import heapq
 from collections.abc import Callable, Container, Iterable
 
+from jgs._compiler.products import Scope
 from jgs._compiler.program import Step, Value
 from jgs._fuse.indexing import Rows
 from jgs._fuse.labels import Item, Labels
@@ -22,7 +23,7 @@ class Finder:
     """A value is *done* when XLA can read it, and a step is *ready* when a region could compute it.
 
     A `compared` value is computed once, since its last bit matters. `accepts` can refuse a region.
-    `multiplies` says that the kernels run matrix products.
+    `scope` has the matrix products that the kernels run.
     """
 
     def __init__(
@@ -33,10 +34,10 @@ class Finder:
         compared: Container[Value],
         accepts: Callable[[Region], bool],
         *,
-        multiplies: bool,
+        scope: Scope | None,
     ) -> None:
         self._items, self._outputs, self._labels = items, list(outputs), labels
-        self._compared, self._accepts, self._multiplies = compared, accepts, multiplies
+        self._compared, self._accepts, self._scope = compared, accepts, scope
         self._position = {item: place for place, item in enumerate(items)}
         self._joined = {item: labels.joined(item) for item in items}
         self._wide = labels.wide_steps(items)
@@ -202,7 +203,7 @@ class Finder:
         def is_open(value: Value) -> bool:
             return value not in leaving and self._is_open(value)
 
-        chosen = values_to_store(self._labels, steps, is_open, now, once, wanted, multiplies=self._multiplies)
+        chosen = values_to_store(self._labels, steps, is_open, now, once, wanted, scope=self._scope)
         return [value for value in chosen if value in self._pending]
 
     def _after(self, steps: list[Step], found: set[Step]) -> set[Step]:

@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jgs import _backends
 from jgs._compiler.parameters import UnknownStep, rename_unknown
+from jgs._compiler.products import Scope
 from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse import replacements
 from jgs._fuse.costs import Costs
@@ -255,8 +256,11 @@ def _with_messages(
     for start, stop in itertools.pairwise([0, *stops, len(items)]):
         own, read = items[start:stop], [value for item in items[stop:] for value in item.inputs]
         labels = Labels(own, Follower())
-        outputs, on_cpu = [*read, *program.outputs], settings.chosen == "cpu"
-        order = Finder(own, outputs, labels, compared(program), accepts, multiplies=on_cpu).schedule()
+        outputs, scope = (
+            [*read, *program.outputs],
+            Scope(for_gpu=settings.chosen != "cpu") if has_kernels else None,
+        )
+        order = Finder(own, outputs, labels, compared(program), accepts, scope=scope).schedule()
         found += [as_message(each, labels, learned) if isinstance(each, Region) else each for each in order]
     items = _needed(found, program.outputs)
     if has_kernels:

@@ -42,6 +42,7 @@ class FusionSite:
         kernel: the jgs function that replaces it, or None.
         reason: why it is left as it is, or None.
         stored: the shapes of the wide arrays with a row for each edge that the kernel still reads or writes.
+        products: the source line of each matrix product that runs inside the kernel.
     """
 
     operation: str
@@ -51,6 +52,7 @@ class FusionSite:
     kernel: str | None
     reason: str | None
     stored: tuple[tuple[int, ...], ...] = ()
+    products: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         where = f" in {'/'.join(self.inside)}" if self.inside else ""
@@ -58,6 +60,7 @@ class FusionSite:
         outcome += (
             f"; still stores {', '.join(str(list(each)) for each in self.stored)}" if self.stored else ""
         )
+        outcome += "".join(f"\n    with the matrix product{_at(source)} inside" for source in self.products)
         return f"{self.operation} {list(self.shape)}{where}{_at(self.source)}\n    {outcome}"
 
 

@@ -120,7 +120,10 @@ class _Reporter:
         whole, *left = next(
             filter(None, (list(self._message(each, inside, is_region=True)) for each in calls))
         )
-        self.sites += dataclasses.replace(site, kernel=whole.kernel, reason=whole.reason), *left
+        self.sites += (
+            dataclasses.replace(site, kernel=whole.kernel, reason=whole.reason, products=whole.products),
+            *left,
+        )
         return None
 
     def _message(
@@ -147,9 +150,11 @@ class _Reporter:
             _backends.preferred(_backends.default_platform()) if name == "auto" else _backends.load(name)
         )
         problem = backend.cannot_print()
-        plan = None if problem else backend.plan(message)
+        plan = None if problem else backend.plan(message, step.params["tree"].unflatten(step.inputs).edges)
         reason = problem or ("the back end is xla" if plan is None else None if plan.kernels else _NO_KERNEL)
-        yield site(step, "propagate", None if reason else "propagate", reason)
+        products = (each.step.source for kernel in (plan.kernels if plan else ()) for each in kernel.products)
+        whole = site(step, "propagate", None if reason else "propagate", reason)
+        yield dataclasses.replace(whole, products=tuple(dict.fromkeys(products)))
         if plan is None:
             for each in (each for each in message.program.steps if not Labels.is_view(each)):
                 self._keep(each, each.outputs[0], str(reason), count)

@@ -5,16 +5,15 @@ Storing a value costs a write and a read, and computing it again costs its steps
 cheapest choice is a minimum cut through the steps: those before it are done, and those behind it repeated.
 """
 
-import math
 from collections.abc import Callable, Collection, Container, Sequence
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from jgs._compiler import products, saving
-from jgs._compiler.analysis import LONGEST_SHORT_SIDE
+from jgs._compiler import saving
 from jgs._compiler.costs import INSTRUCTION_COST
+from jgs._compiler.products import LONGEST_SHORT_SIDE, Scope
 from jgs._compiler.program import Step, Value
 from jgs._fuse.labels import Labels
 
@@ -33,7 +32,7 @@ def values_to_store(
     once: Container[Step],
     wanted: Collection[Value],
     *,
-    multiplies: bool,
+    scope: Scope | None,
 ) -> list[Value]:
     """The cheapest values from which a later region can have the `wanted` ones.
 
@@ -44,7 +43,7 @@ def values_to_store(
         computed: the steps that this region runs anyway. Any other runs once, now or later.
         once: the steps that must not be repeated.
         wanted: what the steps that cannot run yet read.
-        multiplies: whether the kernels run matrix `products` themselves.
+        scope: the matrix products that the kernels run themselves.
     """
     numbers: dict[Step | Value, int] = {}
     arcs: dict[tuple[int, int], int] = {}
@@ -52,7 +51,7 @@ def values_to_store(
     def number(node: Step | Value) -> int:
         return numbers.setdefault(node, len(numbers) + 2)
 
-    inside = {step for step in steps if multiplies and _fits_kernel(labels, step)}
+    inside = {step for step in steps if scope and _fits_kernel(labels, step, scope)}
     in_memory = {
         value
         for step in steps
@@ -112,13 +111,13 @@ def _is_large_product(labels: Labels, step: Step) -> bool:
     return matrix is not None and saving.shorter_side(step, step.inputs.index(matrix)) > LONGEST_SHORT_SIDE
 
 
-def _fits_kernel(labels: Labels, step: Step) -> bool:
+def _fits_kernel(labels: Labels, step: Step, scope: Scope) -> bool:
     """Whether the step multiplies one row of each edge by a matrix, as `products.as_product` wants."""
     if not (matrix := labels.matrix_of(step)) or _is_of_nodes(labels, step):
         return False
-    itemsize = matrix.aval.dtype.itemsize
-    sides = (_bytes(labels, step, each) for each in (*step.inputs, *step.outputs) if each is not matrix)
-    return math.prod(sides) // itemsize == matrix.aval.size * itemsize <= products.LARGEST_BYTES
+    own = (each for each in (*step.inputs, *step.outputs) if each is not matrix)
+    rows, columns = (_bytes(labels, step, each) // each.aval.dtype.itemsize for each in own)
+    return rows * columns == matrix.aval.size and scope.has(step, rows, columns)
 
 
 def _is_of_nodes(labels: Labels, step: Step) -> bool:

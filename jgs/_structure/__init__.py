@@ -290,6 +290,11 @@ class Edges:
         """Whether `walk` goes by ascending destination, which it does if that costs no sort."""
         return self.ordering is not None and (self.prepared or self.ordering.edge is None)
 
+    @property
+    def can_skip_sort(self) -> bool:
+        """Whether a sum that reads no ordering is right, and spares a sort."""
+        return not (self.ascends or self.promised or self.must_read_orderings)
+
     def walk(self) -> tuple[Array | None, Array, Array | None]:
         """Sources, destinations and caller's places in the cheapest order for a kernel with no rows.
 

@@ -17,6 +17,7 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "opt-barrier"}
 # The last step of the C++ sort, and which of its results holds the sorted keys.
 _COUNTING_SORT, _COUNTING_SORT_KEYS = "jgs_cpu_order", 2
+_RADIX_SORT = "jgs_sort_count0"  # The first launch of jgs's sort on a GPU.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +97,8 @@ def _sort(module: Module, place: _Place) -> Sort | None:
         kind, keys = "xla", 0
     elif target == _COUNTING_SORT:
         kind, keys = "jgs", _COUNTING_SORT_KEYS
+    elif target and _RADIX_SORT in instruction.attributes:
+        kind, keys = "jgs", 0
     elif re.search("cub.*sort", target, re.IGNORECASE):
         kind, keys = "cub", 0
     else:

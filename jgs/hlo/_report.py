@@ -81,7 +81,7 @@ class Report:
         compiled: True for optimised HLO. False for the lowered program, in which nothing is fused or merged.
         note: says in words which of the two it is, and why.
         scatters: in the order of the program, as are `sorts` and `custom_calls`.
-        sorts: XLA's own, CUB's on a GPU, and jgs's counting sort on CPU.
+        sorts: XLA's own, CUB's on a GPU, and those of jgs.
         custom_calls: the name of each. A Pallas or Triton call goes by its kernel's name.
         temp_bytes: the scratch memory that XLA reserves on each device; None unless `compiled`.
         intermediates: largest first.

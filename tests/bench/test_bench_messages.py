@@ -25,13 +25,12 @@ def test_the_couplings_commute_with_rotations_and_are_sparse(name, counts):
 @pytest.mark.parametrize("name", messages.TENSOR_PRODUCTS)
 def test_both_forms_of_a_tensor_product_agree(name):
     message, rng = messages.MESSAGES[name], np.random.default_rng(0)
-    source, edge = (
-        {name: rng.normal(size=shape) for name, shape in own.items()}
-        for own in (message.source, message.edge)
+    parameters, source, edge = (
+        {name: rng.normal(size=shape) / (8 if name == "radial" else 1) for name, shape in own.items()}
+        for own in (message.parameters, message.source, message.edge)
     )
     found = (
-        jax.jit(form)(None, source, None, edge)
-        for form in (message.function, functools.partial(messages.unrolled_tensor_product, name))
+        jax.jit(form)(parameters, source, None, edge) for form in (message.function, messages.unrolled(name))
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), *found)
 
@@ -48,14 +47,17 @@ def test_e3j_runs_mace_at_each_order_on_a_gpu_only():
         )
         return {entry.case.subject for entry in entries if entry.contender.group == "e3j"}
 
-    assert (timed("gpu"), timed("cpu")) == ({"mace", "mace with gradient", "mace_second_order"}, set())
+    orders = {
+        name + ending for name in ("mace", "radial") for ending in ("", " with gradient", "_second_order")
+    }
+    assert (timed("gpu"), timed("cpu")) == (orders, set())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ordering", ["RECEIVER", "SENDER"])
-def test_e3j_computes_the_same_numbers(ordering):
+@pytest.mark.parametrize(("name", "ordering"), [("mace", "RECEIVER"), ("radial", "SENDER")])
+def test_e3j_computes_the_same_numbers(name, ordering):
     pytest.importorskip("e3j")
-    problem = Messages(Case("mace_second_order", "20 dense atoms", 128))
+    problem = Messages(Case(name + "_second_order", "20 dense atoms", 128))
     plain, peer = _in_plain_jax(True, problem), e3j_convolution(problem, ordering, "UNFUSED")
     with jax.default_matmul_precision("highest"):
         found = [own.comparable(jax.jit(own.call)(*own.arguments())) for own in (peer, plain)]
@@ -65,7 +67,8 @@ def test_e3j_computes_the_same_numbers(ordering):
     # The fused kernel for edges sorted by sender relies on this symmetry, which the unfused form ignores.
     place = {pair: at for at, pair in enumerate(zip(*np.asarray(ends), strict=True))}
     back = np.array([place[b, a] for a, b in place])
-    np.testing.assert_array_equal(edge["weight"][back], edge["weight"])
+    even = edge["weight" if name == "mace" else "radial"]
+    np.testing.assert_array_equal(even[back], even)
     np.testing.assert_array_equal(edge["y"][back], edge["y"] * (-1) ** np.sqrt(np.arange(16)).astype(int))
 
 

@@ -97,7 +97,7 @@ def test_the_named_back_end_runs_and_nothing_is_sorted(backend):
     arrays, cotangent = op.draw(GRAPH)
     text = programs.lowered_text(with_gradients(op.bind(GRAPH, backend)), arrays, GRAPH.index, cotangent)
     scatter_backends.assert_runs("scatter", backend, op.bind(GRAPH, backend), arrays, GRAPH.index)
-    assert "stablehlo.sort" not in text and "jgs_cpu_order" not in text
+    assert not any(name in text for name in ("stablehlo.sort", "jgs_cpu_order", "jgs_sort"))
 
 
 def test_auto_is_xla_on_cpu_in_silence_even_for_a_graph():

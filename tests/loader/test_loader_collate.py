@@ -87,7 +87,7 @@ def test_a_step_has_no_sort():
     def sorts(edges_of):
         step = jax.jit(lambda batch: jax.value_and_grad(loss)(batch.x, batch, edges_of(batch)))
         text = step.lower(collate(small_graphs.make(6), num_nodes=50)).as_text()
-        return any(mark in text for mark in ("stablehlo.sort", "_order"))
+        return any(mark in text for mark in ("stablehlo.sort", "_order", "jgs_sort"))
 
     assert not sorts(lambda batch: batch.graph.with_self_loops())
     assert sorts(lambda batch: batch.edge_index)

@@ -189,7 +189,7 @@ def test_the_graph_sums_both_ways_without_a_sort(backend):
 
     for found, ends in zip(jax.jit(sums)(neighbors), (destinations, sources), strict=True):
         np.testing.assert_array_equal(found, np.bincount(ends + 1, weights, POINTS + 1)[1:])
-    assert not re.search("stablehlo.sort|jgs_cpu_order", programs.lowered_text(sums, neighbors))
+    assert not re.search("stablehlo.sort|jgs_cpu_order|jgs_sort", programs.lowered_text(sums, neighbors))
 
 
 def test_update_builds_only_when_the_skin_may_be_used_up():

@@ -68,7 +68,7 @@ def lower(name, backend, graph=SMALL, order=1, platform=None):
 def test_other_numbers_of_nodes_and_edges_need_no_new_kernel(backend, sources):
     lower("painn", backend, platform="cpu")
     first = set(sources)
-    lower("painn", backend, sample_graphs.small(size=(90, 70, 3001)), platform="cpu")
+    lower("painn", backend, sample_graphs.small(size=(900, 700, 3001)), platform="cpu")
     assert first and set(sources) == first
 
 

@@ -211,3 +211,14 @@ def test_a_gpu_takes_all_heads_in_one_vector(shape, printed):
     )
     assert all(f"Width{shape[1]} " not in each.source for _, each in printed)
     assert sum("::Within<" in each.source for _, each in printed) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_gpu_assembles_a_stored_row_of_interleaved_components(dtype, backend):
+    def message(shared, source, destination, edge):
+        return jnp.concatenate([source["x"][:, None] * edge["u"], jnp.tanh(edge["u"])[None]])
+
+    shapes = {"source": {"x": (33,)}, "edge": {"u": (3,)}}
+    text = check(shapes, message, "none", backend, order=0, dtype=dtype)
+    assert ("Threads::Copy" in text) == (backend not in ("cpu", "xla"))

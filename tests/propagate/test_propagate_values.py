@@ -151,7 +151,7 @@ def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, mo
     monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES", 64)
     monkeypatch.setattr("jgs._backends.cpu.propagate._TRAFFIC_PER_HELD", 0)
     # Only a product that is left to XLA makes a CPU use tiles. No cached plan may stand in for that one.
-    monkeypatch.setattr("jgs._compiler.products.LARGEST_BYTES", 0)
+    monkeypatch.setattr("jgs._compiler.products._MOST_CPU_BYTES", 0)
     monkeypatch.setattr("jgs._backends.cpu.backend.make_plan", make_plan.__wrapped__)
     text = check(*MESSAGES[name], backend, sample_graphs.small(size=(17, 16, 203)), slack=10)
     assert backend != "cpu" or "stablehlo.while" in text

@@ -121,13 +121,13 @@ class Cpu(Backend):
     def cannot_print(self) -> str | None:
         return build.host_problem()
 
-    def plan(self, message: Message) -> Plan:
+    def plan(self, message: Message, edges: Edges) -> Plan:
         return make_plan(message, for_gpu=False)
 
     run_kernel = staticmethod(propagate.run_kernel)
 
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
-        if (tiles := propagate.count_tiles(message, self.plan(message), edges.num_edges)) == 1:
+        if (tiles := propagate.count_tiles(message, self.plan(message, edges), edges.num_edges)) == 1:
             return super().propagate(edges, message, arrays)
         return propagate.in_tiles(
             edges, message, make_plan(message, for_gpu=False, in_tiles=True), arrays, tiles

@@ -21,7 +21,7 @@ from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.plan import Plan
-from jgs._compiler.products import count_terms
+from jgs._compiler.products import count_terms, pitch
 from jgs._compiler.program import Value
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator
@@ -71,7 +71,9 @@ def _call(
     most = _MOST_LARGE_CHUNKS if count_terms([], kernel.outer_sums) > _LARGE_ELEMENTS else _MOST_CHUNKS
     chunks = min(-(-len(own_end) // _EDGES_PER_CHUNK), most) if kernel.outer_sums else 0
     outer_sums = [ShapeDtypeStruct((chunks, *each.shape), each.dtype) for each in kernel.outer_sums]
-    inputs = batch.operands_of(kernel) + [each.arranged(batch[each.matrix]) for each in kernel.products]
+    inputs = batch.operands_of(kernel) + [
+        each.padded(batch[each.matrix], each.row.aval.size, pitch(each.result)) for each in kernel.products
+    ]
     results = call(
         "propagate",
         sums + stores + outer_sums,
@@ -86,9 +88,7 @@ def _call(
         num_chunks=chunks,
         adds=before is not None,
     )
-    batch.take_results(kernel, results[: len(sums)], results[len(sums) : len(sums + stores)])
-    for each, partials in zip(kernel.outer_sums, results[len(sums + stores) :], strict=True):
-        batch.outer_sums[each.step] = each.total(partials)
+    batch.take_results(kernel, results)
 
 
 def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array], tiles: int) -> list[Array]:

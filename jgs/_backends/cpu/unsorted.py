@@ -15,7 +15,7 @@ WIDEST = 8
 
 def pays(edges: Edges, x: Array | None, weight: Array | None, dtype: np.dtype) -> bool:
     """Whether the edges are still to be sorted, and the terms are few and need no product."""
-    if edges.ascends or edges.promised or edges.must_read_orderings or (x is not None and weight is not None):
+    if not edges.can_skip_sort or (x is not None and weight is not None):
         return False
     terms = weight if x is None else x
     assert terms is not None

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jgs._backends import library
 from jgs._backends.base import Backend
-from jgs._backends.gpu import arrays, atomic, propagate, schedule
+from jgs._backends.gpu import arrays, atomic, propagate, schedule, sort, unsorted
 from jgs._backends.gpu.operands import View, with_sorted_weights
 from jgs._backends.launch import Target
 from jgs._backends.requirements import folding_constants, gpus
@@ -22,7 +22,7 @@ from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import Message
 from jgs._compiler.plan import Plan, make_plan
-from jgs._structure import MAX_COUNT, Edges
+from jgs._structure import MAX_COUNT, Edges, exceeds
 from jgs._structure.dtypes import accumulator
 from jgs._structure.reductions import Reduce, finish, identity
 from pallas_kernels import bounds, sddmm, softmax, spmm, tiling
@@ -39,6 +39,8 @@ _FUSED_NODES = 1 << 19
 _NARROWEST_SHARED = 16
 # With fewer edges times features, the extra launch for shared sources takes longer than it saves.
 _FEWEST_SHARED = 1 << 25
+# With 6 edges for each node, SchNet's narrow product was as fast in XLA as in a kernel, on an H200.
+_SHORT_ROW = 8
 
 
 class Gpu(Backend):
@@ -71,6 +73,15 @@ class Gpu(Backend):
         if edges.ordering is None:
             return atomic.aggregate(self.route, edges, x, weight, **options)
         view, spec = View(x, weight), _spec(**options)
+        terms = x if weight is None else weight[..., None] if x is None else None
+        is_sum = spec.reduce == "sum" and spec.empty_value == 0
+        if (
+            is_sum
+            and terms is not None
+            and unsorted.pays(edges, terms, options["dtype"])
+            and not self.cannot_print()
+        ):
+            return [unsorted.add_up(self.target, edges, terms, on_sources=x is not None)]
         csr = self.csr(edges, view.is_weighted)
         is_plain = not view.is_weighted and spec.reduce in ("sum", "mean")
         shared = edges.ordering.shared if is_plain and _sharing_pays(edges, view, spec) else None
@@ -127,8 +138,9 @@ class Gpu(Backend):
             build.host_problem() if self.target == "host" else build.gpu_problem() if gpus() else None
         )
 
-    def plan(self, message: Message) -> Plan:
-        return make_plan(message, for_gpu=True)
+    def plan(self, message: Message, edges: Edges) -> Plan:
+        rows = max(edges.num_sources, edges.num_destinations)
+        return make_plan(message, for_gpu=True, has_short_rows=exceeds(_SHORT_ROW * rows, edges.num_edges))
 
     def run_kernel(self, kernel: Kernel, batch: Batch, edges: Edges) -> None:
         runs = self.csr(edges.T if kernel.end == "source" else edges).schedule
@@ -168,6 +180,11 @@ class Gpu(Backend):
         from jgs._backends.gpu.optimize import optimize  # It imports SciPy's graph algorithms, which is slow.
 
         return optimize(edges)
+
+    def sort_by_row(self, rows: Array, values: Array | None, num_rows: int) -> tuple[Array, Array]:
+        if rows.ndim > 1 or rows.size > sort.MOST_EDGES or self.cannot_print():
+            return super().sort_by_row(rows, values, num_rows)
+        return sort.sort_by_row(self.target, rows, values, num_rows)
 
     def row_bounds(self, sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
         """XLA would make a launch of nearly every step of a binary search."""

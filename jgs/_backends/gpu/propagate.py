@@ -3,7 +3,7 @@
 from jax import ShapeDtypeStruct
 
 from jgs._backends.launch import Target, launch
-from jgs._compiler import cuda
+from jgs._compiler import cuda, cuda_batches
 from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._structure import Edges, Schedule
@@ -16,6 +16,8 @@ _WIDE_SUMS = 1024
 _REGISTERS_PER_WHOLE_ROW = 1 << 24
 # The merge spreads the columns over at most this many thread blocks, most of which find nothing to do.
 _MOST_MERGE_SLICES = 8
+# Each of these blocks has a sum of its own for a matrix's gradient. An H100 has half as many SMs.
+_MOST_BLOCKS_WITH_PRODUCTS = 264
 
 
 def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule) -> None:
@@ -44,17 +46,28 @@ def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, sched
     slices = max(min(printed.merge_tiles, _MOST_MERGE_SLICES), 1)
     merge_blocks = divide_up(cuts, WARP) * slices
     fill_blocks = divide_up(num_edges, cuda.FINISH_THREADS) if kernel.stores else 0
+    blocks = divide_up(num_runs, layout.groups) * printed.parts
+    if kernel.operands:
+        blocks = min(blocks, _MOST_BLOCKS_WITH_PRODUCTS)
+    matrices = [
+        cuda_batches.arranged(each, batch[each.matrix], cuda_batches.is_exact(kernel))
+        for each in cuda_batches.matrices_of(kernel)
+    ]
+    outer_sums = [
+        ShapeDtypeStruct((blocks, *cuda_batches.partial_shape(each)), each.dtype)
+        for each in kernel.outer_sums
+    ]
     grids = {
-        cuda.NAMES[0]: (divide_up(num_runs, layout.groups) * printed.parts, layout.groups * layout.threads),
+        cuda.NAMES[0]: (blocks, layout.groups * layout.threads),
         cuda.NAMES[1]: (merge_blocks + fill_blocks, cuda.FINISH_THREADS),
     }
     longest_whole = 0
-    if sum(each.shape[1] for each in sums) >= _WIDE_SUMS:
+    if sum(each.shape[1] for each in sums) >= _WIDE_SUMS and not kernel.operands:
         longest_whole = (
             num_edges * printed.parts * layout.threads * printed.registers // _REGISTERS_PER_WHOLE_ROW
         )
     sizes = num_runs, cuts, own.num_sources, num_edges, longest_whole, merge_blocks, slices
-    found = launch(
-        target, printed.source, grids, graph + batch.operands_of(kernel), sums + stores + pieces, sizes
+    operands = graph + batch.operands_of(kernel) + matrices
+    batch.take_results(
+        kernel, launch(target, printed.source, grids, operands, sums + stores + outer_sums + pieces, sizes)
     )
-    batch.take_results(kernel, found[: len(sums)], found[len(sums) :][: len(stores)])

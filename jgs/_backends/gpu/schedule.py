@@ -56,17 +56,16 @@ def for_one_call(ordering: Ordering, order: Sort, route: "Route") -> Schedule:
     limit = limit_for(num_edges)
     if num_edges >= _ALWAYS_SORTED or not fits(ordering):
         return make(ordering, order)
-    slot_row = ordering.row[:: limit // 2] if num_edges > limit else None
-    first, count, target, cut_slot, pieces = runs.schedule(
+    arrays = runs.schedule(
         ordering.start,
         ordering.stop,
-        slot_row,
+        ordering.row,
         limit=limit,
         hub_pieces=Schedule.HUB_PIECES,
         sorts=num_edges >= SHORT_ROW * num_rows,  # Short rows are too much alike to be worth sorting.
         route=route,
     )
-    return Schedule(first, count, target, slot_row, cut_slot, pieces)
+    return Schedule(*arrays)
 
 
 def make(ordering: Ordering, order: Sort, xp: ModuleType = jnp) -> Schedule:

@@ -71,8 +71,11 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   T at[kCount];
 };
 
-// The threads that walk one run together: part of a warp, a warp, or a whole thread block.
-template <int kThreads>
+// Adds half of TF32's last place, so that the tensor cores' truncation rounds to nearest.
+JGS_INLINE float ForTensorCores(float x) { return Fma(FromBits(Bits(x) & 0xff800000), 1.f / 2048, x); }
+
+// The threads that walk one run together: part of a warp, a warp, or several.
+template <int kThreads, bool kIsAlone = true>
 struct Group {
   static constexpr int kInWarp = kThreads < 32 ? kThreads : 32, kWarps = kThreads / kInWarp;
 
@@ -81,10 +84,20 @@ struct Group {
 
   JGS_INLINE void Synchronize() {
     if constexpr (kWarps > 1) {
-      __syncthreads();
+      kIsAlone ? __syncthreads() : MeetAt(1 + threadIdx.x / kThreads, kThreads);
     } else {
       __syncwarp(Mask());
     }
+  }
+
+  // Stores a row that the threads have put together in shared memory.
+  template <class T, int kSize>
+  JGS_INLINE void Copy(T* to, const T (&row)[kSize]) {
+    constexpr int kBytes = kSize * sizeof(T), kAtOnce = kBytes % 16 ? kBytes & -kBytes : 16;
+    using Unit = Pack<T, kAtOnce / sizeof(T)>;
+    Synchronize();
+    for (int i = Thread(); i < kBytes / kAtOnce; i += kThreads) Write((Unit*)to + i, ((const Unit*)row)[i]);
+    Synchronize();
   }
 
   // Fetches a row into the L2 cache, which takes no registers.
@@ -111,8 +124,8 @@ struct Group {
     value = AcrossWarp(value, join);
     if constexpr (kWarps > 1) {
       T* const parts = (T*)exchange[turn ^= 1];
-      if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = value;
-      __syncthreads();
+      if (threadIdx.x % 32 == 0) parts[Thread() / 32] = value;
+      Synchronize();
       value = parts[0];
       UNROLLED(warp, kWarps - 1) value = join(value, parts[warp + 1]);
     }

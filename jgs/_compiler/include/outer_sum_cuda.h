@@ -31,10 +31,8 @@ struct Fragment {
     }
   }
 
-  // Adds half of TF32's last place, so that the tensor cores' truncation rounds to nearest.
   JGS_MEMBER float Rounded(int half, int column, bool exists) const {
-    const float value = Widen(at[half][column / kAtOnce].at[column % kAtOnce]);
-    return exists ? Fma(FromBits(Bits(value) & 0xff800000), 1.f / 2048, value) : 0;
+    return exists ? ForTensorCores(Widen(at[half][column / kAtOnce].at[column % kAtOnce])) : 0;
   }
 };
 

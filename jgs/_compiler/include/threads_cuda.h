@@ -22,6 +22,25 @@ JGS_INLINE void Write(T* to, const T& value) {
   *to = value;
 }
 
+// Waits for `threads` threads of the block, which all name the same barrier from 1 to 15.
+JGS_INLINE void MeetAt(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// The most shared memory that a block can have on this card.
+constexpr int kSharedBytes = (__CUDA_ARCH__ == 800                           ? 163
+                              : __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200 ? 227
+                                                                             : 99)
+                             << 10;
+
+// More than 48 kB must be asked for at the launch. The launcher takes the number from this array's size.
+#define JGS_LARGE_SHARED(kernel, Type)                              \
+  static_assert(sizeof(Type) <= kSharedBytes);                      \
+  extern "C" {                                                      \
+  __device__ char kernel##_shared_kb[(sizeof(Type) + 1023) / 1024]; \
+  }                                                                 \
+  extern __shared__ Type large_shared[];
+
 JGS_INLINE void PrefetchLine(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // Hides from the compiler that a value is the same for every edge, so that it holds nothing that follows from

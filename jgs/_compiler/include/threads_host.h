@@ -24,7 +24,7 @@ struct Block {
   bool finished[kMostThreads];
   const int* awaited[kMostThreads];  // a waiting thread's barrier's round, which it saw at `seen`
   int seen[kMostThreads];
-  Barrier whole, in_warp[kMostThreads][33];
+  Barrier whole, named[16], in_warp[kMostThreads][33];
   uint64 offered[2][kMostThreads];
   int turn[kMostThreads];
   float tiles[kMostThreads][6];
@@ -41,7 +41,7 @@ static thread_local Block* block;
 
 }  // namespace host
 
-static thread_local host::Index threadIdx, blockIdx;
+static thread_local host::Index threadIdx, blockIdx, gridDim;
 
 namespace host {
 
@@ -98,6 +98,7 @@ static const char* Launch(void (*kernel)(const void*), int blocks, int threads, 
   block = (Block*)calloc(1, sizeof(Block));
   char* const stacks = (char*)malloc(kStacksBytes);
   const char* error = block && stacks ? nullptr : "out of memory";
+  gridDim.x = blocks;
   for (int thread = 0; thread < threads && !error; ++thread) getcontext(&block->threads[thread]);
   for (int number = 0; number < blocks && !error; ++number) {
     block->size = threads, block->kernel = kernel, block->arguments = arguments, blockIdx.x = number;
@@ -117,7 +118,22 @@ static const char* Launch(void (*kernel)(const void*), int blocks, int threads, 
 
 static void __syncthreads() { host::Wait(host::block->whole, host::block->size); }
 static void __syncwarp(uint32 mask) { host::WaitInWarp(mask); }
+static int __popc(uint32 bits) { return __builtin_popcount(bits); }
 static int __ffs(uint32 bits) { return __builtin_ffs(bits); }
+
+// No other thread runs meanwhile.
+template <class T>
+static T Replace(T* at, T value) {
+  const T old = *at;
+  return *at = value, old;
+}
+template <class T>
+static T atomicAdd(T* at, T value) {
+  return Replace(at, T(*at + value));
+}
+static uint32 atomicMax(uint32* at, uint32 value) { return Replace(at, *at > value ? *at : value); }
+static uint32 atomicOr(uint32* at, uint32 value) { return Replace(at, *at | value); }
+static int atomicCAS(int* at, int expected, int value) { return Replace(at, *at == expected ? value : *at); }
 
 template <class T>
 static T __shfl_sync(uint32 mask, T value, int lane) {
@@ -129,6 +145,12 @@ static T __shfl_sync(uint32 mask, T value, int lane) {
 template <class T>
 static T __shfl_xor_sync(uint32 mask, T value, int apart) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ apart);
+}
+static int __reduce_add_sync(uint32 mask, int value) {
+  const uint64* const all = host::Trade(mask, value);
+  int sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += all[lane];
+  return sum;
 }
 static uint32 __ballot_sync(uint32 mask, bool vote) {
   const uint64* const votes = host::Trade(mask, vote);
@@ -155,6 +177,16 @@ static void Write(T* to, const T& value) {
   RequireAligned(to, sizeof(T));
   *to = value;
 }
+
+static void MeetAt(int barrier, int threads) { host::Wait(host::block->named[barrier], threads); }
+
+#ifndef JGS_SHARED_KB
+#define JGS_SHARED_KB 227
+#endif
+constexpr int kSharedBytes = JGS_SHARED_KB << 10;
+#define JGS_LARGE_SHARED(kernel, Type)         \
+  static_assert(sizeof(Type) <= kSharedBytes); \
+  __shared__ Type large_shared[1];
 
 static void PrefetchLine(const void*) {}
 
