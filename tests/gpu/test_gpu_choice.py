@@ -52,7 +52,7 @@ def assert_only_triton(text):
 def test_auto_lowers_to_triton_without_pallas(without_pallas):
     if reason := backend.unavailable("cuda"):
         pytest.skip(reason)
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
         text = lower_for_cuda("auto")
     assert_only_triton(text)
     programs.assert_ran(text, "triton")
