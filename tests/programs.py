@@ -67,4 +67,9 @@ def optimised_text(function, *arguments):
 def count_edge_sorts(function, *arguments, num_edges):
     """In the optimised HLO. Sorts of shorter arrays, such as a Graph's rows by length, do not count."""
     sorts = [line for line in optimised_text(function, *arguments).splitlines() if re.search(_SORT, line)]
-    return sum(max(map(int, re.findall(r"[su]\d+\[(?:\d+,)*(\d+)\]", line))) >= num_edges for line in sorts)
+    lengths = ([*map(int, re.findall(r"[su]\d+\[(?:\d+,)*(\d+)\]", line))] for line in sorts)
+    # The first result of the GPU's sort has the keys, and its last has counters.
+    return sum(
+        (own[0] if "jgs_sort" in line else max(own)) >= num_edges
+        for own, line in zip(lengths, sorts, strict=True)
+    )
