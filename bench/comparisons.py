@@ -27,8 +27,12 @@ def speedup(peers: Peers, name: str = "jgs") -> Measure:
     return lambda document, record: results.ratio(record, peers, name)
 
 
-def figure(field: str) -> Measure:
-    return lambda document, record: (results.named(record) or {}).get(field)
+def figure(field: str, unit: float = 1) -> Measure:
+    def measure(document: Document, record: Record) -> float | None:
+        value = (results.named(record) or {}).get(field)
+        return value and value / unit
+
+    return measure
 
 
 def saving(field: str) -> Measure:

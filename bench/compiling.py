@@ -5,6 +5,7 @@ executables. What they do not deliver is compiled in the main process when its t
 """
 
 import concurrent.futures
+import functools
 import multiprocessing
 import os
 import time
@@ -31,18 +32,25 @@ def describe(error: BaseException) -> str:
 
 
 def compile_workload(workload: Workload, arguments: tuple[Any, ...] | None = None) -> Executable:
-    if arguments is None:
-        arguments = workload.shapes() if workload.shapes else jax.eval_shape(workload.arguments)
+    arguments = _shapes(workload) if arguments is None else arguments
     start = time.perf_counter()
     call = jax.jit(workload.call).lower(*arguments).compile()
     figures: dict[str, Any] = {"compile_s": time.perf_counter() - start}
     if memory := call.memory_analysis():
         figures["temp_bytes"] = temporary = memory.temp_size_in_bytes
         figures["peak_bytes"] = temporary + memory.argument_size_in_bytes + memory.output_size_in_bytes
-    if workload.checked_call is None:
-        return Executable(call, None, figures)
+    return Executable(
+        call, workload.checked_call and _compile_check(workload.checked_call, arguments), figures
+    )
+
+
+def _shapes(workload: Workload) -> tuple[Any, ...]:
+    return workload.shapes() if workload.shapes else jax.eval_shape(workload.arguments)
+
+
+def _compile_check(call: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     untuned: Any = {"xla_gpu_autotune_level": 0}
-    return Executable(call, jax.jit(workload.checked_call).lower(*arguments).compile(untuned), figures)
+    return jax.jit(call).lower(*arguments).compile(untuned)
 
 
 def _start_worker() -> None:
@@ -55,11 +63,17 @@ def _processes(count: int) -> concurrent.futures.Executor:
     return concurrent.futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker)
 
 
-def _in_worker(problem: Problem, name: str, backend: str | None) -> Executable:
-    """A contender cannot be pickled, so it is found by its name."""
+def _in_worker(problem: Problem, name: str, backend: str | None, part: str = "both") -> Executable:
+    """A contender cannot be pickled, so it is found by its name. `part` may also be "timed" or "checked"."""
     [contender] = (each for each in suites.CONTENDERS if each.name == name and problem.case.op in each.ops)
-    call, checked, figures = compile_workload(Entry(problem.case, contender, backend).build(problem))
-    pack = serialize_executable.serialize
+    workload, pack = Entry(problem.case, contender, backend).build(problem), serialize_executable.serialize
+    if part == "checked":
+        return Executable(
+            None, workload.checked_call and pack(_compile_check(workload.checked_call, _shapes(workload))), {}
+        )
+    call, checked, figures = compile_workload(
+        workload._replace(checked_call=None) if part == "timed" else workload
+    )
     return Executable(
         pack(call), checked and pack(checked), figures | {"cold": True} if problem.is_cold else figures
     )
@@ -69,6 +83,12 @@ def _in_new_process(*job: Any) -> Executable:
     """Its caches are as empty as a user's."""
     with _processes(1) as process:
         return process.submit(_in_worker, *job).result()
+
+
+def _in_two_processes(spare: concurrent.futures.Executor, *job: Any) -> Executable:
+    """The check is not tuned, so it need not take one of the few places at the GPU."""
+    check = spare.submit(_in_new_process, *job, "checked")
+    return _in_new_process(*job, "timed")._replace(checked_call=check.result().checked_call)
 
 
 def _load(packed: Any) -> Any:
@@ -88,8 +108,11 @@ def compile_ahead(
             continue
         count = workers or 1
         say(f"Compiling {len(entries)} programs, {count} at a time")
-        task = _in_new_process if is_cold else _in_worker
-        with concurrent.futures.ThreadPoolExecutor(count) if is_cold else _processes(count) as pool:
+        threads = concurrent.futures.ThreadPoolExecutor
+        with threads(count) as spare, threads(count) if is_cold else _processes(count) as pool:
+            task: Callable[..., Executable] = _in_new_process if is_cold else _in_worker
+            if is_cold and workers:
+                task = functools.partial(_in_two_processes, spare)
             futures = [pool.submit(task, jobs[each], each.contender.name, each.backend) for each in entries]
             if workers:
                 meanwhile(is_cold)

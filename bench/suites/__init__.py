@@ -15,9 +15,31 @@ from bench.base import Entry
 from bench.cases import REAL, SMALL, Case
 from bench.comparisons import Comparison, Peers
 from bench.results import Document
-from bench.suites import arrays, messages, models, narrow, operations, published, training
+from bench.suites import (
+    arrays,
+    large_graphs,
+    messages,
+    models,
+    narrow,
+    neighbors,
+    operations,
+    published,
+    relations,
+    training,
+)
 
-_MODULES = (published, messages, operations, narrow, models, arrays, training)
+_MODULES = (
+    published,
+    messages,
+    operations,
+    narrow,
+    models,
+    arrays,
+    training,
+    large_graphs,
+    relations,
+    neighbors,
+)
 
 PROBLEMS = {op: problem for module in _MODULES for op, problem in module.PROBLEMS.items()}
 CONTENDERS = tuple(each for module in _MODULES for each in module.CONTENDERS)

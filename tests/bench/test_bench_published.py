@@ -53,7 +53,17 @@ def test_each_job_has_fuse_in_each_of_its_places():
 
 @pytest.mark.slow
 def test_a_case_compiles_in_new_processes_and_is_reported(toys, tmp_path, capsys):
-    flags = ["--suite", "published", "--only", "toy, forces", "absent", "--json", str(tmp_path / "out.json")]
+    flags = [
+        "--suite",
+        "published",
+        "--only",
+        "toy, forces",
+        "absent",
+        "--workers",
+        "2",
+        "--json",
+        str(tmp_path / "out.json"),
+    ]
     assert command.main(flags) == 1
     document = results.read(tmp_path / "out.json")
     [record] = document["cases"]
