@@ -19,6 +19,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from jgs._compiler import cuda_batches, heads, softmax, totals
 from jgs._compiler.analysis import LARGEST_VALUE, MATRIX_PRODUCT, Analysis
@@ -46,6 +47,14 @@ _SHORT_ROWS = "the nodes have too few edges to fill a kernel's batches for this 
 _Unroll = Callable[[tuple[Value, ...]], Unroller]
 
 
+class Setting(NamedTuple):
+    """All that a plan knows of the machine and the graph."""
+
+    for_gpu: bool  # A GPU may store a sum's terms for each edge where nothing else needs them stored.
+    has_short_rows: bool = False  # As in `Edges`.
+    in_tiles: bool = False  # A few edges at a time must not pass over all nodes to make a total.
+
+
 @dataclasses.dataclass
 class Plan:
     analysis: Analysis
@@ -64,25 +73,20 @@ class Plan:
 
 
 @functools.lru_cache(256)
-def make_plan(
-    message: Message, *, for_gpu: bool, in_tiles: bool = False, has_short_rows: bool = False
-) -> Plan:
-    """A GPU may store a sum's terms for each edge where nothing else needs them stored. Kernels run the
-    matrix `products` that fit them, unless leaving all to XLA costs less.
-
-    `in_tiles` is for a few edges at a time, which must not pass over all nodes to make a total.
-    """
-    plan = _plan(message, Analysis(message, Scope(for_gpu)), for_gpu, in_tiles)
+def make_plan(message: Message, setting: Setting) -> Plan:
+    """Kernels run the matrix `products` that fit them, unless leaving all to XLA costs less."""
+    for_gpu = setting.for_gpu
+    plan = _plan(message, Analysis(message, Scope(for_gpu)), setting)
     products = [each for kernel in plan.kernels for each in kernel.products]
     outer_sums = [each for kernel in plan.kernels for each in kernel.outer_sums]
     is_repeated = len(set(products)) < len(products)
     if not (products or outer_sums) or not (is_repeated or for_gpu):
         return plan
-    other = _plan(message, Analysis(message), for_gpu, in_tiles)
+    other = _plan(message, Analysis(message), setting)
     # What its cost leaves out: on a GPU the rows that a matrix's gradient reads, and on a CPU the arithmetic.
     read = sum(4 * row.aval.size for each in outer_sums for row in each.rows)
     more = read if for_gpu else count_terms(set(products), outer_sums) * INSTRUCTION_COST
-    if has_short_rows:
+    if for_gpu and setting.has_short_rows:
         reason = _SHORT_ROWS
     elif for_gpu and not all(cuda_batches.choose(Printer(each)) for each in plan.kernels if each.operands):
         reason = _TOO_LARGE
@@ -95,7 +99,7 @@ def make_plan(
     )
 
 
-def _plan(message: Message, analysis: Analysis, for_gpu: bool, in_tiles: bool) -> Plan:
+def _plan(message: Message, analysis: Analysis, setting: Setting) -> Plan:
     steps = [step for step in analysis.program.steps if step.outputs[0] in analysis.varying]
 
     def attempt(left: dict[Step, str], depths: dict[Value, int]) -> Plan:
@@ -107,7 +111,7 @@ def _plan(message: Message, analysis: Analysis, for_gpu: bool, in_tiles: bool) -
         planners = [_Planner(message, analysis, steps, left, products)]
         if first := planners[0].stage_after_feeders():
             planners.append(_Planner(message, analysis, steps, left, products, first))
-        plans = (planner.plan(for_gpu, in_tiles, depths) for planner in planners)
+        plans = (planner.plan(setting, depths) for planner in planners)
         return min(plans, key=lambda plan: plan.cost)
 
     left = {step: reason for step in steps if (reason := analysis.obstacle(step))}
@@ -209,8 +213,8 @@ class _Planner:
             is_kernel_type(each.aval.dtype) and each.aval.size <= LARGEST_VALUE for each in together
         ) and self._analysis.bulky.isdisjoint(together)
 
-    def plan(self, stores_terms: bool, in_tiles: bool, depths: dict[Value, int]) -> Plan:
-        analysis = self._analysis
+    def plan(self, setting: Setting, depths: dict[Value, int]) -> Plan:
+        analysis, in_tiles = self._analysis, setting.in_tiles
         sums = [(value, place) for value, place in analysis.outputs if place in ENDS and self._can_sum(value)]
         kept = [value for value, place in analysis.outputs if place == "edge"]
         read = [value for value, place in analysis.outputs if place in ENDS and not self._can_sum(value)]
@@ -258,7 +262,7 @@ class _Planner:
             return Unroller(self._unrolled, analysis.constants, stored, private, depths, analysis.pinned)
 
         for stage in stages.values():
-            ways = self._ways(stage, functools.cache(unroll), sums, stores_terms)
+            ways = self._ways(stage, functools.cache(unroll), sums, setting)
             kernels += map(scheduled, min(ways, key=lambda way: way[0])[1])
 
         moved = {value for step in left for value in (*step.inputs, *step.outputs)} | {
@@ -275,12 +279,16 @@ class _Planner:
         return as_outer_sum(step, scope) if scope and spares else None
 
     def _ways(
-        self, stage: _Stage, unroll: _Unroll, all_sums: list[tuple[Value, Place]], stores_terms: bool
+        self, stage: _Stage, unroll: _Unroll, all_sums: list[tuple[Value, Place]], setting: Setting
     ) -> Iterator[tuple[float, list[Kernel]]]:
         """The cost and the kernels for each choice of the end that stores, and of what the other loads."""
         for main, other in (ENDS[::-1], ENDS):
-            # A total passes through an array on the nodes only if that is not much larger than the sums.
-            room = 4 * sum(value.aval.size for value, end in all_sums if end == main)
+            # A total passes through an array on the nodes. With few edges, that must not dwarf the sums.
+            room = (
+                4 * sum(value.aval.size for value, end in all_sums if end == main)
+                if setting.has_short_rows
+                else math.inf
+            )
             on_nodes = [value for value in stage.totals if value.aval.size <= room and self._can_sum(value)]
             sums = list(dict.fromkeys(stage.sums[main] + on_nodes))
             stores = stage.stores + [
@@ -293,9 +301,9 @@ class _Planner:
             terms = [value for value in stage.sums[other] if self._stored_for[value]]
             behind = filter(None, map(self._products.get, ancestors(self._analysis.program, terms)))
             # If XLA ran such a product, as much would be stored in any case.
-            if is_dear := any(each.is_wide or stores_terms for each in behind):
+            if is_dear := any(each.is_wide or setting.for_gpu for each in behind):
                 widest = sum(each.aval.size for each in terms) + 1
-            elif not stores_terms:
+            elif not setting.for_gpu:
                 terms = []
             choices: list[tuple[list[Value], list[Value]]] = [
                 ([], []),
@@ -317,7 +325,7 @@ class _Planner:
                     for each in stored
                     if each not in stores
                 )
-                yield scattered * (not (is_dear and stores_terms)) + sum(map(cost, kernels)), kernels
+                yield scattered * (not (is_dear and setting.for_gpu)) + sum(map(cost, kernels)), kernels
 
     def _scores(self, sums: list[Value]) -> list[Value]:
         """The last narrow values on the way from a sum over channels to these sums."""

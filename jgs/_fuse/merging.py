@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jgs._compiler.message import Message, Place
-from jgs._compiler.plan import make_plan
+from jgs._compiler.plan import Setting, make_plan
 from jgs._compiler.program import Program, Step, Value, spliced
 from jgs._primitives.propagate import propagate, row_type
 
@@ -98,9 +98,10 @@ def _merged(first: Step, second: Step, read: set[Value], for_gpu: bool) -> list[
     places = [place for _, place in inputs]
     rows = [row_type(value.aval, place) for value, place in inputs]
     message = Message.trace(function, rows, places, [place for _, place in outputs])
+    setting = Setting(for_gpu, edges.has_short_rows)
     apart = (step.params["message"] for step in (first, second))
-    if not outputs or make_plan(message, for_gpu=for_gpu).cost >= sum(
-        make_plan(each, for_gpu=for_gpu).cost for each in apart
+    if not outputs or make_plan(message, setting).cost >= sum(
+        make_plan(each, setting).cost for each in apart
     ):
         return None
     run = functools.partial(propagate, message=message, backend=first.params["backend"])

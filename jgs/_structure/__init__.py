@@ -291,6 +291,11 @@ class Edges:
         return self.ordering is not None and (self.prepared or self.ordering.edge is None)
 
     @property
+    def has_short_rows(self) -> bool:
+        """With 6 edges for each node, a GPU's kernel gained nothing from running SchNet's narrow product."""
+        return any(exceeds(8 * rows, self.num_edges) for rows in (self.num_sources, self.num_destinations))
+
+    @property
     def can_skip_sort(self) -> bool:
         """Whether a sum that reads no ordering is right, and spares a sort."""
         return not (self.ascends or self.promised or self.must_read_orderings)

@@ -222,3 +222,17 @@ def test_a_gpu_assembles_a_stored_row_of_interleaved_components(dtype, backend):
     shapes = {"source": {"x": (33,)}, "edge": {"u": (3,)}}
     text = check(shapes, message, "none", backend, order=0, dtype=dtype)
     assert ("Threads::Copy" in text) == (backend not in ("cpu", "xla"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "pallas_interpret"])
+@pytest.mark.parametrize(("num_nodes", "rows"), [(11, 11), (900, 203)])
+def test_the_gradient_of_a_shared_vector_passes_through_the_fewer_of_nodes_and_edges(
+    num_nodes, rows, backend
+):
+    def loss(vector, x, edges):
+        message = lambda source, destination, edge: (jnp.tanh(source + destination) * vector).sum()  # noqa: E731
+        return jgs.propagate(message, edges, "none", source=x, destination=x, backend=backend).sum()
+
+    operands = np.ones(48, "f4"), np.ones((num_nodes, 48), "f4"), np.zeros((2, 203), "i4")
+    text = programs.lowered_text(jax.grad(loss), *operands, platform="cpu")
+    assert set(re.findall(r"stablehlo.reduce.*\(tensor<(\d+)x48xf32>", text)) == {str(rows)}

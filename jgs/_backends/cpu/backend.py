@@ -16,7 +16,7 @@ from jgs._backends.cpu import order, propagate, unsorted, visit
 from jgs._backends.cpu.calls import call, row_operands
 from jgs._compiler import build
 from jgs._compiler.message import Message
-from jgs._compiler.plan import Plan, make_plan
+from jgs._compiler.plan import Plan, Setting, make_plan
 from jgs._structure import Edges, is_tall
 from jgs._structure.dtypes import accumulator
 from jgs._structure.reductions import Reduce
@@ -122,7 +122,7 @@ class Cpu(Backend):
         return build.host_problem()
 
     def plan(self, message: Message, edges: Edges) -> Plan:
-        return make_plan(message, for_gpu=False)
+        return make_plan(message, Setting(False, edges.has_short_rows))
 
     run_kernel = staticmethod(propagate.run_kernel)
 
@@ -130,7 +130,7 @@ class Cpu(Backend):
         if (tiles := propagate.count_tiles(message, self.plan(message, edges), edges.num_edges)) == 1:
             return super().propagate(edges, message, arrays)
         return propagate.in_tiles(
-            edges, message, make_plan(message, for_gpu=False, in_tiles=True), arrays, tiles
+            edges, message, make_plan(message, Setting(False, in_tiles=True)), arrays, tiles
         )
 
     optimize = staticmethod(visit.optimize)

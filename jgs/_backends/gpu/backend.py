@@ -21,8 +21,8 @@ from jgs._compiler import build
 from jgs._compiler.batch import Batch
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import Message
-from jgs._compiler.plan import Plan, make_plan
-from jgs._structure import MAX_COUNT, Edges, exceeds
+from jgs._compiler.plan import Plan, Setting, make_plan
+from jgs._structure import MAX_COUNT, Edges
 from jgs._structure.dtypes import accumulator
 from jgs._structure.reductions import Reduce, finish, identity
 from pallas_kernels import bounds, sddmm, softmax, spmm, tiling
@@ -39,8 +39,6 @@ _FUSED_NODES = 1 << 19
 _NARROWEST_SHARED = 16
 # With fewer edges times features, the extra launch for shared sources takes longer than it saves.
 _FEWEST_SHARED = 1 << 25
-# With 6 edges for each node, SchNet's narrow product was as fast in XLA as in a kernel, on an H200.
-_SHORT_ROW = 8
 
 
 class Gpu(Backend):
@@ -139,8 +137,7 @@ class Gpu(Backend):
         )
 
     def plan(self, message: Message, edges: Edges) -> Plan:
-        rows = max(edges.num_sources, edges.num_destinations)
-        return make_plan(message, for_gpu=True, has_short_rows=exceeds(_SHORT_ROW * rows, edges.num_edges))
+        return make_plan(message, Setting(True, edges.has_short_rows))
 
     def run_kernel(self, kernel: Kernel, batch: Batch, edges: Edges) -> None:
         runs = self.csr(edges.T if kernel.end == "source" else edges).schedule
