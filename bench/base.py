@@ -44,7 +44,7 @@ class Problem(abc.ABC):
         if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
             return np.inf
         scales = np.array([np.abs(leaf).max() for leaf in theirs])
-        differences = [np.abs(own - other).max() for own, other in zip(ours, theirs, strict=True)]
+        differences = [np.abs(one - other).max() for one, other in zip(ours, theirs, strict=True)]
         return float(np.max(differences / np.maximum(scales, _SMALLEST_SCALE * scales.max())))
 
 

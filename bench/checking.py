@@ -44,8 +44,8 @@ def values(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
 def _rows(case: Case, sample: Sample, operand: Operand, rows: np.ndarray, seed: int) -> np.ndarray:
     """The checked columns of some rows of `values`, in float64."""
     offsets = np.arange(math.prod(operand.trailing)).reshape(operand.trailing)
-    places = np.add.outer(rows.astype(np.int64) * offsets.size, offsets[_columns(case, sample)])
-    return _numbers(case.dtype, seed)[places % _PERIOD].astype(np.float64)
+    positions = np.add.outer(rows.astype(np.int64) * offsets.size, offsets[_columns(case, sample)])
+    return _numbers(case.dtype, seed)[positions % _PERIOD].astype(np.float64)
 
 
 def cotangent(case: Case, size: Size, sample: Sample | None) -> np.ndarray:
@@ -123,14 +123,14 @@ def error(found: list[np.ndarray], wanted: list[np.ndarray]) -> float:
     In gradients and narrow sums a whole row can cancel by chance, so the scale is at least an average row's.
     """
     worst = 0.0
-    for place, (got, want) in enumerate(zip(found, wanted, strict=True)):
+    for number, (got, want) in enumerate(zip(found, wanted, strict=True)):
         if got.shape != want.shape or not np.isfinite(got).all():
             return math.inf
         got, want = got.reshape(len(got), -1), want.reshape(len(want), -1)
         scale = np.abs(want).max(1, keepdims=True)
         # A gradient that cancels everywhere holds only rounding, and is measured against 1.
         average = scale.mean() if scale.mean() > 1e-12 else 1.0
-        if place == 0 and (want.shape[1] >= _WIDE_ROW or (want > 0).all()):
+        if number == 0 and (want.shape[1] >= _WIDE_ROW or (want > 0).all()):
             scale = np.where(scale > 0, scale, average)
         else:
             scale = np.maximum(scale, average)

@@ -47,7 +47,7 @@ def _compile(shape: tuple[int, ...]) -> tuple[dict[str, Any], str]:
         take_in_tile.take(x, indices, for_take_in_tile(shape[1], *shape[1:]))  # type: ignore[arg-type]
     (kernel, launch), constants = call.call_args.args, dict(call.call_args.kwargs)
     signature = dict(zip(kernel.arg_names, ("*fp32", "*i32", "*fp32"), strict=False))
-    aligned = {(place,): [["tt.divisibility", 16]] for place in range(3)}
+    aligned = {(number,): [["tt.divisibility", 16]] for number in range(3)}
     source = triton.compiler.ASTSource(
         kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
     )

@@ -93,8 +93,8 @@ def load(name: str) -> HostGraph:
 
 def spread(values: np.ndarray, count: int) -> np.ndarray:
     """At most `count` evenly spaced values, the last among them."""
-    places = np.linspace(len(values) - 1, 0, min(count, len(values))).round().astype(np.intp)
-    return values[places[::-1]]
+    positions = np.linspace(len(values) - 1, 0, min(count, len(values))).round().astype(np.intp)
+    return values[positions[::-1]]
 
 
 def _sample(sources: np.ndarray, destinations: np.ndarray, row_start: np.ndarray) -> Sample:

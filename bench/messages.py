@@ -112,7 +112,10 @@ def _coupling(*degrees: int) -> np.ndarray:
     """
     ones = [np.eye(2 * degree + 1) for degree in degrees]
     change = [
-        sum(functools.reduce(np.kron, [*ones[:at], own, *ones[at + 1 :]]) for at, own in enumerate(rotations))
+        sum(
+            functools.reduce(np.kron, [*ones[:at], turn, *ones[at + 1 :]])
+            for at, turn in enumerate(rotations)
+        )
         for rotations in zip(*map(_generators, degrees), strict=True)
     ]
     table = np.linalg.svd(np.concatenate(change))[2][-1].reshape(*map(len, ones))
@@ -158,7 +161,10 @@ def _unrolled_tensor_product(name: str, _: Any, source: Any, destination: Any, e
 
     return [
         jnp.stack(
-            [component(source["x"][left], edge["y"][right], own) * weight for own in np.moveaxis(table, 2, 0)]
+            [
+                component(source["x"][left], edge["y"][right], plane) * weight
+                for plane in np.moveaxis(table, 2, 0)
+            ]
         )
         for (left, right, table), weight in zip(paths(name), edge["weight"], strict=True)
     ]

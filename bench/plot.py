@@ -33,18 +33,18 @@ def _atomics(document: Document, backward: bool) -> Figure | None:
             found = {}
             for point in points:
                 if record := records.get(Case(order, point.dataset, point.feature, backward=backward)):
-                    places = point.degree, record["graph"]["largest_in_degree"], point.feature
-                    found[dict(zip(sweeps.SWEEPS, places, strict=True))[varied]] = record
+                    settings = point.degree, record["graph"]["largest_in_degree"], point.feature
+                    found[dict(zip(sweeps.SWEEPS, settings, strict=True))[varied]] = record
             for name, (label, color, style) in _METHODS.items():
                 times = {
-                    place: results.seconds(record, result)
-                    for place, record in found.items()
+                    tick: results.seconds(record, result)
+                    for tick, record in found.items()
                     if (result := results.named(record, name))
                 }
                 if times:
                     [lines[label]] = axes.plot(list(times), list(times.values()), style, color=color, ms=4)
             axes.set(xscale="log", yscale="log", xlabel=varied)
-            axes.set_xticks(list(found), [f"{place:,}" for place in found])
+            axes.set_xticks(list(found), [f"{tick:,}" for tick in found])
             axes.xaxis.set_minor_locator(NullLocator())
             axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: report.duration(seconds)))
             axes.grid(linewidth=0.3)

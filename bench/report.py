@@ -107,8 +107,8 @@ def _overview(document: Document, records: list[Record]) -> str:
             ]
         )
     head = ["case", *names, "fastest peer / jgs", "jgs wall", "floor", "gathered GB/s"]
-    used = [place for place in range(len(head)) if any(row[place] for row in rows)]
-    return table([head[place] for place in used], [[row[place] for place in used] for row in rows])
+    used = [column for column in range(len(head)) if any(row[column] for row in rows)]
+    return table([head[column] for column in used], [[row[column] for column in used] for row in rows])
 
 
 def summary(document: Document, chosen: Iterable[Comparison]) -> str:
@@ -141,10 +141,10 @@ def run_to_run(document: Document) -> list[str]:
     rows = [
         [
             *key,
-            f"{sum(result['distinct_results'] > 1 for result in own)}/{len(own)}",
-            f"{max(result['run_to_run'] for result in own):.1e}".replace("0.0e+00", "0"),
+            f"{sum(result['distinct_results'] > 1 for result in repeated)}/{len(repeated)}",
+            f"{max(result['run_to_run'] for result in repeated):.1e}".replace("0.0e+00", "0"),
         ]
-        for key, own in sorted(found.items())
+        for key, repeated in sorted(found.items())
     ]
     head = ["op", "contender", "cases whose bits vary", "largest relative difference"]
     return ["### Differences between runs", table(head, rows)] if rows else []

@@ -60,8 +60,8 @@ class Runner:
             if not waiting[case]:
                 self._wanted.pop(case, None)
                 record = {"case": vars(case), "graph": None, "floor_bytes": None, "gathered_bytes": None}
-                own = [results[each] for each in self._entries if each.case == case]
-                yield record | problem.describe() | {"results": own}
+                of_case = [results[each] for each in self._entries if each.case == case]
+                yield record | problem.describe() | {"results": of_case}
                 self._say(f"{len(waiting) - len(+waiting)}/{len(waiting)} {case}")
 
     def _load(self, dataset: str) -> None:

@@ -24,8 +24,8 @@ def _mesh(side: int = 48) -> _Edges:
 
 def _point_cloud(points: int = 65_536, neighbours: int = 16) -> _Edges:
     """Nearest neighbours in space, with the points in no order."""
-    places = np.random.default_rng(0).random((points, 3))
-    _, nearest = scipy.spatial.KDTree(places).query(places, neighbours + 1)
+    positions = np.random.default_rng(0).random((points, 3))
+    _, nearest = scipy.spatial.KDTree(positions).query(positions, neighbours + 1)
     return nearest[:, 1:].ravel(), np.arange(points).repeat(neighbours), points
 
 

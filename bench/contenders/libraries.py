@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
@@ -24,6 +25,15 @@ def _scipy(case: Case, edges: Matrix, x: Array) -> Call:
         return lambda _: (matrix @ dense,)
     transposed = matrix.T.tocsr()
     return lambda cotangent: (matrix @ dense, transposed @ np.asarray(cotangent))
+
+
+def start_torch() -> str:
+    """Gives PyTorch the matmul precision that JAX has by default, and returns its name for JAX's device."""
+    import torch
+
+    on_gpu = jax.default_backend() == "gpu"
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")
+    return "cuda" if on_gpu else "cpu"
 
 
 def csr_tensor(values: Any, sources: Any, row_start: Any) -> Any:

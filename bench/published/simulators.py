@@ -79,10 +79,10 @@ def egnn(size: int, width: int, layers: int) -> Model:
 
 
 def painn(size: int, width: int, layers: int) -> Model:
-    own = _import("painn")
+    module = _import("painn")
 
     def network() -> Any:
-        basis, cutoff = own.gaussian_rbf(20, _RADIUS, trainable=True), own.cosine_cutoff(_RADIUS)
-        return own.PaiNN(width, 1, layers, basis, cutoff, _HISTORY)
+        basis, cutoff = module.gaussian_rbf(20, _RADIUS, trainable=True), module.cosine_cutoff(_RADIUS)
+        return module.PaiNN(width, 1, layers, basis, cutoff, _HISTORY)
 
     return _simulator(size, network)

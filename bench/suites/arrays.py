@@ -22,9 +22,9 @@ def tiles(side: int, axis: int) -> tuple[int, int, int]:
     return (_TAKEN // side**2, side, side) if axis == 0 else (_TAKEN // side, side, 1)
 
 
-def _updates(op: str, count: int, places: int, width: int) -> tuple[Case, Any]:
-    case = Case(op, f"{count:,} into {places:,}", width, dtype="int32" if op == "bincount" else "float32")
-    return case, ((places, width), (count,))
+def _updates(op: str, count: int, rows: int, width: int) -> tuple[Case, Any]:
+    case = Case(op, f"{count:,} into {rows:,}", width, dtype="int32" if op == "bincount" else "float32")
+    return case, ((rows, width), (count,))
 
 
 # Those of the array and of the indices.
@@ -63,14 +63,14 @@ class Arrays(Problem):
         if self.case.op == "take_along_axis":
             return np.take_along_axis(out, indices, 1)
         if self.case.op == "scatter":
-            places, from_the_end = np.unique(indices[::-1], return_index=True)
-            out[places] = updates[0][::-1][from_the_end]
+            rows, from_the_end = np.unique(indices[::-1], return_index=True)
+            out[rows] = updates[0][::-1][from_the_end]
         else:
             np.add.at(out, indices, updates[0] if updates else 1)
         return out
 
     def describe(self) -> dict[str, Any]:
-        """The "graph" has a node for each place and an edge for each index."""
+        """The "graph" has a node for each element and an edge for each index."""
         array, indices, *_ = drawn = self.draw()
         graph = {"nodes": array.size, "edges": indices.size, "largest_in_degree": None, "synthetic": True}
         return {"graph": graph, "floor_bytes": array.nbytes + sum(each.nbytes for each in drawn)}

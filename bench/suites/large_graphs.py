@@ -2,7 +2,7 @@
 
 `hgt` is two layers on a share of a graph with ogbn-mag's sizes, against eager PyG with the same weights.
 `sage_step` samples each batch on the host, against sampling inside the step. `jgs-copied` has its loader copy
-the batches ahead. Each call trains at the learning rate that it gets, and is checked at a rate of 0.
+the batches ahead.
 """
 
 import functools
@@ -18,7 +18,8 @@ from bench import graphs
 from bench.base import Contender, Problem, Workload
 from bench.cases import Case
 from bench.comparisons import Comparison, speed, speedup
-from bench.contenders.libraries import PYG
+from bench.contenders.libraries import PYG, start_torch
+from bench.suites.training import training_loop
 from jgs._graph.host import prepare_on_host
 
 _NODES = {"paper": 736_389, "author": 1_134_649, "institution": 8_740, "field": 59_965}
@@ -29,12 +30,8 @@ _EDGES = {
     ("paper", "has_topic", "field"): 7_505_078,
 }
 _FEATURES, _HEADS, _VENUES = 128, 4, 349
-_SEEDS, _FANOUTS, _RATE = 1024, (15, 10, 5), 1e-3
+_SEEDS, _FANOUTS = 1024, (15, 10, 5)
 _HGT_STEPS, _SAGE_STEPS = 2, 8
-
-
-def _loop(run: Callable[[float], Any], steps: int) -> Workload:
-    return Workload(run, lambda: (_RATE,), checked_argument=lambda: 0.0, steps=steps)
 
 
 def _trainer(model: Any, predict: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
@@ -43,7 +40,7 @@ def _trainer(model: Any, predict: Callable[..., tuple[Array, Array]]) -> Callabl
     from flax import nnx
 
     (structure, parameters), adam = nnx.split(model), optax.scale_by_adam()
-    state = jax.jit(lambda own: (own, adam.init(own)))(parameters)
+    state = jax.jit(lambda tree: (tree, adam.init(tree)))(parameters)
 
     def loss(parameters: Any, *arguments: Any) -> tuple[Array, Array]:
         logits, labels = predict(nnx.merge(structure, parameters), *arguments)
@@ -70,7 +67,7 @@ def _mag_like(scale: float) -> tuple[dict[str, np.ndarray], dict[Any, np.ndarray
     for (source, name, destination), count in _EDGES.items():
         ranks = random.random((2, round(scale * count))) ** 2 * [[counts[source]], [counts[destination]]]
         ids = random.permutation(counts[source]), random.permutation(counts[destination])
-        ends = np.stack([own[rank] for own, rank in zip(ids, ranks.astype(int), strict=True)])
+        ends = np.stack([shuffled[rank] for shuffled, rank in zip(ids, ranks.astype(int), strict=True)])
         edges[source, name, destination] = np.hstack([ends, ends[::-1]]) if source == destination else ends
         if source != destination:
             edges[destination, f"reverse_{name}", source] = ends[::-1]
@@ -88,7 +85,7 @@ class Typed(Problem):
         self.x, self.edges, self.y = _mag_like(float(case.dataset.split("%")[0]) / 100)
         # XLA would drop what cannot reach a paper's class, so neither side is given those relations.
         ends = (["paper", "author", "field"], ["paper"])
-        self.relations = [[each for each in self.edges if each[2] in own] for own in ends]
+        self.relations = [[each for each in self.edges if each[2] in kinds] for kinds in ends]
         self.kinds = [list(self.x), ends[0]]
         self.options = [
             (width, case.feature, (self.kinds[i], self.relations[i]), _HEADS)
@@ -96,9 +93,9 @@ class Typed(Problem):
         ]
 
     def describe(self) -> dict[str, Any]:
-        into = ([own[1] for each, own in self.edges.items() if each[2] == kind] for kind in self.x)
+        into = ([ends[1] for each, ends in self.edges.items() if each[2] == kind] for kind in self.x)
         return {
-            "graph": graphs.describe(np.hstack([np.bincount(np.hstack(own)) for own in into]), synthetic=True)
+            "graph": graphs.describe(np.hstack([np.bincount(np.hstack(ids)) for ids in into]), synthetic=True)
         }
 
     def in_pyg(self) -> Any:
@@ -106,7 +103,7 @@ class Typed(Problem):
         from torch_geometric.nn import HGTConv
 
         torch.manual_seed(0)
-        layers = [HGTConv(*own) for own in self.options]
+        layers = [HGTConv(*options) for options in self.options]
         return torch.nn.ModuleList([*layers, torch.nn.Linear(self.case.feature, _VENUES)])
 
     def logits(self, model: Any, h: Any, edges: Any) -> Any:
@@ -121,7 +118,7 @@ def _jgs_hgt(task: Typed, backend: str) -> Workload:
     from flax import nnx
 
     *states, last = (part.state_dict() for part in task.in_pyg())
-    layers = [jgs.nn.HGTConv(*own, backend=backend, rngs=nnx.Rngs(0)) for own in task.options]
+    layers = [jgs.nn.HGTConv(*options, backend=backend, rngs=nnx.Rngs(0)) for options in task.options]
     for layer, state in zip(layers, states, strict=True):
         jgs.nn.load_pyg_state(layer, state)
     head: Any = nnx.Linear(task.case.feature, _VENUES, rngs=nnx.Rngs(0))
@@ -133,7 +130,7 @@ def _jgs_hgt(task: Typed, backend: str) -> Workload:
     }
     data = jax.device_put((task.x, prepared, task.y))
     step = _trainer(nnx.List([*layers, head]), lambda model, x, edges, y: (task.logits(model, x, edges), y))
-    return _loop(
+    return training_loop(
         lambda rate: jax.block_until_ready([step(rate, *data) for _ in range(_HGT_STEPS)])[0], _HGT_STEPS
     )
 
@@ -141,10 +138,9 @@ def _jgs_hgt(task: Typed, backend: str) -> Workload:
 def _pyg_hgt(task: Typed) -> Workload:
     import torch
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # as JAX
+    device = start_torch()
     model = task.in_pyg().to(device)
-    x, edges, y = jax.tree.map(lambda own: torch.tensor(own, device=device), (task.x, task.edges, task.y))
+    x, edges, y = jax.tree.map(lambda array: torch.tensor(array, device=device), (task.x, task.edges, task.y))
     adam = torch.optim.Adam(model.parameters(), fused=True)
 
     def run(rate: float) -> np.ndarray:
@@ -155,7 +151,7 @@ def _pyg_hgt(task: Typed) -> Workload:
             adam.step()
         return logits[:_SEEDS].detach().cpu().numpy()
 
-    return _loop(run, _HGT_STEPS)
+    return training_loop(run, _HGT_STEPS)
 
 
 class Sampled(Problem):
@@ -206,7 +202,9 @@ def _sage(where: str, task: Sampled, backend: str = "auto") -> Workload:
     width = task.case.feature
     layers = [jgs.nn.SAGEConv(width, width, backend=backend, rngs=nnx.Rngs(i)) for i in range(len(_FANOUTS))]
     step = _trainer(nnx.List(layers), from_device if where == "device" else from_host)
-    loop = _loop(lambda rate: jax.block_until_ready([step(rate, *each) for each in batches]), _SAGE_STEPS)
+    loop = training_loop(
+        lambda rate: jax.block_until_ready([step(rate, *each) for each in batches]), _SAGE_STEPS
+    )
     return loop._replace(comparable=lambda logits: np.mean(logits, (0, 1)))
 
 

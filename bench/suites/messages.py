@@ -48,12 +48,14 @@ def _plain(is_sorted: bool) -> Implementation:
     def propagate(message: Any, edges: Any, reduce: Any, *, source: Any, destination: Any, edge: Any) -> Any:
         nodes = len(jax.tree.leaves(source)[0])
         rows = [
-            jax.tree.map(lambda x, ids=ids: x[ids], own)
-            for own, ids in zip((source, destination), edges, strict=True)
+            jax.tree.map(lambda x, ids=ids: x[ids], tables)
+            for tables, ids in zip((source, destination), edges, strict=True)
         ]
         outputs = jax.vmap(message)(*rows, edge)
         return jax.tree.map(
-            lambda name, own: own if name == "none" else jax.ops.segment_sum(own, edges[1], nodes, is_sorted),
+            lambda name, terms: (
+                terms if name == "none" else jax.ops.segment_sum(terms, edges[1], nodes, is_sorted)
+            ),
             jax.tree.broadcast(reduce, outputs),
             outputs,
         )
@@ -79,7 +81,7 @@ def _reducing(is_sorted: bool, stores: bool) -> Implementation:
 def _dense_max(
     message: Any, neighbours: Array, reduce: Any, *, source: Any, destination: Any, edge: Any
 ) -> Array:
-    of_node = jax.vmap(lambda row, own: message(row, own, None), (0, None))
+    of_node = jax.vmap(lambda row, centre: message(row, centre, None), (0, None))
     return jax.vmap(of_node)(jax.tree.map(lambda x: x[neighbours], source), destination).max(1)
 
 
@@ -186,10 +188,8 @@ def _message(case: Case, how: Implementation, unrolled: bool = False) -> Workloa
             nodes = jax.tree.map(lambda x: jnp.round(16 * x) / 16, nodes)
         if name in _FOR_E3J:
             # As in a real model, reversing an edge only negates its odd harmonics. `e3j-sender` needs that.
-            signs = {
-                "y": np.repeat([1, -1, 1, -1], [1, 3, 5, 7]),
-            }
-            edge = {key: own + signs.get(key, 1) * own[_reversed(edges)] for key, own in edge.items()}
+            signs = {"y": np.repeat([1, -1, 1, -1], [1, 3, 5, 7])}
+            edge = {key: x + signs.get(key, 1) * x[_reversed(edges)] for key, x in edge.items()}
         found = how.arrange(edges, graph["nodes"]), (parameters, nodes, edge)
         if not case.backward and name == case.op:
             return found
@@ -225,16 +225,20 @@ def e3j_convolution(problem: Messages, ordering: str, kernel: str = "FUSED_MOSAI
         """Replacing each edge by its reverse sorts them by sender, and doing it again undoes that."""
         *others, edge = operands
         order = _reversed(edges) if ordering == "SENDER" else slice(None)
-        return *others, {name: own[order] for name, own in edge.items()}
+        return *others, {name: x[order] for name, x in edge.items()}
 
     # Tuples are shaped like the operands. The rest is shaped like the result, which e3j has as one array.
     def arguments() -> tuple[Any, ...]:
         ends, *values = in_jax.arguments()
-        values = [reorder(own) if isinstance(own, tuple) else jnp.concatenate(own, 1) for own in values]
+        values = [
+            reorder(value) if isinstance(value, tuple) else jnp.concatenate(value, 1) for value in values
+        ]
         return ends[::-1] if ordering == "SENDER" else ends, *values
 
     def comparable(outputs: Any) -> Any:
-        return [reorder(own) if isinstance(own, tuple) else jnp.split(own, starts, 1) for own in outputs]
+        return [
+            reorder(value) if isinstance(value, tuple) else jnp.split(value, starts, 1) for value in outputs
+        ]
 
     return Workload(_differentiated(problem.case, forward), arguments, comparable=comparable)
 
@@ -251,14 +255,14 @@ def _forces(case: Case, how: Implementation) -> Workload:
             "direction": apart / distance,
         }
         vectors = jnp.zeros((len(scalars), 3, WIDTH))
-        for own in layers:
-            source = {"h": jax.nn.silu(scalars) @ own["spread"], "v": vectors}
-            message = functools.partial(messages.painn, own)
+        for layer in layers:
+            source = {"h": jax.nn.silu(scalars) @ layer["spread"], "v": vectors}
+            message = functools.partial(messages.painn, layer)
             to_scalars, to_vectors = how.propagate(
                 message, edges, "sum", source=source, destination=None, edge=edge
             )
             vectors += to_vectors / 40
-            scalars += to_scalars / 40 + ((vectors @ own["left"]) * (vectors @ own["right"])).sum(1)
+            scalars += to_scalars / 40 + ((vectors @ layer["left"]) * (vectors @ layer["right"])).sum(1)
         return (scalars**2).sum()
 
     def call(layers: Any, positions: Array, edges: Any, scalars: Array) -> Any:

@@ -22,7 +22,7 @@ from bench import checking
 from bench.base import Contender, Workload
 from bench.cases import REAL, Case, expand_datasets
 from bench.comparisons import Comparison, saving, speed
-from bench.contenders.libraries import PYG, csr_tensor
+from bench.contenders.libraries import PYG, csr_tensor, start_torch
 from bench.operations import Form, OnGraph, Sorted, tensor
 
 WIDTH, _LAYERS = 128, 3
@@ -77,8 +77,8 @@ def _layers(graph: jgs.Graph, x: Array, parameters: Parameters, **options: Any) 
     from flax import nnx
 
     layer, _ = nnx.split(nnx.eval_shape(lambda: jgs.nn.GCNConv(WIDTH, WIDTH, rngs=nnx.Rngs(0), **options)))
-    for depth, own in enumerate(parameters):
-        x = nnx.merge(layer, own)(jax.nn.relu(x) if depth else x, graph)
+    for depth, weights in enumerate(parameters):
+        x = nnx.merge(layer, weights)(jax.nn.relu(x) if depth else x, graph)
     return x
 
 
@@ -87,10 +87,10 @@ def _plain_gcn(edges: Sorted, x: Array, parameters: Parameters) -> Array:
     sources, destinations, _ = edges
     scale = jax.lax.rsqrt(jax.ops.segment_sum(jnp.ones(len(sources)), destinations, len(x)) + 1)
     weight = scale[sources] * scale[destinations]
-    for depth, own in enumerate(parameters):
-        x = (jax.nn.relu(x) if depth else x) @ own["kernel"]
+    for depth, weights in enumerate(parameters):
+        x = (jax.nn.relu(x) if depth else x) @ weights["kernel"]
         total = jax.ops.segment_sum(x[sources] * weight[:, None], destinations, len(x))
-        x = total + scale[:, None] ** 2 * x + own["bias"]
+        x = total + scale[:, None] ** 2 * x + weights["bias"]
     return x
 
 
@@ -145,15 +145,15 @@ def _pyg(problem: Step, *, sparse: bool) -> Workload:
     import torch
     from torch_geometric import nn
 
-    torch.set_float32_matmul_precision("high" if jax.default_backend() == "gpu" else "highest")  # as JAX
+    device = start_torch()
     features, adjacency = tensor(problem.features()), _pyg_adjacency(problem.edges("sorted"), sparse)
     layers = torch.nn.ModuleList(nn.GCNConv(WIDTH, WIDTH, normalize=False) for _ in range(_LAYERS))
-    for layer, own in zip(layers, _initial_parameters(), strict=True):
+    for layer, weights in zip(layers, _initial_parameters(), strict=True):
         layer.load_state_dict(
-            {"lin.weight": torch.tensor(own["kernel"].T), "bias": torch.tensor(own["bias"])}
+            {"lin.weight": torch.tensor(weights["kernel"].T), "bias": torch.tensor(weights["bias"])}
         )
-    labels = torch.arange(len(features), device=features.device) % WIDTH
-    optimizer = torch.optim.Adam(layers.to(features.device).parameters(), _LEARNING_RATE, fused=True)
+    labels = torch.arange(len(features), device=device) % WIDTH
+    optimizer = torch.optim.Adam(layers.to(device).parameters(), _LEARNING_RATE, fused=True)
 
     def step() -> Any:
         optimizer.zero_grad()

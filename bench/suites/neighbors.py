@@ -67,8 +67,8 @@ class Water(Problem):
 
     def counted(self, sources: Any, destinations: Any) -> np.ndarray:
         sources, destinations = np.asarray(sources), np.asarray(destinations)
-        own = (sources[destinations == atom] - atom // self.atoms * self.atoms for atom in self._chosen)
-        return np.stack([np.bincount(each, minlength=self.atoms) for each in own])
+        near = (sources[destinations == atom] - atom // self.atoms * self.atoms for atom in self._chosen)
+        return np.stack([np.bincount(each, minlength=self.atoms) for each in near])
 
 
 def _search(problem: Water, backend: str, positions: Array) -> jgs.Neighbors:
@@ -86,7 +86,7 @@ def _radius_graph(problem: Water, backend: str) -> Workload:
         return list({id(leaf): leaf for leaf in leaves}.values())
 
     return Workload(
-        call, lambda: (jnp.asarray(problem.positions),), comparable=lambda own: problem.counted(*own[:2])
+        call, lambda: (jnp.asarray(problem.positions),), comparable=lambda found: problem.counted(*found[:2])
     )
 
 
@@ -106,7 +106,7 @@ def _updates(move: float, problem: Water, backend: str = "auto") -> Workload:
     return Workload(
         run,
         tuple,
-        comparable=lambda own: problem.counted(own.graph.senders, own.graph.receivers),
+        comparable=lambda found: problem.counted(found.graph.senders, found.graph.receivers),
         steps=steps,
     )
 
@@ -126,7 +126,9 @@ def _jax_md(problem: Water) -> Workload:
         positions = jnp.asarray(problem.positions)
         return lists.allocate(positions), positions.at[0, 0].add(1e-4)
 
-    return Workload(call, arguments, comparable=lambda own: problem.counted(own[1].senders, own[1].receivers))
+    return Workload(
+        call, arguments, comparable=lambda found: problem.counted(found[1].senders, found[1].receivers)
+    )
 
 
 def _vesin(problem: Water) -> Workload:
@@ -148,7 +150,7 @@ def _vesin(problem: Water) -> Workload:
 
     def comparable(found: list[np.ndarray]) -> np.ndarray:
         return problem.counted(
-            *np.vstack([np.int64(own) + box * problem.atoms for box, own in enumerate(found)]).T
+            *np.vstack([np.int64(pairs) + box * problem.atoms for box, pairs in enumerate(found)]).T
         )
 
     return Workload(call, lambda: (len,), comparable=comparable, checked_argument=lambda: np.copy)

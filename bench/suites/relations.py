@@ -19,7 +19,7 @@ from bench import graphs
 from bench.base import Contender, Problem, Workload
 from bench.cases import Case
 from bench.comparisons import Comparison, figure, speed
-from bench.contenders.libraries import PYG
+from bench.contenders.libraries import PYG, start_torch
 
 LAYER = Case("rgcn", "FB15k-237-like", 500, backward=True)
 SIZES = {"nodes": 14_534, "edges": 544_230, "relations": 474, "blocks": 5}
@@ -86,7 +86,7 @@ class Relations(Problem):
 
     def error(self, found: Any, wanted: Any) -> float:
         pairs = zip(map(np.asarray, found), wanted, strict=True)
-        return float(np.max([np.linalg.norm(own - other) / np.linalg.norm(other) for own, other in pairs]))
+        return float(np.max([np.linalg.norm(one - other) / np.linalg.norm(other) for one, other in pairs]))
 
 
 def _with_jgs(problem: Relations, backend: str) -> Workload:
@@ -104,9 +104,8 @@ def _with_torch(name: str, problem: Relations) -> Workload:
     import torch
     from torch_geometric.nn import RGCNConv
 
-    on_gpu, relations, blocks = jax.default_backend() == "gpu", SIZES["relations"], SIZES["blocks"]
-    torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # as JAX
-    given = [torch.tensor(each, device="cuda" if on_gpu else "cpu") for each in problem.operands]
+    device, relations, blocks = start_torch(), SIZES["relations"], SIZES["blocks"]
+    given = [torch.tensor(each, device=device) for each in problem.operands]
     x, kernel, root = floats = list(map(torch.nn.Parameter, given[:3]))
     edge_index, edge_type = (each.long() for each in given[3:])
     layer = RGCNConv(x.shape[1], x.shape[1], relations, num_blocks=blocks, bias=False)
@@ -120,7 +119,8 @@ def _with_torch(name: str, problem: Relations) -> Workload:
     def by_hand() -> Any:
         rows = x.index_select(0, sources).view(len(sources), blocks, -1).split(counts)
         parts = [
-            (own.transpose(0, 1) @ matrix).transpose(0, 1) for own, matrix in zip(rows, kernel, strict=True)
+            (group.transpose(0, 1) @ matrix).transpose(0, 1)
+            for group, matrix in zip(rows, kernel, strict=True)
         ]
         return (x @ root).index_add(0, destinations, torch.cat(parts).flatten(1) * share)
 
@@ -134,7 +134,7 @@ def _with_torch(name: str, problem: Relations) -> Workload:
         with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
             found = gradients()
         call = lambda: captured.replay() or found  # noqa: E731
-    return Workload(call, tuple, comparable=lambda own: [each.cpu() for each in own])
+    return Workload(call, tuple, comparable=lambda gradients: [each.cpu() for each in gradients])
 
 
 def comparisons(platform: str) -> Iterator[Comparison]:

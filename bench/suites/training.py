@@ -1,7 +1,7 @@
 """The suite `training`: an epoch of GIN on small graphs with their loading, by wall time.
 
-The peers are jraph's batching, and PyG's loader without and with worker processes. Each call trains at the
-learning rate that it gets, and returns the sum of all graphs' losses. That is checked at a rate of 0.
+The peers are jraph's batching, and PyG's loader without and with worker processes. What is compared is
+the sum of all graphs' losses.
 """
 
 import concurrent.futures
@@ -25,7 +25,7 @@ from bench import graphs, machine
 from bench.base import Contender, Problem, Workload
 from bench.cases import Case
 from bench.comparisons import Comparison, speed
-from bench.contenders.libraries import PYG
+from bench.contenders.libraries import PYG, start_torch
 from jgs.loader import Batch, DataLoader
 
 EPOCH = Case("gin_epoch", "NCI109", 64)
@@ -79,8 +79,9 @@ def _gin(parameters: Any, x: Any, aggregate: Callable[[Any], Any], pool: Callabl
     return mlp(parameters[-1], pool(x))
 
 
-def _loop(run: Callable[[float], Any]) -> Workload:
-    return Workload(run, lambda: (_LEARNING_RATE,), checked_argument=lambda: 0.0, steps=1)
+def training_loop(run: Callable[[float], Any], steps: int = 1) -> Workload:
+    """`run` trains at the learning rate that it gets. Its result is checked at a rate of 0."""
+    return Workload(run, lambda: (_LEARNING_RATE,), checked_argument=lambda: 0.0, steps=steps)
 
 
 def _gin_loop(
@@ -114,7 +115,7 @@ def _gin_loop(
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
         list(threads.map(lambda batch: step.lower(state, zero, zero, batch).compile(), examples))
-    return _loop(run)
+    return training_loop(run)
 
 
 def _jgs_epoch(task: Molecules, backend: str) -> Workload:
@@ -174,18 +175,14 @@ def _pyg_epoch(task: Molecules, *, with_workers: bool) -> Workload:
     import torch
     import torch_geometric as pyg
 
-    on_gpu = jax.default_backend() == "gpu"
-    device = "cuda" if on_gpu else "cpu"
-    torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # as JAX
-
-    modules = torch.nn.ModuleList()
+    device, modules = start_torch(), torch.nn.ModuleList()
     for depth, pair in enumerate(task.parameters, 1):
-        first, second = (torch.nn.Linear(*own["kernel"].shape) for own in pair)
+        first, second = (torch.nn.Linear(*weights["kernel"].shape) for weights in pair)
         mlp = torch.nn.Sequential(first, torch.nn.ReLU(), second)
         modules.append(mlp if depth == len(task.parameters) else pyg.nn.GINConv(mlp))
-        for layer, own in zip((first, second), pair, strict=True):  # GINConv has just drawn new values.
+        for layer, weights in zip((first, second), pair, strict=True):  # GINConv has just drawn new values.
             layer.load_state_dict(
-                {"weight": torch.tensor(own["kernel"].T), "bias": torch.tensor(own["bias"])}
+                {"weight": torch.tensor(weights["kernel"].T), "bias": torch.tensor(weights["bias"])}
             )
     *layers, head = modules.to(device)
     optimizer = torch.optim.Adam(modules.parameters(), fused=True)
@@ -217,7 +214,7 @@ def _pyg_epoch(task: Molecules, *, with_workers: bool) -> Workload:
             total.add_(loss.detach(), alpha=batch.num_graphs)
         return total.item()
 
-    return _loop(run)
+    return training_loop(run)
 
 
 def comparisons(platform: str) -> Iterator[Comparison]:
