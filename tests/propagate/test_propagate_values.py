@@ -337,6 +337,16 @@ def test_empty_graphs(nodes, num_edges):
     assert value == 14 * nodes and not gradient.any()
 
 
+@pytest.mark.parametrize("rows", [2, 8])
+def test_a_broadcast_that_also_transposes(rows, backend):
+    """JAX's own gradient of it leaves out the transposition, so only the values are compared."""
+
+    def message(shared, source, destination, edge):
+        return jax.lax.broadcast_in_dim(source["x"], (8, 3, rows), (2, 0)) * edge["x"]
+
+    check({"source": {"x": (rows, 8)}, "edge": {"x": (rows,)}}, message, "sum", backend, order=0)
+
+
 def _mixed(s, d, e):
     return jnp.tanh((s["x"] * e["x"] + d["x"]) / 8)
 
