@@ -2,7 +2,6 @@
 
 import collections
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,13 +9,21 @@ from jgs._compiler import exactness, moves
 from jgs._compiler.message import Message, Place, places_of, varies
 from jgs._compiler.operations import COMPOSED, REDUCTIONS, RULES, is_kernel_type, text_of
 from jgs._compiler.parameters import unknown_parameters
-from jgs._compiler.products import LONGEST_SHORT_SIDE, Product, Scope, as_product, is_exact
+from jgs._compiler.products import (
+    LONGEST_SHORT_SIDE,
+    Product,
+    Scope,
+    as_product,
+    contracted_size,
+    count_batches,
+    is_exact,
+)
 from jgs._compiler.program import Program, Step, Value
-from jgs._compiler.unrolling import NARROWEST, is_move
+from jgs._compiler.unrolling import NARROWEST
 from jgs._compiler.widening import widened
 
 MATRIX_PRODUCT = "a matrix product is faster in XLA"
-# The elements of one value that a kernel computes, and of one constant that is computed beforehand.
+# The most elements of a value that a kernel sums, and of a constant that is computed beforehand.
 LARGEST_VALUE = 1 << 16
 # Those of a value that is unrolled, such as the terms of a tensor product, which never exist all at once.
 _LARGEST_UNROLLED = 1 << 18
@@ -24,15 +31,16 @@ _LARGEST_UNROLLED = 1 << 18
 _MOST_TERMS, _MOST_SHARED_VECTORS = 2048, 256
 # A constant index may name this many single elements. More are a permutation, which XLA gathers faster.
 _MOST_PICKED = 512
-# A looked-up slice is *bulky* from this many elements on, unless the message's own rows come near it.
+# A looked-up slice is *bulky* from this many elements on, if it is over this many times the widest row.
 _BULKY, _BULKY_PER_ROW = 1024, 4
+_IN_KERNELS = {*moves.MOVES, *moves.READS, *moves.WRITES, *RULES, *COMPOSED, *REDUCTIONS, "dot_general"}
 
 
 class Analysis:
     """`program` is the message as it is computed, with half types widened."""
 
     def __init__(self, message: Message, scope: Scope | None = None) -> None:
-        """The matrix `products` within the `scope` are no obstacle."""
+        """Kernels may run the matrix products within the `scope`. Without one, XLA gets them all."""
         self.scope = scope
         self.program = program = widened(message)
         self.inputs: dict[Value, Place] = dict(zip(program.inputs, message.inputs.values(), strict=True))
@@ -40,7 +48,7 @@ class Analysis:
             zip(program.outputs, message.outputs.values(), strict=True)
         )
         self.varying = {
-            value for value, own in places_of(program, self.inputs.values()).items() if varies(own)
+            value for value, places in places_of(program, self.inputs.values()).items() if varies(places)
         }
         self.constants = constants_of(program)
         self.bulky, self.pinned = self._bulky(), exactness.pinned_steps(program)
@@ -80,10 +88,10 @@ class Analysis:
         return {value for value in self.varying if value.aval.size >= smallest}
 
     def private(self) -> set[Value]:
-        """The values of which nothing but one step reads each element."""
+        """The values of which only one step reads each element. A sum may take such a product unrounded."""
         readers = collections.Counter(self.program.outputs * 2)
         for step in reversed(self.program.steps):
-            passes_on = step.name in moves.MOVES or is_move(step, self.constants)
+            passes_on = moves.is_move(step, self.constants)
             count = max(readers[each] for each in step.outputs) if passes_on else 1
             for value in step.inputs:
                 readers[value] += count
@@ -92,15 +100,7 @@ class Analysis:
     def obstacle(self, step: Step) -> str | None:
         """Why no kernel can run the step; None if one can."""
         name, values = step.name, (*step.inputs, *step.outputs)
-        if name not in (
-            *moves.MOVES,
-            *moves.READS,
-            *moves.WRITES,
-            *RULES,
-            *COMPOSED,
-            *REDUCTIONS,
-            "dot_general",
-        ):
+        if name not in _IN_KERNELS:
             return f"the kernels have no {name}"
         if unknown := unknown_parameters(step):
             return f"the kernels do not know its parameter {unknown[0]}"
@@ -109,10 +109,8 @@ class Analysis:
                 return f"the kernels do not compute in {value.aval.dtype}"
         if name in RULES and text_of(name, step.inputs[0].aval.dtype) is None:
             return f"the kernels have no {name} of {step.inputs[0].aval.dtype}"
-        if name == "bitcast_convert_type" and {value.aval.dtype.itemsize for value in values} not in (
-            {4},
-            {8},
-        ):
+        itemsizes = {value.aval.dtype.itemsize for value in values}
+        if name == "bitcast_convert_type" and itemsizes not in ({4}, {8}):
             return "the kernels reinterpret only between types of 32 bits, or of 64"
         if step in self.products:
             return None
@@ -131,9 +129,7 @@ class Analysis:
             count = max((math.prod(each.shape[:-1]) for each in moves.index_operands(step)), default=1)
             if count > _MOST_PICKED and windows < count * NARROWEST:
                 return "it picks too many single elements"
-            if name == "scatter" and (
-                step.params["update_jaxpr"] is not None and step.params["update_jaxpr"].eqns
-            ):
+            if name == "scatter" and (update := step.params["update_jaxpr"]) and update.eqns:
                 return "the kernels have no scatter with a function"
         if not all(0 < value.aval.size <= _LARGEST_UNROLLED for value in values):
             return "it has an empty array, or one too large for the registers"
@@ -157,24 +153,20 @@ class Analysis:
         return is_whole and are_stored and any(map(is_product, terms))
 
     def _is_matrix_product(self, step: Step) -> bool:
-        contracted, batch = step.params["dimension_numbers"]
-        batches, terms = (_size(step.inputs[0], axes[0]) for axes in (batch, contracted))
+        """Whether a `dot_general` is too large to unroll into multiplications of vectors."""
+        batches, terms = count_batches(step), contracted_size(step)
         sides = [value.aval.size // max(batches * terms, 1) for value in step.inputs]
-        vector, share = max(batches, terms, *sides, 1), 1.0
+        vector, density = max(batches, terms, *sides, 1), 1.0
         for value, side in zip(step.inputs, sides, strict=True):
             if value in self.constants and value.aval.size <= LARGEST_VALUE:
-                share = min(share, np.count_nonzero(self.constants[value]) / max(value.aval.size, 1))
-            if value not in self.varying and share > 1 / 4:
+                density = min(density, np.count_nonzero(self.constants[value]) / max(value.aval.size, 1))
+            if value not in self.varying and density > 1 / 4:
                 longest = max(batches, terms, side, 1)
                 if (
                     min(terms, side) > LONGEST_SHORT_SIDE and batches < longest
                 ) or value.aval.size > longest * _MOST_SHARED_VECTORS:
                     return True
-        return batches * terms * math.prod(sides) * share > _MOST_TERMS * vector
-
-
-def _size(value: Value, axes: Iterable[int]) -> int:
-    return math.prod(value.shape[axis] for axis in axes)
+        return batches * terms * math.prod(sides) * density > _MOST_TERMS * vector
 
 
 def constants_of(program: Program) -> dict[Value, np.ndarray]:
@@ -190,13 +182,10 @@ def constants_of(program: Program) -> dict[Value, np.ndarray]:
             each.aval.size <= LARGEST_VALUE for each in step.outputs
         )
         is_known = all(each in found for each in step.inputs) and not unknown_parameters(step)
-        if (
-            is_known
-            and is_small
-            and all(
-                is_kernel_type(each.aval.dtype) and each.aval.size for each in (*step.inputs, *step.outputs)
-            )
-        ):
+        fits = all(
+            is_kernel_type(each.aval.dtype) and each.aval.size for each in (*step.inputs, *step.outputs)
+        )
+        if is_known and is_small and fits:
             with np.errstate(all="ignore"):
                 results = _fold(step, found)
             for value, result in zip(step.outputs, results, strict=False):

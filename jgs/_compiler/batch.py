@@ -16,7 +16,7 @@ from jgs._compiler.analysis import Analysis
 from jgs._compiler.exactness import computed_once
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.message import ENDS, Place
-from jgs._compiler.program import Step, Value, ancestors, bind, evaluate
+from jgs._compiler.program import Step, Value, bind, evaluate, reads
 from jgs._structure.dtypes import is_float
 
 # A bulky value is computed for as many edges at a time as make this many elements.
@@ -93,11 +93,7 @@ class Batch:
         """A function that computes `values` through the bulky ones, and the arrays to map it over."""
         analysis = self.analysis
         thin = {each for each in self._known if each not in analysis.bulky}
-        steps = ancestors(analysis.program, values, thin)
-        read = [
-            each for each in dict.fromkeys(each for step in steps for each in step.inputs) if each in thin
-        ]
-        read += [each for each in values if each in thin]
+        read = [each for each in reads(analysis.program, values, thin) if each in thin]
         rows = [each for each in read if each in analysis.varying]
         shared = {each: self._known[each] for each in read if each not in analysis.varying}
 

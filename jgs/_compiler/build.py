@@ -67,9 +67,8 @@ def start(text: str, target: int, instruction_set: str) -> Source:
 
     code = Source.of(text)
     cache.write(f"jgs_message-{code.key}.{'cc' if 'cpu.h' in code.source else 'cu'}", text.encode())
-    if target != FIRST_GPU or gpu_targets():
-        for each in gpu_targets() if target == FIRST_GPU else [target]:
-            _build(code.source, each, instruction_set)
+    for each in gpu_targets() if target == FIRST_GPU else [target]:
+        _build(code.source, each, instruction_set)
     return code
 
 

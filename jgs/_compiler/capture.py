@@ -1,4 +1,4 @@
-"""Traces the user's function, and recognises the message that has tuned kernels of its own."""
+"""Traces the user's function, and recognises `weight * source`, which the fixed kernels compute."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from jax import Array
 from jgs._compiler import snapshots
 from jgs._compiler.message import Message, Place
 from jgs._compiler.parameters import unknown_parameters
-from jgs._compiler.program import Value, ancestors
+from jgs._compiler.program import Value, ancestors, keeps_order
 from jgs._sharding import mesh
 
 # A closed-over array of at most this many elements, at least half of them 0, is a table such as one of
@@ -41,11 +41,8 @@ def trace(
 
     types = [*rows, *map(jax.typeof, shared.values())]
     inputs: list[Place] = [*places, *["shared" for _ in shared]]  # type: ignore[list-item]
-    return (
-        Message.trace(with_shared, types, inputs, ["edge"] * len(closed.out_avals)),
-        list(shared.values()),
-        shapes,
-    )
+    message = Message.trace(with_shared, types, inputs, ["edge"] * len(closed.out_avals))
+    return message, list(shared.values()), shapes
 
 
 def is_readable(array: Any) -> bool:
@@ -81,20 +78,14 @@ def weighted_source(
     def operand(value: Value, place: Place) -> Array | None:
         """The operand at that place, with axes of size 1 where `value` repeats it."""
         shape = value.shape
-        if step := value.made_by("broadcast_in_dim"):
-            value, sizes = (
-                step.inputs[0],
-                dict(zip(step.params["broadcast_dimensions"], step.inputs[0].shape, strict=True)),
-            )
-            if list(sizes) != sorted(sizes):  # It also transposes.
-                return None
-            shape = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
-        while (step := value.made_by("reshape", "squeeze", "pvary")) and (
-            step.name != "reshape" or not step.params["dimensions"]
-        ):
+        if (step := value.made_by("broadcast_in_dim")) and keeps_order(step):
             value = step.inputs[0]
-        own, array = given.get(value, (None, None))
-        return array.reshape(array.shape[0], *shape) if own == place and array is not None else None
+            sizes = dict(zip(step.params["broadcast_dimensions"], value.shape, strict=True))
+            shape = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+        while (step := value.made_by("reshape", "squeeze", "pvary")) and keeps_order(step):
+            value = step.inputs[0]
+        read_at, array = given.get(value, (None, None))
+        return array.reshape(array.shape[0], *shape) if read_at == place and array is not None else None
 
     step = result.made_by("mul")
     for source, edge in (step.inputs, step.inputs[::-1]) if step else [(result, None)]:
@@ -103,7 +94,7 @@ def weighted_source(
             continue
         if edge is None:
             return x, None
-        # The weight has to cover whole leading axes. Those kernels would expand any other.
+        # The weight has to cover whole leading axes. The fixed kernels would have to expand any other.
         varying = len(np.trim_zeros(np.array(weight.shape[1:]) - 1, "b")) if weight is not None else 0
         if weight is not None and weight.shape[1 : 1 + varying] == result.shape[:varying]:
             return x, weight

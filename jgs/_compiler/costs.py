@@ -4,10 +4,10 @@ from jgs._compiler.kernel import Kernel, results_of
 from jgs._compiler.operations import RULES
 from jgs._compiler.products import count_terms
 
-# What a byte costs by where an edge reads it, against one that streams through memory. A row's own are read
-# once for all its edges, and the other end's come from the last-level cache in part.
-_BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0, "batch": 0.05}
-# Edges tend to be listed by destination, and their own rows are then read in order.
+# What a byte costs, by its `Kernel.index`, against one that streams through memory. Those at the row are read
+# once for all its edges, and those at the other end come partly from the last-level cache.
+_BYTE_COST = {"edge": 1.0, "other": 0.7, "row": 0.05, "shared": 0.0, "product": 0.05}
+# Edges tend to be listed by destination, and arrays on edges are then read in order.
 _END_COST = {"destination": 1.0, "source": 1.02}
 # What one instruction on one channel costs in that unit, and a kernel's own indices and launch.
 INSTRUCTION_COST, _KERNEL_COST = 0.1, 64

@@ -22,7 +22,7 @@ from jgs._compiler.program import Value
 _BYTES_AHEAD, _FEWEST_AHEAD, _MOST_AHEAD = 4096, 2, 16
 # A vector instruction takes about as long as touching this many bytes for each of its channels.
 _BYTES_PER_INSTRUCTION = 0.5
-# So many edges go through a stage together. With matrix products, more of them share each pass over a matrix.
+# So many edges go through a phase together. With matrix products, more of them share each pass over a matrix.
 _BATCH, _PRODUCT_BATCH = 8, 32
 _SUMS_AT_ONCE = 1 << 14  # A batch's spans have about this many elements of partial sums, or fewer.
 
@@ -34,7 +34,7 @@ def source_of(kernel: Kernel) -> str:
 class _CppPrinter(LoopPrinter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self._running = [each for each in self.needed if self.operations[each].name == "running"]
+        self._running = [each for each in self.order if self.operations[each].name == "running"]
         self._batch = _PRODUCT_BATCH if self.operands else _BATCH
         fitting = _SUMS_AT_ONCE // max(sum(each.value.aval.size for each in kernel.sums), 1)
         self._spans = min(max(fitting, 4), self._batch) if self._loops.has_batches else 1
@@ -65,8 +65,8 @@ class _CppPrinter(LoopPrinter):
         yield from self._walk()
         yield "}"
         yield ""
-        yield "static void Finish(const Call& call, int64 row, const void* own, int64 count, Ending how) {"
-        yield "const Sums* const sums = (const Sums*)own;"
+        yield "static void Finish(const Call& call, int64 row, const void* first, int64 count, Ending how) {"
+        yield "const Sums* const sums = (const Sums*)first;"
         yield from self._finish()
         yield "}"
         yield ""
@@ -84,7 +84,7 @@ class _CppPrinter(LoopPrinter):
             yield f"FinishRow<{output.value.aval.size}>({arguments}, {self.reducer(output)[1]});"
 
     def _work(self) -> int:
-        operations = [self.operations[number] for number in self.needed if number not in self.fixed]
+        operations = [self.operations[number] for number in self.order if number not in self.fixed]
         costs = (
             RULES[each.name].cost * _BYTES_PER_INSTRUCTION if each.name in RULES else 4 for each in operations
         )
@@ -95,7 +95,7 @@ class _CppPrinter(LoopPrinter):
         """What a batch keeps for each of its edges, or for each of its spans."""
         for name, value in self._multiplied.items():
             yield f"alignas(64) {held_type(value.aval.dtype)} {name}[{self._batch}][{pitch(value)}];"
-        for number in (each for each in self.needed if each in self._loops.passed):
+        for number in (each for each in self.order if each in self._loops.passed):
             yield self._array(number, f"batch[{self._spans if number in self.fixed else self._batch}]")
         for number in self._running if self._loops.has_batches else ():
             yield self._array(number, f"states[{self._spans}]")
@@ -133,14 +133,14 @@ class _CppPrinter(LoopPrinter):
         yield "const Link link = ReadLink(call, position);"
         yield _unpacked("link", "other edge")
         yield "if (other < 0) continue;"
-        yield from self._run(self._loops.stages[0])
+        yield from self._run(self._loops.phases[0])
         yield "}"
         yield "}"
         yield from self._end_span()
 
     def _in_batches(self) -> Iterator[str]:
         """A batch takes edges from several spans, so that short rows fill it too."""
-        stages = self._loops.stages
+        phases = self._loops.phases
         of_span = ["Sums& __restrict sums = ((Sums*)room.partials)[span];"]
         of_span += [
             f"auto& {name}_state = buffers.{name}_states[span];" for name in map(self.name, self._running)
@@ -151,18 +151,18 @@ class _CppPrinter(LoopPrinter):
         yield from of_span
         yield from self._begin_span()
         yield "if (begin >= end) continue;"
-        yield from self._stage(self._loops.before)
+        yield from self._phase(self._loops.before)
         yield "}"
         yield f"for (Batch<{self._batch}> batch; batch.Next(call, spans, count);) {{"
-        for index, stage in enumerate(stages):
+        for index, phase in enumerate(phases):
             yield "for (int k = 0; k < batch.count; ++k) {"
             yield _unpacked("batch.at[k]", "span row position other edge")
             yield from of_span
             yield from self._prefetches(index)
-            yield from self._stage(stage)
+            yield from self._phase(phase)
             yield "}"
-            if index + 1 < len(stages):
-                yield from self._products(range(stage[0].level, stages[index + 1][0].level))
+            if index + 1 < len(phases):
+                yield from self._products(range(phase[0].level, phases[index + 1][0].level))
         yield from self._outer_sums()
         yield "}"
         if self._running:
@@ -171,7 +171,7 @@ class _CppPrinter(LoopPrinter):
             yield from self._end_span()
             yield "}"
 
-    def _stage(self, loops: list[Loop]) -> Iterator[str]:
+    def _phase(self, loops: list[Loop]) -> Iterator[str]:
         passed = self._loops.passed
         for number in self._loops.read_by(loops):
             is_scalar = self.operations[number].width == 1
@@ -203,18 +203,18 @@ class _CppPrinter(LoopPrinter):
             total = f"outer{index} + room.chunk * {math.prod(outer.shape)}"
             yield f"AddOuter<{sizes}>({', '.join(map(self._operand, outer.rows))}, {total}, batch.count);"
 
-    def _prefetches(self, stage: int) -> Iterator[str]:
-        """Short stages each fetch a share of a row, so that memory is busy during all of them.
+    def _prefetches(self, phase: int) -> Iterator[str]:
+        """Short phases each fetch a share of a row, so that memory is busy during all of them.
 
-        Between matrix products, each stage fetches the rows that it is the first to touch.
+        Between matrix products, each phase fetches the rows that it is the first to touch.
         """
-        stages = self._loops.stages
+        phases = self._loops.phases
         rows = [(name, value.aval, self.kernel.index(value)) for value, name in self.inputs.items()]
         rows = [each for each in rows if each[2] in ("other", "edge")]
         rows += [(name, output.value.aval, "edge") for name, output in self.stores.items()]
-        share, fewest = f"{stage}, {len(stages)}", self._batch if len(stages) > 1 else _FEWEST_AHEAD
+        share, fewest = f"{phase}, {len(phases)}", self._batch if len(phases) > 1 else _FEWEST_AHEAD
         if self.operands:
-            new = self._touched(stages[stage]).difference(*map(self._touched, stages[:stage]))
+            new = self._touched(phases[phase]).difference(*map(self._touched, phases[:phase]))
             rows, share, fewest = [each for each in rows if each[0] in new], "0, 1", _FEWEST_AHEAD
         row_bytes = sum(row.size * row.dtype.itemsize for _, row, _ in rows)
         distance = min(max(_BYTES_AHEAD // max(row_bytes, 1), fewest), _MOST_AHEAD)

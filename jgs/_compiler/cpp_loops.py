@@ -1,4 +1,4 @@
-"""Assigns each operation of a CPU kernel to a loop over channels, and each loop to a stage.
+"""Assigns each operation of a CPU kernel to a loop over channels, and each loop to a phase.
 
 One loop holds all that it can, so that values stay in registers. A reduction or a call to the C library
 begins a new one. A vector that repeats a number for each of its `heads` is held as those numbers, and has
@@ -6,10 +6,10 @@ shorter loops of its own. So `exp((q * k).sum(-1))[:, None] * v`, with 8 heads o
 
     128 turns: q * k;  the sums within heads  |  8 turns: exp  |  128 turns: the product with v
 
-Each of these waits for the one before. So a short kernel is cut into *stages*, as the bars show, and takes a
-few edges through one stage before it begins the next. The processor then overlaps those edges.
+Each of these waits for the one before. So a short kernel is cut into *phases*, as the bars show, and takes a
+few edges through one phase before it begins the next. The processor then overlaps those edges.
 
-A stage also ends where a matrix product takes those edges together (`levels`).
+A phase also ends where a matrix product takes those edges together (`levels`).
 """
 
 import collections
@@ -24,7 +24,7 @@ REDUCING = ("across", "within")
 # GCC's time grows faster than a loop's length, so a longer kernel is divided into short loops.
 _MOST_IN_ONE_LOOP, _OPERATIONS_PER_LOOP = 1800, 200
 # A longer kernel has enough independent work within one edge. Wider rows would leave the first-level cache.
-_LONGEST_IN_STAGES, _WIDEST_IN_STAGES = 160, 512
+_LONGEST_IN_PHASES, _WIDEST_IN_PHASES = 160, 512
 _RANKS_PER_LEVEL = 1 << 20
 
 
@@ -41,12 +41,12 @@ class Loops:
     def __init__(self, printer: Printer) -> None:
         self._printer, self._operations = printer, printer.operations
         earliest, self.product_levels = levels_of(printer.kernel)
-        self._ranks, has_stages = self._assign_ranks(self._assign_levels(earliest)), self._has_stages()
-        if has_stages:
+        self._ranks, has_phases = self._assign_ranks(self._assign_levels(earliest)), self._has_phases()
+        if has_phases:
             self._put_off_narrow_work()
         made = [
             number
-            for number in printer.needed
+            for number in printer.order
             if self._operations[number].name != "constant" and not self.is_read_again(number)
         ]
         self.before = self._gather([each for each in made if each in printer.fixed], [])  # Once for a row.
@@ -54,17 +54,17 @@ class Loops:
             [each for each in made if each not in printer.fixed],
             [write for write in printer.writes if not write.is_running],
         )
-        self.stages: list[list[Loop]] = [[]]
+        self.phases: list[list[Loop]] = [[]]
         for loop in loops:
-            if self.stages[-1] and ((has_stages and loop.length) or loop.level > self.stages[-1][0].level):
-                self.stages.append([])
-            self.stages[-1].append(loop)
+            if self.phases[-1] and ((has_phases and loop.length) or loop.level > self.phases[-1][0].level):
+                self.phases.append([])
+            self.phases[-1].append(loop)
         # The vectors that are read outside the loop that computes them.
         read = (each for loop in self.before + loops for each in self.read_by([loop]))
         self.kept = {each for each in read if self._operations[each].width > 1}
-        self.has_batches = len(self.stages) > 1 or bool(printer.operands)
-        # What a batch's stages get from earlier ones, or from the loops before them.
-        self.passed = {each for stage in self.stages if self.has_batches for each in self.read_by(stage)}
+        self.has_batches = len(self.phases) > 1 or bool(printer.operands)
+        # What a batch's phases get from earlier ones, or from the loops before them.
+        self.passed = {each for phase in self.phases if self.has_batches for each in self.read_by(phase)}
 
     def is_read_again(self, number: int) -> bool:
         """A vector's plain load is just made in each loop that needs it."""
@@ -79,24 +79,26 @@ class Loops:
 
     def read_by(self, loops: list[Loop]) -> list[int]:
         """The values that these loops get from others."""
-        own = {number for loop in loops for number in loop.numbers}
+        inside = {number for loop in loops for number in loop.numbers}
         return [
             each
             for each in self.operands_of(loops)
-            if each not in own and not self.is_read_again(each) and self._operations[each].name != "constant"
+            if each not in inside
+            and not self.is_read_again(each)
+            and self._operations[each].name != "constant"
         ]
 
-    def _has_stages(self) -> bool:
+    def _has_phases(self) -> bool:
         operations = [
-            self._operations[each] for each in self._printer.needed if each not in self._printer.fixed
+            self._operations[each] for each in self._printer.order if each not in self._printer.fixed
         ]
         waits = any(each.name in ("within", "running") for each in operations) or any(
             self._operations[operand].name == "across" for each in operations for operand in each.operands
         )
         return (
             waits
-            and len(operations) <= _LONGEST_IN_STAGES
-            and max(each.width for each in operations) <= _WIDEST_IN_STAGES
+            and len(operations) <= _LONGEST_IN_PHASES
+            and max(each.width for each in operations) <= _WIDEST_IN_PHASES
         )
 
     def _calls_library(self, number: int) -> bool:
@@ -112,7 +114,7 @@ class Loops:
         """What is not written waits for its first reader."""
         never = len(self._printer.kernel.products)
         levels = {write.number: earliest[write.number] for write in self._printer.writes}
-        for number in reversed(self._printer.needed):
+        for number in reversed(self._printer.order):
             for each in self._operations[number].operands:
                 levels[each] = min(levels.get(each, never), levels[number])
         return {number: level * (number not in self._printer.fixed) for number, level in levels.items()}
@@ -120,9 +122,9 @@ class Loops:
     def _assign_ranks(self, levels: dict[int, int]) -> dict[int, int]:
         """Loops run by rising rank, and the shorter first. Those of an odd rank call the C library."""
         ranks: dict[int, int] = {}
-        needed, fixed = self._printer.needed, self._printer.fixed
-        share = _OPERATIONS_PER_LOOP if len(needed) > _MOST_IN_ONE_LOOP else len(needed)
-        for position, number in enumerate(needed):
+        order, fixed = self._printer.order, self._printer.fixed
+        share = _OPERATIONS_PER_LOOP if len(order) > _MOST_IN_ONE_LOOP else len(order)
+        for position, number in enumerate(order):
             operation, first = self._operations[number], levels[number] * _RANKS_PER_LEVEL
             earlier = [ranks[each] for each in operation.operands if (each in fixed) == (number in fixed)]
             rank = max([first, *earlier]) + (operation.name in REDUCING)
@@ -132,18 +134,14 @@ class Loops:
         return ranks
 
     def _put_off_narrow_work(self) -> None:
-        """What is computed for each head joins the loop that reads it, and so needs no stage of its own."""
+        """What is computed for each head joins the loop that reads it, and so needs no phase of its own."""
         repeats, readers = self._printer.repeats, collections.defaultdict[int, list[int]](list)
         held = self._printer.fixed | set(results_of(self._printer.kernel.operands))
-        for number in reversed(self._printer.needed):
-            own, rank = readers[number], self._ranks[number]
-            is_free = repeats[number] > 1 and number not in held and rank % 2 == 0
-            if (
-                is_free
-                and own
-                and all(self._operations[each].name not in REDUCING for each in (number, *own))
-            ):
-                self._ranks[number] = min(self._ranks[each] for each in own) // 2 * 2
+        for number in reversed(self._printer.order):
+            is_free = repeats[number] > 1 and number not in held and self._ranks[number] % 2 == 0
+            reduces = any(self._operations[each].name in REDUCING for each in (number, *readers[number]))
+            if is_free and readers[number] and not reduces:
+                self._ranks[number] = min(self._ranks[each] for each in readers[number]) // 2 * 2
             for each in self._operations[number].operands:
                 readers[each].append(number)
 
@@ -157,6 +155,6 @@ class Loops:
             rank = 0 if write.number in self._printer.fixed else self._ranks[write.number]
             found[rank + rank % 2, len(write.elements), write.width // len(write.elements)][1].append(write)
         return [
-            Loop(rank // _RANKS_PER_LEVEL, length, repeat, *own)
-            for (rank, length, repeat), own in sorted(found.items())
+            Loop(rank // _RANKS_PER_LEVEL, length, repeat, *contents)
+            for (rank, length, repeat), contents in sorted(found.items())
         ]

@@ -39,7 +39,7 @@ def print_kernel(kernel: Kernel) -> Printed:
     printer = Printer(kernel)
     batches = cuda_batches.choose(printer) if kernel.operands else None
     layout, parts = (batches.layout, [batches.part]) if batches else cuda_layout.choose(printer)
-    widths = {printer.operations[each].width for each in printer.needed}
+    widths = {printer.operations[each].width for each in printer.order}
     widths.update(each.width for each in printer.writes)
 
     def lines() -> Iterator[str]:
@@ -81,20 +81,20 @@ def _arguments(printer: Printer) -> Iterator[str]:
     yield "};"
 
 
-def _first_launch(printer: Printer, layout: Layout, own: list[Part]) -> Iterator[str]:
-    for index, part in enumerate(own):
+def _first_launch(printer: Printer, layout: Layout, parts: list[Part]) -> Iterator[str]:
+    for index, part in enumerate(parts):
         walk = Walk(printer, layout, part, cuda_phases.divide(printer, layout, part))
         yield from ("", f"struct Part{index} {{", *walk.lines(), "};")
     yield ""
-    parts, blocks = len(own), cuda_layout.fewest_blocks(layout, own)
-    members = " ".join(f"Part{index}::Memory part{index};" for index in range(parts))
+    count, blocks = len(parts), cuda_layout.fewest_blocks(layout, parts)
+    members = " ".join(f"Part{index}::Memory part{index};" for index in range(count))
     yield f"JGS_KERNEL({NAMES[0]}, {layout.groups * layout.threads}, {blocks}) {{"
     yield f"__shared__ union {{ {members} }} memory[{layout.groups}];"
     yield f"const int group = threadIdx.x / {layout.threads};"
-    yield f"const Run run = ReadRun(a.graph, a.sizes, blockIdx.x / {parts} * {layout.groups}ll + group);"
+    yield f"const Run run = ReadRun(a.graph, a.sizes, blockIdx.x / {count} * {layout.groups}ll + group);"
     yield "if (run.row < 0) return;"
-    for index in range(parts):
-        yield f"if (blockIdx.x % {parts} == {index}) Part{index}::Walk(a, run, memory[group].part{index});"
+    for index in range(count):
+        yield f"if (blockIdx.x % {count} == {index}) Part{index}::Walk(a, run, memory[group].part{index});"
     yield "}"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from jgs._compiler import cuda_batches
 from jgs._compiler.cuda_batches import Batches
 from jgs._compiler.cuda_phases import Level
-from jgs._compiler.cuda_walk import Walk
+from jgs._compiler.cuda_walk import SAFE_INDICES, Walk
 from jgs._compiler.kernel import results_of
 from jgs._compiler.printing import Printer, Write
 from jgs._compiler.program import Value
@@ -50,7 +50,8 @@ class BatchWalk(Walk):
     def _types(self) -> Iterator[str]:
         batches, layout, fixed = self._batches, self._layout, self._batches.bytes(0)
         sizes = (batches.bytes(8) - fixed) // (8 * layout.groups), batches.matrix_bytes, fixed + _SPARE_BYTES
-        options = layout.threads, layout.groups, batches.each, cuda_batches.is_exact(self._kernel), *sizes
+        is_exact = cuda_batches.is_exact(self._kernel)
+        options = layout.threads, layout.groups, batches.per_group, is_exact, *sizes
         yield f"using Batch = Batches<{', '.join(f'{each:d}' for each in options)}>;"
         yield from ("struct Buffers {", "struct {")
         yield from (f"Batch::Buffer<{size}> {name};" for name, size in batches.sizes.items())
@@ -68,14 +69,14 @@ class BatchWalk(Walk):
     def _second_phase(self) -> Iterator[str]:
         levels, chunk = self._phases.middle, self._phases.chunk
         ahead = [self._loaded_ahead(level) for level in levels]
-        for index, own in enumerate(ahead):
-            if own:
-                yield f"struct {{{self._fields(own)} }} ahead{index}[Batch::kEach];"
+        for index, loads in enumerate(ahead):
+            if loads:
+                yield f"struct {{{self._fields(loads)} }} ahead{index}[Batch::kEach];"
                 yield f"const auto load{index} = [&](int batch) {{"
                 yield "UNROLLED(i, Batch::kEach) {"
                 yield f"const Link link = memory.staged[(batch + i) % {chunk}].link;"
-                yield "const int64 other = link.other < 0 ? 0 : link.other, edge = link.edge;"
-                yield from (f"ahead{index}[i].{self._name(each)} = {self._load(each)};" for each in own)
+                yield SAFE_INDICES
+                yield from (f"ahead{index}[i].{self._name(each)} = {self._load(each)};" for each in loads)
                 yield from ("}", "};")
         if ahead[0]:
             yield "load0(0);"
@@ -94,12 +95,12 @@ class BatchWalk(Walk):
     def _loaded_ahead(self, level: Level) -> list[int]:
         streamed = self._streamed(level.numbers)
         size = sum(self._layout.count(self._operations[each].width) for each in streamed)
-        return streamed if size * self._batches.each <= _MOST_LOADED_AHEAD else []
+        return streamed if size * self._batches.per_group <= _MOST_LOADED_AHEAD else []
 
     def _level(self, index: int, level: Level, ahead: list[int]) -> Iterator[str]:
         if not level.numbers and not level.writes:
             return
-        unrolls = ahead or len(level.numbers) * self._batches.each < _LONGEST_UNROLLED
+        unrolls = ahead or len(level.numbers) * self._batches.per_group < _LONGEST_UNROLLED
         yield (
             "UNROLLED(i, Batch::kEach) {"
             if unrolls
@@ -126,12 +127,9 @@ class BatchWalk(Walk):
             if has_split and splits > 1:  # Both use `partials`.
                 yield "__syncthreads();"
             has_split |= splits > 1
-            buffers = (
-                self._operand(product.row),
-                f"buffers.{matrix}.Or(a.{matrix})",
-                self._result(product.result),
-            )
-            yield f"Batch::Multiply<{splits}>({', '.join(buffers)}{', &buffers.partials' * (splits > 1)});"
+            row, result = self._operand(product.row), self._result(product.result)
+            arguments = f"{row}, buffers.{matrix}.Or(a.{matrix}), {result}"
+            yield f"Batch::Multiply<{splits}>({arguments}{', &buffers.partials' * (splits > 1)});"
 
     def _finish(self) -> Iterator[str]:
         yield "if (run.slot == kIdle) return;"
@@ -149,7 +147,7 @@ class BatchWalk(Walk):
 
     def _source(self, number: int) -> list[str]:
         value, elements, *_ = self._operations[number].detail
-        if self._kernel.index(value) != "batch":
+        if self._kernel.index(value) != "product":
             return super()._source(number)
         return [f"{self._result(value)}[i]", str(elements.start)]
 
@@ -159,12 +157,12 @@ class BatchWalk(Walk):
         return f"{self._operand(write.output.value)}[i] + {write.elements.start}"
 
     def _awaited(self, write: Write) -> list[int]:
-        """An operand must not overwrite what has yet to be loaded."""
-        own = self._operand(write.output.value) if write.is_operand else None
+        """An operand that reuses a result's buffer also waits until those elements have been loaded."""
+        buffer = self._operand(write.output.value) if write.is_operand else None
         loads = {each: self._operations[each].detail for each in self._printer.from_products}
         same = (
             each
             for each, load in loads.items()
-            if (self._result(load.value), load.elements) == (own, write.elements)
+            if (self._result(load.value), load.elements) == (buffer, write.elements)
         )
         return [write.number, *same]

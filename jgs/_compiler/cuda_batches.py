@@ -27,12 +27,12 @@ from jgs._compiler.printing import Printer
 from jgs._compiler.products import OuterSum, Product
 from jgs._compiler.program import Value
 
-_LONG, _SHORT = 16, 8  # A tile's sides, and `_SHORT` is also its number of terms.
+_LONG, _SHORT = 16, 8  # One tensor-core instruction multiplies [_LONG, _SHORT] by [_SHORT, _SHORT].
 # A program must run on any card from Ampere on, but the layout is made for an H100's shared memory.
 _LEAST_SHARED, _MOST_SHARED = 98 << 10, 226 << 10
 # On an H200, PaiNN's message took a tenth longer with 384 or 512 threads, and with batches of 48 or 64.
 _THREADS, _BATCH, _SMALLEST_BATCH = 256, 32, 16
-# The estimate of a thread's registers leaves out those of the products. Two blocks fit an SM with the second.
+# Bounds on `Batches.registers`, which leaves out those for multiplying: to run at all, and two blocks an SM.
 _MOST_REGISTERS, _MOST_FOR_TWO_BLOCKS = 240, 96
 _FEWEST_STEPS = 4  # A warp's share of a tile's terms is at least this many times `_SHORT`.
 
@@ -45,7 +45,7 @@ class Batches:
     phases: Phases
     levels: Levels
     buffers: dict[tuple[str, Value], str]  # Of each "operand" and "result". Two may have the same.
-    each: int  # A group adds so many edges to a batch, or fewer on a card with little shared memory.
+    per_group: int  # A group adds so many edges to a batch, or fewer on a card with little shared memory.
 
     @property
     def warps(self) -> int:
@@ -60,7 +60,7 @@ class Batches:
     @property
     def blocks(self) -> int:
         """Those that must fit an SM. With two, one multiplies while the other waits for memory."""
-        is_small = 2 * (self.matrix_bytes + self.bytes(self.each)) <= _MOST_SHARED
+        is_small = 2 * (self.matrix_bytes + self.bytes(self.per_group)) <= _MOST_SHARED
         return 1 + (is_small and self.registers <= _MOST_FOR_TWO_BLOCKS)
 
     @property
@@ -80,10 +80,10 @@ class Batches:
     def matrix_bytes(self) -> int:
         return 4 * sum(map(arranged_size, matrices_of(self.kernel)))
 
-    def bytes(self, each: int) -> int:
+    def bytes(self, per_group: int) -> int:
         """The shared memory without the matrices."""
         rows = sum(-(-size // _LONG) * _LONG + _SHORT for size in self.sizes.values())
-        edges = -(-each * self.layout.groups // _SHORT) * _SHORT
+        edges = -(-per_group * self.layout.groups // _SHORT) * _SHORT
         return (
             4 * edges * (rows + self.has_splits * self.warps * _LONG) + self.layout.groups * self.phases.bytes
         )
@@ -92,7 +92,7 @@ class Batches:
 def choose(printer: Printer) -> Batches | None:
     """None if the kernel needs too many registers, or too much shared memory."""
     kernel, levels = printer.kernel, levels_of(printer.kernel)
-    for layout, part in cuda_layout.whole(printer, _THREADS):
+    for layout, part in cuda_layout.for_products(printer, _THREADS):
         phases = cuda_phases.divide(printer, layout, part, levels)
         buffers = _buffers(printer, levels, phases)
         for edges in (_BATCH, _SMALLEST_BATCH):
@@ -101,7 +101,7 @@ def choose(printer: Printer) -> Batches | None:
             )
             fits = (
                 found.bytes(1) <= _LEAST_SHARED
-                and found.bytes(found.each) + found.matrix_bytes <= _MOST_SHARED
+                and found.bytes(found.per_group) + found.matrix_bytes <= _MOST_SHARED
             )
             if fits and found.registers <= _MOST_REGISTERS:
                 return found
@@ -149,22 +149,25 @@ def _tiles(value: Value, side: int) -> int:
 
 
 def _buffers(printer: Printer, levels: Levels, phases: Phases) -> dict[tuple[str, Value], str]:
-    """An operand overwrites a result if each thread writes just the elements that it has read, as for a
-    filter and its cotangent."""
+    """Names the buffer in shared memory of each operand and each result of the kernel's products.
+
+    An operand reuses a result's if each thread writes just the elements that it has read. The cotangent of
+    `radial @ W` can overwrite that product, for example.
+    """
     kernel, operations = printer.kernel, printer.operations
     reads = collections.defaultdict[Value, set[tuple[int, range, int]]](set)
-    for level, own in enumerate(phases.middle):
-        for load in (operations[each].detail for each in own.numbers if operations[each].name == "load"):
+    for level, (numbers, *_) in enumerate(phases.middle):
+        for load in (operations[each].detail for each in numbers if operations[each].name == "load"):
             reads[load.value].add((level, load.elements, load.repeat))
     found = {("result", each.result): f"product{index}" for index, each in enumerate(kernel.products)}
     free = {each.result: found["result", each.result] for each in kernel.products}
     for name, output in printer.operands.items():
         level = max(levels.operations[each] for each in results_of([output]))
-        pieces = {
-            (level, part, 1) for part, number in output.pieces if operations[number].width == len(part) > 1
+        strips = {
+            (level, strip, 1) for strip, number in output.strips if operations[number].width == len(strip) > 1
         }
         size = output.value.aval.size
-        is_plain = len(pieces) == len(output.pieces) and size % _LONG == 0
-        same = [each for each in free if is_plain and each.aval.size == size and reads[each] <= pieces]
+        is_plain = len(strips) == len(output.strips) and size % _LONG == 0
+        same = [each for each in free if is_plain and each.aval.size == size and reads[each] <= strips]
         found["operand", output.value] = free.pop(same[0]) if same else name
     return found

@@ -32,6 +32,7 @@ _MOST_WITH_NEXT_EDGE = 190
 _LONGEST_WITH_LOOPS = 550
 # With heads, a thread holds this many neighbouring channels if that takes no more than these registers. Half
 # as many threads then repeat each head's arithmetic. On an H200, attention gained up to 25% against 4.
+# A pack must lie within one head, so this is at most the least of `heads._DEPTHS`.
 _HEAD_PACK, _MOST_FOR_HEAD_PACK = 8, 128
 # A short kernel loads the vectors of up to this many edges together, within these operations and registers.
 # That gained GAT a tenth on an H200. Twice as many lost a fifth on rows of two or three edges.
@@ -57,7 +58,7 @@ class Layout:
         """How many neighbouring channels a thread holds."""
         return next(
             size
-            for size in (16, 8, 4, 2, 1)
+            for size in (8, 4, 2, 1)
             if size == 1
             or (size <= self.longest_pack and width % size == 0 and width > self.threads * size // 2)
         )
@@ -78,53 +79,58 @@ class Part:
 
 
 def choose(printer: Printer) -> tuple[Layout, list[Part]]:
-    operations, (usual, largest) = printer.operations, _widths(printer)
-    threads = min(max(_power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
-    if depths := {*printer.repeats.values()} - {1}:
-        pack = min(*depths, _HEAD_PACK)
-        layout = Layout(min(max(_power_of_two(usual) // pack, _SMALLEST_GROUP), WARP), pack)
-        if (
-            whole := _part(printer, layout, printer.writes, holds_rows=True)
-        ).registers <= _MOST_FOR_HEAD_PACK:
+    usual, largest = _widths(printer)
+    threads = min(max(power_of_two(usual) // 4, _SMALLEST_GROUP), WARP)
+    if _has_heads(printer):
+        layout = Layout(min(max(power_of_two(usual) // _HEAD_PACK, _SMALLEST_GROUP), WARP), _HEAD_PACK)
+        whole = _part(printer, layout, printer.writes)
+        if whole.registers <= _MOST_FOR_HEAD_PACK:
             return layout, [whole]
-    vectors = sum(operations[number].width > 1 for number in printer.needed)
-    while threads < largest and vectors <= _LONGEST_WITH_LOOPS:
-        whole = _part(printer, Layout(threads), printer.writes, holds_rows=True)
+    while threads < largest and not _is_long(printer):
+        whole = _part(printer, Layout(threads), printer.writes)
         if whole.registers <= _REGISTERS:
             return Layout(threads), [whole]
         threads *= 2
     return Layout(largest), _split(printer, Layout(largest))
 
 
-def whole(printer: Printer, block: int) -> Iterator[tuple[Layout, Part]]:
+def for_products(printer: Printer, block: int) -> Iterator[tuple[Layout, Part]]:
     """The ways in which groups of whole warps compute all outputs, in a block of this size."""
-    pack, largest = min({*printer.repeats.values(), 4} - {1}), max(_widths(printer)[1], WARP)
-    is_long = sum(printer.operations[number].width > 1 for number in printer.needed) > _LONGEST_WITH_LOOPS
+    largest = max(_widths(printer)[1], WARP)
     # A head's channels meet within one warp.
-    for threads in (32, 64, 128, 256)[: 1 if max(printer.repeats.values(), default=1) > 1 else None]:
-        if threads <= largest and block % threads == 0 and (threads == largest or not is_long):
-            layout = Layout(threads, pack, block)
-            yield layout, _part(printer, layout, printer.writes, holds_rows=True)
+    for threads in (WARP,) if _has_heads(printer) else (32, 64, 128, 256):
+        if threads == largest or (threads < largest and not _is_long(printer)):
+            layout = Layout(threads, block=block)
+            yield layout, _part(printer, layout, printer.writes)
+
+
+def _has_heads(printer: Printer) -> bool:
+    return any(repeat > 1 for repeat in printer.repeats.values())
+
+
+def _is_long(printer: Printer) -> bool:
+    return sum(printer.operations[number].width > 1 for number in printer.order) > _LONGEST_WITH_LOOPS
 
 
 def _widths(printer: Printer) -> tuple[int, int]:
-    """That of most vectors, and the most threads that a group can use."""
-    widths = collections.Counter(printer.operations[number].width for number in printer.needed)
+    """The width of most vectors, and the most threads that a group can use."""
+    widths = collections.Counter(printer.operations[number].width for number in printer.order)
     widths.update(write.width for write in printer.writes)
     usual = max(widths, key=lambda width: widths[width] * width * (width > 1))
-    largest = max(_power_of_two(usual), _power_of_two(max(widths) // 8), _SMALLEST_GROUP)
+    largest = max(power_of_two(usual), power_of_two(max(widths) // 8), _SMALLEST_GROUP)
     return usual, min(largest, _LARGEST_GROUP)
 
 
 def fewest_blocks(layout: Layout, parts: list[Part]) -> int:
-    """The thread blocks that must fit an SM. This keeps a third warp's registers from the compiler."""
+    """The thread blocks that must fit an SM, which holds the compiler to `_REGISTERS` where those suffice."""
     is_close = all(
         _FEWEST_TO_PREFETCH < part.registers <= _MOST_TO_BOUND and not part.loads_ahead for part in parts
     )
     return _SM_REGISTERS // (_REGISTERS * layout.groups * layout.threads) if is_close else 1
 
 
-def _power_of_two(number: int) -> int:
+def power_of_two(number: int) -> int:
+    """The least one that is not below `number`."""
     return 1 << max(number - 1, 0).bit_length()
 
 
@@ -146,7 +152,7 @@ def _sum_size(layout: Layout, write: Write) -> int:
 def _split(printer: Printer, layout: Layout) -> list[Part]:
     """Each write joins the part before it while that keeps few enough registers for a whole run."""
     operations, held = printer.operations, dict[int, frozenset[int]]()
-    for number in printer.needed:
+    for number in printer.order:
         is_held = (
             number in printer.fixed and operations[number].name == "load" and operations[number].width > 1
         )
@@ -159,17 +165,17 @@ def _split(printer: Printer, layout: Layout) -> list[Part]:
 
     holds_rows = all(size(held[write.number]) <= _MOST_RESIDENT - 16 for write in printer.writes)
     most = _MOST_RESIDENT if holds_rows else _MOST_RESIDENT * 2 // 3
-    groups, loads, sums = [list[Write]()], frozenset[int](), 0
+    parts, loads, sums = [list[Write]()], frozenset[int](), 0
     for write in printer.writes:
-        own = held[write.number] if holds_rows else frozenset[int]()
-        if groups[-1] and sums + _sum_size(layout, write) + size(loads | own) > most:
-            groups, loads, sums = [*groups, []], frozenset(), 0
-        groups[-1].append(write)
-        loads, sums = loads | own, sums + _sum_size(layout, write)
-    return [_part(printer, layout, writes, holds_rows=holds_rows) for writes in groups]
+        its_loads = held[write.number] if holds_rows else frozenset[int]()
+        if parts[-1] and sums + _sum_size(layout, write) + size(loads | its_loads) > most:
+            parts, loads, sums = [*parts, []], frozenset(), 0
+        parts[-1].append(write)
+        loads, sums = loads | its_loads, sums + _sum_size(layout, write)
+    return [_part(printer, layout, writes, holds_rows=holds_rows) for writes in parts]
 
 
-def _part(printer: Printer, layout: Layout, writes: list[Write], *, holds_rows: bool) -> Part:
+def _part(printer: Printer, layout: Layout, writes: list[Write], *, holds_rows: bool = True) -> Part:
     operations, results = printer.operations, [write.number for write in writes]
     order = printer.ordered(results, printer.fixed if holds_rows else ())
     last = {each: position for position, number in enumerate(order) for each in operations[number].operands}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jgs._compiler.cuda_layout import WARP, Layout, Part
+from jgs._compiler.cuda_layout import WARP, Layout, Part, power_of_two
 from jgs._compiler.kernel import Output, results_of
 from jgs._compiler.levels import Levels
 from jgs._compiler.operations import RULES
@@ -41,16 +41,12 @@ class Phases:
     held: set[int]  # These are computed once for the run.
     staged: list[int]  # Phase 1 leaves these scalars in shared memory.
     middle: list[Level]  # Phase 2.
-    summed: list[list[int]]  # It leaves these sums over channels, in batches that share their shuffles.
+    summed: list[list[int]]  # It leaves these sums over channels, in bundles that share their shuffles.
     passed: list[int]  # It leaves these other scalars.
     late: list[int]  # Phase 3 computes these.
     chunk: int  # So many edges go through the phases together.
-    bytes: int  # The most shared memory that this takes for a group, without the next.
+    bytes: int  # The most shared memory that this takes for a group, without `assembled`.
     assembled: dict[str, Output]  # These stored rows are put together in shared memory, and then copied.
-
-
-def padded(batch: list[int]) -> int:
-    return 1 << (len(batch) - 1).bit_length()
 
 
 def divide(printer: Printer, layout: Layout, part: Part, levels: Levels | None = None) -> Phases:
@@ -58,10 +54,10 @@ def divide(printer: Printer, layout: Layout, part: Part, levels: Levels | None =
     needed = printer.ordered(write.number for write in part.writes)
     held = _held(printer, part, needed)
     vectors = [each for each in needed if operations[each].width > 1 or operations[each].name == "running"]
-    shared = set(vectors) | printer.from_products  # One thread alone cannot compute these.
+    collective = set(vectors) | printer.from_products  # One thread alone cannot compute these.
     for number in needed:
-        if not shared.isdisjoint(operations[number].operands):
-            shared.add(number)
+        if not collective.isdisjoint(operations[number].operands):
+            collective.add(number)
 
     # A float32 sum over channels that no vector reads is only added up within each warp.
     written = [write.number for write in part.writes if not write.is_late]
@@ -78,41 +74,32 @@ def divide(printer: Printer, layout: Layout, part: Part, levels: Levels | None =
     summed = [sums[first : first + size] for first in range(0, len(sums), size)]
 
     scalars = [write.number for write in part.writes if write.is_late]
-    known = {*reductions} | (for_vectors & shared) | printer.from_products
+    known = {*reductions} | (for_vectors & collective) | printer.from_products
     late = operations.needed_by(scalars, known | held)
     read = dict.fromkeys(scalars + [each for number in late for each in operations[number].operands])
     passed = [each for each in read if each in known and each not in sums]
     for_late = passed + [operations[each].operands[0] for each in sums]
 
-    edge_bytes = 8 + 8 * len(passed) + 4 * sum(map(padded, summed)) * layout.warps
+    edge_bytes = 8 + 8 * len(passed) + 4 * sum(power_of_two(len(bundle)) for bundle in summed) * layout.warps
     room = (_SHARED_BESIDE_PRODUCTS if levels else _SHARED_PER_BLOCK) // layout.groups
-    staged = _staged(printer, written + for_late, held, shared, room - edge_bytes)
+    staged = _staged(printer, written + for_late, held, collective, room - edge_bytes)
     edge_bytes += sum(max(operations[each].dtype.itemsize, 4) for each in staged)
     fitting = max((room if levels else _SHARED_PER_WARP * layout.threads // WARP) // edge_bytes, 1)
     chunk = min(1 << fitting.bit_length() - 1, size)
     middle = _middle(printer, part, for_late, held | {*staged}, levels)
     most_bytes = chunk * (edge_bytes + _ALIGNMENT + 4 * layout.warps) + 2 * _ALIGNMENT * layout.warps
-    return Phases(
-        held,
-        staged,
-        middle,
-        summed,
-        passed,
-        late,
-        chunk,
-        most_bytes,
-        {} if levels else _assembled(part, _STATIC_SHARED // layout.groups - most_bytes),
-    )
+    assembled = {} if levels else _assembled(part, _STATIC_SHARED // layout.groups - most_bytes)
+    return Phases(held, staged, middle, summed, passed, late, chunk, most_bytes, assembled)
 
 
 def _assembled(part: Part, room: int) -> dict[str, Output]:
-    """Storing one component of a row of `[channels, 3]` would touch a memory sector for each number."""
+    """The rows with strided strips, as in `[channels, 3]`, which would touch a sector for each number."""
     found = {}
     for array, count in collections.Counter(write.array for write in part.writes if not write.is_sum).items():
         [output, *_] = (write.output for write in part.writes if write.array == array)
         size = output.value.aval.size * output.dtype.itemsize + _ALIGNMENT
-        is_strided = any(len(elements) > 1 and elements.step != 1 for elements, _ in output.pieces)
-        if is_strided and count == len(output.pieces) and size <= room:
+        is_strided = any(len(elements) > 1 and elements.step != 1 for elements, _ in output.strips)
+        if is_strided and count == len(output.strips) and size <= room:
             found[array], room = output, room - size
     return found
 
@@ -120,7 +107,7 @@ def _assembled(part: Part, room: int) -> dict[str, Output]:
 def _middle(
     printer: Printer, part: Part, for_late: list[int], known: set[int], levels: Levels | None
 ) -> list[Level]:
-    """All sums are made at one level, since they tend to share their loads. So are an operand's pieces."""
+    """All sums are made at one level, since they tend to share their loads. So are an operand's strips."""
 
     def level_of(numbers: list[int]) -> int:
         return max((levels.operations[each] for each in numbers if levels), default=0)
@@ -130,9 +117,9 @@ def _middle(
     at = {write.array: of_sums if write.is_sum else level_of(results_of([write.output])) for write in writes}
     found = []
     for level in range(max([of_sums, *at.values()]) + 1):
-        own = [write for write in writes if at[write.array] == level]
-        results = [write.number for write in own] + for_late * (level == of_sums)
-        found.append(Level(printer.ordered(results, known), own, level == of_sums))
+        made_here = [write for write in writes if at[write.array] == level]
+        results = [write.number for write in made_here] + for_late * (level == of_sums)
+        found.append(Level(printer.ordered(results, known), made_here, level == of_sums))
     return found
 
 
@@ -149,14 +136,16 @@ def _held(printer: Printer, part: Part, needed: list[int]) -> set[int]:
     }
 
 
-def _staged(printer: Printer, results: list[int], held: set[int], shared: set[int], room: int) -> list[int]:
-    """The scalars that the vectors read, or the loads behind those if they are far fewer, or none."""
+def _staged(
+    printer: Printer, results: list[int], held: set[int], collective: set[int], room: int
+) -> list[int]:
+    """What phase 1 stages: the scalars that vectors read, or the loads behind them if those are far fewer."""
     operations = printer.operations
     needed = printer.ordered(results, held)
-    early = [each for each in needed if each not in shared]
+    early = [each for each in needed if each not in collective]
     read = {
         *results,
-        *(each for number in needed if number in shared for each in operations[number].operands),
+        *(each for number in needed if number in collective for each in operations[number].operands),
     }
     instructions = sum(RULES[operations[each].name].cost for each in early if operations[each].name in RULES)
     ways = [

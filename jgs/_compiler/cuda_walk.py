@@ -6,17 +6,18 @@ import math
 import re
 from collections.abc import Collection, Iterator
 
-from jgs._compiler import cuda_phases
-from jgs._compiler.cuda_layout import Layout, Part
+from jgs._compiler.cuda_layout import Layout, Part, power_of_two
 from jgs._compiler.cuda_phases import Level, Phases
 from jgs._compiler.printing import Printer, Write, held_type, identity, joining, literal, offset, stored_type
 from jgs._compiler.program import Value
 
 _INDICES = "const int64 other = link.other, edge = link.edge;"
+# For loads that are made before it is known whether the edge is padding.
+SAFE_INDICES = "const int64 other = link.other < 0 ? 0 : link.other, edge = link.edge;"
 
 
 class Walk:
-    """It computes one part of the outputs."""
+    """Prints the struct of one `Part`: its shared memory, and the function that computes its outputs."""
 
     # What the function takes besides its run, and for how many edges it loops.
     _ARGUMENTS, _LENGTH = "", "run.count"
@@ -45,7 +46,8 @@ class Walk:
         if phases.passed:
             yield f"struct {{{self._fields(phases.passed)} }} passed[{chunk}];"
         if phases.summed:
-            yield f"float sums[{chunk}][Threads::kWarps][{sum(map(cuda_phases.padded, phases.summed)) | 1}];"
+            count = sum(power_of_two(len(bundle)) for bundle in phases.summed)
+            yield f"float sums[{chunk}][Threads::kWarps][{count | 1}];"
         for name, output in phases.assembled.items():
             yield f"alignas(16) {stored_type(output.dtype)} {name}[{output.value.aval.size}];"
         yield "uint64 exchange[2][Threads::kWarps];"
@@ -120,7 +122,7 @@ class Walk:
             yield f"struct {{{self._fields(streamed)} }} all[{together}];"
             yield f"UNROLLED(i, {together}) {{"
             yield "const Link link = memory.staged[batch + i].link;"
-            yield "const int64 other = link.other < 0 ? 0 : link.other, edge = link.edge;"
+            yield SAFE_INDICES
             yield from (f"all[i].{self._name(each)} = {self._load(each)};" for each in streamed)
             yield "}"
             yield f"UNROLLED(i, {together}) {{"
@@ -150,10 +152,10 @@ class Walk:
             yield f"Threads::Copy(a.{name} + edge * {output.value.aval.size}, memory.{name});"
         if not level.leaves_scalars:
             return
-        for number, batch in enumerate(phases.summed):
-            terms = ", ".join(map(self._own, batch))
+        for number, bundle in enumerate(phases.summed):
+            terms = ", ".join(map(self._in_thread, bundle))
             to = f"memory.sums[k][thread / 32] + {number * len(phases.summed[0])}"
-            yield f"Threads::SumEach<{cuda_phases.padded(batch)}>({{{{{terms}}}}}, {to});"
+            yield f"Threads::SumEach<{power_of_two(len(bundle))}>({{{{{terms}}}}}, {to});"
         for name in map(self._name, phases.passed):
             yield f"if (thread == 0) memory.passed[k].{name} = {name};"
 
@@ -161,7 +163,7 @@ class Walk:
         yield f"const auto {name} = [&](int k) {{"
         yield "if (k >= count) return;"
         yield "const Link link = memory.staged[k].link;"
-        yield "const int64 other = link.other < 0 ? 0 : link.other, edge = link.edge;"
+        yield SAFE_INDICES
         yield from lines
         yield "};"
 
@@ -172,7 +174,7 @@ class Walk:
         yield from (
             f"const auto {name} = memory.passed[thread].{name};" for name in map(self._name, phases.passed)
         )
-        for index, number in enumerate(each for batch in phases.summed for each in batch):
+        for index, number in enumerate(each for bundle in phases.summed for each in bundle):
             terms = (f"memory.sums[thread][{warp}][{index}]" for warp in range(self._layout.warps))
             yield f"const float {self._name(number)} = {' + '.join(terms)};"
         yield from self._compute(phases.late, self._scalar_writes)
@@ -203,7 +205,7 @@ class Walk:
     ) -> Iterator[str]:
         """Each write comes as soon as its value exists."""
         waiting = collections.defaultdict(list)
-        positions = collections.defaultdict(lambda: -1, {each: place for place, each in enumerate(numbers)})
+        positions = collections.defaultdict(lambda: -1, {each: index for index, each in enumerate(numbers)})
         for write in (each for each in writes if not each.is_running):
             waiting[max(self._awaited(write), key=positions.__getitem__)].append(write)
 
@@ -225,11 +227,8 @@ class Walk:
 
     def _define(self, number: int) -> str:
         operation, name = self._operations[number], self._name(number)
-        kind, width, refer = (
-            held_type(operation.dtype),
-            operation.width,
-            functools.partial(self._refer, number),
-        )
+        kind, width = held_type(operation.dtype), operation.width
+        refer = functools.partial(self._refer, number)
         if operation.name == "running":
             update = self._printer.update(number, self._state(number) + "[c]" * (width > 1), refer)
             return f"const auto {name} = {self._state(number)}; {self._each(width, number, update)}"
@@ -239,7 +238,7 @@ class Walk:
             return f"const auto {name} = Width{width}::Within<{depth}>({arguments});"
         if operation.name == "across":
             join = joining(operation.detail, operation.dtype)
-            text = f"Threads::Across({self._own(number)}, {join}, memory.exchange, turn)"
+            text = f"Threads::Across({self._in_thread(number)}, {join}, memory.exchange, turn)"
         elif operation.name != "load":
             text = self._printer.expression(number, refer)
         elif width > 1 and all(self._operations[each].width == 1 for each in operation.operands):
@@ -254,11 +253,11 @@ class Walk:
             width, number, f"{name}[c] = {text};"
         )
 
-    def _own(self, number: int) -> str:
-        """A thread's own share of a reduction."""
+    def _in_thread(self, number: int) -> str:
+        """The reduction of the channels that one thread holds."""
         _, [vector], dtype, _, join = self._operations[number]
         arguments = self._whole(vector), identity(join, dtype), joining(join, dtype)
-        return f"Width{self._operations[vector].width}::Own({', '.join(arguments)})"
+        return f"Width{self._operations[vector].width}::InThread({', '.join(arguments)})"
 
     def _whole(self, number: int) -> str:
         """The vector with all of a thread's channels."""
@@ -309,7 +308,7 @@ class Walk:
         return self._store(write, write.array, "edge", name, self._operations[write.number].width)
 
     def _store(self, write: Write, array: str, row: str, text: str, width: int) -> str:
-        """`text` has this `width`."""
+        """Stores the variable `text`, which has this `width`. A scalar is first spread over a wider strip."""
         if width < write.width:
             kind = self._type(held_type(self._operations[write.number].dtype), write.width, write.number)
             store = self._store(write, array, row, "whole", write.width)

@@ -9,7 +9,6 @@ each round by themselves, and those whose order could differ are computed once a
     pinned:   tanh(a * b + c) * stored
 """
 
-import math
 from typing import Any
 
 import jax
@@ -19,7 +18,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jgs._compiler import moves
 from jgs._compiler.message import Message, places_of, varies
 from jgs._compiler.operations import COMPOSED, RULES
-from jgs._compiler.program import Program, Step, Value, ancestors
+from jgs._compiler.products import contracted_size
+from jgs._compiler.program import Program, Step, Value, ancestors, reads
 from jgs._compiler.unrolling import NARROWEST
 
 _MARK, _SCORE = "jgs_pinned", "jgs_score"
@@ -57,21 +57,20 @@ def to_store(message: Message, outputs: list[Value]) -> list[Value]:
         for value in step.outputs
         if varies(places[value])
     }
-    read = [*outputs, *(value for step in ancestors(program, outputs, loose) for value in step.inputs)]
+    read = [*outputs, *reads(program, outputs, loose)]
     return [value for value in dict.fromkeys(read) if value in loose]
 
 
 def _can_pin(step: Step) -> bool:
     if step.name == "dot_general":
-        contracted = step.params["dimension_numbers"][0][0]
         # Terms too few for a vector are always added up one after the other.
-        return math.prod(step.inputs[0].shape[axis] for axis in contracted) < NARROWEST
+        return contracted_size(step) < NARROWEST
     return step.name in (*moves.MOVES, *moves.READS, *RULES, *COMPOSED)
 
 
 def computed_once(array: Array) -> Array:
     """Keeps XLA from computing the array again in each of its fusions, where it could round otherwise."""
-    # An older one drops barriers before it fuses on a CPU, but it never repeats a division by an array.
+    # An older XLA drops barriers before it fuses on a CPU, but it never repeats a division by an array.
     if jax.__version_info__ < (0, 11, 2):
         array = array / lax.optimization_barrier(lax.full_like(lax.stop_gradient(array), 1))
     return lax.optimization_barrier(array)

@@ -13,7 +13,7 @@ from jgs._compiler.analysis import Analysis
 from jgs._compiler.kernel import Kernel
 from jgs._compiler.operations import REDUCTIONS
 from jgs._compiler.program import Step, Value
-from jgs._compiler.unrolling import NARROWEST
+from jgs._compiler.unrolling import NARROWEST, reduced_last_axis
 from jgs._structure.dtypes import is_float
 
 # A head lies within one warp, and a shorter one is better unrolled.
@@ -51,12 +51,12 @@ def projections(analysis: Analysis, depths: dict[Value, int]) -> list[Step]:
             of_heads.update(each for each in step.inputs if each.aval.size == step.outputs[0].aval.size)
     found = []
     for step in (each for each in analysis.program.steps if each.name == "dot_general" and not _depth(each)):
-        own = [value for value in (*step.inputs, *step.outputs) if value in analysis.varying]
-        is_large = max(value.aval.size for value in own or step.outputs) >= NARROWEST
+        varying = [value for value in (*step.inputs, *step.outputs) if value in analysis.varying]
+        is_large = max(value.aval.size for value in varying or step.outputs) >= NARROWEST
         if (
-            len(own) == 2
+            len(varying) == 2
             and is_large
-            and not of_heads.isdisjoint(own)
+            and not of_heads.isdisjoint(varying)
             and not step.params["dimension_numbers"][1][0]
         ):
             found.append(step)
@@ -64,19 +64,11 @@ def projections(analysis: Analysis, depths: dict[Value, int]) -> list[Step]:
 
 
 def _depth(step: Step) -> int:
-    if (step.name not in REDUCTIONS and step.name != "dot_general") or not is_float(
-        step.outputs[0].aval.dtype
-    ):
+    """The channels of a head, if the step reduces each head's channels and nothing else. Otherwise 0."""
+    if step.name not in (*REDUCTIONS, "dot_general") or not is_float(step.outputs[0].aval.dtype):
         return 0
     depth = step.inputs[0].aval.size // max(step.outputs[0].aval.size, 1)
-    axes = step.params["dimension_numbers"][0] if step.name == "dot_general" else [step.params["axes"]]
-    lasts = [
-        max((axis for axis, size in enumerate(each.shape) if size > 1), default=0) for each in step.inputs
-    ]
-    is_last = all(
-        last in own and each.shape[last] == depth
-        for each, last, own in zip(step.inputs, lasts, axes, strict=True)
-    )
+    is_last = all(reduced_last_axis(step, side) == depth for side in range(len(step.inputs)))
     return depth if depth in _DEPTHS and is_last and len({each.aval.size for each in step.inputs}) == 1 else 0
 
 

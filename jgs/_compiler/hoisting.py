@@ -21,7 +21,7 @@ from jax import Array, lax
 
 from jgs._compiler.invariants import has_own_backward
 from jgs._compiler.message import ENDS, Message, Place, places_of
-from jgs._compiler.program import Program, Step, Value, ancestors, evaluate
+from jgs._compiler.program import Program, Step, Value, ancestors, evaluate, reads
 from jgs._compiler.splitting import split_products
 from jgs._sharding import mesh
 
@@ -29,9 +29,19 @@ from jgs._sharding import mesh
 _COSTLY = {"dot_general", "conv_general_dilated", "sort", "top_k", "scan", "while", "cumsum", "fft"}
 _COSTLY |= {"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin", "jgs_grouped_product"}
 # These only copy or choose numbers, so they give the same bits wherever they run.
-_EXACT = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "rev", "gather"}
-_EXACT |= {"concatenate", "stack", "pad", "tile", "select_n", "max", "min", "neg", "abs"}
-_EXACT |= {"stop_gradient", "copy", "pvary"}
+_SAME_BITS = {
+    "broadcast_in_dim",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "slice",
+    "split",
+    "unstack",
+    "rev",
+    "gather",
+}
+_SAME_BITS |= {"concatenate", "stack", "pad", "tile", "select_n", "max", "min", "neg", "abs"}
+_SAME_BITS |= {"stop_gradient", "copy", "pvary"}
 
 
 def hoist(
@@ -44,7 +54,7 @@ def hoist(
     places = list(message.inputs.values())
     program = split_products(message.program, places)
     moved = _choose(program, places, degrees)
-    inputs = [value for value in _read(program, program.outputs, moved) if value in moved]
+    inputs = [value for value in reads(program, program.outputs, moved) if value in moved]
 
     # `found` keeps each shared value, so that the edges and both ends read one result of each shared step.
     found = dict(zip(program.inputs, arrays, strict=True))
@@ -52,7 +62,7 @@ def hoist(
     for end in ENDS:
         if wanted := [value for value in inputs if moved[value] == end and value.step]:
             given = {value for value, place in moved.items() if place == "shared" or not value.step}
-            read = [value for value in _read(program, wanted, given) if value in given]
+            read = [value for value in reads(program, wanted, given) if value in given]
             rows, shared = ([value for value in read if moved[value] == place] for place in (end, "shared"))
             results = on_rows_in_use(
                 functools.partial(_of_one_node, program, wanted, rows + shared),
@@ -79,9 +89,9 @@ def _choose(program: Program, places: Sequence[Place], ends: Container[Place]) -
     # follows it. One that reads only shared values gets that sum under `vmap` too.
     staying = set[Value]()
     for step in program.steps:
-        own = depends[step.outputs[0]]
-        at = [place for place in own if place != "shared"]
-        if own == {"shared"}:
+        read_at = depends[step.outputs[0]]
+        at = [place for place in read_at if place != "shared"]
+        if read_at == {"shared"}:
             moved.update(dict.fromkeys(step.outputs, "shared"))
         elif len(at) == 1 and at[0] in ends:
             if has_own_backward(step) or not staying.isdisjoint(step.inputs):
@@ -94,7 +104,7 @@ def _choose(program: Program, places: Sequence[Place], ends: Container[Place]) -
 
     # A step that rounds must not run both for the nodes and for the edges, even if it is written twice.
     numbers = _number_steps(program)
-    read = [value for value in _read(program, program.outputs, moved) if moved.get(value) in ENDS]
+    read = [value for value in reads(program, program.outputs, moved) if moved.get(value) in ENDS]
     on_nodes = {numbers[step] for step in ancestors(program, read)}
     for step, end in movable.items():
         if numbers[step] in on_nodes and _rounds(step):
@@ -122,13 +132,7 @@ def _rounds(step: Step) -> bool:
     types = [value.aval.dtype for value in step.outputs]
     if step.name == "convert_element_type" and step.inputs[0].aval.dtype.itemsize <= types[0].itemsize:
         return False
-    return step.name not in _EXACT and any(jnp.issubdtype(dtype, jnp.inexact) for dtype in types)
-
-
-def _read(program: Program, values: list[Value], known: Container[Value]) -> list[Value]:
-    """The `values`, and all that is read to compute them from the `known` ones."""
-    read = [value for step in ancestors(program, values, known) for value in step.inputs]
-    return list(dict.fromkeys(read + values))
+    return step.name not in _SAME_BITS and any(jnp.issubdtype(dtype, jnp.inexact) for dtype in types)
 
 
 def _of_one_node(
@@ -158,11 +162,11 @@ def on_rows_in_use(
         return jnp.where(lax.expand_dims(in_use, range(1, array.ndim)), array, lax.stop_gradient(lent))
 
     # Where no row is in use there is none to borrow, and the shared arrays must get no gradient at all.
-    own = [
+    guarded = [
         each if isinstance(each, jax.Ref) else jnp.where(in_use.any(), each, lax.stop_gradient(each))
         for each in shared
     ]
-    return jax.vmap(lambda row: function(row, own), axis_size=in_use.shape[0])(list(map(borrow, rows)))
+    return jax.vmap(lambda row: function(row, guarded), axis_size=in_use.shape[0])(list(map(borrow, rows)))
 
 
 def _grows(step: Step) -> bool:

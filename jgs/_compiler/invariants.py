@@ -93,8 +93,8 @@ def _follow(steps: Sequence[Step], varying: set[Value]) -> Iterator[_Visit]:
         yield step, given
         for body in map(_opened, jaxprs_in_params(step.params)):
             is_call = step.name in _CALLS and len(body.outputs) == len(step.outputs)
-            own = given[len(given) - len(body.inputs) :] if is_call else [any(given)] * len(body.inputs)
-            inside = {value for value, flag in zip(body.inputs, own, strict=False) if flag}
+            flags = given[len(given) - len(body.inputs) :] if is_call else [any(given)] * len(body.inputs)
+            inside = {value for value, flag in zip(body.inputs, flags, strict=False) if flag}
             yield from _follow(body.steps, inside)
             if is_call:
                 varying.update(b for a, b in zip(body.outputs, step.outputs, strict=True) if a in inside)

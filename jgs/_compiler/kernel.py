@@ -29,10 +29,10 @@ class Operation(NamedTuple):
     name      what it is                                                           `detail`
     ========  ===================================================================  =====================
     constant  a scalar                                                             its bytes
-    load      elements of an array's row, further on by its operand if it has one  a `Load`
+    load      elements of an array's row; an operand, if any, is a further offset  a `Load`
     across    the reduction of a vector's channels                                 the joining operation
-    within    that of each head's channels, in all of them (`heads`)               that, and the depth
-    running   what the row's earlier edges have left, which this one then updates  the rule, and the start
+    within    the reduction of each head's channels, repeated in them (`heads`)    that, and the depth
+    running   a state that passes from edge to edge, as it is before this edge     the rule, and the start
     ========  ===================================================================  =====================
 
     A "mul" has the detail True if an "add" may take it unrounded.
@@ -55,9 +55,8 @@ class Load(NamedTuple):
 class Output(NamedTuple):
     value: Value
     dtype: np.dtype  # That of its array.
-    pieces: list[
-        tuple[range, int]
-    ]  # The elements of the flattened row that each operation gives, or repeats.
+    # A *strip* is evenly spaced elements of the flattened row. Each comes with the operation that gives it.
+    strips: list[tuple[range, int]]
 
 
 @dataclasses.dataclass
@@ -81,14 +80,14 @@ class Kernel:
         return self.sums + self.stores + self.operands
 
     def index(self, value: Value) -> str:
-        """Which row an edge reads: "row", "other", "edge", "shared" or, of a product's result, "batch"."""
+        """Which row an edge reads: "row", "other", "edge", "shared", or "product" for a product's result."""
         if (place := self.places.get(value)) is None:
-            return "batch"
+            return "product"
         return "row" if place == self.end else place if place in ("edge", "shared") else "other"
 
 
 def results_of(outputs: Iterable[Output]) -> list[int]:
-    return [number for output in outputs for _, number in output.pieces]
+    return [number for output in outputs for _, number in output.strips]
 
 
 class Builder:

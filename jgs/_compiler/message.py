@@ -16,7 +16,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jgs._compiler.program import AnyJaxpr, Program, Value, ancestors, evaluate, flatten
+from jgs._compiler.program import AnyJaxpr, Program, Value, ancestors, evaluate, flatten, reads
 from jgs._structure import Edges
 
 Place = Literal["source", "destination", "edge", "shared"]
@@ -30,8 +30,8 @@ class Message:
     jaxpr: AnyJaxpr
     inputs: dict[int, Place]
     outputs: dict[int, Place]
-    # With another join, all outputs are at the destination. Those of "max" have no derivative, and `softmax`
-    # describes those of "softmax".
+    # How a node's terms are combined: "add", "max" or "softmax". With the last two, all outputs are at the
+    # destination. A "max" is never differentiated, and the module `softmax` describes its outputs.
     join: str = "add"
 
     @staticmethod
@@ -80,7 +80,7 @@ class Message:
     def only(self, wanted: Sequence[bool]) -> tuple[Message, list[bool]]:
         """The message with just the `wanted` outputs, and for each input whether that still reads it."""
         outputs = [value for value, keep in zip(self.program.outputs, wanted, strict=True) if keep]
-        read = {*outputs, *(value for step in ancestors(self.program, outputs) for value in step.inputs)}
+        read = set(reads(self.program, outputs))
         used = [value in read for value in self.program.inputs]
         return Message(self.jaxpr, _select(self.inputs, used), _select(self.outputs, wanted), self.join), used
 
@@ -89,7 +89,8 @@ class Message:
         """The same message on the reversed edges."""
         other: dict[Place, Place] = {"source": "destination", "destination": "source"}
         inputs, outputs = (
-            {at: other.get(own, own) for at, own in each.items()} for each in (self.inputs, self.outputs)
+            {at: other.get(place, place) for at, place in each.items()}
+            for each in (self.inputs, self.outputs)
         )
         return Message(self.jaxpr, inputs, outputs)
 
@@ -102,9 +103,9 @@ class Message:
         return [value in reached for value in self.program.outputs]
 
     def primal(self, rows: Sequence[Any], moving: Sequence[int]) -> Message:
-        """The message as it runs beside its tangent, where a custom rule gives the value too.
+        """The message with each custom derivative rule's forward half in place of the function that has it.
 
-        That matters to the next derivative, which follows the rule's own code, as it does in plain JAX.
+        As in plain JAX, a second derivative then differentiates the rule's code rather than the function's.
         """
         if not any(step.has_body for step in self.program.steps):
             return self
@@ -181,8 +182,8 @@ def places_of(program: Program, inputs: Iterable[Place]) -> dict[Value, frozense
     """The places of the inputs from which each value is computed. Constants have none."""
     found = {value: frozenset([place]) for value, place in zip(program.inputs, inputs, strict=True)}
     for step in program.steps:
-        own = frozenset().union(*(found.setdefault(value, frozenset()) for value in step.inputs))
-        found.update(dict.fromkeys(step.outputs, own))
+        places = frozenset().union(*(found.setdefault(value, frozenset()) for value in step.inputs))
+        found.update(dict.fromkeys(step.outputs, places))
     return {value: frozenset() for value in program.outputs} | found
 
 

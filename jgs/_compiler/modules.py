@@ -92,8 +92,8 @@ def creating_parameters() -> Iterator[None]:
     scope = _linen_scope()
 
     def draws(counters: dict[Any, Any]) -> int:
-        own = (each for name, each in counters.items() if name != "params")
-        return sum(draws(each) if isinstance(each, dict) else each for each in own)
+        counts = (each for name, each in counters.items() if name != "params")
+        return sum(draws(each) if isinstance(each, dict) else each for each in counts)
 
     root = None if scope is None or scope.get_flag("initializing", False) else scope.root
     before = root and draws(root.rng_counters)

@@ -1,7 +1,7 @@
 """The steps that only move elements, applied to NumPy arrays, and the geometry of gathers and scatters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,13 +82,20 @@ class Lookup(NamedTuple):
     clips: bool  # Whether an index out of range is clipped. Otherwise its window is filled or dropped.
 
     def targets(self, constants: dict[Value, np.ndarray]) -> np.ndarray:
-        """With constant indices, each element's place in the flattened table, or -1 if it has none."""
-        places, inside = self.offsets.copy(), np.ones(len(self.offsets), bool)
+        """With constant indices, each element's position in the flattened table, or -1 if it has none."""
+        targets, inside = self.offsets.copy(), np.ones(len(self.offsets), bool)
         for start in self.starts:
             index = constants[start.indices].ravel()[start.positions].astype(np.int64)
-            places += index.clip(0, start.last) * start.stride
+            targets += index.clip(0, start.last) * start.stride
             inside &= (index >= 0) & (index <= start.last)
-        return places if self.clips else np.where(inside, places, -1)
+        return targets if self.clips else np.where(inside, targets, -1)
+
+
+def is_move(step: Step, constants: Container[Value]) -> bool:
+    """Whether it is known beforehand which element of an operand each element of the result is."""
+    if step.name in (*READS, *WRITES) and step.name != "scatter-add":
+        return all(each in constants for each in index_operands(step))
+    return step.name in MOVES
 
 
 def index_operands(step: Step) -> list[Value]:
@@ -125,7 +132,7 @@ def lookup(step: Step) -> Lookup:
     window_axes, collapsed, indexed, table_batch, index_batch = step.params["dimension_numbers"]
     batch_axes = [axis for axis in range(len(windows.shape)) if axis not in window_axes]
     spanned = [axis for axis in range(len(strides)) if axis not in (*collapsed, *table_batch)]
-    sizes = {axis: windows.shape[own] for axis, own in zip(spanned, window_axes, strict=True)}
+    sizes = {axis: windows.shape[window_axis] for axis, window_axis in zip(spanned, window_axes, strict=True)}
     shape = indices[0].shape
     first = flat(batch_axes, [math.prod(shape[axis + 1 :]) for axis in range(len(shape) - 1)])
     starts = [

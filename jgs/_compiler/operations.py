@@ -100,21 +100,14 @@ TO_BOOLEAN = {"eq", "ne", "lt", "le", "gt", "ge", "is_inside"}
 
 # Each reduction's operation.
 REDUCTIONS = {
-    f"reduce_{name}": operation
-    for name, operation in zip(
-        ("sum", "prod", "max", "min", "and", "or", "xor"),
-        ("add", "mul", "max", "min", "and", "or", "xor"),
-        strict=True,
-    )
+    "reduce_sum": "add",
+    "reduce_prod": "mul",
+    **{f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")},
 }
 
 
 # These primitives are written with others. Each gets a `kernel.Builder`, its operands, its result's type and
 # its parameters.
-
-
-def _convert(make: Any, x: int, *, dtype: np.dtype, **_: Any) -> int:
-    return make.convert(x, dtype)
 
 
 def _bitcast(make: Any, x: int, *, dtype: np.dtype, **_: Any) -> int:
@@ -162,7 +155,7 @@ COMPOSED: dict[str, Callable[..., int]] = {
         "round_to_even" if rounding_method else "round_away", x
     ),
     "pow": lambda make, x, y, dtype: make("power", x, make.convert(y, dtype)),
-    "convert_element_type": _convert,
+    "convert_element_type": lambda make, x, dtype, **_: make.convert(x, dtype),
     "bitcast_convert_type": _bitcast,
     "integer_pow": _integer_pow,
     "select_n": _select_n,

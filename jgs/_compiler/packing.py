@@ -27,16 +27,16 @@ def packed(run: Run, message: Message, arrays: Sequence[Array]) -> list[Array]:
     outputs = list(zip((value.shape for value in program.outputs), message.outputs.values(), strict=True))
 
     def function(*rows: Any) -> list[Array]:
-        results = message(*(_unpack(row, *own) for row, own in zip(rows, inputs, strict=True)))
-        return [_pack(jnp.asarray(row), *own) for row, own in zip(results, outputs, strict=True)]
+        results = message(*(_unpack(row, *layout) for row, layout in zip(rows, inputs, strict=True)))
+        return [_pack(jnp.asarray(row), *layout) for row, layout in zip(results, outputs, strict=True)]
 
     types = [
         value.aval if place == "shared" else _flat(value.aval)
         for value, (_, place) in zip(program.inputs, inputs, strict=True)
     ]
     flat = Message.trace(function, types, [*message.inputs.values()], [*message.outputs.values()])
-    results = run(flat, [_pack(array, *own) for array, own in zip(arrays, inputs, strict=True)])
-    return [_unpack(array, *own) for array, own in zip(results, outputs, strict=True)]
+    results = run(flat, [_pack(array, *layout) for array, layout in zip(arrays, inputs, strict=True)])
+    return [_unpack(array, *layout) for array, layout in zip(results, outputs, strict=True)]
 
 
 def _flat(row: Any) -> Any:

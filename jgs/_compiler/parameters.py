@@ -45,10 +45,11 @@ _KNOWN = {
 
 def unknown_parameters(step: Step) -> list[str]:
     """Those that are set. A sharding also shows in the result's type, which is where jgs reads it."""
-    if step.equation.primitive.name not in _KNOWN:
+    primitive = step.equation.primitive.name  # An `UnknownStep` has another `name`.
+    if primitive not in _KNOWN:
         return []
-    known = "sharding", "out_sharding", *_KNOWN[step.equation.primitive.name].split()
-    if step.equation.primitive.name == "exp" and isinstance(step.params.get("accuracy"), lax.AccuracyMode):
+    known = "sharding", "out_sharding", *_KNOWN[primitive].split()
+    if primitive == "exp" and isinstance(step.params.get("accuracy"), lax.AccuracyMode):
         known = (*known, "accuracy")  # The kernels have one `exp`, which is as exact as XLA's best.
     return [name for name, value in step.params.items() if value is not None and name not in known]
 
@@ -63,8 +64,8 @@ class UnknownStep(Step):
 
 def rename_unknown(program: Program) -> None:
     """Replaces each step that has an unknown parameter by an `UnknownStep`."""
-    for place, step in enumerate(program.steps):
+    for position, step in enumerate(program.steps):
         if unknown_parameters(step):
-            program.steps[place] = renamed = UnknownStep(**vars(step))
+            program.steps[position] = renamed = UnknownStep(**vars(step))
             for value in step.outputs:
                 value.step = renamed

@@ -26,17 +26,19 @@ from jgs._compiler.analysis import LARGEST_VALUE, MATRIX_PRODUCT, Analysis
 from jgs._compiler.costs import INSTRUCTION_COST, cost
 from jgs._compiler.kernel import Kernel, Output, results_of
 from jgs._compiler.message import ENDS, Message, Place
+from jgs._compiler.moves import is_move
 from jgs._compiler.operations import is_kernel_type
 from jgs._compiler.printing import Printer
 from jgs._compiler.products import OuterSum, Product, Scope, as_outer_sum, count_terms
-from jgs._compiler.program import Step, Value, ancestors
+from jgs._compiler.program import Step, Value, ancestors, reads
 from jgs._compiler.scheduling import scheduled
-from jgs._compiler.unrolling import NARROWEST, TooLong, Unroller, is_move
+from jgs._compiler.unrolling import NARROWEST, TooLong, Unroller
 from jgs._structure.dtypes import accumulator
 
 _SECTOR = 32  # The fewest bytes that memory moves.
 # More sums over channels than this are a matrix product in disguise, and take many seconds to compile.
-_MOST_REDUCTIONS, _MANY_SUMS = 100, 32
+_MOST_REDUCTIONS = 100
+_MANY_SUMS = 32  # So many sums over channels are stored for a later stage, rather than computed again.
 # After so many steps have turned out too long, XLA gets all the others too.
 _MOST_ATTEMPTS = 6
 _TOO_LONG = "it would take too many operations in a kernel"
@@ -83,7 +85,7 @@ def make_plan(message: Message, setting: Setting) -> Plan:
     if not (products or outer_sums) or not (is_repeated or for_gpu):
         return plan
     other = _plan(message, Analysis(message), setting)
-    # What its cost leaves out: on a GPU the rows that a matrix's gradient reads, and on a CPU the arithmetic.
+    # `other.cost` leaves out the rows that a matrix's gradient reads on a GPU, and the arithmetic on a CPU.
     read = sum(4 * row.aval.size for each in outer_sums for row in each.rows)
     more = read if for_gpu else count_terms(set(products), outer_sums) * INSTRUCTION_COST
     if for_gpu and setting.has_short_rows:
@@ -100,16 +102,17 @@ def make_plan(message: Message, setting: Setting) -> Plan:
 
 
 def _plan(message: Message, analysis: Analysis, setting: Setting) -> Plan:
+    """Tries all `heads` in one vector first. Then it gives XLA one step after another until the rest fits."""
     steps = [step for step in analysis.program.steps if step.outputs[0] in analysis.varying]
 
     def attempt(left: dict[Step, str], depths: dict[Value, int]) -> Plan:
         mixing = heads.projections(analysis, depths) if depths else []
         projections = {step: analysis.as_product(step) for step in mixing}
         left = {step: MATRIX_PRODUCT for step, product in projections.items() if not product} | left
-        own = analysis.products | projections
-        products = {step: product for step in steps if step not in left and (product := own.get(step))}
+        fitting = analysis.products | projections
+        products = {step: product for step in steps if step not in left and (product := fitting.get(step))}
         planners = [_Planner(message, analysis, steps, left, products)]
-        if first := planners[0].stage_after_feeders():
+        if first := planners[0].stage_for_ends():
             planners.append(_Planner(message, analysis, steps, left, products, first))
         plans = (planner.plan(setting, depths) for planner in planners)
         return min(plans, key=lambda plan: plan.cost)
@@ -134,7 +137,7 @@ def _plan(message: Message, analysis: Analysis, setting: Setting) -> Plan:
 
 @dataclasses.dataclass
 class _Stage:
-    """What its kernels have to give. A total is summed over all edges, so either end can begin that sum."""
+    """What one stage's kernels give. A total is a sum over all edges, so it can pass through either end."""
 
     sums: dict[Place, list[Value]] = dataclasses.field(default_factory=lambda: {end: [] for end in ENDS})
     stores: list[Value] = dataclasses.field(default_factory=list)
@@ -152,7 +155,7 @@ class _Planner:
         products: dict[Step, Product],
         first: int = 0,
     ) -> None:
-        """What is read at the ends waits for the stage `first`."""
+        """XLA runs the steps in `left`. What is read at the ends waits for the stage `first`."""
         self._analysis, self._left, self._steps = analysis, left, steps
         self._inside, self._join = set(steps) - left.keys(), message.join
         self._products, self._unrolled = products, self._inside - products.keys()
@@ -171,11 +174,11 @@ class _Planner:
                 self._stage[value] = stage
                 self._stored_for[value] = self._to_store(step, value) if is_inside else []
 
-    def stage_after_feeders(self) -> int:
-        """The first stage that has all that the ends' rows meet, such as a filter. 0 if none is read before.
+    def stage_for_ends(self) -> int:
+        """The stage for which reading the ends should wait, or 0 if waiting would change nothing.
 
-        In the gradient of `x[s] * mlp(r)`, that of the filter needs no filter. Computing it at once would
-        read the ends twice.
+        In the gradient of `x[s] * mlp(r)`, the cotangent of `mlp(r)` could be computed at once, but that of
+        `x` only after XLA has run the MLP. If both wait for it, the ends are read once rather than twice.
         """
         reached, met, earliest = set(self._at_ends), 0, math.inf
         for step in self._steps:
@@ -188,21 +191,18 @@ class _Planner:
     def _to_store(self, step: Step, value: Value) -> list[Value]:
         """XLA fuses a move or a cast into the step that reads it, so the kernel stores what comes before."""
         before = [each for operand in step.inputs for each in self._stored_for[operand]]
-        moves = is_move(step, self._analysis.constants)
-        if not before and (moves or step.name == "convert_element_type"):
+        only_moves = is_move(step, self._analysis.constants)
+        if not before and (only_moves or step.name == "convert_element_type"):
             return []
-        return (
-            before
-            if moves and len(step.inputs) == 1 and value.aval.size >= step.inputs[0].aval.size
-            else [value]
-        )
+        keeps_all = only_moves and len(step.inputs) == 1 and value.aval.size >= step.inputs[0].aval.size
+        return before if keeps_all else [value]
 
-    def _many_sums(self) -> set[Value]:
-        """The values that have a sum over channels in each of their many elements."""
+    def _from_channel_sums(self, steps: list[Step], fewest: int = 0) -> set[Value]:
+        """The sums over channels with at least `fewest` elements, and what follows from them elementwise."""
         found = set[Value]()
-        for step in (each for each in self._steps if each in self._unrolled):
+        for step in (each for each in steps if each in self._unrolled):
             size, most = step.outputs[0].aval.size, max(each.aval.size for each in step.inputs)
-            reduces = step.name in ("dot_general", "reduce_sum") and _MANY_SUMS <= size <= most // NARROWEST
+            reduces = step.name in ("dot_general", "reduce_sum") and fewest <= size <= most // NARROWEST
             if reduces or (size == most and not found.isdisjoint(step.inputs)):
                 found.update(step.outputs)
         return found
@@ -220,7 +220,7 @@ class _Planner:
         read = [value for value, place in analysis.outputs if place in ENDS and not self._can_sum(value)]
         shared = [value for value, place in analysis.outputs if place == "shared"]
         summed, looked_up, outers = totals.needs(analysis, shared)
-        outer_sums = {step: own for step in outers if (own := self._as_outer_sum(step))}
+        outer_sums = {step: outer for step in outers if (outer := self._as_outer_sum(step))}
         read += looked_up + [value for step in outers if step not in outer_sums for value in step.inputs]
         factors = [value for step in outer_sums for value in step.inputs]
         needed = ancestors(analysis.program, [*(value for value, _ in sums), *kept, *read, *summed, *factors])
@@ -235,8 +235,7 @@ class _Planner:
             return stages[next(number for number in numbers if number >= self._stage[value])]
 
         stores = [*operands, *(each for value in read for each in self._stored_for[value])]
-        # Many sums over channels are stored for a later stage, which would have to load their terms again.
-        many = self._many_sums()
+        many = self._from_channel_sums(self._steps, _MANY_SUMS)
         stores += [
             value
             for step in needed
@@ -265,16 +264,13 @@ class _Planner:
             ways = self._ways(stage, functools.cache(unroll), sums, setting)
             kernels += map(scheduled, min(ways, key=lambda way: way[0])[1])
 
-        moved = {value for step in left for value in (*step.inputs, *step.outputs)} | {
-            *read,
-            *stores,
-            *(summed if in_tiles else ()),
-        }
+        moved = {value for step in left for value in (*step.inputs, *step.outputs)}
+        moved.update(read, stores, summed if in_tiles else ())
         traffic = sum(value.aval.size for value in moved if value in analysis.varying - analysis.bulky)
         return Plan(analysis, kernels, left, traffic)
 
     def _as_outer_sum(self, step: Step) -> OuterSum | None:
-        """None unless a kernel can add it up, and would else store an operand."""
+        """None unless a kernel can add it up, and that spares storing one of its operands."""
         scope, spares = self._analysis.scope, any(self._stored_for[each] for each in step.inputs)
         return as_outer_sum(step, scope) if scope and spares else None
 
@@ -294,14 +290,14 @@ class _Planner:
             stores = stage.stores + [
                 value for value in stage.totals if value not in (*on_nodes, *stage.sums[other])
             ]
-            # What is as wide as the rows that it spares gathering is a message, which is never stored.
+            # Storing a value for the other end only pays if it is narrower than the rows that it replaces.
             widest = max(
                 (each.aval.size for each, at in self._analysis.inputs.items() if at == main), default=0
             )
             terms = [value for value in stage.sums[other] if self._stored_for[value]]
             behind = filter(None, map(self._products.get, ancestors(self._analysis.program, terms)))
             # If XLA ran such a product, as much would be stored in any case.
-            if is_dear := any(each.is_wide or setting.for_gpu for each in behind):
+            if is_costly := any(each.is_wide or setting.for_gpu for each in behind):
                 widest = sum(each.aval.size for each in terms) + 1
             elif not setting.for_gpu:
                 terms = []
@@ -325,21 +321,13 @@ class _Planner:
                     for each in stored
                     if each not in stores
                 )
-                yield scattered * (not (is_dear and setting.for_gpu)) + sum(map(cost, kernels)), kernels
+                yield scattered * (not (is_costly and setting.for_gpu)) + sum(map(cost, kernels)), kernels
 
     def _scores(self, sums: list[Value]) -> list[Value]:
         """The last narrow values on the way from a sum over channels to these sums."""
-        steps = [step for step in ancestors(self._analysis.program, sums) if step in self._unrolled]
-        narrow = set[Value]()
-        for step in steps:
-            size, most = step.outputs[0].aval.size, max(each.aval.size for each in step.inputs)
-            reduces = step.name in ("dot_general", "reduce_sum") and size * NARROWEST <= most
-            if reduces or (size == most and not narrow.isdisjoint(step.inputs)):
-                narrow.update(step.outputs)
-        read = [
-            *sums,
-            *(each for step in ancestors(self._analysis.program, sums, narrow) for each in step.inputs),
-        ]
+        program = self._analysis.program
+        narrow = self._from_channel_sums(ancestors(program, sums))
+        read = [*sums, *reads(program, sums, narrow)]
         return list(
             dict.fromkeys(each for value in read if value in narrow for each in self._stored_for[value])
         )
@@ -360,11 +348,11 @@ class _Planner:
                 Output(
                     value,
                     self._types.get((value, end), value.aval.dtype),
-                    unroller.pieces_in_memory(value) if value in loaded else self._pieces(unroller, value),
+                    unroller.strips_in_memory(value) if value in loaded else self._strips(unroller, value),
                 )
                 for value in sums
             ]
-        stored = [Output(value, value.aval.dtype, self._pieces(unroller, value)) for value in stores]
+        stored = [Output(value, value.aval.dtype, self._strips(unroller, value)) for value in stores]
         kernel = Kernel(unroller.operations, end, {}, summed, stored, self._join, outer_sums=outer_sums)
         self._add_products(kernel, unroller, {*loaded, *unroller.loaded})
         make, results = kernel.operations, {each.result for each in kernel.products}
@@ -385,7 +373,7 @@ class _Planner:
             for row in rows:
                 if all(row is not each.value for each in kernel.operands):
                     kernel.operands.append(
-                        Output(row, accumulator(row.aval.dtype), self._pieces(unroller, row))
+                        Output(row, accumulator(row.aval.dtype), self._strips(unroller, row))
                     )
             new = make.needed_by(results_of(outputs + kernel.operands), needed)
             needed.update(new)
@@ -398,8 +386,8 @@ class _Planner:
                 kernel.products.insert(0, product)
                 include([product.row], [])
 
-    def _pieces(self, unroller: Unroller, value: Value) -> list[tuple[range, int]]:
+    def _strips(self, unroller: Unroller, value: Value) -> list[tuple[range, int]]:
         try:
-            return unroller.pieces(value)
+            return unroller.strips(value)
         except TooLong as error:
             raise TooLong(error.args[0] or (value.step if value.step in self._inside else None)) from None

@@ -1,5 +1,6 @@
 """What the two printers share: the C++ of types, constants and operations, and the names of the arrays."""
 
+import collections
 import functools
 import linecache
 import math
@@ -13,13 +14,14 @@ import numpy as np
 from jgs._compiler.kernel import Kernel, Output
 from jgs._compiler.operations import for_type, text_of
 from jgs._compiler.program import Step, Value
+from jgs._structure import reductions
 from jgs._structure.dtypes import is_float, is_half
 
 _LONGEST_COMMENT = 140
 
 
 class Write(NamedTuple):
-    """One piece of an output."""
+    """One strip of an output."""
 
     array: str
     output: Output
@@ -32,7 +34,7 @@ class Write(NamedTuple):
 
     @property
     def is_late(self) -> bool:
-        """Whether it is a scalar for which each edge can have a thread of its own."""
+        """Whether it is a scalar that a GPU leaves to its third phase, where each edge has a thread."""
         return len(self.elements) == 1 and not self.is_running and not self.is_operand
 
 
@@ -59,15 +61,10 @@ def literal(value: Any) -> str:
 
 def identity(name: str, dtype: np.dtype) -> str:
     """The value that changes no result of a reduction."""
-    if name in ("max", "min", "and"):
-        low, high = (
-            (-np.inf, np.inf)
-            if is_float(dtype)
-            else (0, 1)
-            if dtype.kind == "b"
-            else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        )
-        return literal(dtype.type(~np.zeros((), dtype) if name == "and" else low if name == "max" else high))
+    if name in ("max", "min") and dtype.kind != "b":
+        return literal(reductions.identity(name, dtype)[()])
+    if name in ("and", "min"):
+        return literal(~dtype.type(0))
     return literal(dtype.type(name == "mul"))
 
 
@@ -100,11 +97,11 @@ class Printer:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.operations = kernel, kernel.operations
-        counts = dict.fromkeys(kernel.places.values(), -1)
+        counts = collections.Counter[str]()
         self.inputs: dict[Value, str] = {}
         for value, place in kernel.places.items():
-            counts[place] += 1
             self.inputs[value] = f"{place}{counts[place]}"
+            counts[place] += 1
         self.sums = {f"sum{index}": output for index, output in enumerate(kernel.sums)}
         self.stores = {f"stored{index}": output for index, output in enumerate(kernel.stores)}
         self.operands = {f"operand{index}": output for index, output in enumerate(kernel.operands)}
@@ -112,24 +109,24 @@ class Printer:
             Write(
                 name,
                 output,
-                part,
+                elements,
                 number,
                 name in self.sums,
-                max(len(part), made.width),
+                max(len(elements), made.width),
                 made.name == "running",
                 name in self.operands,
             )
             for name, output in (self.sums | self.stores | self.operands).items()
-            for part, number in output.pieces
+            for elements, number in output.strips
             for made in [self.operations[number]]
         ]
-        self.needed = kernel.order
+        self.order = kernel.order
         self.is_softmax = kernel.join == "softmax" and bool(kernel.sums)
         # The operations are numbered as they are used, so that equal kernels have equal source.
-        self._ranks = {number: index for index, number in enumerate(self.needed)}
+        self._ranks = {number: index for index, number in enumerate(self.order)}
         # These are the same for all edges of a row.
         self.fixed = set[int]()
-        for number in self.needed:
+        for number in self.order:
             operation = self.operations[number]
             is_fixed = operation.name != "running" and (
                 operation.name != "load" or kernel.index(operation.detail.value) in ("row", "shared")
@@ -141,7 +138,7 @@ class Printer:
     def repeats(self) -> dict[int, int]:
         """How many neighbouring channels of each operation are always equal; see `heads`."""
         found: dict[int, int] = {}
-        for number in self.needed:
+        for number in self.order:
             name, operands, _, width, detail = self.operations[number]
             vectors = [found[each] for each in operands if self.operations[each].width > 1]
             if name == "within":
@@ -155,8 +152,8 @@ class Printer:
     @functools.cached_property
     def from_products(self) -> set[int]:
         """The loads that read the result of one of the kernel's own matrix products."""
-        loads = (each for each in self.needed if self.operations[each].name == "load")
-        return {each for each in loads if self.kernel.index(self.operations[each].detail.value) == "batch"}
+        loads = (each for each in self.order if self.operations[each].name == "load")
+        return {each for each in loads if self.kernel.index(self.operations[each].detail.value) == "product"}
 
     def ordered(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
         """The operations that compute `results` from the `known` ones, in the kernel's order."""
@@ -189,11 +186,11 @@ class Printer:
         dtype = output.value.aval.dtype
         return identity(self.kernel.join, dtype), joining(self.kernel.join, dtype)
 
-    def address(self, number: int, index: Callable[[str], str] = str) -> str:
+    def address(self, number: int) -> str:
         """Where a load's first element is in its array, without the load's operand."""
         value, elements, *_ = self.operations[number].detail
-        own = self.kernel.index(value)
-        return offset(None if own == "shared" else index(own), value, elements.start)
+        index = self.kernel.index(value)
+        return offset(None if index == "shared" else index, value, elements.start)
 
     def commented(self, lines: Iterable[tuple[int, str]]) -> Iterator[str]:
         """Puts the user's source line before the operations that come from it."""

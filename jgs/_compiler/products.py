@@ -125,18 +125,28 @@ def is_exact(step: Step) -> bool:
     return is_highest and not all(is_half(each.aval.dtype) for each in step.inputs)
 
 
+def count_batches(product: Step) -> int:
+    """How many independent matrix products a `dot_general` holds."""
+    return math.prod(product.inputs[0].shape[axis] for axis in product.params["dimension_numbers"][1][0])
+
+
+def contracted_size(product: Step) -> int:
+    """How many terms each element of a `dot_general` adds up."""
+    return math.prod(product.inputs[0].shape[axis] for axis in product.params["dimension_numbers"][0][0])
+
+
 def as_product(step: Step, varying: set[Value], scope: Scope) -> Product | None:
     """None unless the step multiplies one row of an edge by a matrix that fits."""
     sides = [side for side, value in enumerate(step.inputs) if value in varying]
     if step.name != "dot_general" or len(sides) != 1:
         return None
     product = Product(step, sides[0])
-    is_one_row = _terms(step) == product.row.aval.size
+    is_one_row = contracted_size(step) == product.row.aval.size
     return product if is_one_row and _fits(step, scope, product.row, product.result) else None
 
 
 def as_outer_sum(step: Step, scope: Scope) -> OuterSum | None:
-    return OuterSum(step) if _terms(step) == 1 and _fits(step, scope, *step.inputs) else None
+    return OuterSum(step) if contracted_size(step) == 1 and _fits(step, scope, *step.inputs) else None
 
 
 def count_terms(products: Iterable[Product], outer_sums: Iterable[OuterSum]) -> int:
@@ -145,16 +155,11 @@ def count_terms(products: Iterable[Product], outer_sums: Iterable[OuterSum]) -> 
     return sum(each.aval.size for each in matrices)
 
 
-def _terms(step: Step) -> int:
-    return math.prod(step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][0][0])
-
-
 def _fits(step: Step, scope: Scope, one: Value, other: Value) -> bool:
     dtype, precision = step.outputs[0].aval.dtype, step.params["precision"]
-    batches = (step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][1][0])
     types = [value.aval.dtype for value in step.inputs]
     return (
-        math.prod(batches) == 1
+        count_batches(step) == 1
         and scope.has(step, one.aval.size, other.aval.size)
         and all(is_kernel_type(each) and is_float(each) and accumulator(each) == dtype for each in types)
         and not isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)

@@ -20,7 +20,7 @@ source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) +
 # A `Jaxpr` or a `ClosedJaxpr`. Newer JAX releases have one class for both.
 AnyJaxpr = Any
 # The calls that only say how a function is differentiated, with the parameter that holds the function.
-_RULES = {
+_CALLS_WITH_RULES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "remat2": "jaxpr",
@@ -35,7 +35,7 @@ class Value:
     aval: Any
     step: Step | None = None
     constant: Any = None
-    table: Any = None  # Its elements, where `fuse` has found that a kernel should know them.
+    table: Any = None  # Its elements, if `fuse` wants them printed into a kernel as constants.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,6 +54,8 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Step:
+    """One equation of a jaxpr, linked to the values that it reads and makes."""
+
     equation: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
@@ -77,8 +79,9 @@ class Step:
     @property
     def user_info(self) -> Any:
         """A step of one of JAX's jitted functions has no line of the user's, but its call has."""
-        is_inner = self.caller is not None and not source_info_util.summarize(self.source_info)
-        return self.caller.user_info if self.caller and is_inner else self.source_info
+        if self.caller and not source_info_util.summarize(self.source_info):
+            return self.caller.user_info
+        return self.source_info
 
     @property
     def source(self) -> str:
@@ -94,8 +97,8 @@ class Program:
 
 def keeps_order(step: Step) -> bool:
     """False for the rare reshape or broadcast that also transposes."""
-    placed = list(step.params.get("broadcast_dimensions", ()))
-    return placed == sorted(placed) and not (step.name == "reshape" and step.params["dimensions"])
+    axes = list(step.params.get("broadcast_dimensions", ()))
+    return axes == sorted(axes) and not (step.name == "reshape" and step.params["dimensions"])
 
 
 def open_jaxpr(jaxpr: AnyJaxpr) -> Any:
@@ -132,8 +135,8 @@ def flatten(jaxpr: AnyJaxpr, only: Container[int] | None = None, *, opens_rules:
             allowed = call is not None or only is None or id(equation) in only or _is_take(equation)
             if allowed and _is_plain_jit(equation):
                 step.outputs = visit(equation.params["jaxpr"], inputs, step)
-            elif opens_rules and step.name in _RULES:
-                step.outputs = visit(equation.params[_RULES[step.name]], inputs, step)
+            elif opens_rules and step.name in _CALLS_WITH_RULES:
+                step.outputs = visit(equation.params[_CALLS_WITH_RULES[step.name]], inputs, step)
             else:
                 step.outputs = [Value(variable.aval, step) for variable in equation.outvars]
                 steps.append(step)
@@ -170,6 +173,12 @@ def ancestors(program: Program, values: Iterable[Value], known: Container[Value]
     return steps[::-1]
 
 
+def reads(program: Program, values: Sequence[Value], known: Container[Value] = ()) -> list[Value]:
+    """The operands of those steps, and then the `values` themselves, each once."""
+    operands = [value for step in ancestors(program, values, known) for value in step.inputs]
+    return list(dict.fromkeys([*operands, *values]))
+
+
 def bind(step: Step, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
     """Applies the step's primitive, also on another mesh than the one that it was traced on."""
     if step.name in ("pvary", "reshard"):
@@ -201,10 +210,10 @@ def evaluate(
 
 
 def _varying_as_traced(step: Step, operands: Sequence[Any]) -> list[Any]:
-    """Under `shard_map`, a body needs each operand to vary that did so in the trace, also a constant."""
-    places = [place for place, value in enumerate(step.inputs) if value.aval.manual_axis_type.varying]
-    varying = dict(zip(places, vary_alike([operands[place] for place in places]), strict=True))
-    return [varying.get(place, operand) for place, operand in enumerate(operands)]
+    """Under `shard_map`, an operand of a body must vary between devices if it did when it was traced."""
+    indices = [index for index, value in enumerate(step.inputs) if value.aval.manual_axis_type.varying]
+    varying = dict(zip(indices, vary_alike([operands[index] for index in indices]), strict=True))
+    return [varying.get(index, operand) for index, operand in enumerate(operands)]
 
 
 def _without_mesh(literal: Any) -> Any:
@@ -218,12 +227,12 @@ def _is_take(equation: JaxprEqn) -> bool:
 
 
 def _source_info(equation: JaxprEqn, call: Step | None) -> Any:
-    own = equation.source_info
+    info = equation.source_info
     if call is None:
-        return own
+        return info
     # `jnp.take` is traced once for all its callers, so only the call knows the user's line.
-    traceback = call.source_info.traceback if _is_take(call.equation) else own.traceback
-    return own.replace(traceback=traceback, name_stack=call.source_info.name_stack + own.name_stack)
+    traceback = call.source_info.traceback if _is_take(call.equation) else info.traceback
+    return info.replace(traceback=traceback, name_stack=call.source_info.name_stack + info.name_stack)
 
 
 def _is_plain_jit(equation: JaxprEqn) -> bool:

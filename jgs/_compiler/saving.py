@@ -7,7 +7,6 @@
 They are ordinary outputs and inputs, so this holds at every order, and `jax.checkpoint` undoes it.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jgs._compiler.message import Message, places_of, varies
-from jgs._compiler.products import LONGEST_NARROW_SIDE
+from jgs._compiler.products import LONGEST_NARROW_SIDE, contracted_size, count_batches
 from jgs._compiler.program import Step, Value, bind, evaluate
 
 
@@ -25,18 +24,17 @@ def large_products(message: Message) -> dict[Step, list[Value]]:
     for step in message.program.steps:
         if step.name != "dot_general" or not jnp.issubdtype(step.outputs[0].aval.dtype, jnp.inexact):
             continue
-        own = [value for value in step.inputs if varies(places[value])]
+        rows = [value for value in step.inputs if varies(places[value])]
         for side, matrix in enumerate(step.inputs):
-            if own and matrix not in own and shorter_side(step, side) > LONGEST_NARROW_SIDE:
-                found[step] = [step.outputs[0], *(each for each in map(Value.unshaped, own) if each.step)]
+            if rows and matrix not in rows and shorter_side(step, side) > LONGEST_NARROW_SIDE:
+                found[step] = [step.outputs[0], *(each for each in map(Value.unshaped, rows) if each.step)]
     return found
 
 
 def shorter_side(product: Step, side: int) -> int:
-    """That of the matrix on this side of a product."""
-    matrix, numbers = product.inputs[side], product.params["dimension_numbers"]
-    terms, batches = (math.prod(matrix.shape[axis] for axis in each[side]) for each in numbers)
-    return min(terms, matrix.aval.size // max(terms * batches, 1))
+    """The lesser of the rows and the columns of the matrix that is this operand of a product."""
+    terms = contracted_size(product)
+    return min(terms, product.inputs[side].aval.size // max(terms * count_batches(product), 1))
 
 
 def giving(message: Message, rows: Sequence[Any], saved: Sequence[Value]) -> Message:
@@ -60,8 +58,8 @@ def taking(message: Message, rows: Sequence[Any], products: dict[Step, list[Valu
         def replaced(step: Step, values: list[Value], arrays: Sequence[Any]) -> list[Any]:
             pairs = zip(values, arrays, strict=True)
             return [
-                _known(each, held[own].reshape(value.shape))
-                if (own := value.unshaped()) in products.get(step, ())
+                _known(each, held[unshaped].reshape(value.shape))
+                if (unshaped := value.unshaped()) in products.get(step, ())
                 else each
                 for value, each in pairs
             ]
@@ -76,7 +74,7 @@ def taking(message: Message, rows: Sequence[Any], products: dict[Step, list[Valu
 
 
 def values_of(products: dict[Step, list[Value]]) -> list[Value]:
-    return list(dict.fromkeys(value for own in products.values() for value in own))
+    return list(dict.fromkeys(value for saved in products.values() for value in saved))
 
 
 @jax.custom_jvp

@@ -10,7 +10,7 @@ apart, and the next term is always one that reads the vector with the fewest ter
 
     dx = a1 * u1;  dy = a1 * v1;  dx += a2 * u2;  dy += a2 * v2;  dx += a3 * u3;  dy += a3 * v3
 
-A `+` that the user wrote keeps its place, and so does any sum that a further step reads.
+A `+` that the user wrote keeps its order, and so does any sum that a further step reads.
 """
 
 import collections
@@ -30,7 +30,7 @@ class _Term(NamedTuple):
 def scheduled(kernel: Kernel) -> Kernel:
     totals, order = _schedule(kernel.operations, results_of(kernel.outputs), kernel.join == "add")
     sums, stores, operands = (
-        [each._replace(pieces=[(part, totals[number]) for part, number in each.pieces]) for each in outputs]
+        [each._replace(strips=[(strip, totals[number]) for strip, number in each.strips]) for each in outputs]
         for outputs in (kernel.sums, kernel.stores, kernel.operands)
     )
     needed = set(kernel.operations.needed_by(totals.values()))
@@ -52,9 +52,9 @@ def _schedule(make: Builder, results: list[int], regroups: bool) -> tuple[dict[i
     ]
 
     # Sets of terms are bit masks: those that need each operation, and those of each result.
-    needing, own = collections.defaultdict[int, int](int), collections.defaultdict[int, int](int)
+    needing, of_result = collections.defaultdict[int, int](int), collections.defaultdict[int, int](int)
     for bit, term in enumerate(terms):
-        own[term.result] |= 1 << bit
+        of_result[term.result] |= 1 << bit
         for each in term.factors:
             needing[each] |= 1 << bit
     for number in reversed(needed):
@@ -62,7 +62,7 @@ def _schedule(make: Builder, results: list[int], regroups: bool) -> tuple[dict[i
             needing[each] |= needing[number]
 
     totals, order, alive = dict[int, int](), dict[int, None](), set[int]()
-    waiting = functools.reduce(operator.or_, own.values(), 0)
+    waiting = functools.reduce(operator.or_, of_result.values(), 0)
     while waiting:
         alive = {mask & waiting for mask in alive} - {0}
         choices = min(alive, key=lambda mask: (mask.bit_count(), mask), default=waiting)
@@ -73,11 +73,11 @@ def _schedule(make: Builder, results: list[int], regroups: bool) -> tuple[dict[i
             totals[result] = make("fmuladd" if len(factors) == 2 else "add", *factors, totals[result])
         else:
             totals[result] = make("mul", *factors) if len(factors) == 2 else factors[0]
-        if result in reduced and not own[result] & waiting:
+        if result in reduced and not of_result[result] & waiting:
             totals[result] = make.across("add", totals[result])
         new = make.needed_by([totals[result]], order)
         order.update(dict.fromkeys(new))
-        alive.update([own[result], *(needing[each] for each in new if make[each].width > 1)])
+        alive.update([of_result[result], *(needing[each] for each in new if make[each].width > 1)])
     return totals, list(order)
 
 

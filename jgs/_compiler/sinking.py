@@ -29,6 +29,8 @@ _SMALLEST_MATRIX = 256
 
 
 class _Sunk(NamedTuple):
+    """A product that runs after the sum at `end`."""
+
     product: Step
     side: int  # The operand that is summed.
     end: Place
@@ -42,7 +44,7 @@ def sink(run: Run, message: Message, arrays: Sequence[Array], degrees: dict[Plac
         [*program.outputs, *(each for step in program.steps for each in step.inputs)]
     )
     found = [
-        _read(value, place, inputs, readers, degrees)
+        _as_sunk(value, place, inputs, readers, degrees)
         for value, place in zip(program.outputs, places, strict=True)
     ]
     if not any(found):
@@ -50,8 +52,8 @@ def sink(run: Run, message: Message, arrays: Sequence[Array], degrees: dict[Plac
 
     # Two products of one value, such as a gradient's for the nodes and for the matrix, share its sum.
     keys = [
-        (own.product.inputs[own.side], own.end, True) if own else (value, place, False)
-        for own, value, place in zip(found, program.outputs, places, strict=True)
+        (sunk.product.inputs[sunk.side], sunk.end, True) if sunk else (value, place, False)
+        for sunk, value, place in zip(found, program.outputs, places, strict=True)
     ]
     distinct = list(dict.fromkeys(keys))
 
@@ -65,15 +67,13 @@ def sink(run: Run, message: Message, arrays: Sequence[Array], degrees: dict[Plac
 
     rows = [value.aval for value in program.inputs]
     rest = Message.trace(function, rows, list(inputs.values()), [key[1] for key in distinct])
-    sums, given = (
-        dict(zip(distinct, run(rest, arrays), strict=True)),
-        dict(zip(program.inputs, arrays, strict=True)),
-    )
+    sums = dict(zip(distinct, run(rest, arrays), strict=True))
+    given = dict(zip(program.inputs, arrays, strict=True))
 
-    def finish(value: Value, place: Place, own: _Sunk, summed: Array) -> Array:
-        product, other = own.product, own.product.inputs[1 - own.side]
+    def finish(value: Value, place: Place, sunk: _Sunk, summed: Array) -> Array:
+        product, other = sunk.product, sunk.product.inputs[1 - sunk.side]
         [first, *_] = chain = _chain(other)
-        has_edges = degrees[own.end] != 0
+        has_edges = degrees[sunk.end] != 0
 
         def in_use(array: Array) -> Array:
             """NaN in a node without edges must reach nothing, since no edge reads it."""
@@ -83,7 +83,7 @@ def sink(run: Run, message: Message, arrays: Sequence[Array], degrees: dict[Plac
             return jnp.asarray(evaluate(program, chain[-1:], {chain[0]: array})[0])
 
         def multiply(pair: list[Array], **changes: Any) -> Array:
-            pair = [each.astype(summed.dtype) for each in (pair[::-1] if own.side else pair)]
+            pair = [each.astype(summed.dtype) for each in (pair[::-1] if sunk.side else pair)]
             return bind(product, pair, preferred_element_type=summed.dtype, **changes)[0].astype(
                 value.aval.dtype
             )
@@ -97,20 +97,20 @@ def sink(run: Run, message: Message, arrays: Sequence[Array], degrees: dict[Plac
         return moved(multiply([summed, rows], dimension_numbers=numbers), _chain(value))
 
     return [
-        finish(value, place, own, sums[key]) if own else sums[key]
-        for value, place, own, key in zip(program.outputs, places, found, keys, strict=True)
+        finish(value, place, sunk, sums[key]) if sunk else sums[key]
+        for value, place, sunk, key in zip(program.outputs, places, found, keys, strict=True)
     ]
 
 
 def _chain(value: Value) -> list[Value]:
-    """The values from the last one that is computed to this one, which has the same elements."""
+    """The reshapes and transposes that lead to `value`: `[x, x.T, x.T.ravel()]` for `x.T.ravel()`."""
     chain = [value]
     while (step := chain[0].made_by(*_MOVES)) and step.inputs[0].aval.size == value.aval.size:
         chain.insert(0, step.inputs[0])
     return chain
 
 
-def _read(
+def _as_sunk(
     value: Value,
     place: Place,
     inputs: dict[Value, Place],

@@ -53,4 +53,4 @@ def _copy(jaxpr: AnyJaxpr) -> AnyJaxpr | None:
 
 
 def _are_same(these: Any, those: Any) -> bool:
-    return all(own is other for own, other in zip(these, those, strict=True))
+    return all(this is that for this, that in zip(these, those, strict=True))

@@ -33,21 +33,21 @@ _MOST_EXCESS = 16
 
 
 def first_top(dtype: Any) -> Any:
-    """That of a node without edges. It is finite, so that a score of -inf weighs 0."""
+    """The `top` before the first edge. It is finite, so that a score of -inf weighs 0."""
     return np.finfo(dtype).min
 
 
 def outputs(unroller: Unroller, values: Sequence[Value]) -> list[Output]:
     """The sums of a kernel that computes these outputs of such a message."""
     make, (score, _, *rest) = unroller.operations, values
-    states = [(part, _admit(make, number)) for part, number in unroller.pieces(score)]
-    found = [[(part, state[which]) for part, state in states] for which in (0, 1)]
+    states = [(elements, _admit(make, number)) for elements, number in unroller.strips(score)]
+    found = [[(elements, state[which]) for elements, state in states] for which in (0, 1)]
     for value in rest:
         found.append([])
-        for part, (own, number) in unroller.pieces_beside(score, value):
-            *_, kept, added = _admit(make, own)
-            found[-1].append((part, make.running("fmuladd", 0, kept, make("mul", added, number))))
-    return [Output(value, value.aval.dtype, pieces) for value, pieces in zip(values, found, strict=True)]
+        for elements, (its_score, number) in unroller.strips_beside(score, value):
+            *_, kept, added = _admit(make, its_score)
+            found[-1].append((elements, make.running("fmuladd", 0, kept, make("mul", added, number))))
+    return [Output(value, value.aval.dtype, strips) for value, strips in zip(values, found, strict=True)]
 
 
 def _admit(make: Builder, score: int) -> tuple[int, int, int, int]:

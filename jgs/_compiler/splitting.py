@@ -36,7 +36,10 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
         return step if fits and any(each in beside for each in step.inputs) else None
 
     def parts_of(step: Step) -> tuple[int, list[tuple[Step | None, list[Value]]]] | None:
-        """The concatenation's side, and its parts with any difference. Like neighbours stay together."""
+        """Which operand is the concatenation, and its parts, each with its `sub` step if that is split.
+
+        Neighbours that are read at the same places stay in one part.
+        """
         for side in (0, 1) if step.name == "dot_general" else ():
             contracted, batch = step.params["dimension_numbers"]
             operand = step.inputs[side]
@@ -51,11 +54,11 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
                 == joined.outputs[0].shape[joined.params["dimension"] :]
             ):
                 keys = [
-                    (difference(each, joined.inputs), depends[each] - {"shared"}, place)
-                    for place, each in enumerate(joined.inputs)
+                    (difference(each, joined.inputs), depends[each] - {"shared"}, index)
+                    for index, each in enumerate(joined.inputs)
                 ]
                 groups = itertools.groupby(keys, lambda key: key if key[0] else key[:2])
-                parts = [(key[0], [joined.inputs[place] for *_, place in own]) for key, own in groups]
+                parts = [(key[0], [joined.inputs[index] for *_, index in group]) for key, group in groups]
                 if len(parts) > 1 and any(is_of_one_end(values[0]) for _, values in parts):
                     return side, parts
         return None
@@ -67,27 +70,26 @@ def split_products(program: Program, places: Sequence[Place]) -> Program:
             if not (found := parts_of(step)):
                 return bind(step, operands)
             (side, parts), dtype = found, step.outputs[0].aval.dtype
-            own_axis, other_axis = (step.params["dimension_numbers"][0][each][0] for each in (side, 1 - side))
+            row_axis, matrix_axis = (
+                step.params["dimension_numbers"][0][each][0] for each in (side, 1 - side)
+            )
 
             def joined(values: Sequence[Value]) -> Array:
-                shape = [-1 if axis == own_axis else size for axis, size in enumerate(operands[side].shape)]
+                shape = [-1 if axis == row_axis else size for axis, size in enumerate(operands[side].shape)]
                 return lax.concatenate(
-                    [jnp.reshape(each, shape) for each in evaluate(program, values, known)], own_axis
+                    [jnp.reshape(each, shape) for each in evaluate(program, values, known)], row_axis
                 )
 
             # A value that stands in two parts is multiplied once, unless its matrix would round as a half.
             start, blocks = 0, collections.defaultdict[Any, list[Array]](list)
             for sub, values in parts:
-                stop = start + joined(values).shape[own_axis]
-                block = lax.slice_in_dim(operands[1 - side], start, stop, axis=other_axis)
-                for own, signed in zip(
-                    [[each] for each in sub.inputs] if sub else [values],
-                    (block, -block) if sub else [block],
-                    strict=True,
-                ):
-                    blocks[tuple(own), start * is_half(block.dtype)].append(signed)
+                stop = start + joined(values).shape[row_axis]
+                block = lax.slice_in_dim(operands[1 - side], start, stop, axis=matrix_axis)
+                factors = [(sub.inputs[:1], block), (sub.inputs[1:], -block)] if sub else [(values, block)]
+                for row, signed in factors:
+                    blocks[tuple(row), start * is_half(block.dtype)].append(signed)
                 start = stop
-            pairs = ([joined(own), sum(more, first)] for (own, _), (first, *more) in blocks.items())
+            pairs = ([joined(row), sum(more, first)] for (row, _), (first, *more) in blocks.items())
             terms = [
                 bind(step, pair[:: 1 - 2 * side], preferred_element_type=accumulator(dtype))[0]
                 for pair in pairs

@@ -5,6 +5,7 @@ row set. Neither is ever formed.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jgs._compiler import moves
 from jgs._compiler.analysis import Analysis
 from jgs._compiler.batch import BULKY_AT_ONCE, Batch
 from jgs._compiler.message import ENDS
+from jgs._compiler.products import contracted_size
 from jgs._compiler.program import Step, Value, bind
 from jgs._structure import is_symbolic
 from jgs._structure.dtypes import accumulator, is_float
@@ -45,6 +47,10 @@ class Summing(NamedTuple):
     add_outer: Callable[[Array, Array, Array, Any], Array | None] = lambda *arguments: None
 
 
+def _is_zero(analysis: Analysis, value: Value) -> bool:
+    return value in analysis.constants and not analysis.constants[value].any()
+
+
 def _kind(analysis: Analysis, value: Value) -> str:
     """How the value is summed: as "outer", "table", "linear", or "plain" if it is computed for each edge."""
     step = value.step
@@ -56,13 +62,9 @@ def _kind(analysis: Analysis, value: Value) -> str:
         # A shared matrix must not be repeated for each edge, so a product with one is summed as it is.
         return "outer" if analysis.varying.issuperset(step.inputs) and analysis.obstacle(step) else "plain"
     if step.name in moves.WRITES and analysis.is_lookup(step):
-        table = analysis.constants.get(step.inputs[0])
         is_apart = step.name == "dynamic_update_slice" or step.params["unique_indices"]
-        return (
-            "table"
-            if step.name == "scatter-add" or (is_apart and table is not None and not table.any())
-            else "plain"
-        )
+        adds = step.name == "scatter-add" or (is_apart and _is_zero(analysis, step.inputs[0]))
+        return "table" if adds else "plain"
     if step.name in _LINEAR and all(
         each.aval.size >= value.aval.size and is_float(each.aval.dtype) for each in step.inputs
     ):
@@ -70,11 +72,10 @@ def _kind(analysis: Analysis, value: Value) -> str:
     return "plain"
 
 
-def _parts(analysis: Analysis, step: Step, kind: str) -> list[Value]:
+def _summands(analysis: Analysis, step: Step, kind: str) -> list[Value]:
     """The operands whose own totals go into that of the step."""
     if kind == "table":
-        start = analysis.constants.get(step.inputs[0])
-        return [] if start is not None and not start.any() else step.inputs[:1]
+        return [] if _is_zero(analysis, step.inputs[0]) else step.inputs[:1]
     return step.inputs if kind == "linear" else []
 
 
@@ -92,7 +93,7 @@ def needs(analysis: Analysis, values: list[Value]) -> tuple[list[Value], list[Va
             outers.append(step)
         elif kind == "table":
             read += [moves.windows_of(step), *moves.index_operands(step)]
-        waiting += _parts(analysis, step, kind)[::-1]
+        waiting += _summands(analysis, step, kind)[::-1]
     return summed, read, list(dict.fromkeys(outers))
 
 
@@ -109,19 +110,19 @@ def total(batch: Batch, value: Value, how: Summing) -> Array:
     if kind == "plain" or step is None:
         terms = next((batch.sums[value, end] for end in ENDS if (value, end) in batch.sums), None)
         return (batch.per_edge(value) if terms is None else terms).sum(0, dtype=wide)
-    parts = [total(batch, each, how) for each in _parts(batch.analysis, step, kind)]
+    summands = [total(batch, each, how) for each in _summands(batch.analysis, step, kind)]
     if kind == "linear":
-        return (parts[0] if step.name == "convert_element_type" else bind(step, parts)[0]).astype(wide)
+        return (summands[0] if step.name == "convert_element_type" else bind(step, summands)[0]).astype(wide)
     if kind == "outer":
         return batch.outer_sums[step] if step in batch.outer_sums else _outer_total(batch, step, how)
-    return sum(parts, _table_total(batch, moves.lookup(step), how))
+    return sum(summands, _table_total(batch, moves.lookup(step), how))
 
 
 def _outer_total(batch: Batch, step: Step, how: Summing) -> Array:
     (contracted, batched), result = step.params["dimension_numbers"], step.outputs[0]
     leading = tuple(range(len(contracted[0])))
     if not batched[0] and tuple(contracted[0]) == tuple(contracted[1]) == leading:
-        count = int(np.prod(step.inputs[0].shape[: len(leading)]))
+        count = contracted_size(step)
         rows = [batch.unmasked(each).reshape(-1, count, each.aval.size // count) for each in step.inputs]
         if (
             found := how.add_outer(batch.destinations, rows[0], rows[1], step.params["precision"])
@@ -142,17 +143,8 @@ def _table_total(batch: Batch, lookup: moves.Lookup, how: Summing) -> Array:
     for start in lookup.starts:
         apart |= np.diff(start.positions) != 0
     firsts = np.flatnonzero(np.append(True, apart))
-    width = int(
-        np.gcd.reduce(
-            [
-                *firsts,
-                *lookup.offsets[firsts],
-                len(lookup.offsets),
-                table.aval.size,
-                *(start.stride for start in lookup.starts),
-            ]
-        )
-    )
+    strides = [start.stride for start in lookup.starts]
+    width = math.gcd(*firsts, *lookup.offsets[firsts], len(lookup.offsets), table.aval.size, *strides)
 
     def add(rows: list[Array], exists: Array) -> Array:
         windows, *indices = rows

@@ -27,6 +27,7 @@ import numpy as np
 from jgs._compiler import moves
 from jgs._compiler.kernel import Builder, Load
 from jgs._compiler.operations import COMPOSED, REDUCTIONS
+from jgs._compiler.products import count_batches
 from jgs._compiler.program import Step, Value
 from jgs._structure.dtypes import is_float
 
@@ -64,8 +65,10 @@ class Unroller:
         depths: dict[Value, int],
         pinned: Container[Step],
     ) -> None:
-        """`loaded` are values that are in memory although their step is inside. Of a `private` value, nothing
-        but one step reads each element. `depths` are those of `heads`, and `pinned` those of `exactness`."""
+        """`loaded` values are read from memory although their step is inside.
+
+        `private` comes from `Analysis.private`, `depths` from `heads`, and `pinned` from `exactness`.
+        """
         self._pinned = pinned
         self._depths, self._heads = depths, {(value.aval.size, depth) for value, depth in depths.items()}
         self.operations = Builder()
@@ -74,29 +77,31 @@ class Unroller:
         self._codes: dict[Value, np.ndarray] = {}
         self._answers: dict[Request, int] = {}
         self._scalars = collections.Counter[Step | None]()
-        self._lookup, self._plan_of = functools.cache(moves.lookup), functools.cache(self._tabulate)
-        self.pieces = functools.cache(self._pieces)
+        self._lookup, self._operand_codes = functools.cache(moves.lookup), functools.cache(self._tabulate)
+        self.strips = functools.cache(self._strips)
 
-    def _pieces(self, value: Value) -> list[tuple[range, int]]:
-        """Which operation gives which elements of the flattened value."""
+    def _strips(self, value: Value) -> list[tuple[range, int]]:
+        """The flattened value in strips, each with the operation that gives it."""
         codes = self._codes_of(value)
         if (number := self._run(self._for_heads(value, codes))) is not None:
             return [(range(len(codes)), number)]
-        return self._run(self._in_pieces(len(codes), lambda part: self._read(codes[part])))
+        return self._run(self._in_strips(len(codes), lambda strip: self._read(codes[strip])))
 
-    def pieces_beside(self, prefix: Value, value: Value) -> list[tuple[range, list[int]]]:
+    def strips_beside(self, prefix: Value, value: Value) -> list[tuple[range, list[int]]]:
         """The same for two values at once. The shape of `prefix` begins that of `value`."""
         codes = self._codes_of(value)
         repeated = np.repeat(self._codes_of(prefix), len(codes) // prefix.aval.size)
 
-        def both(part: slice) -> Work:
-            return [(yield from self._read(repeated[part])), (yield from self._read(codes[part]))]
+        def both(strip: slice) -> Work:
+            return [(yield from self._read(repeated[strip])), (yield from self._read(codes[strip]))]
 
-        return self._run(self._in_pieces(len(codes), both))
+        return self._run(self._in_strips(len(codes), both))
 
-    def pieces_in_memory(self, value: Value) -> list[tuple[range, int]]:
+    def strips_in_memory(self, value: Value) -> list[tuple[range, int]]:
         """The same for a value that has been stored."""
-        return [(part, self.operations.load(Load(value, part))) for part in _narrowed(range(value.aval.size))]
+        return [
+            (strip, self.operations.load(Load(value, strip))) for strip in _narrowed(range(value.aval.size))
+        ]
 
     def _run(self, work: Work) -> Any:
         stack: list[tuple[Request | None, Work]] = [(None, work)]
@@ -130,15 +135,17 @@ class Unroller:
             counts = collections.Counter(each for each in self.operations.steps if each in self._inside)
             raise TooLong(max(counts, key=counts.__getitem__, default=None))
 
-    def _in_pieces(self, length: int, read: Callable[[slice], Work]) -> Work:
+    def _in_strips(self, length: int, read: Callable[[slice], Work]) -> Work:
         """Answers a request of any `length` with as few operations as its cuts allow."""
         found, waiting = [], _narrowed(range(length))[::-1]
         while waiting:
-            part = waiting.pop()
+            strip = waiting.pop()
             try:
-                found.append((part, (yield from read(_as_slice(part)))))
+                found.append((strip, (yield from read(_as_slice(strip)))))
             except _Cut as cut:
-                waiting += [each for own in cut.args[0] for each in _narrowed(part[_as_slice(own)])][::-1]
+                waiting += [
+                    each for channels in cut.args[0] for each in _narrowed(strip[_as_slice(channels)])
+                ][::-1]
             if len(found) > _MOST_FOR_A_STEP:
                 raise TooLong(self.operations.step if self.operations.step in self._inside else None)
         return found
@@ -154,15 +161,15 @@ class Unroller:
         """The flattened codes of the elements, as they are before any moves."""
         waiting = [value]
         while waiting:
-            own = waiting[-1]
-            step = own.step if self._is_move(own) else None
+            current = waiting[-1]
+            step = current.step if self._is_move(current) else None
             moved = [] if step is None else [each for each in step.inputs if each not in self._codes]
-            if own in self._codes:
+            if current in self._codes:
                 waiting.pop()
             elif moved:
                 waiting += moved
             elif step is None:
-                self._codes[own] = self._new_codes(own)
+                self._codes[current] = self._new_codes(current)
             else:
                 results = self._move(step, [self._codes[each].reshape(each.shape) for each in step.inputs])
                 for each, codes in zip(step.outputs, results, strict=True):
@@ -179,7 +186,7 @@ class Unroller:
             step is not None
             and step in self._inside
             and value not in self.loaded
-            and is_move(step, self._constants)
+            and moves.is_move(step, self._constants)
         )
 
     def _move(self, step: Step, codes: list[np.ndarray]) -> list[np.ndarray]:
@@ -205,33 +212,35 @@ class Unroller:
             if codes[-1] // _SPAN != number:
                 raise _Cut(_cut(codes))
             repeat = max(int(np.argmax(codes != codes[0])), 1)
-            own = codes[::repeat]
-            if (len(own), repeat) not in self._heads or not np.array_equal(np.repeat(own, repeat), codes):
-                own, repeat = codes, 1
+            distinct = codes[::repeat]
+            if (len(distinct), repeat) not in self._heads or not np.array_equal(
+                np.repeat(distinct, repeat), codes
+            ):
+                distinct, repeat = codes, 1
             try:
-                elements = _as_range(own, position)
+                elements = _as_range(distinct, position)
             except _Cut:
                 raise _Cut(_cut(codes)) from None
         return (yield self._values[number], elements, repeat)
 
     def _compute(self, value: Value, elements: range, repeat: int) -> Work:
         make, step = self.operations, value.step
-        part: Any = _as_slice(elements) if repeat == 1 else np.repeat(elements, repeat)
+        strip: Any = _as_slice(elements) if repeat == 1 else np.repeat(elements, repeat)
         if value in self._constants:
-            known = self._constants[value].flat[part]
+            known = self._constants[value].flat[strip]
             if known.tobytes() == known[:1].tobytes() * len(known):
                 return make.constant(known[0], value.aval.dtype)
         if step is None or step not in self._inside or value in self.loaded:
             return make.load(Load(value, elements, repeat=repeat))
         if step.name in moves.READS:
-            return (yield from self._look_up(step, part))
+            return (yield from self._look_up(step, strip))
         if step.name == "scatter-add":
-            return (yield from self._add_windows(step, part))
+            return (yield from self._add_windows(step, strip))
         if step.name == "dot_general" or step.name in REDUCTIONS:
             return (yield from self._reduce(step, elements, repeat))
         operands = []
-        for codes in self._plan_of(step):
-            operands.append((yield from self._read(codes[part])))
+        for codes in self._operand_codes(step):
+            operands.append((yield from self._read(codes[strip])))
         if step.name in COMPOSED:
             params = {name: each for name, each in step.params.items() if each is not None}
             return COMPOSED[step.name](make, *operands, dtype=value.aval.dtype, **params)
@@ -245,7 +254,7 @@ class Unroller:
         """The codes of a step's operands, arranged by the elements of its result.
 
         An elementwise step gets `[result]` for each operand, and a reduction `[result, terms]`. A product
-        gets `[batch * own axes, terms]` for each side.
+        gets `[batch * free axes, terms]` for each side.
         """
         shaped = [self._codes_of(each).reshape(each.shape) for each in step.inputs]
         if step.name == "dot_general":
@@ -256,14 +265,16 @@ class Unroller:
         return [np.broadcast_to(each, step.outputs[0].shape).ravel() for each in shaped]
 
     def _reduce(self, step: Step, elements: range, repeat: int) -> Work:
-        """Either the terms are unrolled and the results are a vector, or the terms of one result are."""
+        """The vector runs over the results, with an operation for each term, or over one result's terms."""
         make, dtype, join = self.operations, step.outputs[0].aval.dtype, REDUCTIONS.get(step.name, "add")
         factors = self._factors(step, np.repeat(elements, repeat))
         count = factors[0].shape[1]
         is_zero = self._zeros(factors[0]) if step.name == "dot_general" else np.zeros(factors[0].shape, bool)
         if (mixed := np.flatnonzero(is_zero.any(0) & ~is_zero.all(0))).size:
             raise _Cut(_cut(is_zero[:, mixed[0]] * _SPAN))
-        over_terms = not is_zero.any() and _prefers_terms(count, len(elements), _reduces_last_axis(step))
+        sizes = [each.aval.size for each in step.inputs]
+        are_last = reduced_last_axis(step, sizes.index(max(sizes))) > 0  # The terms are neighbours in memory.
+        over_terms = not is_zero.any() and _merit(count, are_last) > _merit(len(elements), not are_last)
 
         def term(index: Any) -> Work:
             found = []
@@ -289,13 +300,15 @@ class Unroller:
 
         terms = []
         if over_terms:
-            for part, number in (yield from self._in_pieces(count, lambda part: term((0, part)))):
+            for strip, number in (yield from self._in_strips(count, lambda strip: term((0, strip)))):
                 if make[number].width > 1:
                     terms.append(make.across(join, number))
                 elif join == "add":
-                    terms.append(make("mul", number, make.constant(np.int64(len(part)).astype(dtype), dtype)))
+                    terms.append(
+                        make("mul", number, make.constant(np.int64(len(strip)).astype(dtype), dtype))
+                    )
                 else:
-                    terms += [number] * len(part)
+                    terms += [number] * len(strip)
         else:
             for index in np.flatnonzero(~is_zero[0]):
                 terms.append((yield from term((slice(None), index))))
@@ -304,9 +317,9 @@ class Unroller:
     def _factors(self, step: Step, results: np.ndarray) -> list[np.ndarray]:
         """`[results, terms]` codes for each operand of a reduction or a product. A constant comes first."""
         if step.name in REDUCTIONS:
-            return [self._plan_of(step)[0][results]]
-        left, right = self._plan_of(step)
-        batch = math.prod(step.inputs[0].shape[axis] for axis in step.params["dimension_numbers"][1][0])
+            return [self._operand_codes(step)[0][results]]
+        left, right = self._operand_codes(step)
+        batch = count_batches(step)
         rows, columns = len(left) // batch, len(right) // batch
         factors = [left[results // columns], right[results // (rows * columns) * columns + results % columns]]
         ranks = [(each not in self._constants, each.aval.size) for each in step.inputs]
@@ -320,57 +333,53 @@ class Unroller:
             return np.zeros(codes.shape, bool)
         return self._constants[value].ravel()[positions] == 0
 
-    def _look_up(self, step: Step, part: slice) -> Work:
+    def _look_up(self, step: Step, strip: slice) -> Work:
         """Loads from a table at indices that differ from edge to edge."""
-        make, own = self.operations, self._lookup(step)
-        elements, wide = _as_range(own.offsets[part], int(own.offsets[part][0])), np.dtype(np.int64)
+        make, lookup = self.operations, self._lookup(step)
+        elements, wide = _as_range(lookup.offsets[strip], int(lookup.offsets[strip][0])), np.dtype(np.int64)
         offset, inside = make.constant(0, wide), make.constant(True, np.dtype(bool))
-        for start in own.starts:
-            index = yield from self._read(self._codes_of(start.indices)[start.positions[part]])
+        for start in lookup.starts:
+            index = yield from self._read(self._codes_of(start.indices)[start.positions[strip]])
             last = make.constant(start.last, wide)
             offset = make(
                 "add", offset, make("mul", make("clip", index, last), make.constant(start.stride, wide))
             )
             inside = make("and", inside, make("is_inside", index, last))
         found = make.load(
-            Load(own.table, elements, math.gcd(*(start.stride for start in own.starts))), offset
+            Load(lookup.table, elements, math.gcd(*(start.stride for start in lookup.starts))), offset
         )
-        if own.clips:
+        if lookup.clips:
             return found
-        return make("select", inside, make.constant(step.params["fill_value"], own.table.aval.dtype), found)
+        return make(
+            "select", inside, make.constant(step.params["fill_value"], lookup.table.aval.dtype), found
+        )
 
-    def _add_windows(self, step: Step, part: slice) -> Work:
+    def _add_windows(self, step: Step, strip: slice) -> Work:
         """A scatter-add at constant indices: each element is the sum of the updates that name it."""
         targets = self._lookup(step).targets(self._constants)
         order = np.argsort(targets, kind="stable")
-        wanted = np.arange(step.outputs[0].aval.size)[part]
+        wanted = np.arange(step.outputs[0].aval.size)[strip]
         first, stop = (np.searchsorted(targets[order], wanted, side) for side in ("left", "right"))
         if ((counts := stop - first) != counts[0]).any():
             raise _Cut(_cut(counts * _SPAN))
-        total = yield from self._read(self._codes_of(step.inputs[0])[part])
+        total = yield from self._read(self._codes_of(step.inputs[0])[strip])
         for turn in range(counts[0]):
             update = yield from self._read(self._codes_of(step.inputs[2])[order[first + turn]])
             total = self.operations("add", total, update)
         return total
 
 
-def is_move(step: Step, constants: Container[Value]) -> bool:
-    """Whether it is known beforehand which element of an operand each element of the result is."""
-    if step.name in (*moves.READS, *moves.WRITES) and step.name != "scatter-add":
-        return all(each in constants for each in moves.index_operands(step))
-    return step.name in moves.MOVES
-
-
 def _terms_last(codes: np.ndarray, axes: Sequence[int], batch: Sequence[int]) -> np.ndarray:
-    own = [axis for axis in range(codes.ndim) if axis not in (*axes, *batch)]
-    return codes.transpose(*batch, *own, *axes).reshape(-1, math.prod(codes.shape[axis] for axis in axes))
+    free = [axis for axis in range(codes.ndim) if axis not in (*axes, *batch)]
+    return codes.transpose(*batch, *free, *axes).reshape(-1, math.prod(codes.shape[axis] for axis in axes))
 
 
-def _reduces_last_axis(step: Step) -> bool:
-    """Whether neighbouring elements of the largest operand belong to one result."""
-    axes = step.params["dimension_numbers"][0] if step.name == "dot_general" else [step.params["axes"]]
-    value, own = max(zip(step.inputs, axes, strict=True), key=lambda pair: pair[0].aval.size)
-    return max((axis for axis, size in enumerate(value.shape) if size > 1), default=0) in own
+def reduced_last_axis(step: Step, side: int) -> int:
+    """The length of an operand's last axis that is longer than 1, if the step reduces that axis. Else 0."""
+    shape = step.inputs[side].shape
+    axes = step.params["dimension_numbers"][0][side] if step.name == "dot_general" else step.params["axes"]
+    last = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
+    return shape[last] if last in axes else 0
 
 
 def _merit(width: int, is_contiguous: bool) -> int:
@@ -378,12 +387,8 @@ def _merit(width: int, is_contiguous: bool) -> int:
     return 0 if width < NARROWEST else width * (4 if is_contiguous and width % 4 == 0 else 1)
 
 
-def _prefers_terms(terms: int, results: int, terms_are_last: bool) -> bool:
-    return _merit(terms, terms_are_last) > _merit(results, not terms_are_last)
-
-
-def _as_slice(part: range) -> slice:
-    return slice(part.start, None if part.stop < 0 else part.stop, part.step)
+def _as_slice(strip: range) -> slice:
+    return slice(strip.start, None if strip.stop < 0 else strip.stop, strip.step)
 
 
 def _as_range(codes: np.ndarray, first: int) -> range:
@@ -394,16 +399,16 @@ def _as_range(codes: np.ndarray, first: int) -> range:
     return range(first, first + step * len(codes), step) if step else range(first, first + 1)
 
 
-def _narrowed(part: range) -> list[range]:
-    """Divides a part into scalars if it is too short for a vector, and into several vectors if too long."""
-    size = 1 if len(part) < NARROWEST else WIDEST if len(part) > WIDEST else len(part)
-    return [part[start : start + size] for start in range(0, len(part), size)]
+def _narrowed(strip: range) -> list[range]:
+    """Divides a strip into scalars if it is too short for a vector, and into several vectors if too long."""
+    size = 1 if len(strip) < NARROWEST else WIDEST if len(strip) > WIDEST else len(strip)
+    return [strip[start : start + size] for start in range(0, len(strip), size)]
 
 
 def _cut(codes: np.ndarray) -> list[range]:
-    """Divides channels into parts whose codes are evenly spaced within one value.
+    """Divides channels into strips whose codes are evenly spaced within one value.
 
-    `[0, 0, 0, 1, 1, 1, 2, 2, 2, ...]` gives either runs of three or three parts with a stride, whichever
+    `[0, 0, 0, 1, 1, 1, 2, 2, 2, ...]` gives either runs of three or three strips with a stride, whichever
     makes the better vectors.
     """
     steps, count = np.diff(codes), len(codes)

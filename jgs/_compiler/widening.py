@@ -58,12 +58,12 @@ def _bind(step: Step, operands: list[Any]) -> Sequence[Any]:
 
     def halves_as(dtype: Any) -> list[Any]:
         return [
-            _cast(each, dtype or own) if is_half(own) else each
-            for each, own in zip(operands, types, strict=True)
+            _cast(each, dtype or traced) if is_half(traced) else each
+            for each, traced in zip(operands, types, strict=True)
         ]
 
-    is_exact = all(jax.typeof(each).dtype == own for each, own in zip(operands, types, strict=True))
-    if is_exact and step.name in (*moves.MOVES, *moves.READS):
+    as_traced = all(jax.typeof(each).dtype == traced for each, traced in zip(operands, types, strict=True))
+    if as_traced and step.name in (*moves.MOVES, *moves.READS):
         return bind(step, operands)
     if step.name in ("scatter", "scatter-add"):  # Its function, which is typed, has to be made again.
         options = {name: step.params[name] for name in ("dimension_numbers", "unique_indices", "mode")}

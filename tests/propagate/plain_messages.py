@@ -14,12 +14,12 @@ def plain(message, graph, reduce="sum", *, source=None, destination=None, edge=N
     def finish(name, values):
         if name == "none":
             return jnp.zeros((len(graph.senders), *values.shape[1:]), values.dtype).at[kept].set(values)
-        own = degree.reshape(-1, *[1] * (values.ndim - 1))
+        degrees = degree.reshape(-1, *[1] * (values.ndim - 1))
         total = getattr(jax.ops, f"segment_{name.replace('mean', 'sum')}")(values, receivers, count)
         return (
-            total / np.maximum(own, 1)
+            total / np.maximum(degrees, 1)
             if name == "mean"
-            else jnp.where(own == 0, empty_value * (name != "sum"), total)
+            else jnp.where(degrees == 0, empty_value * (name != "sum"), total)
         )
 
     def softmax(score, values):
@@ -37,8 +37,8 @@ def plain(message, graph, reduce="sum", *, source=None, destination=None, edge=N
     ]
     outputs = jax.vmap(message, axis_size=len(kept))(*rows)
     return jax.tree.map(
-        lambda name, own: (
-            softmax(*own) if name == "softmax" else jax.tree.map(lambda x: finish(name, x), own)
+        lambda name, output: (
+            softmax(*output) if name == "softmax" else jax.tree.map(lambda x: finish(name, x), output)
         ),
         reduce,
         outputs,
@@ -74,9 +74,9 @@ def draw(graph, rng, **shapes):
     found = {
         place: {
             name: rng.normal(size=(*([counts[place]] if place in counts else []), *shape))
-            for name, shape in own.items()
+            for name, shape in named.items()
         }
-        for place, own in shapes.items()
+        for place, named in shapes.items()
     }
     for array in found.get("edge", {}).values():
         array[~graph.exists] = np.nan
@@ -135,14 +135,14 @@ def random_message(seed):
         "shared": {"narrow": (5, width), "wide": (3 * width, width), "bias": (width,), "gain": ()},
     }
     shapes["shared"] |= {"rows": (4, width), "pairs": (4, 4, 3)}
-    picked, places = rng.integers(3, size=(2, 5), dtype=np.int32)
+    picked, targets = rng.integers(3, size=(2, 5), dtype=np.int32)
     table = rng.normal(size=(3, 3, 3)) * (rng.random((3, 3, 3)) < 0.3)
 
     def message(shared, source, destination, edge):
-        own = np.random.default_rng(seed)
+        choices = np.random.default_rng(seed)
 
         def pick(values):
-            return values[max(own.integers(len(values), size=2))]
+            return values[max(choices.integers(len(values), size=2))]
 
         scalars, triples = [edge["c"], shared["gain"], edge["r"][1]], [edge["u"], destination["p"]]
         vectors = [destination["k"], shared["bias"], edge["w"][0], *jnp.split(source["h"], 2)]
@@ -152,7 +152,7 @@ def random_message(seed):
             (kinds, lambda: (pick(kinds) * 3 + (edge["u"][0] > destination["p"][1])) % 4),
             (vectors, lambda: shared["rows"][pick(kinds)] * pick(vectors)),
             (triples, lambda: shared["pairs"][pick(kinds), pick(kinds)] * pick(triples)),
-            (matrices, lambda: jnp.zeros_like(source["v"]).at[places].add(pick(matrices)[picked])),
+            (matrices, lambda: jnp.zeros_like(source["v"]).at[targets].add(pick(matrices)[picked])),
             (vectors, lambda: (lambda x: jnp.where(x == x.max(), pick(vectors), x))(jnp.sin(source["v"][2]))),
             (
                 vectors,
@@ -187,7 +187,7 @@ def random_message(seed):
             ),
             (matrices, lambda: jnp.stack([pick(vectors), pick(vectors), pick(matrices)[2]])),
         ]
-        for index in own.integers(len(steps), size=16):
+        for index in choices.integers(len(steps), size=16):
             steps[index][0].append(steps[index][1]())
         # A number for each edge keeps the terms of a max so far apart that rounding seldom decides.
         outputs = vectors[-1] * scalars[-1], matrices[-1].T, jnp.concatenate([triples[-1], vectors[-2]])

@@ -56,8 +56,8 @@ def test_a_numpy_array_may_change_between_calls(others, dtype, how):
 def test_a_pullback_keeps_the_numpy_array_of_its_call(others):
     mask = np.where(np.arange(WIDTH) == 0, 1, others).astype(np.float32)
     (_, got), (_, want) = (
-        jax.vjp(functools.partial(run, lambda s, d, e, own=own: jnp.tanh(s * own) * d), X)
-        for run, own in ((ours, mask), (by_vmap, mask.copy()))
+        jax.vjp(functools.partial(run, lambda s, d, e, held=held: jnp.tanh(s * held) * d), X)
+        for run, held in ((ours, mask), (by_vmap, mask.copy()))
     )
     mask[:] = 5
     assert_close(got(X[SOURCES]), jax.device_get(want(X[SOURCES])), slack=4)
@@ -87,7 +87,7 @@ def in_scan(key, row):
 
 def after_scan(key, row):
     return noisy(
-        *lax.scan(lambda own, _: ((random.split(own[0])[0], own[1] * 2), None), (key, row), length=2)[0]
+        *lax.scan(lambda carry, _: ((random.split(carry[0])[0], carry[1] * 2), None), (key, row), length=2)[0]
     )
 
 
@@ -99,7 +99,9 @@ DRAWS = {
     "checkpoint": jax.checkpoint(noisy),
     "cond": lambda key, row: lax.cond(row[0] > 0, noisy, lambda _, row: row, key, row),
     "while": lambda key, row: lax.while_loop(
-        lambda own: own[0] < 2, lambda own: (own[0] + 1, noisy(random.fold_in(key, own[0]), own[1])), (0, row)
+        lambda carry: carry[0] < 2,
+        lambda carry: (carry[0] + 1, noisy(random.fold_in(key, carry[0]), carry[1])),
+        (0, row),
     )[1],
     "in a scan": in_scan,
     "after a scan": after_scan,
@@ -325,7 +327,7 @@ ACTIVATIONS = {
     "relu": lambda h: jax.nn.relu(h) ** 2,
     "scatter": lambda h: jnp.tanh(h).at[np.array([0, 0, 2])].add(h[:3]),
     "gather": lambda h: jnp.tanh(h)[np.arange(WIDTH) // 2],
-    "loop": lambda h: lax.scan(lambda own, _: (jnp.tanh(own), None), h, length=2)[0],
+    "loop": lambda h: lax.scan(lambda carry, _: (jnp.tanh(carry), None), h, length=2)[0],
 }
 
 

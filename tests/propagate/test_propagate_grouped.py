@@ -72,7 +72,7 @@ def layer(name, backend, floats, integers, edge_index=GRAPH.index):
     if backend:
         options = {"num_segments": GRAPH.num_destinations, "backend": backend}
         run = functools.partial(jgs.propagate, edge_index=edge_index, **options)
-    return run(lambda s, _, own: message(w, *s, *own), reduce=reduce, source=(x, z), edge=(e, k))
+    return run(lambda s, _, edge: message(w, *s, *edge), reduce=reduce, source=(x, z), edge=(e, k))
 
 
 def loss(*arguments):
@@ -159,7 +159,10 @@ def test_forward_mode_and_second_order(name, backend):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "batched",
-    [pytest.param(own, marks=slow if own == "wx" else exhaustive) for own in ("w", "x", "wx", "e", "k")],
+    [
+        pytest.param(names, marks=slow if names == "wx" else exhaustive)
+        for names in ("w", "x", "wx", "e", "k")
+    ],
 )
 @pytest.mark.parametrize("name", ["weighted", pytest.param("between steps", marks=exhaustive)])
 def test_vmap(name, batched, backend):
@@ -168,8 +171,8 @@ def test_vmap(name, batched, backend):
             return jax.value_and_grad(lambda w, x: loss(name, backend, (w, x, e), (z, k)), (0, 1))(w, x)
 
         given = {"w": w, "x": x, "k": k, "e": e}
-        stacked = [jnp.stack([each, each[::-1]]) if own in batched else each for own, each in given.items()]
-        return jax.vmap(member, [0 if own in batched else None for own in given])(*stacked)
+        stacked = [jnp.stack([each, each[::-1]]) if key in batched else each for key, each in given.items()]
+        return jax.vmap(member, [0 if key in batched else None for key in given])(*stacked)
 
     floats, integers = draw(name)
     compare(mapped, backend, *floats, *integers)

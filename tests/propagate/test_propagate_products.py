@@ -81,15 +81,21 @@ def test_every_width_of_vector(isa, dtype, monkeypatch):
         pytest.skip(f"this CPU has no {isa}")
     monkeypatch.setattr(library, "instruction_set", lambda: isa)
     width = 70 + library.INSTRUCTION_SETS.index(isa)  # An equal kernel would not be built again.
-    own = shapes((width,), (17,), first=(17, 16), second=(width, 16))
-    check(own, radial_mlp, ("sum", "none"), "cpu", SHORT_ROWS, dtype=dtype, slack=100)
+    given = shapes((width,), (17,), first=(17, 16), second=(width, 16))
+    check(given, radial_mlp, ("sum", "none"), "cpu", SHORT_ROWS, dtype=dtype, slack=100)
 
 
 @pytest.mark.slow
 def test_half_types_are_multiplied_in_float32():
-    own = shapes((64,), (32,), first=(32, 64))
+    given = shapes((64,), (32,), first=(32, 64))
     text = check(
-        own, lambda p, s, d, e: s["x"] * (e["r"] @ p["first"]), "sum", "cpu", HUB, order=0, dtype=jnp.bfloat16
+        given,
+        lambda p, s, d, e: s["x"] * (e["r"] @ p["first"]),
+        "sum",
+        "cpu",
+        HUB,
+        order=0,
+        dtype=jnp.bfloat16,
     )
     assert "multiply_cpu.h" in text
 

@@ -69,14 +69,14 @@ def test_no_derivative_stores_a_message(shapes, message, reduce):
     nodes, edges = 50, 3001
     counts = {"source": (nodes,), "destination": (nodes,), "edge": (edges,), "shared": ()}
     operands = {
-        place: {name: np.ones((*counts[place], *shape), "f4") for name, shape in own.items()}
-        for place, own in shapes.items()
+        place: {name: np.ones((*counts[place], *shape), "f4") for name, shape in named.items()}
+        for place, named in shapes.items()
     }
 
     def loss(operands, ends):
         shared, rest = (
             operands["shared"],
-            {place: own for place, own in operands.items() if place != "shared"},
+            {place: named for place, named in operands.items() if place != "shared"},
         )
         out = jgs.propagate(functools.partial(message, shared), ends, reduce, backend="cpu", **rest)
         return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(out))
@@ -164,7 +164,7 @@ def test_batches_and_tangents(backend):
     scores, values, tangent = rng.normal(size=(3, 2, 5)).astype("f4")
 
     def plain(scores, values):
-        return jnp.stack([jax.nn.softmax(scores[own]) @ values[own] for own in (slice(3), slice(3, 5))] + [0])
+        return jnp.stack([jax.nn.softmax(scores[row]) @ values[row] for row in (slice(3), slice(3, 5))] + [0])
 
     def both(function):
         return jax.jit(lambda *given: jax.jvp(jax.vmap(function), given, (tangent, tangent)))(scores, values)

@@ -84,13 +84,13 @@ def test_vmap_inside_and_outside_grad(axes, backend):
     members = [
         given,
         [
-            other if axis == 0 else own
-            for own, other, axis in zip(given, (GRAPHS[1].index, -X, 2 * EDGE, MATRIX.T), axes, strict=True)
+            other if axis == 0 else first
+            for first, other, axis in zip(given, (GRAPHS[1].index, -X, 2 * EDGE, MATRIX.T), axes, strict=True)
         ],
     ]
     batch = [
-        own if axis is None else np.stack([own, other])
-        for own, other, axis in zip(*members, axes, strict=True)
+        first if axis is None else np.stack([first, other])
+        for first, other, axis in zip(*members, axes, strict=True)
     ]
     graphs = GRAPHS if axes[0] == 0 else [GRAPH] * 2
     expected = stack(

@@ -123,11 +123,11 @@ struct Group {
   JGS_INLINE T Across(T value, Join join, uint64 (*exchange)[kWarps], int& turn) {
     value = AcrossWarp(value, join);
     if constexpr (kWarps > 1) {
-      T* const parts = (T*)exchange[turn ^= 1];
-      if (threadIdx.x % 32 == 0) parts[Thread() / 32] = value;
+      T* const partials = (T*)exchange[turn ^= 1];
+      if (threadIdx.x % 32 == 0) partials[Thread() / 32] = value;
       Synchronize();
-      value = parts[0];
-      UNROLLED(warp, kWarps - 1) value = join(value, parts[warp + 1]);
+      value = partials[0];
+      UNROLLED(warp, kWarps - 1) value = join(value, partials[warp + 1]);
     }
     return value;
   }
@@ -201,7 +201,8 @@ struct Channels {
   template <int kDepth, class Stored, class T>
   JGS_INLINE void StoreRepeated(Stored* to, const Vector<T, kRounds>& values) {
     EACH(kRounds) {
-      if (Owns(c * kPack) && Channel(c * kPack) % kDepth == 0) Put(to[Channel(c * kPack) / kDepth], values[c]);
+      if (Owns(c * kPack) && Channel(c * kPack) % kDepth == 0)
+        Put(to[Channel(c * kPack) / kDepth], values[c]);
     }
   }
 
@@ -229,7 +230,7 @@ struct Channels {
 
   // Reduces the channels that this thread holds.
   template <class T, class Join>
-  JGS_INLINE T Own(const Vector<T, kCount>& values, T identity, Join join) {
+  JGS_INLINE T InThread(const Vector<T, kCount>& values, T identity, Join join) {
     T result = Owns(0) ? values[0] : identity;
     EACH(kCount - 1) result = Owns(c + 1) ? join(result, values[c + 1]) : result;
     return result;
@@ -267,15 +268,15 @@ struct Merge {
   JGS_INLINE auto JoinPieces(const How& how, int slot, int column, int first, int count, int step) {
     auto sum = how.Empty();
     for (; first < count; first += How::kAtOnce * step) {
-      decltype(sum) parts[How::kAtOnce];
+      decltype(sum) partials[How::kAtOnce];
       UNROLLED(i, How::kAtOnce) {
-        parts[i] = how.Empty();
-        if (first + i * step < count) parts[i] = how.Load(slot + first + i * step, column);
+        partials[i] = how.Empty();
+        if (first + i * step < count) partials[i] = how.Load(slot + first + i * step, column);
       }
       _Pragma("unroll") for (int apart = How::kAtOnce / 2; apart; apart /= 2) {
-        UNROLLED(i, apart) how.Join(parts[i], parts[i + apart]);
+        UNROLLED(i, apart) how.Join(partials[i], partials[i + apart]);
       }
-      how.Join(sum, parts[0]);
+      how.Join(sum, partials[0]);
     }
     return sum;
   }
@@ -284,22 +285,22 @@ struct Merge {
   template <class How>
   JGS_MEMBER void Output(const How& how, int first_tile, void* memory) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const uint32 own = cut & ~hubs & 0x10001u << warp;
-    auto* const parts = (decltype(how.Empty())*)memory;
+    const uint32 of_warp = cut & ~hubs & 0x10001u << warp;
+    auto* const partials = (decltype(how.Empty())*)memory;
     for (int tile = (slice + slices - first_tile % slices) % slices; tile * 32 * How::kPack < How::kColumns;
          tile += slices) {
       const bool inside = (tile * 32 + lane) * How::kPack < How::kColumns;
       const int column = inside ? (tile * 32 + lane) * How::kPack : 0;
-      for (uint32 rest = own | hubs; rest; rest &= rest - 1) {
+      for (uint32 rest = of_warp | hubs; rest; rest &= rest - 1) {
         const int which = __ffs(rest) - 1, count = __shfl_sync(~0u, pieces, which);
         const int from = __shfl_sync(~0u, slot, which), to = __shfl_sync(~0u, row, which);
         const bool is_hub = count > kHubPieces;
         auto sum = JoinPieces(how, from, column, is_hub ? warp : 0, count, is_hub ? kFinishWarps : 1);
         if (is_hub) {
           for (int apart = kFinishWarps / 2; apart; apart /= 2) {
-            if (warp >= apart && warp < 2 * apart) parts[threadIdx.x] = sum;
+            if (warp >= apart && warp < 2 * apart) partials[threadIdx.x] = sum;
             __syncthreads();
-            if (warp < apart) how.Join(sum, parts[threadIdx.x + 32 * apart]);
+            if (warp < apart) how.Join(sum, partials[threadIdx.x + 32 * apart]);
           }
           __syncthreads();
         }
@@ -313,20 +314,24 @@ struct Merge {
 template <int kSize, class Stored, class T, class Function>
 struct SumMerging {
   static constexpr int kColumns = kSize, kPack = kSize % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 8;
-  using Part = Pack<T, kPack>;
+  using Partial = Pack<T, kPack>;
   Stored* out;
   const T* pieces;
   T identity;
   Function join;
 
-  JGS_MEMBER Part Empty() const {
-    Part part;
-    EACH(kPack) part.at[c] = identity;
-    return part;
+  JGS_MEMBER Partial Empty() const {
+    Partial partial;
+    EACH(kPack) partial.at[c] = identity;
+    return partial;
   }
-  JGS_MEMBER Part Load(int64 slot, int column) const { return *(const Part*)(pieces + slot * kSize + column); }
-  JGS_MEMBER void Join(Part& sum, const Part& more) const { EACH(kPack) sum.at[c] = join(sum.at[c], more.at[c]); }
-  JGS_MEMBER void Store(int64 row, int column, const Part& sum) const {
+  JGS_MEMBER Partial Load(int64 slot, int column) const {
+    return *(const Partial*)(pieces + slot * kSize + column);
+  }
+  JGS_MEMBER void Join(Partial& sum, const Partial& more) const {
+    EACH(kPack) sum.at[c] = join(sum.at[c], more.at[c]);
+  }
+  JGS_MEMBER void Store(int64 row, int column, const Partial& sum) const {
     EACH(kPack) Put(out[row * kSize + column + c], sum.at[c]);
   }
 };
@@ -341,24 +346,24 @@ template <int kSize, int kHeads, bool kIsMean, class T>
 struct MeanMerging {
   static constexpr int kDepth = kSize / kHeads;
   static constexpr int kColumns = kSize, kPack = kDepth % 4 == 0 && sizeof(T) == 4 ? 4 : 1, kAtOnce = 4;
-  struct Part {
+  struct Partial {
     T top, total, mean[kPack];
   };
   T *out, *pieces, *out_total, *tops, *totals;
 
-  JGS_MEMBER Part Empty() const { return {kLowestFloat<T>, 0, {}}; }
-  JGS_MEMBER Part Load(int64 slot, int column) const {
+  JGS_MEMBER Partial Empty() const { return {kLowestFloat<T>, 0, {}}; }
+  JGS_MEMBER Partial Load(int64 slot, int column) const {
     const int64 head = slot * kHeads + column / kDepth;
     const auto mean = *(const Pack<T, kPack>*)(pieces + slot * kSize + column);
-    Part part{tops[head], totals[head]};
-    EACH(kPack) part.mean[c] = mean.at[c];
-    return part;
+    Partial partial{tops[head], totals[head]};
+    EACH(kPack) partial.mean[c] = mean.at[c];
+    return partial;
   }
-  JGS_MEMBER void Join(Part& sum, const Part& more) const {
+  JGS_MEMBER void Join(Partial& sum, const Partial& more) const {
     const auto shares = Admit(sum.top, sum.total, more.top, more.total);
     EACH(kPack) sum.mean[c] = shares.Mean(sum.mean[c], more.mean[c]);
   }
-  JGS_MEMBER void Store(int64 row, int column, const Part& sum) const {
+  JGS_MEMBER void Store(int64 row, int column, const Partial& sum) const {
     EACH(kPack) out[row * kSize + column + c] = kIsMean ? sum.mean[c] : sum.top;
     if (!kIsMean) out_total[row * kSize + column] = sum.total;
   }

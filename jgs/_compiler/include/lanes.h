@@ -70,8 +70,8 @@ struct Items {
   JGS_MEMBER void Run(int64 item) const {
     if (item >= total) return;
     if (!kIsBatch) return kKernel(first.arrays, item);
-    Member own;
-    UNROLLED(i, kWords) own.words[i] = first.words[i] + item / num_items * strides[i];
-    kKernel(own.arrays, item % num_items);
+    Member member;
+    UNROLLED(i, kWords) member.words[i] = first.words[i] + item / num_items * strides[i];
+    kKernel(member.arrays, item % num_items);
   }
 };

@@ -83,12 +83,12 @@ struct Batches {
   JGS_INLINE bool ForEachRun(const Graph& graph, const Sizes& sizes, Walk walk) {
     bool is_void = false;
     for (int64 first = int64(blockIdx.x) * kGroups; first < sizes.num_runs; first += gridDim.x * kGroups) {
-      const Run own = ReadRun(graph, sizes, first + threadIdx.x / kThreads);
+      const Run run = ReadRun(graph, sizes, first + threadIdx.x / kThreads);
       const Run other = ReadRun(graph, sizes, first + threadIdx.x % kGroups);
       const auto larger = [](uint32 x, uint32 y) { return x > y ? x : y; };
       const int longest = Group<32>::AcrossWarp(uint32(other.row < 0 ? 0 : other.count), larger);
       is_void |= longest < 0;
-      walk(own.row < 0 ? Run{0, 0, 0, kIdle} : own, longest);
+      walk(run.row < 0 ? Run{0, 0, 0, kIdle} : run, longest);
     }
     return is_void;
   }
@@ -121,7 +121,7 @@ struct Batches {
   JGS_INLINE void Multiply(Buffer<kTerms>& rows, const Four* matrix, Buffer<kColumns>& out,
                            Partials* room = nullptr) {
     constexpr int kTiles = (kColumns + 15) / 16, kSteps = (kTerms + 7) / 8,
-                  kOwn = (kSteps + kSplits - 1) / kSplits;
+                  kShare = (kSteps + kSplits - 1) / kSplits;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const auto edge = [](int n, int line) { return 8 * n + (line ^ line >> 2); };
     const auto store = [&](int tile, int n, const float (&sum)[4]) {
@@ -129,12 +129,12 @@ struct Batches {
     };
 #pragma unroll(kIsExact ? 1 : 2)
     for (int turn = 0; turn < kTiles * kSplits; turn += kWarps) {
-      const int item = turn + warp, tile = item / kSplits, first = item % kSplits * kOwn;
+      const int item = turn + warp, tile = item / kSplits, first = item % kSplits * kShare;
       if (kTiles * kSplits % kWarps && tile >= kTiles) break;
       float sums[1][kAcross][4] = {};
 #pragma unroll(kIsExact ? 1 : 8)
-      for (int own = 0; own < kOwn; ++own) {
-        if (const int step = first + own; kSteps % kSplits == 0 || step < kSteps) {
+      for (int i = 0; i < kShare; ++i) {
+        if (const int step = first + i; kSteps % kSplits == 0 || step < kSteps) {
           AddTerms(
               sums, [&](int, int t) { return matrix[(tile * kSteps + step) * 32 + lane / 4 * 4 + t]; },
               [&](int n, int g, int t) { return rows.Pair(edge(n, g), 8 * step + 2 * t); });
@@ -151,8 +151,8 @@ struct Batches {
       for (int item = warp; item < kTiles * kAcross; item += kWarps) {
         float sum[4] = {};
         UNROLLED(split, kSplits) {
-          const Four part = (*room)[item / kAcross * kSplits + split][item % kAcross][lane];
-          EACH(4) sum[c] += part.at[c];
+          const Four partial = (*room)[item / kAcross * kSplits + split][item % kAcross][lane];
+          EACH(4) sum[c] += partial.at[c];
         }
         store(item / kAcross, item % kAcross, sum);
       }

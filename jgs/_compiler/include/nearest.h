@@ -27,26 +27,27 @@ template <int kCount>
 struct Ranking {
   static constexpr int kHeld = (kCount + kThreads - 1) / kThreads;
   Real distances[kHeld], worst;
-  int places[kHeld];
+  int indices[kHeld];
 
-  JGS_MEMBER void Insert(Real distance, int place) {
+  JGS_MEMBER void Insert(Real distance, int index) {
 #ifdef JGS_KERNEL
     const auto previous = [](const auto& held, int i) {
       return __shfl_sync(~0u, Thread() == 31 && i ? held[i - 1] : held[i], (Thread() + 31) % 32);
     };
     for (int i = kHeld - 1; i >= 0; --i) {
       const Real before = previous(distances, i);
-      const int place_before = previous(places, i);
+      const int index_before = previous(indices, i);
       const bool moves = (i || Thread()) && distance < before;
       if (distance < distances[i])
-        distances[i] = moves ? before : distance, places[i] = moves ? place_before : place;
+        distances[i] = moves ? before : distance, indices[i] = moves ? index_before : index;
     }
     worst = __shfl_sync(~0u, distances[kHeld - 1], (kCount - 1) % 32);
 #else
     if (distance >= worst) return;
     int i = kCount - 1;
-    for (; i && distance < distances[i - 1]; --i) distances[i] = distances[i - 1], places[i] = places[i - 1];
-    distances[i] = distance, places[i] = place, worst = distances[kCount - 1];
+    for (; i && distance < distances[i - 1]; --i)
+      distances[i] = distances[i - 1], indices[i] = indices[i - 1];
+    distances[i] = distance, indices[i] = index, worst = distances[kCount - 1];
 #endif
   }
 };
@@ -59,9 +60,9 @@ JGS_INLINE void Nearest(const Clouds a, int64 tile) {
     const int64 query = tile * kQueries + q;
     begin[q] = a.begin[query], end[q] = a.end[query], excluded[q] = a.excluded[query];
     if (begin[q] < end[q]) lowest = begin[q] < lowest ? begin[q] : lowest, highest = end[q];
-    auto& own = rankings[q];
-    own.worst = FromBits(0x7f800000u);  // infinity
-    for (int i = 0; i < own.kHeld; ++i) own.distances[i] = own.worst, own.places[i] = -1;
+    auto& ranking = rankings[q];
+    ranking.worst = FromBits(0x7f800000u);  // infinity
+    for (int i = 0; i < ranking.kHeld; ++i) ranking.distances[i] = ranking.worst, ranking.indices[i] = -1;
   }
   for (int first = lowest; first < highest; first += kBlocks * kLanes) {
     Reals sums[kQueries][kBlocks] = {};
@@ -75,15 +76,15 @@ JGS_INLINE void Nearest(const Clouds a, int64 tile) {
     UNROLLED(q, kQueries) UNROLLED(block, kBlocks) {
       const int base = first + block * kLanes;
       const Reals distances = sums[q][block];
-      const Integers place = base + Lanes();
+      const Integers index = base + Lanes();
       uint32 votes = Vote(distances < rankings[q].worst,
-                          (place >= begin[q]) & (place < end[q]) & (place != excluded[q]));
+                          (index >= begin[q]) & (index < end[q]) & (index != excluded[q]));
       for (; votes; votes &= votes - 1)
         rankings[q].Insert(FromLane(distances, __ffs(votes) - 1), base + __ffs(votes) - 1);
     }
   }
   UNROLLED(q, kQueries) for (int i = 0; i < rankings[q].kHeld; ++i) {
     const int rank = i * kThreads + Thread();
-    if (rank < kCount) a.found[(tile * kQueries + q) * kCount + rank] = rankings[q].places[i];
+    if (rank < kCount) a.found[(tile * kQueries + q) * kCount + rank] = rankings[q].indices[i];
   }
 }

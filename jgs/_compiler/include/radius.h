@@ -76,14 +76,14 @@ struct Search {
   int64* keys;
   int64 stride, num_points, num_cells, bucket_bits, max_edges;
 
-  JGS_MEMBER int At(int label, int place) const { return labels[label * stride + place]; }
+  JGS_MEMBER int At(int label, int point) const { return labels[label * stride + point]; }
 };
 
 template <bool kFills, int kDimensions, int kParts>
 JGS_INLINE void Walk(const Search a, int64 item) {
-  const int part = kParts > 1 ? item / a.num_points : 0, place = item - part * a.num_points;
-  const int system = a.At(kSystem, place), cell = a.num_cells > 1 ? system : 0;
-  const int64 entry = int64(a.At(kIndex, place)) * kParts + part;
+  const int part = kParts > 1 ? item / a.num_points : 0, point = item - part * a.num_points;
+  const int system = a.At(kSystem, point), cell = a.num_cells > 1 ? system : 0;
+  const int64 entry = int64(a.At(kIndex, point)) * kParts + part;
   if (!kFills) {
     constexpr int kRun = kThreads == 1 ? 256 : 1;  // A GPU's threads write side by side.
     const int64 size = a.max_edges * kDimensions;
@@ -99,16 +99,16 @@ JGS_INLINE void Walk(const Search a, int64 item) {
   }
   const Real *const basis = a.basis + 9ll * cell, limit = *a.squared_radius;
   const int* const transform = a.transform + 9ll * cell;
-  Real own[3];
+  Real center[3];
   int num_bins[3], reach[3], wraps[3];
   Cursor lowest[3];
   UNROLLED(d, 3) {
-    own[d] = a.coordinates[d * a.stride + place], wraps[d] = a.At(kWraps + d, place);
+    center[d] = a.coordinates[d * a.stride + point], wraps[d] = a.At(kWraps + d, point);
     num_bins[d] = a.num_bins[3ll * cell + d], reach[d] = a.reach[3ll * cell + d];
-    const int bin = a.At(kBin + d, place) - reach[d], image = bin < 0 ? (bin + 1) / num_bins[d] - 1 : 0;
+    const int bin = a.At(kBin + d, point) - reach[d], image = bin < 0 ? (bin + 1) / num_bins[d] - 1 : 0;
     lowest[d] = {-reach[d], bin - image * num_bins[d], image};
   }
-  if (kFills && kThreads == 1) Prefetch(a.keys + a.start[a.At(kIndex, place + 1)]);
+  if (kFills && kThreads == 1) Prefetch(a.keys + a.start[a.At(kIndex, point + 1)]);
   const int num_buckets = 1 << a.bucket_bits, columns = (2 * reach[1] + 1) * (2 * reach[2] + 1);
   const int begin = part * columns / kParts - columns / 2, stop = (part + 1) * columns / kParts - columns / 2;
   int64 edge = kFills ? a.start[entry] : 0;
@@ -124,7 +124,7 @@ JGS_INLINE void Walk(const Search a, int64 item) {
         length = reach[0] + 1 - x.step;
         if (length > num_bins[0] - x.bin) length = num_bins[0] - x.bin;
         if (length > num_buckets - bucket) length = num_buckets - bucket;
-        const int itself = x.image | y.image | z.image ? -1 : place, end = a.last[bucket + length - 1];
+        const int itself = x.image | y.image | z.image ? -1 : point, end = a.last[bucket + length - 1];
         const int step = column * (2 * reach[0] + 1) + x.step - x.bin;  // before a candidate's bin is added
         Real offset[3];
         UNROLLED(d, 3) offset[d] = x.image * basis[d] + y.image * basis[3 + d] + z.image * basis[6 + d];
@@ -137,7 +137,7 @@ JGS_INLINE void Walk(const Search a, int64 item) {
           const auto is_near = [&](auto at) {
             Reals squared = {};
             UNROLLED(d, 3) {
-              squared = AddSquare(squared, at(a.coordinates + d * a.stride + first) - own[d] + offset[d]);
+              squared = AddSquare(squared, at(a.coordinates + d * a.stride + first) - center[d] + offset[d]);
             }
             return squared < limit;
           };
@@ -173,25 +173,25 @@ struct Pairing {
   int64 num_points, max_edges;
 };
 
-JGS_INLINE void Pair(const Pairing a, int64 place) {
+JGS_INLINE void Pair(const Pairing a, int64 point) {
   // Each point writes its share of the padding. A void list has loops at point 0 instead.
-  const int count = *a.count, used = count < 0 ? 0 : count, own = a.order[place];
+  const int count = *a.count, used = count < 0 ? 0 : count, row = a.order[point];
   const uint32 share = (uint32(a.max_edges - used) + uint32(a.num_points) - 1) / uint32(a.num_points);
-  const int64 rest = used + share * place;
+  const int64 rest = used + share * point;
   for (int64 edge = rest + Thread(); edge < rest + share && edge < a.max_edges; edge += kThreads) {
     a.sources[edge] = a.destinations[edge] = count < 0 ? 0 : -1, a.reverse[edge] = edge;
   }
   if (count < 0) return;
 
-  const int start = a.start[own], stop = start + a.degree[own];
-  if (kThreads == 1 && place + 1 < a.num_points) {
-    const int next = a.start[a.order[place + 1]];
+  const int start = a.start[row], stop = start + a.degree[row];
+  if (kThreads == 1 && point + 1 < a.num_points) {
+    const int next = a.start[a.order[point + 1]];
     Prefetch(a.keys + next), Prefetch(a.sources + next), Prefetch(a.destinations + next),
         Prefetch(a.reverse + next);
   }
   for (int64 edge = start + Thread(); edge < stop; edge += kThreads) {
-    a.sources[edge] = int(a.keys[edge]), a.destinations[edge] = own;
-    if (kThreads == 1 && a.keys[edge] > own) {
+    a.sources[edge] = int(a.keys[edge]), a.destinations[edge] = row;
+    if (kThreads == 1 && a.keys[edge] > row) {
       const int other = a.start[a.sources[edge]];
       Prefetch<40>(a.keys + other), Prefetch<32>(a.reverse + other);
     }
@@ -199,16 +199,16 @@ JGS_INLINE void Pair(const Pairing a, int64 place) {
   // Of two edges that are each other's reverse, the one in the upper half of its row writes both entries.
   // A CPU advances several bisections together, so that their loads overlap.
   constexpr int kAtOnce = kThreads == 1 ? 4 : 1;
-  for (int top = stop - 1 - Thread(); top >= start && a.keys[top] > own; top -= kThreads * kAtOnce) {
+  for (int top = stop - 1 - Thread(); top >= start && a.keys[top] > row; top -= kThreads * kAtOnce) {
     int edge[kAtOnce];
     uint64 length[kAtOnce], lengths = 0;
     int64 wanted[kAtOnce];
     const int64* found[kAtOnce];
     UNROLLED(i, kAtOnce) {
-      edge[i] = top - i >= start && a.keys[top - i] > own ? top - i : top;
+      edge[i] = top - i >= start && a.keys[top - i] > row ? top - i : top;
       const int source = a.keys[edge[i]];
       found[i] = a.keys + a.start[source], lengths |= (length[i] = a.degree[source]) - 1;
-      wanted[i] = Key(-(a.keys[edge[i]] >> 32), own);
+      wanted[i] = Key(-(a.keys[edge[i]] >> 32), row);
     }
     for (; lengths; lengths /= 2) UNROLLED(i, kAtOnce) {
         const uint64 half = length[i] / 2;

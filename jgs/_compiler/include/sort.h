@@ -1,7 +1,7 @@
 // A stable radix sort of edges by their row, which makes only as many passes as the number of rows needs.
 //
 // A block takes a tile of edges. Each pass has three launches: `Count` finds how often each tile has each
-// digit, `Scan` adds those counts up over the tiles, and `Move` puts the edges in their places.
+// digit, `Scan` adds those counts up over the tiles, and `Move` puts the edges in their new order.
 #pragma once
 
 constexpr int kSortThreads = 512, kSortWarps = kSortThreads / 32, kKeysEach = 8,
@@ -16,9 +16,9 @@ struct Arguments {
 
 // Gives each of the first `kCount` threads the sum of the earlier ones' numbers. All meet at a barrier.
 template <int kCount>
-JGS_INLINE int SumBefore(int own, int* warps) {
+JGS_INLINE int SumBefore(int number, int* warps) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  int sum = own;
+  int sum = number;
   if (warp < kCount / 32) {
     UNROLLED(step, 5) {
       const int earlier = __shfl_sync(~0u, sum, (lane - (1 << step)) & 31);
@@ -28,7 +28,7 @@ JGS_INLINE int SumBefore(int own, int* warps) {
   }
   __syncthreads();
   if (warp < kCount / 32) sum += __reduce_add_sync(~0u, lane < warp ? warps[lane] : 0);
-  return sum - own;
+  return sum - number;
 }
 
 // Pass `kPass` of `kPasses` sorts by a digit of `kBits`. The arrays take turns, so that the last is the
@@ -40,12 +40,12 @@ struct Pass {
   static constexpr bool kToResult = (kPasses - kPass) % 2;
 
   // A warp has consecutive edges, so that their order in the tile is that of (warp, i, lane).
-  JGS_INLINE int Place(int i) { return threadIdx.x / 32 * 32 * kKeysEach + threadIdx.x % 32 + 32 * i; }
+  JGS_INLINE int Position(int i) { return threadIdx.x / 32 * 32 * kKeysEach + threadIdx.x % 32 + 32 * i; }
   JGS_INLINE int Length(const Arguments& a) { return int(a.num_edges) - int(blockIdx.x * kTile); }
 
   JGS_INLINE void Load(const Arguments& a, const int* from, int (&to)[kKeysEach]) {
-    from += blockIdx.x * kTile + Place(0);
-    const int remaining = Length(a) - Place(0);
+    from += blockIdx.x * kTile + Position(0);
+    const int remaining = Length(a) - Position(0);
     UNROLLED(i, kKeysEach) to[i] = 32 * i < remaining ? Read(from + 32 * i) : 0x7fffffff;
   }
   // Padding gets the row after the last, and what lies past the end follows it.
@@ -75,12 +75,12 @@ struct Pass {
     for (int tile = first; tile < first + share && tile < tiles; ++tile) sum += counts[tile];
     sum = SumBefore<kSortThreads>(sum, warps);
     for (int tile = first; tile < first + share && tile <= tiles; ++tile) {
-      const int own = tile < tiles ? counts[tile] : 0;
-      counts[tile] = sum, sum += own;
+      const int count = tile < tiles ? counts[tile] : 0;
+      counts[tile] = sum, sum += count;
     }
   }
 
-  // The tile is first sorted in shared memory, so that neighbouring threads write neighbouring places.
+  // The tile is first sorted in shared memory, so that neighbouring threads write side by side.
   JGS_INLINE void Move(const Arguments& a) {
     __shared__ union {
       int before[kSortWarps][kDigits];
@@ -92,7 +92,7 @@ struct Pass {
     const int* const from = kPass == 0 ? a.given_values : kToResult ? a.spare_values : a.values;
     int keys[kKeysEach], values[kKeysEach], ranks[kKeysEach];
     LoadKeys(a, keys);
-    UNROLLED(i, kKeysEach) values[i] = blockIdx.x * kTile + Place(i);
+    UNROLLED(i, kKeysEach) values[i] = blockIdx.x * kTile + Position(i);
     if (kPass > 0 || from) Load(a, from, values);
     const int* const counts = a.counts + digit * (a.num_tiles + 1);
     int in_earlier_tiles = 0, in_all = 0;
@@ -100,8 +100,8 @@ struct Pass {
 
     // The lanes with one digit find each other in shared memory, which takes far fewer instructions than a
     // vote on each bit. The last of them updates the warp's count.
-    int* const own = tile.before[threadIdx.x / 32];
-    UNROLLED(i, kDigits / 32) own[32 * i + lane] = 0;
+    int* const in_warp = tile.before[threadIdx.x / 32];
+    UNROLLED(i, kDigits / 32) in_warp[32 * i + lane] = 0;
     UNROLLED(i, kMeetings / 32) meetings[threadIdx.x / 32][32 * i + lane] = 0;
     UNROLLED(i, kKeysEach) {
       uint32* const meeting = &meetings[threadIdx.x / 32][Digit(keys[i]) % kMeetings];
@@ -113,20 +113,20 @@ struct Pass {
         const bool is_set = Digit(keys[i]) >> (kMeetingBits + bit) & 1;
         equal &= __ballot_sync(~0u, is_set) ^ (is_set ? 0 : ~0u);
       }
-      ranks[i] = own[Digit(keys[i])] + __popc(equal & (1u << lane) - 1);
+      ranks[i] = in_warp[Digit(keys[i])] + __popc(equal & (1u << lane) - 1);
       __syncwarp(~0u);
-      if (equal >> lane == 1) own[Digit(keys[i])] = ranks[i] + 1, *meeting = 0;
+      if (equal >> lane == 1) in_warp[Digit(keys[i])] = ranks[i] + 1, *meeting = 0;
     }
     const int in_lower_digits = SumBefore<kDigits>(in_all, warps[0]);
     int in_warps[kSortWarps], in_tile = 0;
     if (digit < kDigits) UNROLLED(warp, kSortWarps) in_tile += in_warps[warp] = tile.before[warp][digit];
-    int place = SumBefore<kDigits>(in_tile, warps[1]);
+    int position = SumBefore<kDigits>(in_tile, warps[1]);
     if (digit < kDigits) {
-      shifts[digit] = in_lower_digits + in_earlier_tiles - place;
-      UNROLLED(warp, kSortWarps) tile.before[warp][digit] = place, place += in_warps[warp];
+      shifts[digit] = in_lower_digits + in_earlier_tiles - position;
+      UNROLLED(warp, kSortWarps) tile.before[warp][digit] = position, position += in_warps[warp];
     }
     __syncthreads();
-    UNROLLED(i, kKeysEach) ranks[i] += own[Digit(keys[i])];
+    UNROLLED(i, kKeysEach) ranks[i] += in_warp[Digit(keys[i])];
     __syncthreads();
     UNROLLED(i, kKeysEach) tile.sorted[ranks[i]] = {{keys[i], values[i]}};
     __syncthreads();

@@ -4,13 +4,13 @@
 // and the next adds the terms up as 64-bit multiples of a unit far below that.
 #pragma once
 
-constexpr int kUnsortedThreads = 512, kSlots = 4096, kAtOnce = 4;
+constexpr int kUnsortedThreads = 512, kEntries = 4096, kAtOnce = 4;
 constexpr uint32 kNotFinite = 255;  // an exponent
 
 template <class Stored>
 struct UnsortedArguments {
-  const int *destinations,
-      *sources;  // the first is negative for padding; without sources, each edge has a row
+  const int* destinations;  // negative for padding
+  const int* sources;       // null if each edge has a row of `terms`
   const Stored* terms;
   Stored* out;
   uint64* sums;
@@ -27,13 +27,13 @@ struct Unsorted {
   JGS_INLINE double PowerOfTwo(int exponent) { return FromBits(uint64(1023 + exponent) << 52); }
 
   // Atomics on one address wait for each other. So a block first joins terms in shared memory, for those
-  // results that are the first to ask for their slot there, which a hub nearly always is.
+  // results that are the first to ask for their entry there, which a hub nearly always is.
   template <class Prepare, class Near, class Far>
   JGS_INLINE void Scatter(const Arguments& a, Prepare prepare, Near near, Far far) {
-    __shared__ int owners[kSlots];
-    __shared__ uint32 low[kSlots], high[kSlots];
-    for (int slot = threadIdx.x; slot < kSlots; slot += kUnsortedThreads)
-      owners[slot] = -1, low[slot] = high[slot] = 0;
+    __shared__ int owners[kEntries];
+    __shared__ uint32 low[kEntries], high[kEntries];
+    for (int entry = threadIdx.x; entry < kEntries; entry += kUnsortedThreads)
+      owners[entry] = -1, low[entry] = high[entry] = 0;
     __syncthreads();
     const uint32 threads = gridDim.x * kUnsortedThreads;
     for (uint32 first = Thread(); first < a.num_terms; first += kAtOnce * threads) {
@@ -49,14 +49,14 @@ struct Unsorted {
       }
       UNROLLED(i, kAtOnce) {
         if (results[i] < 0) continue;
-        const int slot = results[i] % kSlots, owner = atomicCAS(owners + slot, -1, results[i]);
-        owner < 0 || owner == results[i] ? near(low + slot, high + slot, values[i])
+        const int entry = results[i] % kEntries, owner = atomicCAS(owners + entry, -1, results[i]);
+        owner < 0 || owner == results[i] ? near(low + entry, high + entry, values[i])
                                          : far(results[i], values[i]);
       }
     }
     __syncthreads();
-    for (int slot = threadIdx.x; slot < kSlots; slot += kUnsortedThreads) {
-      if (owners[slot] >= 0) far(owners[slot], uint64(high[slot]) << 32 | low[slot]);
+    for (int entry = threadIdx.x; entry < kEntries; entry += kUnsortedThreads) {
+      if (owners[entry] >= 0) far(owners[entry], uint64(high[entry]) << 32 | low[entry]);
     }
   }
 
