@@ -3,6 +3,7 @@
 
 #include "cpu_entry.h"
 #include "operations.h"
+#include "vector_bytes.h"
 
 using jgs::Ending, jgs::PrintedKernel, jgs::Room, jgs::Span;
 using Call = jgs::MessageCall;
@@ -13,14 +14,6 @@ using Call = jgs::MessageCall;
 #define EACH_HEAD(width, depth) _Pragma("GCC unroll 8") for (int first = 0; first < width; first += depth)
 #define EACH_OF_HEAD(depth) _Pragma("omp simd") for (int c = first; c < first + depth; ++c)
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
-
-#ifdef __AVX512F__
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
 
 // The edge at a position of the row. `other` is the node at its other end, or -1 for padding.
 struct Link {
