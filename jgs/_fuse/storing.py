@@ -112,11 +112,14 @@ def _is_large_product(labels: Labels, step: Step) -> bool:
 
 
 def _fits_kernel(labels: Labels, step: Step, scope: Scope) -> bool:
-    """Whether the step multiplies one row of each edge by a matrix, as `products.as_product` wants."""
+    """Whether the step multiplies one row of each edge by a matrix of a size that the kernels take.
+
+    This is an estimate from shapes. `products.as_product` decides later, also by types and precision.
+    """
     if not (matrix := labels.matrix_of(step)) or _is_of_nodes(labels, step):
         return False
-    own = (each for each in (*step.inputs, *step.outputs) if each is not matrix)
-    rows, columns = (_bytes(labels, step, each) // each.aval.dtype.itemsize for each in own)
+    row = step.inputs[1 - step.inputs.index(matrix)]
+    rows, columns = (_bytes(labels, step, each) // each.aval.dtype.itemsize for each in (row, *step.outputs))
     return rows * columns == matrix.aval.size and scope.has(step, rows, columns)
 
 

@@ -128,6 +128,16 @@ def test_a_sum_of_outer_products_needs_no_gather():
     check(program, *args)
 
 
+def test_rows_on_edges_may_be_their_own_matrix():
+    def loss(x, edge, senders, receivers):
+        rows = jnp.tanh(edge)
+        overlaps = jnp.einsum("ef,gf->eg", rows, rows)[:, :WIDTH]
+        return (jax.ops.segment_sum(jnp.tanh(x[senders] * overlaps), receivers, NODES) ** 2).sum()
+
+    gradient, args = jax.grad(loss, (0, 1)), (X, EDGE, SENDERS, RECEIVERS)
+    assert_close(jax.jit(jgs.fuse(gradient))(*args), jax.jit(gradient)(*args))
+
+
 def test_a_batch_axis_may_come_first():
     def program(x, senders, receivers):
         return jnp.zeros_like(x).at[:, receivers].add(jnp.tanh(x[:, senders] - x[:, receivers]))
