@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from jgs._compiler.operations import COMPOSED, RULES
 from jgs._compiler.program import Step, keeps_order
 from jgs._fuse.indexing import unfit
@@ -87,21 +89,17 @@ def _reshape(step: Step, axis: int) -> _Found:
 
 def _along(name: str) -> Callable[[Step, int], _Found]:
     """The rule for a step that works along the axes in this parameter, and keeps the rank."""
-    return lambda step, axis: None if axis in _listed(step.params[name]) else [axis] * len(step.inputs)
+    return lambda step, axis: None if axis in np.atleast_1d(step.params[name]) else [axis] * len(step.inputs)
 
 
 def _removing(name: str) -> Callable[[Step, int], _Found]:
     """The rule for a step that removes the axes in this parameter."""
 
     def rule(step: Step, axis: int) -> _Found:
-        removed = _listed(step.params[name])
+        removed = np.atleast_1d(step.params[name])
         return [[own for own in range(len(step.inputs[0].shape)) if own not in removed][axis]]
 
     return rule
-
-
-def _listed(axes: Any) -> tuple[int, ...]:
-    return tuple(axes) if isinstance(axes, (tuple, list)) else (axes,)
 
 
 def _stack(step: Step, axis: int) -> _Found:

@@ -33,7 +33,6 @@ class Finder:
         labels: Labels,
         compared: Container[Value],
         accepts: Callable[[Region], bool],
-        *,
         scope: Scope | None,
     ) -> None:
         self._items, self._outputs, self._labels = items, list(outputs), labels
@@ -126,10 +125,10 @@ class Finder:
             steps = self._behind([value.step], self._pending.__contains__)
             wide = [step for step in steps if step in self._wide and step.name != "broadcast_in_dim"]
             if not wide:
-                return self._advance(self._run(steps))
+                self._advance(self._run(steps))
+                return
             read = {value, *(each for step in steps for each in step.inputs)} & self._pending
             self._flush(wide[-1], [each for each in wide[-1].outputs if each in read])
-        return None
 
     def _around(self, step: Step) -> list[Step]:
         """The ready steps that share work with this one and are still of use, in order."""
@@ -184,10 +183,8 @@ class Finder:
         self._computed.update(region.steps)
         self._stored.update(value for value, _ in region.stored)
         self._ran.update(region.sums, region.totals)
-        made = [
-            *(value for value, _ in region.stored),
-            *(each.outputs[0] for each in sinks if each in self._ran),
-        ]
+        made = [value for value, _ in region.stored]
+        made += [each.outputs[0] for each in sinks if each in self._ran]
         return self._advance(self._finish(made) + self._run(sinks))
 
     def _to_store(
@@ -203,7 +200,7 @@ class Finder:
         def is_open(value: Value) -> bool:
             return value not in leaving and self._is_open(value)
 
-        chosen = values_to_store(self._labels, steps, is_open, now, once, wanted, scope=self._scope)
+        chosen = values_to_store(self._labels, steps, is_open, now, once, wanted, self._scope)
         return [value for value in chosen if value in self._pending]
 
     def _after(self, steps: list[Step], found: set[Step]) -> set[Step]:

@@ -33,6 +33,7 @@ _MODES: dict[GatherScatterMode, Mode] = {
     GatherScatterMode.FILL_OR_DROP: "fill",
     GatherScatterMode.PROMISE_IN_BOUNDS: "promise_in_bounds",
 }
+_ON_HOST = int, float, np.generic, np.ndarray  # The types of constants that can be read while tracing.
 
 
 class NoMatch(Exception):
@@ -85,7 +86,9 @@ def read_rows(step: Step) -> Rows:
     table, indices, *updates = step.inputs
     moved = updates[0] if updates else step.outputs[0]
     windows, dropped, indexed, batching, _ = step.params["dimension_numbers"]
-    check_operands(step)
+    for value in (*step.inputs, *step.outputs):
+        if reason := unfit(value) or (value.aval.dtype == bool and "the kernels do not take bool"):
+            raise NoMatch(reason)
     if indices.table is not None:
         raise NoMatch("its index is a constant table along a feature axis, outside any message")
     if batching:
@@ -126,11 +129,8 @@ def _as_given(ids: Value, num_rows: int) -> tuple[Value, bool]:
     """Looks behind JAX's own handling of indices, so that `x[i]` and `segment_sum(_, i)` share their `i`."""
     ids = _same_numbers(ids)
     if (step := ids.made_by("select_n")) and len(step.inputs) == 3:
-        is_negative, given, shifted = (
-            step.inputs[0].made_by("lt"),
-            step.inputs[1],
-            step.inputs[2].made_by("add"),
-        )
+        test, given, from_end = step.inputs  # where(i < 0, i + num_rows, i)
+        is_negative, shifted = test.made_by("lt"), from_end.made_by("add")
         if (
             is_negative
             and shifted
@@ -152,33 +152,24 @@ def _same_numbers(ids: Value) -> Value:
     return ids
 
 
-def behind_broadcasts(value: Value, rank: int) -> tuple[Value, tuple[int, ...]]:
-    """The value before it was broadcast, and the shape in which that lines up with an array of this rank."""
-    axes = list(range(len(value.shape)))
-    while (step := value.made_by("broadcast_in_dim")) and keeps_order(step):
-        value, axes = step.inputs[0], [axes[axis] for axis in step.params["broadcast_dimensions"]]
-    sizes = dict(zip(axes, value.shape, strict=True))
-    return value, tuple(sizes.get(axis, 1) for axis in range(rank))
-
-
 def _integer(value: Value) -> int | None:
     """The number that every element is known to be."""
     while step := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "select_n"):
         if step.name == "select_n":  # JAX wraps a constant index too.
             test = step.inputs[0].made_by("lt")
             sides: list[Any] = [each.constant for each in test.inputs] if test else [None]
-            if not all(map(_is_number, sides)):
+            if not all(map(is_number, sides)):
                 return None
             value = step.inputs[1 + bool(sides[0] < sides[1])]
         elif np.can_cast(step.inputs[0].aval.dtype, value.aval.dtype):
             value = step.inputs[0]
         else:
             return None
-    return int(value.constant) if _is_number(value.constant) else None
+    return int(value.constant) if is_number(value.constant) else None
 
 
-def _is_number(constant: Any) -> bool:
-    return isinstance(constant, (int, float, np.generic, np.ndarray)) and np.ndim(constant) == 0
+def is_number(constant: Any) -> bool:
+    return isinstance(constant, _ON_HOST) and np.ndim(constant) == 0
 
 
 def is_filled_with(value: Value, number: Any) -> bool:
@@ -189,13 +180,7 @@ def is_filled_with(value: Value, number: Any) -> bool:
             return False
         value = step.inputs[0]
     constant = value.constant
-    return isinstance(constant, (int, float, np.generic, np.ndarray)) and bool(np.all(constant == number))
-
-
-def check_operands(step: Step) -> None:
-    for value in (*step.inputs, *step.outputs):
-        if reason := unfit(value) or (value.aval.dtype == bool and "the kernels do not take bool"):
-            raise NoMatch(reason)
+    return isinstance(constant, _ON_HOST) and bool(np.all(constant == number))
 
 
 def unfit(value: Value) -> str | None:
@@ -221,18 +206,26 @@ _INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
 _TYPES = {*(np.dtype(each) for each in KERNEL_FLOATS), *_INTEGERS, np.dtype(bool)}
 
 
+def dtype_kind(value: Value) -> str:
+    """NumPy's letter for the value's type. It is empty for a random key or a token."""
+    return getattr(getattr(value.aval, "dtype", None), "kind", "")
+
+
+def _is_pure(step: Step) -> bool:
+    return not step.equation.effects and step.name != "rng_uniform"
+
+
 def is_index_arithmetic(step: Step) -> bool:
     """Whether the step makes integers or booleans from others, and does nothing else."""
-    kinds = (getattr(getattr(each.aval, "dtype", None), "kind", "") for each in (*step.inputs, *step.outputs))
-    is_array = all(isinstance(each.aval, jax.core.ShapedArray) for each in (*step.inputs, *step.outputs))
-    is_pure = not step.equation.effects and step.name != "rng_uniform"
-    return all(kind in ("i", "u", "b") for kind in kinds) and is_array and is_pure
+    return _is_pure(step) and all(
+        isinstance(value.aval, jax.core.ShapedArray) and dtype_kind(value) in ("i", "u", "b")
+        for value in (*step.inputs, *step.outputs)
+    )
 
 
 def _is_arithmetic(step: Step) -> bool:
     """Whether two such steps on the same operands are interchangeable, also in their derivatives."""
-    is_pure = not step.equation.effects and not step.has_body and step.name != "rng_uniform"
-    return is_pure and not any(map(unfit, (*step.inputs, *step.outputs)))
+    return _is_pure(step) and not step.has_body and not any(map(unfit, (*step.inputs, *step.outputs)))
 
 
 def compared(program: Program) -> set[Value]:
@@ -259,15 +252,9 @@ def merge_equal_values(program: Program) -> None:
 
     def representative(value: Value) -> Value:
         constant = value.constant
-        if (
-            constant is not None
-            and value not in merged
-            and (
-                getattr(getattr(value.aval, "dtype", None), "kind", "") in ("i", "u") or _is_number(constant)
-            )
-        ):
-            on_host = isinstance(constant, (int, float, np.generic, np.ndarray))
-            content = np.asarray(constant).tobytes() if on_host else id(constant)
+        is_mergeable = dtype_kind(value) in ("i", "u") or is_number(constant)
+        if constant is not None and value not in merged and is_mergeable:
+            content = np.asarray(constant).tobytes() if isinstance(constant, _ON_HOST) else id(constant)
             merged[value] = first.setdefault((value.aval, content), value)
         return merged.get(value, value)
 

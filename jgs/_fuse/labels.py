@@ -42,9 +42,9 @@ class Layout(NamedTuple):
 class Labels:
     """`layouts` has every gather, member, sum and total."""
 
-    def __init__(self, items: Iterable[Item], follower: Follower, *, spreads: bool = True) -> None:
-        """Unless it `spreads`, it finds only the constants and the users."""
-        self.follower = follower
+    def __init__(self, items: Iterable[Item], *, spreads: bool = True, reads_rules: bool = True) -> None:
+        """Unless it `spreads`, it finds only the constants and the users. `reads_rules` is `Follower`'s."""
+        self.follower = Follower(reads_rules=reads_rules)
         self.layouts: dict[Step, Layout] = {}
         self.gathers: dict[Step, Rows] = {}
         self.sums: dict[Step, Rows | None] = {}  # A sum over a dense neighbour list's columns is no scatter.
@@ -184,19 +184,17 @@ class Labels:
         choices = ([axis for axis, size in enumerate(shape) if size == own] for own in given.edge_shape)
         for axes in itertools.product(*choices):
             if (found := self.follower(step, axes)) and found[index] == given.axes:
-                return self._label(step, Layout(given.edge_shape, axes))
+                self._label(step, Layout(given.edge_shape, axes))
+                return
         if not is_float(step.outputs[0].aval.dtype) or not self._has_channels(step.inputs[index], given.axes):
-            return None
+            return
+        summed = step.params["axes"] if step.name == "reduce_sum" else ()
         if self.follower.adds_up(step, index, given.axes):
             self.totals.add(step)
             self._label(step, Layout(given.edge_shape, SUMMED))
-        elif step.name == "reduce_sum" and [axis in step.params["axes"] for axis in given.axes] == [
-            False,
-            True,
-        ]:
+        elif [axis in summed for axis in given.axes] == [False, True]:  # The K of an `[N, K]` neighbour list.
             self.sums[step] = None
             self._label(step, given)
-        return None
 
 
 def _wide_rows(step: Step) -> Rows | None:

@@ -18,19 +18,17 @@ from jgs import _backends
 from jgs._compiler.parameters import UnknownStep, rename_unknown
 from jgs._compiler.products import Scope
 from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
-from jgs._fuse import replacements
 from jgs._fuse.costs import Costs
 from jgs._fuse.finder import Finder
-from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, merge_equal_values, read_rows
+from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, dtype_kind, merge_equal_values, read_rows
 from jgs._fuse.labels import Item, Labels
 from jgs._fuse.merging import is_message, merge_messages
 from jgs._fuse.messages import as_message
 from jgs._fuse.on_nodes import regions_on_nodes
-from jgs._fuse.one_edge import Follower
 from jgs._fuse.parts import cut_into_parts
 from jgs._fuse.reductions import region_of
 from jgs._fuse.regions import Region
-from jgs._fuse.replacements import Replacement
+from jgs._fuse.replacements import Replacement, lone_gather, lone_scatter
 from jgs._fuse.softmaxes import find_softmax
 from jgs._fuse.tables import mark_tables
 from jgs._structure.dtypes import is_float, is_half
@@ -49,6 +47,7 @@ BODIES = {
     "custom_vjp_call": ("call_jaxpr",),
 }
 _EXTREMES = "reduce_max", "reduce_min", "scatter-max", "scatter-min"
+_Matcher = Callable[[Rows], Replacement | None]
 
 
 class Settings(NamedTuple):
@@ -84,13 +83,12 @@ class Plan:
         to it changes those fusions, so the comparison could miss where the original program's does not.
         """
         steps = [item for item in self.items if isinstance(item, Step)] if self.changes else []
-        live, found = set(self.program.outputs), set()
+        live = set(self.program.outputs)  # What reaches a result other than through `stop_gradient`.
         for item in reversed(self.items):
             if not (isinstance(item, Step) and item.name == "stop_gradient"):
                 live.update(item.inputs if not live.isdisjoint(item.outputs) else ())
-        for step in (each for each in steps if each.name in _EXTREMES and each.outputs[0] in live):
-            found.add(step.inputs[-1])
-        return {value for value in found if value.step and is_float(value.aval.dtype)}
+        terms = (step.inputs[-1] for step in steps if step.name in _EXTREMES and step.outputs[0] in live)
+        return {value for value in terms if value.step and is_float(value.aval.dtype)}
 
     @property
     def replacements(self) -> list[Replacement]:
@@ -138,24 +136,23 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     has_merged = chosen != "xla" and merge_messages(program, for_gpu=chosen != "cpu")
     program.steps = cut_into_parts(program, settings.too_small)
 
-    def attempt(item: Item, match: Callable[[Rows], Replacement | None]) -> Item:
-        assert isinstance(item, Step)
-        try:
-            rows = read_rows(item)
-            found = match(rows)
-            if found and not settings.repays(rows.num_edges, rows.width):
-                raise NoMatch("there is too little work on these edges to repay a sort")
-        except NoMatch as reason:
-            reasons[item] = str(reason)
-            return item
-        return found or item
+    def replace(items: list[Item], names: Container[str], match: _Matcher) -> list[Item]:
+        """Tries `match` on each step of these names, unless an earlier one has refused it with a reason."""
 
-    def replace(
-        items: list[Item], names: Container[str], match: Callable[..., Any], **options: Any
-    ) -> list[Item]:
-        steps = {item for item in items if isinstance(item, Step) and item.name in names} - reasons.keys()
-        match = functools.partial(match, **options)
-        return _needed([attempt(item, match) if item in steps else item for item in items], program.outputs)
+        def attempt(item: Item) -> Item:
+            if not isinstance(item, Step) or item.name not in names or item in reasons:
+                return item
+            try:
+                rows = read_rows(item)
+                found = match(rows)
+                if found and not settings.repays(rows.num_edges, rows.width):
+                    raise NoMatch("there is too little work on these edges to repay a sort")
+            except NoMatch as reason:
+                reasons[item] = str(reason)
+                return item
+            return found or item
+
+        return _needed(list(map(attempt, items)), program.outputs)
 
     learned = _learned(program) if chosen != "xla" else None
     items: list[Item] = [*program.steps]
@@ -170,12 +167,8 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         return reducing(rows) if chosen != "xla" or is_half(rows.table.aval.dtype) else None
 
     items = replace(items, {"scatter-add", "scatter-sub"}, summing)
-    items = replace(
-        items, REDUCTIONS, replacements.lone_scatter, chosen=chosen, repays_sort=settings.costs.repays_sort
-    )
-    items = replace(
-        items, ["gather"], replacements.lone_gather, chosen=chosen, repays_sort=settings.costs.repays_sort
-    )
+    items = replace(items, REDUCTIONS, lambda rows: lone_scatter(rows, chosen, settings.costs))
+    items = replace(items, {"gather"}, lambda rows: lone_gather(rows, chosen, settings.costs))
 
     steps = [item for item in items if isinstance(item, Step)]
     for step in steps:
@@ -189,11 +182,9 @@ def make_plan(program: Program, settings: Settings) -> Plan:
     return Plan(program, settings, items, reasons, changes)
 
 
-def _reducing(
-    items: list[Item], program: Program, learned: set[Value] | None
-) -> Callable[[Rows], Replacement | None]:
+def _reducing(items: list[Item], program: Program, learned: set[Value] | None) -> _Matcher:
     """Makes a message of one scatter and the steps behind it."""
-    labels = Labels(items, Follower(), spreads=False)
+    labels = Labels(items, spreads=False)
 
     def match(rows: Rows) -> Replacement | None:
         region = region_of(rows, labels, _read_besides(items, {rows.step}, program.outputs))
@@ -209,7 +200,7 @@ def _with_softmaxes(items: list[Item], program: Program, settings: Settings) -> 
         for item in items
         if isinstance(item, Step) and item.name in ("scatter-add", "div") and (own := find_softmax(item))
     }
-    labels = Labels(items, Follower(), spreads=False)
+    labels = Labels(items, spreads=False)
     while found:
         steps: dict[Item, list[Step]] = {item: own.steps for item, own in found.items()}
         rewritten = [each for item in items for each in steps.get(item, [item])]
@@ -243,6 +234,7 @@ def _with_messages(
 ) -> list[Item]:
     """Without kernels, a message gains only from the products that move to the nodes."""
     has_kernels, found = settings.chosen != "xla", list[Item]()
+    scope = Scope(for_gpu=settings.chosen != "cpu") if has_kernels else None
 
     def accepts(region: Region) -> bool:
         return settings.repays(region.num_edges, region.width) and (has_kernels or bool(region.moved))
@@ -254,17 +246,13 @@ def _with_messages(
         if isinstance(item, Step) and any(item.params.get("donated_invars", ()))
     ]
     for start, stop in itertools.pairwise([0, *stops, len(items)]):
-        own, read = items[start:stop], [value for item in items[stop:] for value in item.inputs]
-        labels = Labels(own, Follower())
-        outputs, scope = (
-            [*read, *program.outputs],
-            Scope(for_gpu=settings.chosen != "cpu") if has_kernels else None,
-        )
-        order = Finder(own, outputs, labels, compared(program), accepts, scope=scope).schedule()
+        part, read = items[start:stop], [value for item in items[stop:] for value in item.inputs]
+        labels = Labels(part)
+        order = Finder(part, read + program.outputs, labels, compared(program), accepts, scope).schedule()
         found += [as_message(each, labels, learned) if isinstance(each, Region) else each for each in order]
     items = _needed(found, program.outputs)
     if has_kernels:
-        labels = Labels(items, Follower())
+        labels = Labels(items)
         regions = regions_on_nodes(items, labels, settings.costs.of_launches)
         items = [as_message(regions[item], labels) if item in regions else item for item in items]
     return _needed(items, program.outputs)
@@ -286,9 +274,7 @@ def _learned(program: Program) -> set[Value]:
     traced = [*program.inputs, *(value for value in constants if isinstance(value.constant, jax.core.Tracer))]
 
     def floats(values: list[Value]) -> Iterator[Value]:
-        return (
-            value for value in values if getattr(getattr(value.aval, "dtype", None), "kind", "f") not in "iub"
-        )
+        return (value for value in values if dtype_kind(value) not in ("i", "u", "b"))
 
     found = set(floats(traced))
     for step in program.steps:

@@ -6,7 +6,6 @@
 Calls that read the same rows merge too, such as a message and its tangent.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -25,20 +24,14 @@ def merge_messages(program: Program, *, for_gpu: bool) -> bool:
         for other in earlier:
             start = done.index(other)
             waiting = _following(other, done[start + 1 :])
-            if any(value.step in waiting for value in step.inputs) or any(
-                each.equation.effects for each in waiting
-            ):
+            has_effects = any(each.equation.effects for each in waiting)
+            if has_effects or any(value.step in waiting for value in step.inputs):
                 continue
-            read = {
-                *program.outputs,
-                *(v for each in (*waiting, *program.steps[place + 1 :]) for v in each.inputs),
-            }
+            later = [*waiting, *program.steps[place + 1 :]]
+            read = {*program.outputs, *(value for each in later for value in each.inputs)}
             if merged := _merged(other, step, read, for_gpu):
-                done[start:] = [
-                    *(each for each in done[start + 1 :] if each not in waiting),
-                    *merged,
-                    *waiting,
-                ]
+                independent = [each for each in done[start + 1 :] if each not in waiting]
+                done[start:] = [*independent, *merged, *waiting]
                 has_merged = True
                 break
         else:
@@ -99,13 +92,12 @@ def _merged(first: Step, second: Step, read: set[Value], for_gpu: bool) -> list[
     rows = [row_type(value.aval, place) for value, place in inputs]
     message = Message.trace(function, rows, places, [place for _, place in outputs])
     setting = Setting(for_gpu, edges.has_short_rows)
-    apart = (step.params["message"] for step in (first, second))
-    if not outputs or make_plan(message, setting).cost >= sum(
-        make_plan(each, setting).cost for each in apart
-    ):
+    cost_apart = sum(make_plan(step.params["message"], setting).cost for step in (first, second))
+    if not outputs or make_plan(message, setting).cost >= cost_apart:
         return None
-    run = functools.partial(propagate, message=message, backend=first.params["backend"])
-    operands = edges, [value for value, _ in inputs]
     return spliced(
-        lambda edges, arrays: run(edges, arrays=arrays), operands, [value for value, _ in outputs], second
+        lambda edges, arrays: propagate(edges, message, arrays, backend=first.params["backend"]),
+        (edges, [value for value, _ in inputs]),
+        [value for value, _ in outputs],
+        second,
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,7 +74,7 @@ class Recipe(NamedTuple):
     softmax: tuple[bool, bool] | None  # `Softmax.is_nan`. The function's last result is then the score.
 
 
-def as_message(region: Region, labels: Labels, learned: Container[Value] | None = None) -> Replacement:
+def as_message(region: Region, labels: Labels, learned: set[Value] | None = None) -> Replacement:
     """`learned` has the values that can have a gradient, if the edges will have orderings."""
 
     def place_of(nodes: Nodes) -> Place:
@@ -86,18 +86,10 @@ def as_message(region: Region, labels: Labels, learned: Container[Value] | None 
         parts, moves = labels.follower.collect([use], functools.partial(_is_move, region))
         target = Target.of(rows) if rows else tuple(step.params["axes"])
         join = labels.follower.function(parts, moves, [use])
-        sums.append(
-            _Sum(
-                place_of(nodes_of(rows)) if rows else "destination",
-                len(parts),
-                join,
-                use[1],
-                target,
-                for_one_edge(use[0].shape, use[1]),
-            )
-        )
+        end = place_of(nodes_of(rows)) if rows else "destination"
+        sums.append(_Sum(end, len(parts), join, use[1], target, for_one_edge(use[0].shape, use[1])))
         outputs += parts
-        starts += [rows.table] if rows and not Target.of(rows).starts_empty else []
+        starts += [step.inputs[0]] if isinstance(target, Target) and not target.starts_empty else []
     outputs += [*region.stored, *((step.outputs[0], SUMMED) for step in region.totals)]
     outputs += [(region.softmax.score, (0,))] if region.softmax else []
 
@@ -113,9 +105,7 @@ def as_message(region: Region, labels: Labels, learned: Container[Value] | None 
         arrays.append(rows.table if rows else value)
 
     source, destination = _end(region, region.source), _end(region, region.destination)
-    if learned is not None and _only_sums_sources(
-        region, source, [each for each in arrays if each in learned]
-    ):
+    if learned is not None and _only_sums_sources(region, source, learned.intersection(arrays)):
         source = source._replace(outside="clip reads")
     source_ids = region.source[0]
     assert source_ids is not None
@@ -167,7 +157,7 @@ def _is_move(region: Region, step: Step, axes: Axes) -> bool:
     return step.name in _MOVES and region.steps.get(step) == axes and not (has_constant or region.softmax)
 
 
-def _only_sums_sources(region: Region, source: End, learned: list[Value]) -> bool:
+def _only_sums_sources(region: Region, source: End, learned: set[Value]) -> bool:
     """Whether the region is `x[s]` times fixed factors, so that only the gradient of `x` walks by source.
 
     That walk lacks the edges whose index was clipped. A CPU sums narrow rows faster without any ordering.
@@ -179,9 +169,7 @@ def _only_sums_sources(region: Region, source: End, learned: list[Value]) -> boo
     is_product = all(Labels.is_view(step) or step.name in ("mul", "div") for step in region.steps)
     is_promised = (source.outside, rows.access.mode) == ("spare", "promise_in_bounds")
     return (
-        bool(is_plain_sum and is_product and is_promised)
-        and rows.width >= WIDE
-        and {*learned} <= {rows.table}
+        bool(is_plain_sum and is_product and is_promised) and rows.width >= WIDE and learned <= {rows.table}
     )
 
 
@@ -212,9 +200,8 @@ def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str
     arrays = mesh.vary_alike([edges.destinations, *arrays])[1:]
 
     places: list[Place] = [*(own.place for own in how.inputs), "edge", "edge"]
-    result_places: list[Any] = [own.place for own in how.sums for _ in range(own.parts)] + ["edge"] * len(
-        how.stored
-    )
+    result_places: list[Any] = [own.place for own in how.sums for _ in range(own.parts)]
+    result_places += ["edge"] * len(how.stored)
     result_places += ["shared"] * how.totals
     result_places += ["destination"] * bool(how.softmax)
     function = functools.partial(_on_one_edge, how)
@@ -238,6 +225,8 @@ def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str
 
 def _run(how: Recipe, edges: Edges, message: Message, arrays: list[Array], backend: str) -> Sequence[Array]:
     """The message's results."""
+    if [*message.outputs.values()] == ["source"]:
+        edges, message = edges.T, message.reversed
     degrees: dict[Place, Array] = {"source": edges.T.in_degree, "destination": edges.in_degree}
     [reduce] = {each.target.reduce for each in how.sums if isinstance(each.target, Target)} or {"sum"}
     if how.softmax:
@@ -246,9 +235,6 @@ def _run(how: Recipe, edges: Edges, message: Message, arrays: list[Array], backe
         is_nan = (total == 0) & jnp.where(per_node(edges.in_degree, total) > 0, *how.softmax[::-1])
         mean = jnp.where(per_node(is_nan, means[0]), np.nan, means[0]) if any(how.softmax) else means[0]
         return [mean.astype(message.program.outputs[1].aval.dtype).reshape(len(mean), *how.sums[0].shape)]
-    if [*message.outputs.values()] == ["source"]:
-        edges, message = edges.T, message.reversed
-        degrees = {"source": degrees["destination"], "destination": degrees["source"]}
     is_single = [*message.outputs.values()] == ["destination"]
     if reduce != "sum" or (is_single and capture.weighted_source(message, 0, arrays)):
         empty = identity(reduce, message.program.outputs[0].aval.dtype).item()

@@ -20,7 +20,7 @@ from jax import lax
 from jgs._compiler.program import Program, Step, Value, bind, spliced
 from jgs._fuse.axes import operand_axes, parameters_for
 from jgs._fuse.labels import Labels
-from jgs._fuse.one_edge import WIDE, Follower
+from jgs._fuse.one_edge import WIDE
 from jgs._structure.dtypes import accumulator
 
 # The steps that are cut. Any other gets the parts concatenated.
@@ -33,12 +33,10 @@ def cut_into_parts(program: Program, too_small: Container[int]) -> list[Step]:
     """The program's steps, with new ones for some values. Edge lists that are `too_small` stay."""
     if not any(step.name in ("concatenate", "split") for step in program.steps):
         return program.steps
-    cutter = _Cutter(program, Labels(program.steps, Follower(reads_rules=False)))
+    labels = Labels(program.steps, reads_rules=False)
+    cutter = _Cutter(program, labels)
     for step in program.steps:
-        if (
-            step not in cutter.labels.layouts
-            or math.prod(cutter.labels.layouts[step].edge_shape) in too_small
-        ):
+        if step not in labels.layouts or math.prod(labels.layouts[step].edge_shape) in too_small:
             continue
         if step.name == "concatenate":
             cutter.after_concatenation(step)

@@ -37,12 +37,8 @@ def region_of(scatter: Rows, labels: Labels, users: Users, softmax: Softmax | No
 
     is_plain_sum = scatter.reduce == "sum" and not softmax
     read, steps = labels.follower.collect(terms, includes)
-    gathers = {
-        rows.step: rows for value, own in read if value.step and (rows := _gather(value.step, own, scatter))
-    }
-    gathers = {
-        step: rows for step, rows in gathers.items() if not is_plain_sum or rows.width == scatter.width
-    }
+    behind = filter(None, (_gather(value.step, own, scatter) for value, own in read if value.step))
+    gathers = {rows.step: rows for rows in behind if not is_plain_sum or rows.width == scatter.width}
     members, moved = _members(labels, steps, gathers, users)
     members |= {step: axes for step in softmax.copies} if softmax else {}
     read, steps = labels.follower.collect(terms, lambda step, own: members.get(step) == own)
@@ -81,12 +77,13 @@ def _members(
     """The steps that may join the region, and the products among them, which will run for each node."""
     linear, useful, products = set[Step | None](gathers), set[Step | None](gathers), list[Step]()
     for step, axes in steps:
-        uses = zip(step.inputs, labels.follower(step, axes) or (), strict=True)
+        uses = list(zip(step.inputs, labels.follower(step, axes) or (), strict=True))
         makers = {value.step for value, own in uses if None not in own}
+        shared = [value for value, own in uses if {*own} == {None}]
         readers = {getattr(user, "name", None) for user in users[step.outputs[0]]}
         if (labels.is_view(step) or (step.name, readers) == ("sub", {"concatenate"})) and linear >= makers:
             linear.add(step)
-        if step.name == "dot_general" and any(_is_matrix(labels, step, axes, index) for index in (0, 1)):
+        if step.name == "dot_general" and any(value.aval.size >= WIDE * WIDE for value in shared):
             if not linear >= makers:
                 continue
             products.append(step)
@@ -100,8 +97,3 @@ def _members(
             members[step] = axes
             private.update([step] * is_private)
     return members, products
-
-
-def _is_matrix(labels: Labels, product: Step, axes: Axes, index: int) -> bool:
-    own = (labels.follower(product, axes) or [])[index]
-    return {*own} == {None} and product.inputs[index].aval.size >= WIDE * WIDE

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._compiler.program import Step, Value
+from jgs._fuse.costs import Costs
 from jgs._fuse.graphs import End, Sorting
 from jgs._fuse.indexing import Access, NoMatch, Rows, is_filled_with
 from jgs._fuse.spare_rows import without_spare_rows
@@ -86,18 +87,18 @@ def edges_back(rows: Array, axes: Sequence[int], edge_shape: Sequence[int]) -> A
     return jnp.moveaxis(rows.reshape(*edge_shape, *rows.shape[1:]), range(len(axes)), axes)
 
 
-def lone_scatter(scatter: Rows, chosen: str, repays_sort: Callable[[int, int], bool]) -> Replacement:
-    saved = _saved_alone(scatter, chosen, repays_sort)
+def lone_scatter(scatter: Rows, chosen: str, costs: Costs) -> Replacement:
+    saved = _saved_alone(scatter, chosen, costs)
     target, updates = Target.of(scatter), scatter.step.inputs[2]
     if scatter.access.mode == "promise_in_bounds" and target.reduce != "sum":
         raise NoMatch("with promise_in_bounds, the gradient of a max or a min would differ out of range")
-    end = end_of(scatter, "spare" if chosen == "xla" else "clip reads")
+    end = _end_of(scatter, "spare" if chosen == "xla" else "clip reads")
     is_float_sum = target.reduce == "sum" and is_float(updates.aval.dtype)
     return Replacement(
         "segment_reduce",
         scatter.step,
         [scatter.step],
-        [scatter.ids, updates, *start_of(scatter, target)],
+        [scatter.ids, updates, *([] if target.starts_empty else [scatter.table])],
         scatter.step.outputs,
         Sorting(None, scatter.ids, None, end, is_sorted(scatter)),
         functools.partial(jgs_scatter, how=(target, end, chosen == "cpu" and is_float_sum)),
@@ -120,9 +121,9 @@ def jgs_scatter(edges: Edges, operands: list[Array], *, how: Any, backend: str) 
     return [target.finish((summed if derived_by_xla else reduce)(data, edges), end, *start)]
 
 
-def lone_gather(rows: Rows, chosen: str, repays_sort: Callable[[int, int], bool]) -> Replacement:
+def lone_gather(rows: Rows, chosen: str, costs: Costs) -> Replacement:
     """XLA still reads the rows, and can fuse that. The derivative is that of `jgs.gather`."""
-    saved = _saved_alone(rows, chosen, repays_sort)
+    saved = _saved_alone(rows, chosen, costs)
     if not is_float(rows.table.aval.dtype):
         raise NoMatch("a gather on its own gains only in its gradient, and integers have none")
     if chosen == "xla":
@@ -134,7 +135,7 @@ def lone_gather(rows: Rows, chosen: str, repays_sort: Callable[[int, int], bool]
         [step],
         [*step.inputs, rows.ids],
         step.outputs,
-        Sorting(None, rows.ids, None, end_of(rows, "clip reads"), False),
+        Sorting(None, rows.ids, None, _end_of(rows, "clip reads"), False),
         functools.partial(jgs_lookup, how=(rows.access, _Parameters(tuple(step.params.items())))),
         stored=step.outputs,
         saved=saved,
@@ -170,13 +171,9 @@ def jgs_lookup(edges: Edges, operands: list[Array], *, how: Any, backend: str) -
     return [lookup(operands[0], operands[1], edges)]
 
 
-def end_of(rows: Rows, if_promised: Literal["spare", "clip reads"]) -> End:
+def _end_of(rows: Rows, if_promised: Literal["spare", "clip reads"]) -> End:
     outside: Any = {"clip": "clip", "fill": "drop", "promise_in_bounds": if_promised}[rows.access.mode]
     return End(rows.access.num_rows, rows.access.wraps, outside)
-
-
-def start_of(scatter: Rows, target: Target) -> list[Value]:
-    return [] if target.starts_empty else [scatter.table]
 
 
 def is_sorted(scatter: Rows) -> bool:
@@ -185,15 +182,12 @@ def is_sorted(scatter: Rows) -> bool:
     return bool(scatter.step.params["indices_are_sorted"]) and is_flat and is_float(scatter.table.aval.dtype)
 
 
-def _saved_alone(rows: Rows, chosen: str, repays_sort: Callable[[int, int], bool]) -> int:
+def _saved_alone(rows: Rows, chosen: str, costs: Costs) -> int:
     """`Replacement.saved`. Narrow rows seldom share their sort with a message, so must repay it alone."""
     is_slow = is_half(rows.table.aval.dtype) or rows.num_edges >= _CROWDED * rows.access.num_rows
-    saved = max(rows.width // 4, _SLOW_ATOMIC * (is_slow and chosen not in ("cpu", "xla")))
-    if (
-        chosen in ("cpu", "xla")
-        or not repays_sort(rows.num_edges, saved)
-        or (rows.width == 1 and not is_slow)
-    ):
+    on_gpu = chosen not in ("cpu", "xla")
+    saved = max(rows.width // 4, _SLOW_ATOMIC if is_slow and on_gpu else 0)
+    if not on_gpu or not costs.repays_sort(rows.num_edges, saved) or (rows.width == 1 and not is_slow):
         check_width(rows, _MIN_LONE_WIDTH)
     if rows.step.params["unique_indices"] or rows.num_edges < rows.access.num_rows:
         raise NoMatch("on its own, with unique indices or fewer indices than rows, it does not repay a sort")

@@ -14,7 +14,6 @@ from jgs._fuse.labels import Item, Labels
 from jgs._fuse.matching import Plan, bodies, on_mesh_of, plan_body
 from jgs._fuse.merging import is_message
 from jgs._fuse.messages import jgs_region
-from jgs._fuse.one_edge import Follower
 from jgs._fuse.replacements import Replacement
 from jgs._fuse.report import EdgeArray, FusionReport, FusionSite
 from jgs._fuse.tables import has_table, mark_tables
@@ -40,7 +39,7 @@ def _bytes_as_written(jaxpr: AnyJaxpr) -> int:
     program = flatten(jaxpr)
     mark_tables(program)
     with on_mesh_of(program.inputs):
-        labels = Labels(program.steps, Follower())
+        labels = Labels(program.steps)
     total = sum(
         _nbytes(value) for step in program.steps if _writes_edges(labels, step) for value in step.outputs
     )
@@ -72,7 +71,7 @@ class _Reporter:
 
     def visit(self, plan: Plan, inside: tuple[str, ...]) -> None:
         with on_mesh_of(plan.program.inputs):
-            labels = Labels(plan.program.steps, Follower())
+            labels = Labels(plan.program.steps)
         wide = labels.wide_steps(plan.program.steps)
         for item in plan.items:
             if isinstance(item, Replacement):
@@ -105,7 +104,8 @@ class _Reporter:
         site = FusionSite(step.name, step.outputs[0].shape, step.source, inside, own.kernel, None, stored)
         self.moved.update(dict.fromkeys(each.source for each in own.moved))
         if own.compute.func is not jgs_region:
-            return self.sites.append(site)
+            self.sites.append(site)
+            return
 
         def compute(*operands: Any) -> Any:
             """This goes around the cache, which would give every layer the source lines of the first."""
@@ -124,7 +124,6 @@ class _Reporter:
             dataclasses.replace(site, kernel=whole.kernel, reason=whole.reason, products=whole.products),
             *left,
         )
-        return None
 
     def _message(
         self, step: Step, inside: tuple[str, ...], *, is_region: bool = False
@@ -166,17 +165,9 @@ class _Reporter:
         }
         arrays |= {left.outputs[0]: why for left, why in plan.left.items()}
         for value, why in arrays.items():
-            if (
-                value.step
-                and value not in plan.analysis.bulky
-                and not (is_region and value.unshaped() in kept)
-            ):
-                self._keep(
-                    value.step,
-                    value,
-                    "it is a result of the message" if value.unshaped() in kept else why,
-                    count,
-                )
+            is_result = value.unshaped() in kept
+            if value.step and value not in plan.analysis.bulky and not (is_region and is_result):
+                self._keep(value.step, value, "it is a result of the message" if is_result else why, count)
 
 
 def _reader_of(value: Value, plan: Plan, labels: Labels) -> str:
@@ -188,9 +179,6 @@ def _reader_of(value: Value, plan: Plan, labels: Labels) -> str:
     if not readers:
         return "the function returns it"
     first = readers[0] if isinstance(readers[0], Step) else readers[0].step
-    how = (
-        "reads it in a later message"
-        if first in labels.layouts and first is not readers[0]
-        else "reads it outside the message"
-    )
-    return f"{first.name} at {first.source} {how}"
+    is_message_step = first in labels.layouts and first is not readers[0]
+    where = "in a later message" if is_message_step else "outside the message"
+    return f"{first.name} at {first.source} reads it {where}"

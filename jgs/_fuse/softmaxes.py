@@ -19,7 +19,7 @@ import numpy as np
 
 from jgs._compiler import moves
 from jgs._compiler.program import Step, Value, keeps_order, spliced
-from jgs._fuse.indexing import NoMatch, Rows, is_filled_with, read_rows
+from jgs._fuse.indexing import NoMatch, Rows, is_filled_with, is_number, read_rows
 from jgs._structure.dtypes import is_float
 
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy"}
@@ -132,9 +132,10 @@ def _paths(value: Value, rows: Rows, most: int) -> Iterator[_Path]:
         return
     if step.name == "exp":
         yield _Path([step], _heads(value))
+    # Each operand in which the step is linear, with its factor or divisor.
     pairs: list[Any] = [(step.inputs[0], None)] if step.name in _VIEWS else []
     if step.name in ("mul", "div"):
-        pairs = [step.inputs, step.inputs[::-1]][: 1 + (step.name == "mul")]
+        pairs = [step.inputs, step.inputs[::-1]] if step.name == "mul" else [step.inputs]
     elif step.name == "select_n" and len(step.inputs) == 3:
         pairs = [
             (own, None) for own, other in (step.inputs[1:], step.inputs[:0:-1]) if is_filled_with(other, 0)
@@ -143,11 +144,8 @@ def _paths(value: Value, rows: Rows, most: int) -> Iterator[_Path]:
         for path in _paths(own, rows, most - 1):
             if (heads := _moved(step, own, path.heads)) is not None:
                 path = _Path([*path.steps, step], heads, path.divisor)
-                divides = (
-                    factor
-                    and not path.divisor
-                    and _is_total(factor, 1 - 2 * (step.name == "mul"), path, rows)
-                )
+                power = -1 if step.name == "mul" else 1
+                divides = factor and not path.divisor and _is_total(factor, power, path, rows)
                 yield path._replace(divisor=factor) if divides else path
 
 
@@ -179,7 +177,7 @@ def _is_reduction(found: _Range | None, name: str, power: int, terms: Value, hea
 
 
 def _is_view_of(value: Value, other: Value) -> bool:
-    while value is not other and (step := value.made_by("convert_element_type", "stop_gradient", *_VIEWS)):
+    while value is not other and (step := value.made_by("stop_gradient", *_VIEWS)):
         stops_sum = step.name == "stop_gradient" and other.made_by("exp")
         if stops_sum or not is_float(value.aval.dtype) or not keeps_order(step):
             return False
@@ -217,9 +215,9 @@ class _Reader:
     least: float  # Its total is at least this, or else 0.
 
     def __call__(self, value: Value, most: int = _MOST_STEPS) -> _Range | None:
-        step, constant = value.step, value.constant
-        if isinstance(constant, (int, float, np.generic, np.ndarray)) and np.ndim(constant) == 0:
-            return _exactly(constant)
+        step = value.step
+        if is_number(value.constant):
+            return _exactly(value.constant)
         if step is None or not most:
             return None
         if step.name in ("gather", "scatter-add", "scatter-max"):
@@ -263,7 +261,7 @@ def _apply(step: Step, x: _Range, *rest: _Range) -> _Range | None:
         return x if is_float(step.outputs[0].aval.dtype) or step.inputs[-1].aval.dtype.kind in "biu" else None
     if name == "stop_gradient":  # A softmax does not change with its shift, but it does with its total.
         return x if x.root is None or x.root.name == "scatter-max" else None
-    is_number = all(each.low == each.high and each.root is None for each in (x, *rest))
+    are_exact = all(each.low == each.high and each.root is None for each in (x, *rest))
     y = rest[0] if rest else x
     if name in _COMPARISONS:
         if step.inputs[0] is step.inputs[1]:
@@ -284,7 +282,7 @@ def _apply(step: Step, x: _Range, *rest: _Range) -> _Range | None:
         with np.errstate(divide="ignore"):
             low, high = np.reciprocal(np.float64([y.high, y.low]))
         return y._replace(low=low, high=high, power=-y.power) if y.low >= 0 else None
-    if is_number and name in _OF_NUMBERS:
+    if are_exact and name in _OF_NUMBERS:
         return _exactly(_OF_NUMBERS[name](x.low, *(each.low for each in rest)))
     x, y = (y, x) if y.root else (x, y)
     changes_nothing = {"add": max(-y.low, y.high) <= _NEGLIGIBLE * max(x.low, 0), "max": y.high <= x.low}

@@ -31,7 +31,6 @@ def values_to_store(
     computed: Container[Step],
     once: Container[Step],
     wanted: Collection[Value],
-    *,
     scope: Scope | None,
 ) -> list[Value]:
     """The cheapest values from which a later region can have the `wanted` ones.

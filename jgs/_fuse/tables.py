@@ -14,8 +14,8 @@ import numpy as np
 
 from jgs._compiler.analysis import constants_of
 from jgs._compiler.capture import is_readable
-from jgs._compiler.program import Program, Step, Value
-from jgs._fuse.indexing import behind_broadcasts, unfit
+from jgs._compiler.program import Program, Step, Value, keeps_order
+from jgs._fuse.indexing import unfit
 
 # A table has at most this many entries, and the axis that it indexes at most that many.
 _MOST_ENTRIES, _LONGEST_AXIS = 1 << 12, 1 << 10
@@ -33,9 +33,10 @@ def mark_tables(program: Program) -> None:
             lengths.add(step.inputs[1].aval.size)
     for step in program.steps if lengths else ():
         for value in step.inputs if step.name == "mul" else ():
-            small, _ = behind_broadcasts(value, len(value.shape))
-            if not unfit(small) and small.aval.size in lengths:
-                _mark(small)
+            while (broadcast := value.made_by("broadcast_in_dim")) and keeps_order(broadcast):
+                value = broadcast.inputs[0]
+            if not unfit(value) and value.aval.size in lengths:
+                _mark(value)
 
 
 def has_table(step: Step) -> bool:

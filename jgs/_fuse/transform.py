@@ -24,7 +24,8 @@ from jgs._fuse.whole_function import plan_function
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_fused: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+# The back end of each function that `fuse` has returned. An attribute would be copied by `functools.wraps`.
+_backend_of: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKeyDictionary()
 
 
 def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[Arguments, Result]:
@@ -57,8 +58,7 @@ def fuse(fn: Callable[Arguments, Result], *, backend: str = "auto") -> Callable[
         plan = plan_function(jaxpr, backend, is_eager=all(map(_has_value, call.arrays)))
         return call.finish(list(map(_as_array, evaluate(plan, call.arrays))))
 
-    fused._jgs_backend = backend  # type: ignore[attr-defined]
-    _fused.add(fused)
+    _backend_of[fused] = backend
     return fused
 
 
@@ -92,8 +92,8 @@ def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fusio
     """
     check_callable(fn)
     backend = "auto"
-    if any(fused is fn for fused in _fused):
-        fn, backend = fn.__wrapped__, fn._jgs_backend  # type: ignore[attr-defined]
+    if any(fused is fn for fused in _backend_of):
+        fn, backend = fn.__wrapped__, _backend_of[fn]  # type: ignore[attr-defined]
     call = FlatCall(fn, args, kwargs)
     jaxpr, _ = snapshots.trace(call.function, *call.arrays)
     return make_report(jaxpr, plan_function(jaxpr, backend))

@@ -142,11 +142,8 @@ def weighted_axes_first(x: Array, weight: Array) -> list[int] | None:
 
 def split_heads(x: Array, weight: Array | None) -> tuple[Array, Array | None]:
     """`x` as `[N, H, D]` and `weight` as `[E, H]`, where H covers the axes on which the weight varies."""
-    rank = (
-        1
-        if weight is None
-        else max(axis + 1 for axis, size in enumerate(weight.shape) if size != 1 or not axis)
-    )
+    shape = () if weight is None else weight.shape
+    rank = 1 + max((axis for axis, size in enumerate(shape) if size != 1), default=0)
     heads = math.prod(x.shape[1:rank])
     if weight is not None:
         weight, whole = weight.reshape(weight.shape[:rank]), (weight.shape[0], *x.shape[1:rank])

@@ -218,9 +218,8 @@ def _run(function: Callable[..., Array], *operands: Array, axis: int, dtype: np.
 def _scatter_add(operand: Array, indices: Array, updates: Array, *, axis: int, backend: str) -> Array:
     wide = accumulator(operand.dtype)
     updates = jnp.broadcast_to(updates.astype(wide), taken_shape(operand.shape, indices.shape, axis))
-    return arrays.add(operand.astype(wide), indices, updates, axis=axis, backend=backend).astype(
-        operand.dtype
-    )
+    total = arrays.add(operand.astype(wide), indices, updates, axis=axis, backend=backend)
+    return total.astype(operand.dtype)
 
 
 def _scatter(operand: Array, indices: Array, updates: Array, *, axis: int, backend: str) -> Array:

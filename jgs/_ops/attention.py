@@ -231,13 +231,8 @@ def _checked_attention(
         # Like a constant, it neither changes the result's type nor adds a rounding to a half type.
         wide = accumulator(dtype)
         operands["destination"]["query"] = arrays["query"].astype(wide) * query_scale.astype(wide)
-    options: dict[str, Any] = {
-        "message": message,
-        "constant": float(constant),
-        "dtype": wide,
-        "backend": backend,
-    }
-    return _attention(edges, operands, **options).astype(dtype)
+    out = _attention(edges, operands, message=message, constant=float(constant), dtype=wide, backend=backend)
+    return out.astype(dtype)
 
 
 def _joined(*parts: dict[str, Any]) -> dict[str, Any]:

@@ -54,10 +54,8 @@ def take_products(
     def rows_of(value: Value, ends: Container[Place] = ()) -> tuple[Array, Place]:
         """The value for each edge, or for each node if it is given at one of the `ends`."""
         origin = _before_reshapes(value, known)
-        place, passes = (
-            places.get(origin, "shared"),
-            Passes(edges, [*places.values()], [*known.values()], backend),
-        )
+        place = places.get(origin, "shared")
+        passes = Passes(edges, [*places.values()], [*known.values()], backend)
         if place == "edge" or place in ends:
             return _reshaped(program, origin, value, known[origin]), place
         if not is_float(origin.aval.dtype):

@@ -121,12 +121,8 @@ def read_messages(
     if reduce == "mean":
         dtype = arguments.floating(dtype)
     empty_value = arguments.as_empty_value(empty_value, reduce, dtype)
-    return (
-        edges,
-        x,
-        weight,
-        {"reduce": reduce, "empty_value": empty_value, "dtype": dtype, "backend": backend},
-    )
+    options = {"reduce": reduce, "empty_value": empty_value, "dtype": dtype, "backend": backend}
+    return edges, x, weight, options
 
 
 def reduce_messages(
@@ -143,15 +139,11 @@ def reduce_messages(
         if is_tall(edges.num_sources, edges.num_edges):
             edges, x = tables.touched_rows(Differentiable(backend), edges, x)
         weight = lax.expand_dims(weight, range(weight.ndim, x.ndim))
-        options: dict[str, Any] = {
-            "reduce": reduce,
-            "empty_value": empty_value,
-            "dtype": dtype,
-            "backend": backend,
-        }
-        return reduce_messages(edges, x.transpose(order), weight.transpose(order), **options).transpose(
-            np.argsort(order)
+        x, weight = x.transpose(order), weight.transpose(order)
+        out = reduce_messages(
+            edges, x, weight, reduce=reduce, empty_value=empty_value, dtype=dtype, backend=backend
         )
+        return out.transpose(np.argsort(order))
     edges, x = arguments.only_touched(edges, x, dtype, backend)
     types = arguments.Widening(dtype)
     [out] = Differentiable(backend).aggregate(

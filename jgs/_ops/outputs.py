@@ -114,12 +114,7 @@ def reduce_fused(
     has_kernels = _backends.has_kernels(backend)
     extreme = [index for index, name in enumerate(names) if name in ("max", "min") and has_kernels]
     softmaxes = [
-        (
-            range(index, index + 1 + len([*itertools.takewhile("softmax".__eq__, names[index + 1 :])])),
-            _softmax,
-        )
-        for index, name in enumerate(names)
-        if name == "score"
+        (_with_values(names, index), _softmax) for index, name in enumerate(names) if name == "score"
     ]
     groups, taken = [], set(results)
     for indices, run in (*softmaxes, (extreme, _extremes), (range(len(names)), _sums)):
@@ -134,6 +129,11 @@ def reduce_fused(
         results.update(zip(own, run(passes, part, [names[index] for index in own], options), strict=True))
     found = [results[index] for index, name in enumerate(names) if name != "score"]
     return list(map(edges.voided, found)) if edges.num_edges == 0 else found
+
+
+def _with_values(names: list[str], score: int) -> range:
+    """The indices of a score and of its values, which follow it."""
+    return range(score, score + 1 + len([*itertools.takewhile("softmax".__eq__, names[score + 1 :])]))
 
 
 def _extremes(passes: Passes, message: Message, names: list[Any], options: dict[str, Any]) -> list[Array]:

@@ -142,33 +142,36 @@ class Composite(TreePrimitive[Operands]):
     def compose(self, operands: Operands, **params: Any) -> list[Array]:
         """The results from other primitives, through which every rule goes unless it is overridden."""
 
-    def run(self, backend: Backend, operands: Operands, /, **params: Any) -> Sequence[Array]:
-        return self.compose(operands, **params)
-
     def jvp(
         self, operands: Operands, tangents: Operands, **params: Any
     ) -> tuple[Sequence[Array], Sequence[Any]]:
-        tree: Any
-        leaves, tree = jax.tree.flatten(operands)
-        moving = {place: leaf for place, leaf in enumerate(tree.flatten_up_to(tangents)) if leaf is not None}
-        function = functools.partial(self._compose_with, operands, params)
-        return jax.jvp(function, ({place: leaves[place] for place in moving},), (moving,))
+        return partial_jvp(functools.partial(self.compose, **params), operands, tangents)
 
     def transpose(self, cotangents: Sequence[Array], operands: Operands, **params: Any) -> Cotangents:
         leaves = jax.tree.leaves(operands, is_leaf=is_linear)
         types = {place: leaf.aval for place, leaf in enumerate(leaves) if is_linear(leaf)}
-        function = functools.partial(self._compose_with, operands, params)
+        function = _of_some_leaves(functools.partial(self.compose, **params), operands)
         [found] = jax.linear_transpose(function, types)(list(cotangents))
         return [(leaves[place], cotangent) for place, cotangent in found.items()]
 
     def batch(self, operands: Operands, size: int, batched: Operands, **params: Any) -> Sequence[Array]:
         return map_members(functools.partial(self.compose, **params), operands, batched)
 
-    def _compose_with(self, operands: Operands, params: dict[str, Any], new: dict[int, Array]) -> list[Array]:
-        """`compose`, with new values for the leaves at some places."""
-        leaves, tree = jax.tree.flatten(operands, is_leaf=is_linear)
-        leaves = [new.get(place, leaf) for place, leaf in enumerate(leaves)]
-        return self.compose(jax.tree.unflatten(tree, leaves), **params)
+
+def _of_some_leaves(function: Callable[[Any], Any], tree: Any) -> Callable[[dict[int, Array]], Any]:
+    """`function(tree)` as a function of new values for some leaves, which are given by their positions."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_linear)
+    return lambda new: function(jax.tree.unflatten(structure, [new.get(*pair) for pair in enumerate(leaves)]))
+
+
+def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """`jax.jvp` of a function of one pytree, in which a tangent of None is zero."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {index: leaf for index, leaf in enumerate(structure.flatten_up_to(tangents)) if leaf is not None}
+    return jax.jvp(
+        _of_some_leaves(function, primals), ({index: leaves[index] for index in moving},), (moving,)
+    )
 
 
 def broadcast(tree: Any, batched: Any, size: int) -> Any:
@@ -180,13 +183,9 @@ def broadcast(tree: Any, batched: Any, size: int) -> Any:
 
 def map_members(function: Callable[[Any], Any], tree: Any, batched: Any, mapper: Any = None) -> Any:
     """In a batching rule, applies `function` to each member, by `vmap` or by `mapper(function, leaves)`."""
-    leaves, structure = jax.tree.flatten(tree)
-    pairs = enumerate(zip(leaves, jax.tree.leaves(batched), strict=True))
-    mapped = {place: leaf for place, (leaf, has) in pairs if has}
-
-    def on_member(own: dict[int, Array]) -> Any:
-        return function(jax.tree.unflatten(structure, [own.get(*pair) for pair in enumerate(leaves)]))
-
+    pairs = enumerate(zip(jax.tree.leaves(tree), jax.tree.leaves(batched), strict=True))
+    mapped = {index: leaf for index, (leaf, has) in pairs if has}
+    on_member = _of_some_leaves(function, tree)
     return mapper(on_member, mapped) if mapper else jax.vmap(on_member)(mapped)
 
 

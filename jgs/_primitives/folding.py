@@ -79,8 +79,8 @@ def merge(
         # More heads would copy a shared table for each member, and transpose a batched one.
         copied = (sum(table.size for table in jax.tree.leaves(side)) for side in problem[1:3])
         if any(
-            exceeds(elements, _INDICES_PER_EDGE * edges.num_edges) if is_shared else is_tall
-            for elements, is_shared, is_tall in zip(copied, shared, tall, strict=True)
+            exceeds(elements, _INDICES_PER_EDGE * edges.num_edges) if is_shared else is_tall_table
+            for elements, is_shared, is_tall_table in zip(copied, shared, tall, strict=True)
         ):
             edges, batched_edges = broadcast(edges, batched_edges, size), jax.tree.map(lambda _: True, edges)
 
@@ -101,9 +101,8 @@ def _with_touched_rows(
     cut = map_members(lambda member: tables.touched_rows(backend, *member), problem[:2], batched[:2])
     edges, rows = cut
     has_edges, has_rows = jax.tree.map(lambda _: True, cut)
-    return problem._replace(edges=edges, on_sources=rows), batched._replace(
-        edges=has_edges, on_sources=has_rows
-    )
+    problem = problem._replace(edges=edges, on_sources=rows)
+    return problem, batched._replace(edges=has_edges, on_sources=has_rows)
 
 
 def fold(tree: Any, batched: Any, size: int, axis: int) -> Any:

@@ -16,18 +16,15 @@ from jgs._primitives.sparse import Differentiable
 from jgs._structure import Edges
 from jgs._structure.reductions import Reduce
 
+# The settings of `jax_default_matmul_precision` that let a product round its operands.
+_REDUCED_PRECISIONS = None, "default", "high", "bfloat16", "tensorfloat32"
+
 
 def aggregate_matmul(
     edges: Edges, x: Array, weight: Array | None, matrix: Array, *, reduce: Reduce, always: bool, backend: str
 ) -> Array:
     """See `Backend.aggregate_matmul`. Unless `always`, it is fused only where that pays."""
-    reduced = jax.config.jax_default_matmul_precision in (
-        None,
-        "default",
-        "high",
-        "bfloat16",
-        "tensorfloat32",
-    )
+    reduced = jax.config.jax_default_matmul_precision in _REDUCED_PRECISIONS
     precision = lax.Precision.DEFAULT if reduced else lax.Precision.HIGHEST
     operands = _Operands(edges, x, weight, matrix)
     run = _matmul.compose if edges.split_over else _matmul.bind

@@ -52,11 +52,8 @@ class _Order(TreePrimitive[_Ends]):
         return [per_row] * 2 + [per_edge] * (2 if operands.sources is None else 3)
 
     def choose(self, platform: str, operands: _Ends, **params: Any) -> Backend:
-        return (
-            _backends.preferred(platform)
-            if params["backend"] == "auto"
-            else _backends.load(params["backend"])
-        )
+        name = params["backend"]
+        return _backends.preferred(platform) if name == "auto" else _backends.load(name)
 
     def run(self, backend: Backend, operands: _Ends, /, **params: Any) -> Sequence[Array]:
         return jax.tree.leaves(backend.order(*operands, params["num_rows"], params["needs_places"]))

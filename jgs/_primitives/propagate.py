@@ -82,10 +82,8 @@ class _Propagate(TreePrimitive[_Operands]):
         primal = saving.giving(message, rows, saved) if saved else message
         results = propagate(edges, primal.primal(rows, moving), arrays, backend=params["backend"])
         if saved:
-            arrays, rows = (
-                [*arrays, *results[count:]],
-                rows + row_types(results[count:], ["edge"] * len(saved)),
-            )
+            arrays = [*arrays, *results[count:]]
+            rows = rows + row_types(results[count:], ["edge"] * len(saved))
             message = saving.taking(message, rows, products)
         tangent = message.tangent(rows, moving)
         # An output whose tangent reads no input's tangent is constant.
@@ -111,10 +109,8 @@ class _Propagate(TreePrimitive[_Operands]):
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
         message, used = params["message"].only([cotangent is not None for cotangent in cotangents])
-        arrays, given = (
-            list(itertools.compress(operands.arrays, used)),
-            [each for each in cotangents if each is not None],
-        )
+        arrays = list(itertools.compress(operands.arrays, used))
+        given = [each for each in cotangents if each is not None]
         linear = [index for index, array in enumerate(arrays) if is_linear(array)]
         if not linear:
             return []
@@ -147,11 +143,7 @@ class _Propagate(TreePrimitive[_Operands]):
             ]
         problem, has_batch = (_by_place(each, inputs) for each in (operands, batched))
         is_mixed = any(folding.any_batched(side) and not folding.all_batched(side) for side in has_batch[1:3])
-        if (
-            "shared" in outputs
-            or is_mixed
-            or any(itertools.compress(batched.arrays, (place == "shared" for place in inputs)))
-        ):
+        if "shared" in outputs or is_mixed or any(has and place == "shared" for _, has, place in triples):
             # The union of the graphs has one set of shared arrays, and would copy a table.
             return map_members(functools.partial(self.bind, **params), operands, batched, lax.map)
         on_ends = "source" in outputs, "destination" in outputs

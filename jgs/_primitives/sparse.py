@@ -37,13 +37,7 @@ class Differentiable(Backend):
 
     name: str
 
-    def aggregate(
-        self,
-        edges: Edges,
-        x: Array | None,
-        weight: Array | None,
-        **options: Any,
-    ) -> list[Array]:
+    def aggregate(self, edges: Edges, x: Array | None, weight: Array | None, **options: Any) -> list[Array]:
         options = {"reduce": "sum", "empty_value": 0, **options, "dtype": np.dtype(options["dtype"])}
         if edges.split_over:
             edges, x = tables.before_conversion(self, edges, x, accumulator(options["dtype"]))
@@ -163,10 +157,8 @@ class _Aggregate(TreePrimitive[_Spmm]):
             raise ValueError(
                 "Only a sum or a mean can be transposed, in x or in edge_weight but not in both."
             )
-        cotangent, backend = (
-            _as_mean(edges, cotangents[0], params["reduce"]),
-            Differentiable(params["backend"]),
-        )
+        cotangent = _as_mean(edges, cotangents[0], params["reduce"])
+        backend = Differentiable(params["backend"])
         if is_linear(x):
             [of_x] = backend.aggregate(edges.T, cotangent, weight, dtype=x.aval.dtype)
             return [(x, of_x)]

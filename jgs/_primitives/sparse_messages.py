@@ -7,12 +7,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._compiler.message import Message
 from jgs._primitives import tables
+from jgs._primitives.base import partial_jvp
 from jgs._primitives.propagate import propagate, row_types
 from jgs._sharding.combine import twinned, untwinned
 from jgs._sharding.mesh import vary_alike
@@ -44,14 +44,9 @@ def sum_of_winners(
 
 def tangent_of(function: Callable[..., Array], primals: Any, tangents: Any) -> Array | None:
     """That of `function(*primals)`, where a tangent of None is zero."""
-    moving = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
-
-    def of_moving(new: dict[int, Array]) -> Array:
-        return function(*(new.get(*each) for each in enumerate(primals)))
-
-    return (
-        jax.jvp(of_moving, ({index: primals[index] for index in moving},), (moving,))[1] if moving else None
-    )
+    if all(tangent is None for tangent in tangents):
+        return None
+    return partial_jvp(lambda factors: function(*factors), primals, tangents)[1]
 
 
 def _summed(term: Callable[..., Array], edges: Edges, backend: str, dtype: Any, **operands: Any) -> Array:
