@@ -6,7 +6,7 @@ steps with *replacements* in place of some. `evaluate` runs a plan, and `reporti
 ==============  ===========================================================================================
 indexing        reads a gather or a scatter, and `tables` says which of those are no graph
 labels          finds the steps that work edge by edge; `axes` follows the edge axis through one step
-parts           cuts concatenations and splits whose parts belong in different places
+parts           cuts concatenations and splits whose parts should run apart
 finder          divides those steps into `regions`, and `storing` chooses what one keeps for another
 reductions      makes a region of a max, a narrow sum, or one of the `softmaxes`
 on_nodes        finds the tensor products on nodes

@@ -15,7 +15,8 @@ from jgs._structure import Edges
 # By the position in a plan: the `Edges` of a replacement, or another such dictionary for a step's body.
 Sorted = dict[int, Any]
 
-_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "remat2": "jaxpr"}
+# The steps whose body runs more than once, a checkpoint's again in the gradient, and that body's parameter.
+_REPEATED = {"scan": "jaxpr", "while": "body_jaxpr", "remat2": "jaxpr"}
 
 
 def sort(sorting: Sorting, read: Callable[[Value], Any], backend: str, *, prepared: bool) -> Edges:
@@ -24,7 +25,7 @@ def sort(sorting: Sorting, read: Callable[[Value], Any], backend: str, *, prepar
 
 
 def sort_constants(plan: Plan, arguments: dict[Value, Any], done: Sorted) -> Sorted:
-    """Adds the edges that are known already, if the plan is being traced."""
+    """Under `jit`, sorts the edges with concrete indices now, and adds them to `done`."""
     concrete = {value: array for value, array in arguments.items() if is_concrete(array)}
     if not plan.changes or len(concrete) == len(arguments) or not jax.sharding.get_abstract_mesh().empty:
         return done
@@ -33,10 +34,10 @@ def sort_constants(plan: Plan, arguments: dict[Value, Any], done: Sorted) -> Sor
 
 
 def sort_invariants(step: Step, arguments: Sequence[Any], settings: Settings, done: Sorted) -> Sorted:
-    """Adds the edges that are the same each time that the step's body runs."""
-    if step.name not in _BODIES:
+    """Sorts the edges that are the same each time that the step's body runs, and adds them to `done`."""
+    if step.name not in _REPEATED:
         return done
-    plan = plan_body(step.params[_BODIES[step.name]], settings)
+    plan = plan_body(step.params[_REPEATED[step.name]], settings)
     known = dict(zip(plan.program.inputs, _invariant(step, arguments), strict=False))
     # A checkpoint runs once, so its edges do not repay the further work that `prepare` does.
     return _sort_known(plan, known, done, lambda _: True, prepared=step.name != "remat2")
@@ -71,18 +72,18 @@ def _sort_known(
     def read(value: Value) -> Any:
         return evaluate(arithmetic, [value], known, run_step)[0]
 
-    for place, item in enumerate(plan.items):
+    for position, item in enumerate(plan.items):
         if not isinstance(item, Step):
-            own = item.sorting
-            if own not in seen and place not in found and all(map(is_known, own.ids)):
-                found[place] = sort(own, read, plan.settings.backend, prepared=prepared)
-            seen.add(own)
-        elif item.name in _BODIES and changes_inside(item, plan.settings):
-            body = plan_body(item.params[_BODIES[item.name]], plan.settings)
+            sorting = item.sorting
+            if sorting not in seen and position not in found and all(map(is_known, sorting.ids)):
+                found[position] = sort(sorting, read, plan.settings.backend, prepared=prepared)
+            seen.add(sorting)
+        elif item.name in _REPEATED and changes_inside(item, plan.settings):
+            body = plan_body(item.params[_REPEATED[item.name]], plan.settings)
             pairs = zip(body.program.inputs, _invariant(item, item.inputs), strict=False)
             given = {inner: read(outer) for inner, outer in pairs if is_known(outer)}
-            if inside := _sort_known(body, given, found.get(place, {}), is_usable, prepared):
-                found[place] = inside
+            if inside := _sort_known(body, given, found.get(position, {}), is_usable, prepared):
+                found[position] = inside
         elif all(map(is_known, item.inputs)) and item.name != "axis_index" and is_index_arithmetic(item):
             arithmetic.steps.append(item)
             reached.update(item.outputs)

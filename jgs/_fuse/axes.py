@@ -17,7 +17,7 @@ from jgs._fuse.indexing import unfit
 
 # A value's axis for each axis of the edge list. That has two, `[N, K]`, for a dense neighbour list.
 Axes = tuple[int | None, ...]
-# Those of a result that adds up all edges.
+# The `Axes` of a result that adds up all edges, and so has no edge axis.
 SUMMED: Axes = (-1,)
 # Each operand's axis for one axis of the results, or None if the step mixes the entries on that axis.
 _Found = list[int | None] | None
@@ -45,7 +45,7 @@ def summed_axes(step: Step, index: int, axes: Axes) -> list[Axes] | None:
     contracted = [list(each) for each in step.params["dimension_numbers"][0]]
     if not {*axes} <= {*contracted[index]}:
         return None
-    return [tuple(own[contracted[index].index(axis)] for axis in axes) for own in contracted]
+    return [tuple(side[contracted[index].index(axis)] for axis in axes) for side in contracted]
 
 
 def for_one_edge(shape: tuple[int, ...], axes: Axes, length: int = 1) -> tuple[int, ...]:
@@ -53,18 +53,18 @@ def for_one_edge(shape: tuple[int, ...], axes: Axes, length: int = 1) -> tuple[i
 
 
 def parameters_for(step: Step, axes: Axes, length: int = 1) -> dict[str, Any]:
-    """Those with which the result has this length on these axes."""
+    """The step's parameters, changed so that its result has this `length` on these `axes`."""
     if step.name == "gather":
-        own = tuple(None if axis is None else _spanned(step)[axis] for axis in axes)
-        return step.params | {"slice_sizes": for_one_edge(step.params["slice_sizes"], own)}
+        array_axes = tuple(None if axis is None else _spanned(step)[axis] for axis in axes)
+        return step.params | {"slice_sizes": for_one_edge(step.params["slice_sizes"], array_axes)}
     name = _SHAPES.get(step.name)
     return step.params | ({name: for_one_edge(step.params[name], axes, length)} if name else {})
 
 
-def _unless_repeated(step: Step, axis: int, own: list[int | None]) -> _Found:
+def _unless_repeated(step: Step, axis: int, candidates: list[int | None]) -> _Found:
     """An operand's axis of length 1 is broadcast, so it is no edge axis."""
     length = step.outputs[0].shape[axis]
-    pairs = zip(step.inputs, own, strict=True)
+    pairs = zip(step.inputs, candidates, strict=True)
     return [
         at if at is not None and value.shape and value.shape[at] == length else None for value, at in pairs
     ]
@@ -81,9 +81,9 @@ def _broadcast(step: Step, axis: int) -> _Found:
 
 def _reshape(step: Step, axis: int) -> _Found:
     old, new = step.inputs[0].shape, step.outputs[0].shape
-    for own, size in enumerate(old if keeps_order(step) else ()):
-        if size == new[axis] and math.prod(old[:own]) == math.prod(new[:axis]):
-            return [own]
+    for old_axis, size in enumerate(old if keeps_order(step) else ()):
+        if size == new[axis] and math.prod(old[:old_axis]) == math.prod(new[:axis]):
+            return [old_axis]
     return None
 
 
@@ -97,7 +97,7 @@ def _removing(name: str) -> Callable[[Step, int], _Found]:
 
     def rule(step: Step, axis: int) -> _Found:
         removed = np.atleast_1d(step.params[name])
-        return [[own for own in range(len(step.inputs[0].shape)) if own not in removed][axis]]
+        return [[old_axis for old_axis in range(len(step.inputs[0].shape)) if old_axis not in removed][axis]]
 
     return rule
 
@@ -115,25 +115,32 @@ def _product(step: Step, axis: int) -> _Found:
     """The result has the batch axes, then the left operand's free axes, and then the right one's."""
     contracted, batch = step.params["dimension_numbers"]
     left, right = (
-        [own for own in range(len(value.shape)) if own not in (*contracted[side], *batch[side])]
+        [free for free in range(len(value.shape)) if free not in (*contracted[side], *batch[side])]
         for side, value in enumerate(step.inputs)
     )
-    origins: list[Any] = [*zip(*batch, strict=True), *((own, None) for own in left)]
-    return list([*origins, *((None, own) for own in right)][axis])
+    origins: list[Any] = [*zip(*batch, strict=True), *((free, None) for free in left)]
+    return list([*origins, *((None, free) for free in right)][axis])
 
 
 def _spanned(step: Step) -> dict[int, int]:
-    """For each axis of a gather's result or a scatter's updates that spans one of the array, that axis."""
+    """Maps each axis of a gather's result or a scatter's updates to the array's axis that it copies whole."""
     windows, dropped, indexed, *_ = step.params["dimension_numbers"]
     array, moved = step.inputs[0], step.outputs[0] if step.name == "gather" else step.inputs[2]
     pairs = zip(windows, (axis for axis in range(len(array.shape)) if axis not in dropped), strict=False)
-    return {own: axis for own, axis in pairs if axis not in indexed and moved.shape[own] == array.shape[axis]}
+    return {
+        window_axis: axis
+        for window_axis, axis in pairs
+        if axis not in indexed and moved.shape[window_axis] == array.shape[axis]
+    }
 
 
 def _by_table(step: Step, axis: int) -> _Found:
     if step.name == "gather":
         return [_spanned(step)[axis], None] if axis in _spanned(step) else None
-    return next(([axis, None, own] for own, spanned in _spanned(step).items() if spanned == axis), None)
+    return next(
+        ([axis, None, window_axis] for window_axis, spanned in _spanned(step).items() if spanned == axis),
+        None,
+    )
 
 
 _RULES: dict[str, Callable[[Step, int], _Found]] = {

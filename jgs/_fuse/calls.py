@@ -33,11 +33,11 @@ class FlatCall:
         self._definition: Any
         leaves, self._tree = jax.tree.flatten((args, kwargs), self._is_nnx)
         # NNX splits its objects together, so that what they share, such as tied weights, stays shared.
-        self._objects = {place: leaf for place, leaf in enumerate(leaves) if self._is_nnx(leaf)}
+        self._objects = {position: leaf for position, leaf in enumerate(leaves) if self._is_nnx(leaf)}
         self._definition, state = (
             self._nnx.split(self._objects) if self._nnx and self._objects else (None, None)
         )
-        others = [None if place in self._objects else leaf for place, leaf in enumerate(leaves)]
+        others = [None if position in self._objects else leaf for position, leaf in enumerate(leaves)]
         self.arrays, self._rebuild_arguments = _take_arrays((others, state))
 
     def _is_nnx(self, node: Any) -> bool:
@@ -53,15 +53,15 @@ class FlatCall:
 
     @property
     def function(self) -> Callable[..., list[Any]]:
-        """A new one each time. If it were kept, the cycle would keep `fn` and its traces alive."""
+        """A new closure each time. Stored on `self`, it would form a cycle that keeps `fn`'s traces alive."""
 
         def function(*arrays: Any) -> list[Any]:
             leaves, state = self._rebuild_arguments(arrays)
             objects = self._nnx.merge(self._definition, state) if self._nnx and self._objects else {}
-            own_args, own_kwargs = self._tree.unflatten(objects.get(*pair) for pair in enumerate(leaves))
+            args, kwargs = self._tree.unflatten(objects.get(*pair) for pair in enumerate(leaves))
             before = self._held(objects)
             keys = modules.haiku_keys()
-            result = self._fn(*own_args, **own_kwargs)
+            result = self._fn(*args, **kwargs)
             after = self._held(objects)
             self._updated = [path for path, value in before.items() if after.get(path) is not value]
             updates = [after.get(path) for path in self._updated]

@@ -8,12 +8,12 @@ class Costs(NamedTuple):
 
     of_kernel: int = 0  # For each edge, every time that a kernel runs.
     of_sort: int = 0  # For each edge, once.
-    of_sort_launches: int = 0
-    of_launches: int = 0  # Those of one kernel.
+    of_sort_launches: int = 0  # For launching the kernels of one sort.
+    of_launches: int = 0  # For launching one kernel.
     trial_edges: int = 0  # So few edges take microseconds either way, and are fused as a real graph would be.
 
     def repays_sort(self, num_edges: int, saved: int) -> bool:
-        """`saved` is for each edge."""
+        """Whether sorting pays, if XLA then moves `saved` fewer elements for each edge."""
         return num_edges <= self.trial_edges or num_edges * (saved - self.of_sort) >= self.of_sort_launches
 
 

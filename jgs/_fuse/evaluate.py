@@ -1,5 +1,6 @@
 """Runs a plan under whatever transforms are active, as `jax.core.eval_jaxpr` runs a jaxpr."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,9 +26,9 @@ def evaluate(plan: Plan, arguments: Sequence[Any], ahead: Sorted | None = None) 
     values = dict(zip(program.inputs, arguments, strict=True))
     ahead = sort_constants(plan, values, ahead or {})
     sortings = {
-        item.sorting: ahead[place]
-        for place, item in enumerate(plan.items)
-        if place in ahead and not isinstance(item, Step)
+        item.sorting: ahead[position]
+        for position, item in enumerate(plan.items)
+        if position in ahead and not isinstance(item, Step)
     }
     last_use: dict[Value, Item | None] = {value: item for item in plan.items for value in item.inputs}
     last_use.update(dict.fromkeys(program.outputs))
@@ -35,13 +36,13 @@ def evaluate(plan: Plan, arguments: Sequence[Any], ahead: Sorted | None = None) 
     def read(value: Value) -> Any:
         return values[value] if value.constant is None else value.constant
 
-    for place, item in enumerate(plan.items):
+    for position, item in enumerate(plan.items):
         step, operands = item if isinstance(item, Step) else item.step, list(map(read, item.inputs))
         names = source_info_util.current_name_stack() + step.source_info.name_stack
         context = source_info_util.user_context(step.source_info.traceback, name_stack=names)
         with context, step.equation.ctx.manager:
             if isinstance(item, Step):
-                results = _bind(step, operands, plan.settings, ahead.get(place, {}))
+                results = _bind(step, operands, plan.settings, ahead.get(position, {}))
             else:
                 if item.sorting not in sortings:
                     sortings[item.sorting] = sort(item.sorting, read, backend, prepared=False)
@@ -73,8 +74,10 @@ def _bind(step: Step, arguments: list[Any], settings: Settings, ahead: Sorted) -
         if ahead and step.name == "scan":
             return _scan(step, arguments, plan_body(params["jaxpr"], settings), ahead)
         for name in BODIES[step.name]:
-            own = {} if name == "cond_jaxpr" else ahead
-            params[name] = jax.tree.map(lambda body, own=own: _rewrite(body, settings, own), params[name])
+            for_body = {} if name == "cond_jaxpr" else ahead
+            params[name] = jax.tree.map(
+                functools.partial(_rewrite, settings=settings, ahead=for_body), params[name]
+            )
         # The sorted edges are the body's first arguments.
         extra, first = jax.tree.leaves(ahead), params.get("cond_nconsts", 0)
         arguments = [*arguments[:first], *extra, *arguments[first:]]

@@ -37,7 +37,7 @@ class Finder:
     ) -> None:
         self._items, self._outputs, self._labels = items, list(outputs), labels
         self._compared, self._accepts, self._scope = compared, accepts, scope
-        self._position = {item: place for place, item in enumerate(items)}
+        self._position = {item: position for position, item in enumerate(items)}
         self._joined = {item: labels.joined(item) for item in items}
         self._wide = labels.wide_steps(items)
         self._leaving = {*self._outputs} | {
@@ -46,7 +46,8 @@ class Finder:
         self._pending = {value for item in items for value in item.outputs}  # What is not done.
         self._ready, self._ran = set[Step](), set[Item]()
         self._seen, self._computed = set[Step](), set[Step]()  # What earlier regions could compute, and did.
-        self._stored, self._gathered = set[Value](), set[Value]()  # The latter are gathers and their views.
+        self._stored = set[Value]()  # What regions have written to memory.
+        self._gathered = set[Value]()  # The results of gathers, and views of those.
         self._last_accesses: dict[tuple[int, ...], dict[Step, Rows | None]] = {}
         self._pairs: dict[frozenset[Nodes], tuple[Nodes, Nodes]] = {}
         self._order: list[Item | Region] = []
@@ -104,14 +105,14 @@ class Finder:
                 heapq.heappush(waiting, self._position[user])
 
     def _is_open(self, value: Value) -> bool:
-        """Whether a region that reads the value computes it. It does so with a view, though XLA could too."""
+        """Whether a region computes the value instead of loading it. It repeats gathers and wide views."""
         if value in self._stored or value.step is None:
             return False
         is_wide_view = value.step in self._wide and self._labels.is_view(value.step)
         return value in self._pending or value in self._gathered or is_wide_view
 
     def _behind(self, steps: Iterable[Step], follows: Callable[[Value], bool]) -> list[Step]:
-        """These steps, and those that make the operands which one `follows`, in order."""
+        """These steps and their ancestors in order, going back through the operands that pass `follows`."""
         found = list(seen := dict.fromkeys(steps))
         for step in found:
             for value in filter(follows, self._joined[step]):
@@ -121,6 +122,7 @@ class Finder:
         return sorted(found, key=self._position.__getitem__)
 
     def _provide(self, value: Value) -> None:
+        """Schedules regions and steps until the value is done."""
         while value in self._pending and value.step:
             steps = self._behind([value.step], self._pending.__contains__)
             wide = [step for step in steps if step in self._wide and step.name != "broadcast_in_dim"]
@@ -133,9 +135,9 @@ class Finder:
     def _around(self, step: Step) -> list[Step]:
         """The ready steps that share work with this one and are still of use, in order."""
         found = list(seen := {step: None})
-        for own in found:
-            makers = (value.step for value in self._joined[own] if self._is_open(value))
-            shared = (each for each in own.outputs if each in self._pending or each in self._gathered)
+        for member in found:
+            makers = (value.step for value in self._joined[member] if self._is_open(value))
+            shared = (each for each in member.outputs if each in self._pending or each in self._gathered)
             users = (
                 user for each in shared for user in self._labels.users[each] if each in self._joined[user]
             )
@@ -144,10 +146,10 @@ class Finder:
                     seen[other] = None
                     found.append(other)
         useful, read = list[Step](), set[Value]()
-        for own in sorted(found, key=self._position.__getitem__, reverse=True):
-            if not read.isdisjoint(own.outputs) or any(map(self._is_awaited, own.outputs)):
-                useful.append(own)
-                read.update(filter(self._is_open, self._joined[own]))
+        for member in sorted(found, key=self._position.__getitem__, reverse=True):
+            if not read.isdisjoint(member.outputs) or any(map(self._is_awaited, member.outputs)):
+                useful.append(member)
+                read.update(filter(self._is_open, self._joined[member]))
         return useful[::-1]
 
     def _is_awaited(self, value: Value) -> bool:

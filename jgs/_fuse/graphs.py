@@ -38,7 +38,7 @@ class End(NamedTuple):
 
 
 class Sorting(NamedTuple):
-    """The edges that a replacement needs. Those that ask for equal ones share them."""
+    """The edges that a replacement needs. Replacements with equal `Sorting`s share one sort."""
 
     source_ids: Value | None
     destination_ids: Value

@@ -30,7 +30,8 @@ Item = Step | Replacement
 
 # A table of at most this many rows that nodes look up, as by their species, is no graph.
 _MOST_KINDS = 128
-# A short index that repeats weights is no graph either. It shows by rows that hold whole arrays on nodes.
+# A short index that repeats weights is no graph either. Its "rows" would hold whole arrays on nodes, so a
+# step is not on edges if a row has more than this many elements for each edge.
 _LONGEST_ROW_PER_EDGE = 256
 
 
@@ -114,7 +115,7 @@ class Labels:
         return step.name in moves.MOVES or step.name == "gather"
 
     def wide_steps(self, in_order: Iterable[Item]) -> set[Step]:
-        """Those that read or write channels. The rest, such as an edge's geometry, are narrow.
+        """The steps that read or write channels. The rest, such as an edge's geometry, are narrow.
 
         A tensor product multiplies its harmonics by a constant table first, and its gradient adds them up
         again. That is cheap in a kernel, and spares it many scalars, so it counts as wide too.
@@ -181,7 +182,7 @@ class Labels:
     def _follow(self, step: Step, index: int, given: Layout) -> None:
         """Labels the step if it keeps or adds up the edges of its operand at `index`."""
         shape = step.outputs[0].shape
-        choices = ([axis for axis, size in enumerate(shape) if size == own] for own in given.edge_shape)
+        choices = ([axis for axis, size in enumerate(shape) if size == length] for length in given.edge_shape)
         for axes in itertools.product(*choices):
             if (found := self.follower(step, axes)) and found[index] == given.axes:
                 self._label(step, Layout(given.edge_shape, axes))

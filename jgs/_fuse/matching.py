@@ -196,19 +196,21 @@ def _reducing(items: list[Item], program: Program, learned: set[Value] | None) -
 def _with_softmaxes(items: list[Item], program: Program, settings: Settings) -> list[Item]:
     """A softmax whose weights are read elsewhere too stays as it is written."""
     found = {
-        item: own
+        item: softmax
         for item in items
-        if isinstance(item, Step) and item.name in ("scatter-add", "div") and (own := find_softmax(item))
+        if isinstance(item, Step) and item.name in ("scatter-add", "div") and (softmax := find_softmax(item))
     }
     labels = Labels(items, spreads=False)
     while found:
-        steps: dict[Item, list[Step]] = {item: own.steps for item, own in found.items()}
+        steps: dict[Item, list[Step]] = {item: softmax.steps for item, softmax in found.items()}
         rewritten = [each for item in items for each in steps.get(item, [item])]
         live, regions = _needed(rewritten, program.outputs), dict[Item, Region]()
-        for item, own in found.items():
+        for item, softmax in found.items():
             users = _read_besides(live, {*steps[item]}, program.outputs)
             with contextlib.suppress(NoMatch):
-                region = None if own.replaced[0] in live else region_of(own.rows, labels, users, own)
+                region = (
+                    None if softmax.replaced[0] in live else region_of(softmax.rows, labels, users, softmax)
+                )
                 if region and settings.repays(region.num_edges, region.width):
                     regions[item] = region
         if len(regions) == len(found):
@@ -216,7 +218,7 @@ def _with_softmaxes(items: list[Item], program: Program, settings: Settings) -> 
                 [as_message(regions[each], labels) if each in regions else each for each in items],
                 program.outputs,
             )
-        found = {item: own for item, own in found.items() if item in regions}
+        found = {item: softmax for item, softmax in found.items() if item in regions}
     return items
 
 
@@ -239,10 +241,10 @@ def _with_messages(
     def accepts(region: Region) -> bool:
         return settings.repays(region.num_edges, region.width) and (has_kernels or bool(region.moved))
 
-    # No step may be put off past one that gives away its operands.
+    # No step may be put off past a call that donates its operands' buffers.
     stops = [
-        place
-        for place, item in enumerate(items)
+        position
+        for position, item in enumerate(items)
         if isinstance(item, Step) and any(item.params.get("donated_invars", ()))
     ]
     for start, stop in itertools.pairwise([0, *stops, len(items)]):

@@ -19,7 +19,7 @@ from jgs._primitives.propagate import propagate, row_type
 def merge_messages(program: Program, *, for_gpu: bool) -> bool:
     """Changes the program's steps, and returns whether it did."""
     done, has_merged = list[Step](), False
-    for place, step in enumerate(program.steps):
+    for position, step in enumerate(program.steps):
         earlier = [each for each in reversed(done) if _share_rows(each, step)] if is_message(step) else []
         for other in earlier:
             start = done.index(other)
@@ -27,7 +27,7 @@ def merge_messages(program: Program, *, for_gpu: bool) -> bool:
             has_effects = any(each.equation.effects for each in waiting)
             if has_effects or any(value.step in waiting for value in step.inputs):
                 continue
-            later = [*waiting, *program.steps[place + 1 :]]
+            later = [*waiting, *program.steps[position + 1 :]]
             read = {*program.outputs, *(value for each in later for value in each.inputs)}
             if merged := _merged(other, step, read, for_gpu):
                 independent = [each for each in done[start + 1 :] if each not in waiting]

@@ -39,8 +39,8 @@ from jgs._sharding import mesh
 from jgs._structure import Edges
 from jgs._structure.reductions import identity
 
-# The sum of such a step's result is that step applied to the sums of its operands. So it is done for each
-# node, and each part of a concatenation is a sum of its own, which a kernel's registers can hold.
+# Summing commutes with these steps, so they move behind the sum and run for each node. Each part of a
+# concatenation is then a separate sum, which a kernel's registers can hold.
 _MOVES = {"concatenate", "stack", "reshape", "squeeze", "transpose"}
 
 
@@ -53,7 +53,7 @@ class _Input(NamedTuple):
 
 class _Sum(NamedTuple):
     place: Place
-    parts: int  # So many outputs are summed.
+    parts: int  # How many of the message's outputs make up this sum.
     join: OneEdge  # It makes a row of the result from the sums of the parts.
     axes: Axes
     # A scatter's target, or the axes that a dense neighbour list's `reduce_sum` removes.
@@ -69,7 +69,7 @@ class Recipe(NamedTuple):
     ends: tuple[End, End]
     inputs: tuple[_Input, ...]
     sums: tuple[_Sum, ...]
-    stored: tuple[Any, ...]  # The edge axes of each.
+    stored: tuple[Any, ...]  # The edge axes of each result that is kept for the edges.
     totals: int
     softmax: tuple[bool, bool] | None  # `Softmax.is_nan`. The function's last result is then the score.
 
@@ -130,7 +130,7 @@ def as_message(region: Region, labels: Labels, learned: set[Value] | None = None
         *kept,
         *(step.outputs[0] for step in region.totals),
     ]
-    given = [array for array, own in zip(arrays, inputs, strict=True) if own.place == "edge"]
+    given = [array for array, spec in zip(arrays, inputs, strict=True) if spec.place == "edge"]
     num_edges = region.num_edges
     computed = sum(step.outputs[0].aval.size for step, _ in steps if step.name in ("mul", "dot_general"))
     return Replacement(
@@ -145,7 +145,7 @@ def as_message(region: Region, labels: Labels, learned: set[Value] | None = None
         [*ids, *arrays, *starts],
         results,
         Sorting(*ids, source, destination, ascends or destination.neighbors > 0),
-        functools.partial(jgs_region, how=recipe),
+        functools.partial(jgs_region, recipe=recipe),
         stored=[value for value in given + kept if value.aval.size >= WIDE * num_edges],
         saved=max(sum(rows.width for rows in region.gathers.values()), computed // num_edges),
         moved=region.moved,
@@ -187,29 +187,29 @@ def _end(region: Region, nodes: Nodes) -> End:
     return End(nodes[1], any(access.wraps for access in scatters + gathers), "clip" if clips else "spare")
 
 
-@functools.partial(jax.jit, static_argnames=("how", "backend"))
-def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str) -> list[Array]:
+@functools.partial(jax.jit, static_argnames=("recipe", "backend"))
+def jgs_region(edges: Edges, operands: list[Array], *, recipe: Recipe, backend: str) -> list[Array]:
     """`operands` are the indices of both ends, the message's inputs, and the arrays that sums start from."""
-    ends, given = dict(zip(ENDS, how.ends, strict=True)), dict(zip(ENDS, operands, strict=False))
+    ends, given = dict(zip(ENDS, recipe.ends, strict=True)), dict(zip(ENDS, operands, strict=False))
     rest, arrays = iter(operands[2:]), []
-    for own in how.inputs:
-        rows = _operand(own, next(rest), how, ends.get(own.place), given.get(own.place))
-        is_shared = own.place == "shared"
-        arrays.append(rows if is_shared else rows.reshape(len(rows), *own.shape))
+    for spec in recipe.inputs:
+        rows = _operand(spec, next(rest), recipe, ends.get(spec.place), given.get(spec.place))
+        is_shared = spec.place == "shared"
+        arrays.append(rows if is_shared else rows.reshape(len(rows), *spec.shape))
     arrays += [jnp.ravel(given[place]) < 0 for place in ENDS]
     arrays = mesh.vary_alike([edges.destinations, *arrays])[1:]
 
-    places: list[Place] = [*(own.place for own in how.inputs), "edge", "edge"]
-    result_places: list[Any] = [own.place for own in how.sums for _ in range(own.parts)]
-    result_places += ["edge"] * len(how.stored)
-    result_places += ["shared"] * how.totals
-    result_places += ["destination"] * bool(how.softmax)
-    function = functools.partial(_on_one_edge, how)
+    places: list[Place] = [*(spec.place for spec in recipe.inputs), "edge", "edge"]
+    result_places: list[Any] = [total.place for total in recipe.sums for _ in range(total.parts)]
+    result_places += ["edge"] * len(recipe.stored)
+    result_places += ["shared"] * recipe.totals
+    result_places += ["destination"] * bool(recipe.softmax)
+    function = functools.partial(_on_one_edge, recipe)
     message = Message.trace(function, row_types(arrays, places), places, result_places)
-    found = iter(_run(how, edges, message, arrays, backend))
+    found = iter(_run(recipe, edges, message, arrays, backend))
 
     results = []
-    for total in how.sums:
+    for total in recipe.sums:
         [rows] = jax.vmap(total.join)(*itertools.islice(found, total.parts))
         if isinstance(total.target, Target):
             start = None if total.target.starts_empty else next(rest)
@@ -217,24 +217,26 @@ def jgs_region(edges: Edges, operands: list[Array], *, how: Recipe, backend: str
         else:
             node_axis: Any = total.axes[0]
             results.append(jnp.moveaxis(rows.squeeze(1 + node_axis), 0, node_axis).sum(total.target))
-    for axes in how.stored:
+    for axes in recipe.stored:
         rows = next(found).squeeze([1 + axis for axis in axes])
-        results.append(edges_back(rows, axes, how.edge_shape))
+        results.append(edges_back(rows, axes, recipe.edge_shape))
     return [*results, *found]
 
 
-def _run(how: Recipe, edges: Edges, message: Message, arrays: list[Array], backend: str) -> Sequence[Array]:
+def _run(
+    recipe: Recipe, edges: Edges, message: Message, arrays: list[Array], backend: str
+) -> Sequence[Array]:
     """The message's results."""
     if [*message.outputs.values()] == ["source"]:
         edges, message = edges.T, message.reversed
     degrees: dict[Place, Array] = {"source": edges.T.in_degree, "destination": edges.in_degree}
-    [reduce] = {each.target.reduce for each in how.sums if isinstance(each.target, Target)} or {"sum"}
-    if how.softmax:
+    [reduce] = {each.target.reduce for each in recipe.sums if isinstance(each.target, Target)} or {"sum"}
+    if recipe.softmax:
         message, arrays = hoist(message, arrays, degrees)
         total, means = attention(Passes(edges, [*message.inputs.values()], arrays, backend), message)
-        is_nan = (total == 0) & jnp.where(per_node(edges.in_degree, total) > 0, *how.softmax[::-1])
-        mean = jnp.where(per_node(is_nan, means[0]), np.nan, means[0]) if any(how.softmax) else means[0]
-        return [mean.astype(message.program.outputs[1].aval.dtype).reshape(len(mean), *how.sums[0].shape)]
+        is_nan = (total == 0) & jnp.where(per_node(edges.in_degree, total) > 0, *recipe.softmax[::-1])
+        mean = jnp.where(per_node(is_nan, means[0]), np.nan, means[0]) if any(recipe.softmax) else means[0]
+        return [mean.astype(message.program.outputs[1].aval.dtype).reshape(len(mean), *recipe.sums[0].shape)]
     is_single = [*message.outputs.values()] == ["destination"]
     if reduce != "sum" or (is_single and capture.weighted_source(message, 0, arrays)):
         empty = identity(reduce, message.program.outputs[0].aval.dtype).item()
@@ -244,7 +246,7 @@ def _run(how: Recipe, edges: Edges, message: Message, arrays: list[Array], backe
     return sink(run, *hoist(message, arrays, degrees), degrees)
 
 
-def _on_one_edge(how: Recipe, *rows: Array) -> list[Array]:
+def _on_one_edge(recipe: Recipe, *rows: Array) -> list[Array]:
     """The message. Its last two inputs say whether the edge's indices were negative.
 
     Those matter where `x[i]` wraps a negative index, and `segment_sum` or `take` with the same `i` does not.
@@ -252,36 +254,36 @@ def _on_one_edge(how: Recipe, *rows: Array) -> list[Array]:
     is_negative = dict(zip(ENDS, rows[-2:], strict=True))
 
     def unless_negative(row: Array, place: Place, access: Access | None, fill: Any) -> Array:
-        differs = access and how.ends[ENDS.index(place)].wraps and not access.wraps
+        differs = access and recipe.ends[ENDS.index(place)].wraps and not access.wraps
         return jnp.where(is_negative[place], fill, row) if differs else row
 
     inputs = []
-    for row, own in zip(rows, how.inputs, strict=False):
-        if own.access and own.access.fill:
-            row = unless_negative(row, own.place, own.access, np.frombuffer(own.access.fill, row.dtype)[0])
+    for row, spec in zip(rows, recipe.inputs, strict=False):
+        if spec.access and spec.access.fill:
+            row = unless_negative(row, spec.place, spec.access, np.frombuffer(spec.access.fill, row.dtype)[0])
         inputs.append(row)
-    outputs = map(jnp.asarray, how.function(*inputs))
+    outputs = map(jnp.asarray, recipe.function(*inputs))
     results = []
-    for total in how.sums:
+    for total in recipe.sums:
         access = total.target.access if isinstance(total.target, Target) else None
         results += [unless_negative(next(outputs), total.place, access, 0) for _ in range(total.parts)]
-    if how.softmax:
+    if recipe.softmax:
         score = next(outputs).ravel()
         return [score, results[0].reshape(len(score), -1)]
     return [*results, *outputs]
 
 
-def _operand(own: _Input, array: Array, how: Recipe, end: End | None, ids: Any) -> Array:
+def _operand(spec: _Input, array: Array, recipe: Recipe, end: End | None, ids: Any) -> Array:
     """The array with a row for each node or edge, if it is not shared."""
-    if own.access and end and end.outside == "spare":
-        return with_spare_rows(array, own.access, any_outside(ids, end))
-    if own.access:
-        return own.access.rows_of(array)
-    if own.place == "shared":
+    if spec.access and end and end.outside == "spare":
+        return with_spare_rows(array, spec.access, any_outside(ids, end))
+    if spec.access:
+        return spec.access.rows_of(array)
+    if spec.place == "shared":
         return array
-    rows = edges_first(array, [axis for axis in own.axes if axis is not None])
-    if own.place == "destination" or None not in own.axes:
+    rows = edges_first(array, [axis for axis in spec.axes if axis is not None])
+    if spec.place == "destination" or None not in spec.axes:
         return rows
-    lengths = [1 if axis is None else size for axis, size in zip(own.axes, how.edge_shape, strict=True)]
-    whole = jnp.broadcast_to(rows.reshape(*lengths, *rows.shape[1:]), (*how.edge_shape, *rows.shape[1:]))
+    lengths = [1 if axis is None else size for axis, size in zip(spec.axes, recipe.edge_shape, strict=True)]
+    whole = jnp.broadcast_to(rows.reshape(*lengths, *rows.shape[1:]), (*recipe.edge_shape, *rows.shape[1:]))
     return edges_first(whole, range(len(lengths)))

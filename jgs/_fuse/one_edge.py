@@ -27,7 +27,7 @@ WIDE = 16
 
 @dataclasses.dataclass(frozen=True)
 class _Operation:
-    """A step that is cut off from its program. Those of equal layers compare equal."""
+    """A step that is cut off from its program. The same step in two equal layers compares equal."""
 
     content: Any
     operands: tuple[int, ...]
@@ -63,7 +63,10 @@ def is_built_in(value: Value) -> bool:
 
 
 class Follower:
-    """Follows edge axes from results to operands, also through the calls of `custom_jvp` functions."""
+    """Follows edge axes from results to operands, also through the calls of `custom_jvp` functions.
+
+    With `reads_rules`, such a call works edge by edge only if its derivative rule does too.
+    """
 
     def __init__(self, *, reads_rules: bool = True) -> None:
         self._reads_rules = reads_rules
@@ -112,7 +115,7 @@ class Follower:
         self, inputs: Sequence[Use], steps: Sequence[tuple[Step, Axes]], outputs: Sequence[Use]
     ) -> OneEdge:
         """The `steps` as a function from `inputs` to `outputs`. Their other operands are constants."""
-        positions, operations = {use: place for place, use in enumerate(inputs)}, []
+        positions, operations = {use: index for index, use in enumerate(inputs)}, []
 
         def position(use: Use) -> int:
             if use not in positions:
@@ -181,21 +184,23 @@ def _by_columns(
     rows, matrix = operands
     results: dict[int, Any] = {}
     for is_long in (True, False):
-        if own := [index for index, (_, length) in enumerate(columns) if (length >= WIDE) == is_long]:
-            blocks = [lax.slice_in_dim(matrix, columns[each][0], sum(columns[each]), axis=1) for each in own]
+        if group := [index for index, (_, length) in enumerate(columns) if (length >= WIDE) == is_long]:
+            blocks = [
+                lax.slice_in_dim(matrix, columns[each][0], sum(columns[each]), axis=1) for each in group
+            ]
             [product] = multiply([rows, lax.concatenate(blocks, 1)])
             parts = lax.split(product, [block.shape[1] for block in blocks], product.ndim - 1)
-            results.update(zip(own, parts, strict=True))
+            results.update(zip(group, parts, strict=True))
     return [results[index] for index in range(len(columns))]
 
 
 def _product(step: Step, operand_axes: Sequence[Axes], axes: Axes, operands: list[Any]) -> list[Any]:
     """Takes the edge axes out first. XLA would copy the operands of a gradient that contracts them too."""
-    gone = [[axis for axis in own if axis is not None] for own in operand_axes]
+    gone = [[axis for axis in edge_axes if axis is not None] for edge_axes in operand_axes]
     numbers = tuple(
         tuple(
-            tuple(axis - sum(each < axis for each in own) for axis in listed if axis not in own)
-            for listed, own in zip(pair, gone, strict=True)
+            tuple(axis - sum(each < axis for each in edge_axes) for axis in listed if axis not in edge_axes)
+            for listed, edge_axes in zip(pair, gone, strict=True)
         )
         for pair in step.params["dimension_numbers"]
     )
@@ -261,8 +266,8 @@ class _CustomCall:
         is_shared_constant = (
             value.constant is not None
             and not isinstance(value.constant, jax.core.Tracer)
-            and {*own} == {None}
-            for value, own in others
+            and {*edge_axes} == {None}
+            for value, edge_axes in others
         )
         return follower.function(inputs, steps, outputs) if all(is_shared_constant) else None
 

@@ -1,4 +1,4 @@
-"""Cuts the steps around a concatenation or a split into parts, where the parts belong in different places.
+"""Cuts the steps around a concatenation or a split into parts, so that each part can run apart.
 
     before:  h = concatenate([e, x[s]], 1) @ W
     after:   h = e @ W[:F] + x[s] @ W[F:]
@@ -81,11 +81,11 @@ class _Cutter:
                     self._cut_reader(user, whole, axis, sizes)
         elif self._are_layers([self._depth[part] for part in parts], parts, axis):
             sizes, waiting = tuple(part.shape[axis] for part in parts), [(whole, axis)]
-            for value, own in waiting:
+            for value, value_axis in waiting:
                 for user in self.labels.users[value]:
                     if (
                         isinstance(user, Step)
-                        and (kept := self._cut_reader(user, value, own, sizes)) is not None
+                        and (kept := self._cut_reader(user, value, value_axis, sizes)) is not None
                     ):
                         waiting.append((user.outputs[0], kept))
 
@@ -134,6 +134,7 @@ class _Cutter:
 
     @staticmethod
     def _are_layers(depths: list[int], parts: Sequence[Value], axis: int) -> bool:
+        """Whether each part is wide and belongs to another layer, as told by the sums before it."""
         return len({*depths}) == len(depths) > 1 and all(part.shape[axis] >= WIDE for part in parts)
 
     def _parts(self, value: Value, axis: int, sizes: Sizes) -> list[Value] | None:
@@ -150,14 +151,14 @@ class _Cutter:
         if step.name not in _CARRYING or step not in self.labels.layouts or step in self.replaced:
             return None
         index = step.inputs.index(value)
-        for own, length in enumerate(step.outputs[0].shape):
+        for result_axis, length in enumerate(step.outputs[0].shape):
             if (
                 length == value.shape[axis]
-                and (found := operand_axes(step, (own,)))
+                and (found := operand_axes(step, (result_axis,)))
                 and found[index] == (axis,)
             ):
-                self._cut(step, own, sizes)
-                return None if self.labels.is_sink(step) else own
+                self._cut(step, result_axis, sizes)
+                return None if self.labels.is_sink(step) else result_axis
         if step.name == "reduce_sum" and axis in step.params["axes"]:
             self._in_parts(step, [axis], sizes, None)
         elif (
@@ -170,7 +171,7 @@ class _Cutter:
 
     def _cut(self, step: Step, axis: int, sizes: Sizes) -> None:
         if found := operand_axes(step, (axis,)):
-            self._in_parts(step, [own for (own,) in found], sizes, axis)
+            self._in_parts(step, [operand_axis for (operand_axis,) in found], sizes, axis)
 
     def _in_parts(
         self, step: Step, axes: Sequence[int | None], sizes: Sizes, result_axis: int | None
@@ -184,8 +185,8 @@ class _Cutter:
 
         def function(*given: Any) -> list[Any]:
             arrays, columns = iter(given), []
-            for own, axis in zip(operands, axes, strict=True):
-                leaves = list(itertools.islice(arrays, len(own)))
+            for parts, axis in zip(operands, axes, strict=True):
+                leaves = list(itertools.islice(arrays, len(parts)))
                 columns.append(leaves * len(sizes) if axis is None else _regrouped(leaves, axis, sizes))
             if result_axis is None:
                 wider = {"preferred_element_type": accumulator(dtype)} if step.name == "dot_general" else {}
@@ -197,7 +198,7 @@ class _Cutter:
             )
             return [lax.concatenate(list(results), result_axis)]
 
-        self._replace(step, [value for own in operands for value in own], function)
+        self._replace(step, [value for parts in operands for value in parts], function)
 
     def _replace(self, old: Step, operands: list[Value], function: Callable[..., list[Any]]) -> None:
         self.replaced[old] = spliced(function, operands, old.outputs, old)

@@ -22,26 +22,28 @@ _LEAST_WIDTH = 2
 
 
 def region_of(scatter: Rows, labels: Labels, users: Users, softmax: Softmax | None = None) -> Region | None:
-    """`users` has all but the scatter itself. None if the terms have to be stored in any case."""
-    Target.of(scatter)
+    """None if the terms have to be stored in any case. `users` has every reader but the scatter itself."""
+    Target.of(scatter)  # Raises `NoMatch` if no kernel can write there.
     axes = scatter.access.edge_axes
     if len(axes) not in (1, 2) or (scatter.reduce != "sum" and scatter.access.mode != "fill"):
         return None
     terms: list[Use] = [(scatter.step.inputs[2], axes), *([(softmax.score, axes)] if softmax else [])]
 
-    def includes(step: Step, own: Axes) -> bool:
+    def includes(step: Step, step_axes: Axes) -> bool:
         """XLA fuses narrow arithmetic into its scatter, so a sum takes only the factors of its rows."""
         is_factor = labels.is_view(step) or step.name in ("mul", "div")
         fits = not is_plain_sum or (is_factor and step.outputs[0].aval.size == terms[0][0].aval.size)
-        return fits and None not in own and not _gather(step, own, scatter)
+        return fits and None not in step_axes and not _gather(step, step_axes, scatter)
 
     is_plain_sum = scatter.reduce == "sum" and not softmax
     read, steps = labels.follower.collect(terms, includes)
-    behind = filter(None, (_gather(value.step, own, scatter) for value, own in read if value.step))
+    behind = filter(
+        None, (_gather(value.step, step_axes, scatter) for value, step_axes in read if value.step)
+    )
     gathers = {rows.step: rows for rows in behind if not is_plain_sum or rows.width == scatter.width}
     members, moved = _members(labels, steps, gathers, users)
     members |= {step: axes for step in softmax.copies} if softmax else {}
-    read, steps = labels.follower.collect(terms, lambda step, own: members.get(step) == own)
+    read, steps = labels.follower.collect(terms, lambda step, step_axes: members.get(step) == step_axes)
     gathers = {
         step: rows for step, rows in gathers.items() if (step.outputs[0], rows.access.edge_axes) in read
     }
@@ -78,8 +80,8 @@ def _members(
     linear, useful, products = set[Step | None](gathers), set[Step | None](gathers), list[Step]()
     for step, axes in steps:
         uses = list(zip(step.inputs, labels.follower(step, axes) or (), strict=True))
-        makers = {value.step for value, own in uses if None not in own}
-        shared = [value for value, own in uses if {*own} == {None}]
+        makers = {value.step for value, operand_axes in uses if None not in operand_axes}
+        shared = [value for value, operand_axes in uses if {*operand_axes} == {None}]
         readers = {getattr(user, "name", None) for user in users[step.outputs[0]]}
         if (labels.is_view(step) or (step.name, readers) == ("sub", {"concatenate"})) and linear >= makers:
             linear.add(step)

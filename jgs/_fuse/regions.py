@@ -26,7 +26,7 @@ class Region:
     sums: dict[Step, Rows | None] = dataclasses.field(default_factory=dict)
     totals: list[Step] = dataclasses.field(default_factory=list)  # They are among the steps.
     moved: list[Step] = dataclasses.field(default_factory=list)  # The products that will run for each node.
-    softmax: Softmax | None = None  # What weights its only sum.
+    softmax: Softmax | None = None  # If set, it weights the region's only sum.
 
     @property
     def num_edges(self) -> int:

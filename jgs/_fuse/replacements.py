@@ -101,16 +101,20 @@ def lone_scatter(scatter: Rows, chosen: str, costs: Costs) -> Replacement:
         [scatter.ids, updates, *([] if target.starts_empty else [scatter.table])],
         scatter.step.outputs,
         Sorting(None, scatter.ids, None, end, is_sorted(scatter)),
-        functools.partial(jgs_scatter, how=(target, end, chosen == "cpu" and is_float_sum)),
+        functools.partial(
+            jgs_scatter, target=target, end=end, derived_by_xla=chosen == "cpu" and is_float_sum
+        ),
         stored=[updates],
         saved=saved,
     )
 
 
-@functools.partial(jax.jit, static_argnames=("how", "backend"))
-def jgs_scatter(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
+@functools.partial(jax.jit, static_argnames=("target", "end", "derived_by_xla", "backend"))
+def jgs_scatter(
+    edges: Edges, operands: list[Array], *, target: Target, end: End, derived_by_xla: bool, backend: str
+) -> list[Array]:
     """The gradient of a sum is a gather, which XLA can fuse with what follows if it is `derived_by_xla`."""
-    (target, end, derived_by_xla), (_, updates, *start) = how, operands
+    _, updates, *start = operands
     data, empty = edges_first(updates, target.access.edge_axes), identity(target.reduce, updates.dtype).item()
 
     def reduce(data: Array, edges: Edges, backend: str = backend) -> Array:
@@ -136,7 +140,7 @@ def lone_gather(rows: Rows, chosen: str, costs: Costs) -> Replacement:
         [*step.inputs, rows.ids],
         step.outputs,
         Sorting(None, rows.ids, None, _end_of(rows, "clip reads"), False),
-        functools.partial(jgs_lookup, how=(rows.access, _Parameters(tuple(step.params.items())))),
+        functools.partial(jgs_lookup, access=rows.access, params=_Parameters(tuple(step.params.items()))),
         stored=step.outputs,
         saved=saved,
     )
@@ -144,7 +148,7 @@ def lone_gather(rows: Rows, chosen: str, costs: Costs) -> Replacement:
 
 @dataclasses.dataclass(frozen=True)
 class _Parameters:
-    """Those of a gather. They compare by their text, since a fill value of NaN differs from itself."""
+    """A gather's parameters. They compare by their text, since a fill value of NaN differs from itself."""
 
     items: tuple[tuple[str, Any], ...]
 
@@ -155,10 +159,10 @@ class _Parameters:
         return len(self.items)
 
 
-@functools.partial(jax.jit, static_argnames=("how", "backend"))
-def jgs_lookup(edges: Edges, operands: list[Array], *, how: Any, backend: str) -> list[Array]:
-    access, params = how
-
+@functools.partial(jax.jit, static_argnames=("access", "params", "backend"))
+def jgs_lookup(
+    edges: Edges, operands: list[Array], *, access: Access, params: _Parameters, backend: str
+) -> list[Array]:
     @jax.custom_jvp
     def lookup(table: Array, indices: Array, edges: Edges) -> Array:
         return lax.gather_p.bind(table, indices, **dict(params.items))
@@ -177,7 +181,7 @@ def _end_of(rows: Rows, if_promised: Literal["spare", "clip reads"]) -> End:
 
 
 def is_sorted(scatter: Rows) -> bool:
-    """A false promise shows as NaN, which integers cannot hold."""
+    """Whether to trust `indices_are_sorted`. A false promise shows as NaN, which integers cannot hold."""
     is_flat = len(scatter.edge_shape) == 1
     return bool(scatter.step.params["indices_are_sorted"]) and is_flat and is_float(scatter.table.aval.dtype)
 

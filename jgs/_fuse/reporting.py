@@ -99,23 +99,28 @@ class _Reporter:
             EdgeArray(step.name, shape, math.prod(rows) * _nbytes(value), step.source, reason)
         )
 
-    def _replacement(self, own: Replacement, backend: str, inside: tuple[str, ...]) -> None:
-        step, stored = own.step, tuple(value.shape for value in own.stored)
-        site = FusionSite(step.name, step.outputs[0].shape, step.source, inside, own.kernel, None, stored)
-        self.moved.update(dict.fromkeys(each.source for each in own.moved))
-        if own.compute.func is not jgs_region:
+    def _replacement(self, replacement: Replacement, backend: str, inside: tuple[str, ...]) -> None:
+        step, stored = replacement.step, tuple(value.shape for value in replacement.stored)
+        site = FusionSite(
+            step.name, step.outputs[0].shape, step.source, inside, replacement.kernel, None, stored
+        )
+        self.moved.update(dict.fromkeys(each.source for each in replacement.moved))
+        if replacement.compute.func is not jgs_region:
             self.sites.append(site)
             return
 
         def compute(*operands: Any) -> Any:
             """This goes around the cache, which would give every layer the source lines of the first."""
             edges = sort(
-                own.sorting, dict(zip(own.inputs, operands, strict=True)).__getitem__, backend, prepared=False
+                replacement.sorting,
+                dict(zip(replacement.inputs, operands, strict=True)).__getitem__,
+                backend,
+                prepared=False,
             )
-            return jgs_region.__wrapped__(edges, operands, backend=backend, **own.compute.keywords)  # type: ignore[attr-defined]
+            return jgs_region.__wrapped__(edges, operands, backend=backend, **replacement.compute.keywords)  # type: ignore[attr-defined]
 
-        with on_mesh_of(own.inputs):
-            steps = flatten(jax.make_jaxpr(compute)(*(value.aval for value in own.inputs))).steps
+        with on_mesh_of(replacement.inputs):
+            steps = flatten(jax.make_jaxpr(compute)(*(value.aval for value in replacement.inputs))).steps
         calls = (each for each in steps if FIRST_PASS not in str(each.source_info.name_stack))
         whole, *left = next(
             filter(None, (list(self._message(each, inside, is_region=True)) for each in calls))

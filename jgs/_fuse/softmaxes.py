@@ -49,6 +49,8 @@ class Softmax(NamedTuple):
 
 
 class _Range(NamedTuple):
+    """The bounds of a value's elements."""
+
     low: float
     high: float
     root: Step | None = None  # The max or the sum that the value equals, to this `power`.
@@ -112,6 +114,7 @@ def _by_rows(step: Step) -> Rows | None:
 
 
 def _heads(value: Value) -> np.ndarray:
+    """Numbers the elements of one row, so that each head can be followed through reshapes and broadcasts."""
     return np.arange(value.aval.size // value.shape[0]).reshape(1, *value.shape[1:])
 
 
@@ -138,11 +141,13 @@ def _paths(value: Value, rows: Rows, most: int) -> Iterator[_Path]:
         pairs = [step.inputs, step.inputs[::-1]] if step.name == "mul" else [step.inputs]
     elif step.name == "select_n" and len(step.inputs) == 3:
         pairs = [
-            (own, None) for own, other in (step.inputs[1:], step.inputs[:0:-1]) if is_filled_with(other, 0)
+            (operand, None)
+            for operand, other in (step.inputs[1:], step.inputs[:0:-1])
+            if is_filled_with(other, 0)
         ]
-    for own, factor in pairs:
-        for path in _paths(own, rows, most - 1):
-            if (heads := _moved(step, own, path.heads)) is not None:
+    for operand, factor in pairs:
+        for path in _paths(operand, rows, most - 1):
+            if (heads := _moved(step, operand, path.heads)) is not None:
                 path = _Path([*path.steps, step], heads, path.divisor)
                 power = -1 if step.name == "mul" else 1
                 divides = factor and not path.divisor and _is_total(factor, power, path, rows)
@@ -169,7 +174,7 @@ def _unshifted(exp: Step, rows: Rows) -> tuple[Value, Value | None]:
 
 
 def _is_reduction(found: _Range | None, name: str, power: int, terms: Value, heads: np.ndarray) -> bool:
-    """Whether that is found of these terms, with each head's number where `heads` has that head."""
+    """Whether `found` is the scatter `name` of these `terms`, to this `power` and laid out as `heads`."""
     if found is None or found.root is None or (found.root.name, found.power) != (name, power):
         return False
     is_aligned = found.heads.ndim == heads.ndim and (found.heads == heads).all()
@@ -231,31 +236,34 @@ class _Reader:
         found = _apply(step, *given) if given and None not in given else None
         if found is None or found.root is None:
             return found
-        own = next(value for value, each in zip(operands, given, strict=True) if each.root)
-        heads = _moved(step, own, found.heads)
+        operand = next(value for value, each in zip(operands, given, strict=True) if each.root)
+        heads = _moved(step, operand, found.heads)
         return None if heads is None else found._replace(heads=heads)
 
     def _access(self, step: Step, most: int) -> _Range | None:
-        own, wraps = _by_rows(step), self.rows.access.wraps
-        if own is None or (own.ids, own.access.num_rows) != (self.rows.ids, self.rows.access.num_rows):
+        other, wraps = _by_rows(step), self.rows.access.wraps
+        if other is None or (other.ids, other.access.num_rows) != (self.rows.ids, self.rows.access.num_rows):
             return None
         if step.name == "gather":
-            found = self(own.table, most - 1) if own.access.wraps or not wraps else None
+            found = self(other.table, most - 1) if other.access.wraps or not wraps else None
             if found is None or found.root is None:
                 return found
             return found._replace(heads=found.heads.reshape(1, *step.outputs[0].shape[1:]))
         start = -np.inf if step.name == "scatter-max" else 0
-        if (own.access.mode, own.access.wraps) != ("fill", wraps) or not is_filled_with(own.table, start):
+        if (other.access.mode, other.access.wraps) != ("fill", wraps) or not is_filled_with(
+            other.table, start
+        ):
             return None
         if is_filled_with(step.inputs[2], 1) and step.name == "scatter-add":
             return _Range(self.edges, self.edges and np.inf)
         if self.top is not None:
             return _exactly(start)
         bounds = (-_LARGEST, _LARGEST) if step.name == "scatter-max" else (self.least, _LARGEST)
-        return _Range(*bounds, step, 1, _heads(own.table))
+        return _Range(*bounds, step, 1, _heads(other.table))
 
 
 def _apply(step: Step, x: _Range, *rest: _Range) -> _Range | None:
+    """The range of a step's result from those of its operands. None if the step could change a root."""
     name = step.name
     if name in _VIEWS or name == "select_n":
         return x if is_float(step.outputs[0].aval.dtype) or step.inputs[-1].aval.dtype.kind in "biu" else None

@@ -17,7 +17,7 @@ from jgs._compiler.products import LONGEST_SHORT_SIDE, Scope
 from jgs._compiler.program import Step, Value
 from jgs._fuse.labels import Labels
 
-# The costs are in these parts of a byte that streams through memory. Gathered rows come from a cache in part.
+# What a byte costs if it streams through memory, is gathered (partly from a cache), or is computed again.
 _BYTE, _GATHERED_BYTE, _COMPUTED_BYTE = 64, 24, 1
 _MULTIPLICATION = int(INSTRUCTION_COST * _BYTE)  # One term of a matrix product, inside a kernel.
 _NEVER = 1 << 29
@@ -70,7 +70,7 @@ def values_to_store(
             at_hand.add(step)
             # Later regions seldom share their loads, so a step that shrinks its operands is best done now.
             read, written = (
-                sum(_bytes(labels, step, each) for each in own) for own in (joined, step.outputs)
+                sum(_bytes(labels, step, each) for each in values) for values in (joined, step.outputs)
             )
             if step not in computed and 2 * written < read and not labels.is_view(step):
                 arcs[_SOURCE, number(step)] += _BYTE * read
@@ -93,9 +93,9 @@ def values_to_store(
 
     needed, stored = set(wanted), list[Value]()
     for step in reversed(steps):
-        if own := [value for value in step.outputs if value in needed and is_open(value)]:
+        if results := [value for value in step.outputs if value in needed and is_open(value)]:
             if number(step) in before:
-                stored += own
+                stored += results
             else:
                 needed.update(labels.joined(step))
     return stored[::-1]

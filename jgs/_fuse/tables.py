@@ -56,15 +56,15 @@ def _mark(value: Value) -> bool:
     """Returns whether NumPy can compute the value from small constants."""
     steps = dict[Step, None]()
 
-    def is_known(own: Value, depth: int) -> bool:
-        if unfit(own) or own.aval.size > _LARGEST_CONSTANT or depth + len(steps) > _MOST_STEPS:
+    def is_known(operand: Value, depth: int) -> bool:
+        if unfit(operand) or operand.aval.size > _LARGEST_CONSTANT or depth + len(steps) > _MOST_STEPS:
             return False
-        if own.step is None:
-            return isinstance(own.constant, (int, float)) or (
-                own.constant is not None and is_readable(own.constant)
+        if operand.step is None:
+            return isinstance(operand.constant, (int, float)) or (
+                operand.constant is not None and is_readable(operand.constant)
             )
-        found = own.step in steps or all(is_known(each, depth + 1) for each in own.step.inputs)
-        steps[own.step] = None
+        found = operand.step in steps or all(is_known(each, depth + 1) for each in operand.step.inputs)
+        steps[operand.step] = None
         return found
 
     if value.table is None and is_known(value, 0):

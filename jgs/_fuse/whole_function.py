@@ -57,9 +57,9 @@ def _crossed_calls(plan: Plan) -> set[int]:
     tables = (value for step in readers for value in step.inputs if value.table is not None)
     crossed = {id(step.origin) for step in (*readers, *ancestors(plan.program, tables))}
     constant = _constant_indices(plan.program)
-    for own in plan.replacements:
-        origins = {id(step.origin) for step in own.steps}
-        if len(origins) > 1 or _has_constant_edges(own, constant):
+    for replacement in plan.replacements:
+        origins = {id(step.origin) for step in replacement.steps}
+        if len(origins) > 1 or _has_constant_edges(replacement, constant):
             crossed |= origins
     return crossed
 
@@ -81,5 +81,5 @@ def _constant_indices(program: Program) -> set[Value]:
     return found
 
 
-def _has_constant_edges(own: Replacement, constant: Container[Value]) -> bool:
-    return all(ids in constant for ids in own.sorting.ids)
+def _has_constant_edges(replacement: Replacement, constant: Container[Value]) -> bool:
+    return all(ids in constant for ids in replacement.sorting.ids)

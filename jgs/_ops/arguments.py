@@ -121,7 +121,7 @@ def check_weight(weight: Array, x_shape: tuple[int, ...], num_edges: int) -> Non
     if (
         weight.shape[0] != num_edges
         or weight.ndim > len(x_shape)
-        or any(own not in (1, full) for own, full in trailing)
+        or any(size not in (1, full) for size, full in trailing)
     ):
         choices = " or ".join(str(message_shape[:rank]) for rank in range(1, len(x_shape) + 1))
         raise ValueError(

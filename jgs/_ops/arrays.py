@@ -103,8 +103,8 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None, *, backe
             "Give it axes of size 1 where it is the same throughout."
         )
     if any(
-        own not in (1, full)
-        for own, full in zip(indices.shape, taken_shape(x.shape, indices.shape, axis), strict=True)
+        size not in (1, full)
+        for size, full in zip(indices.shape, taken_shape(x.shape, indices.shape, axis), strict=True)
     ):
         raise ValueError(
             f"indices has shape {indices.shape} and x has {x.shape}, but apart from axis {axis} they must "
@@ -128,7 +128,7 @@ def _update(
     dtype, updates = _read_updates(operand, updates)
     given = indices.shape
     if indices.ndim == 1:
-        indices = indices.reshape([indices.shape[0] if place == axis else 1 for place in range(operand.ndim)])
+        indices = indices.reshape([indices.shape[0] if each == axis else 1 for each in range(operand.ndim)])
     if indices.ndim != operand.ndim:
         raise ValueError(
             f"indices has shape {given}, but must have one axis or as many as operand, of shape "
@@ -137,7 +137,7 @@ def _update(
     shape = (*operand.shape[:axis], indices.shape[axis], *operand.shape[axis + 1 :])
     for name, array in (("indices", indices), ("updates", updates)):
         if array.ndim != len(shape) or any(
-            own not in (1, full) for own, full in zip(array.shape, shape, strict=True)
+            size not in (1, full) for size, full in zip(array.shape, shape, strict=True)
         ):
             raise ValueError(
                 f"{name} has shape {array.shape}, which does not fit {shape[axis]} indices into axis {axis} "
@@ -208,7 +208,7 @@ def _run(function: Callable[..., Array], *operands: Array, axis: int, dtype: np.
     ]
     specs = [
         mesh.spec(
-            names if own == full else () for names, own, full in zip(axes, each.shape, sizes, strict=True)
+            names if size == full else () for names, size, full in zip(axes, each.shape, sizes, strict=True)
         )
         for each in operands
     ]

@@ -37,15 +37,15 @@ def mark_products(message: Message, backend: str) -> Message:
     """An equal message with those steps."""
     program, places = message.program, list(message.inputs.values())
     depends = places_of(program, places)
-    varying = {value for value, own in depends.items() if varies(own)}
+    varying = {value for value, read_at in depends.items() if varies(read_at)}
     widths = [each.aval.size for each in {*program.inputs, *program.outputs} & varying]
     found = {}
     for step in program.steps:
         for side in (0, 1) if step.name == "dot_general" and not unknown_parameters(step) else ():
             matrix, rows = step.inputs[side], (step.inputs[1 - side], step.outputs[0])
             terms, heads = (
-                math.prod(matrix.shape[axis] for axis in own[side])
-                for own in step.params["dimension_numbers"]
+                math.prod(matrix.shape[axis] for axis in axes[side])
+                for axes in step.params["dimension_numbers"]
             )
             if (
                 (chain := _chain(matrix, varying, depends))
@@ -115,7 +115,9 @@ def _table(
         operands = evaluate(program, step.inputs, known)
         if step.name not in READS:
             mapped = [0 if each in varying else None for each in step.inputs]
-            operands = [own if axis is None else table for own, axis in zip(operands, mapped, strict=True)]
+            operands = [
+                operand if axis is None else table for operand, axis in zip(operands, mapped, strict=True)
+            ]
             [table] = jax.vmap(functools.partial(bind, step), [mapped])(operands)
             continue
         axes, shape, mode = _indexed_axes(step, varying), step.inputs[0].shape, step.params.get("mode")
@@ -145,8 +147,8 @@ def _labels(dot: Step, side: int) -> Factors:
     numbers = itertools.count(2)
     left, right = sides = [[next(numbers) for _ in each.shape] for each in dot.inputs]
     contracted, batch = dot.params["dimension_numbers"]
-    for own, other in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
-        right[other] = left[own]
+    for on_left, on_right in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
+        right[on_right] = left[on_left]
     free = [each for each in left + right if (each in left) != (each in right)]
     return Factors(
         tuple(sides[1 - side]), tuple(sides[side]), (*(left[axis] for axis in batch[0]), *free), ()

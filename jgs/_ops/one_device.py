@@ -90,8 +90,8 @@ def _of_rows(function: Callable[..., Any], tree: Any, rows: Sequence[Array], sha
 
 def _row_type(array: Array) -> Any:
     """Its features are split between devices as the array's are."""
-    own, split = jax.typeof(array), mesh.split_axes(array)[1:]
-    return own.update(shape=own.shape[1:], sharding=own.sharding.update(spec=mesh.spec(split)))
+    whole, split = jax.typeof(array), mesh.split_axes(array)[1:]
+    return whole.update(shape=whole.shape[1:], sharding=whole.sharding.update(spec=mesh.spec(split)))
 
 
 def _by_vmap(
@@ -105,13 +105,13 @@ def _by_vmap(
     """The messages of all edges, with nothing fused."""
 
     def at_edges(array: Array, place: Place) -> Array:
-        own = graph.T if place == "source" else graph
+        by_end = graph.T if place == "source" else graph
         if place == "edge":
             return array
         if is_float(array.dtype):
-            return gather(array, own, backend=backend)
-        sharding = jax.typeof(own.receivers).sharding if mesh.is_split(own.receivers) else None
-        return array.at[own.receivers].get(mode="clip", out_sharding=sharding)
+            return gather(array, by_end, backend=backend)
+        sharding = jax.typeof(by_end.receivers).sharding if mesh.is_split(by_end.receivers) else None
+        return array.at[by_end.receivers].get(mode="clip", out_sharding=sharding)
 
     return on_rows_in_use(function, graph.receivers >= 0, list(map(at_edges, leaves, places)), shared)
 

@@ -39,7 +39,7 @@ def name_outputs(reduce: Any, outputs: Any) -> tuple[list[str], Any]:
     for (path, output), name in zip(jax.tree.leaves_with_path(outputs), names, strict=True):
         if name != "none" and not (name in ("sum", "mean") and jnp.iscomplexobj(output)):
             arguments.common_type(**{f"the message's result{jax.tree_util.keystr(path)}": output})
-    results = jax.tree.map(lambda name, own: own[1] if name == "softmax" else own, reduce, outputs)
+    results = jax.tree.map(lambda name, part: part[1] if name == "softmax" else part, reduce, outputs)
     return names, jax.tree.structure(results)
 
 
@@ -98,9 +98,9 @@ def reduce_fused(
     edges, backend = graph._edges, options["backend"]
     ends: dict[Place, Edges] = {"source": edges.T, "destination": edges}
     degrees = {
-        end: own.in_degree
-        for end, own in ends.items()
-        if own.num_destinations != 0 and not exceeds(own.num_destinations, edges.num_edges)
+        end: by_end.in_degree
+        for end, by_end in ends.items()
+        if by_end.num_destinations != 0 and not exceeds(by_end.num_destinations, edges.num_edges)
     }
     message, arrays = hoist(mark_products(message, backend), arrays, degrees)
     message, arrays, results = take_products(message, arrays, edges, names, backend)
@@ -118,15 +118,15 @@ def reduce_fused(
     ]
     groups, taken = [], set(results)
     for indices, run in (*softmaxes, (extreme, _extremes), (range(len(names)), _sums)):
-        if own := [index for index in indices if index not in taken]:
-            groups.append((own, run))
-            taken.update(own)
+        if group := [index for index in indices if index not in taken]:
+            groups.append((group, run))
+            taken.update(group)
     whole = Passes(edges, [*message.inputs.values()], arrays, backend)
-    message, arrays = with_common_rules_stored(whole, message, [own for own, _ in groups])
-    for own, run in groups:
-        part, used = message.only([index in own for index in range(len(names))])
+    message, arrays = with_common_rules_stored(whole, message, [group for group, _ in groups])
+    for group, run in groups:
+        part, used = message.only([index in group for index in range(len(names))])
         passes = Passes(edges, [*part.inputs.values()], [*itertools.compress(arrays, used)], backend)
-        results.update(zip(own, run(passes, part, [names[index] for index in own], options), strict=True))
+        results.update(zip(group, run(passes, part, [names[index] for index in group], options), strict=True))
     found = [results[index] for index, name in enumerate(names) if name != "score"]
     return list(map(edges.voided, found)) if edges.num_edges == 0 else found
 

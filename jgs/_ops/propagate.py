@@ -97,8 +97,8 @@ def propagate(
     if isinstance(edge_index, Partitioned):
         shared, with_shared = _for_shards(message, operands)
 
-        def on_shard(edges: Edges, own: Any, shared: Any) -> Any:
-            return on_one_device(with_shared(shared), reduce, edges, own, **options)
+        def on_shard(edges: Edges, local: Any, shared: Any) -> Any:
+            return on_one_device(with_shared(shared), reduce, edges, local, **options)
 
         return edge_index._propagate(on_shard, reduce, operands, shared, num_segments, backend)
 
@@ -184,10 +184,10 @@ def _on_mesh(
         return unfused(as_function(jaxpr_as_fun(message.jaxpr), shared))
     replayed = functools.partial(replay, message.program, jax.sharding.get_abstract_mesh())
 
-    def on_shard(own: Any, *local: Any) -> Any:
-        own_function, own_operands = as_function(replayed, local[len(leaves) :]), local[: len(leaves)]
+    def on_shard(local_edges: Any, *local: Any) -> Any:
+        local_function, local_operands = as_function(replayed, local[len(leaves) :]), local[: len(leaves)]
         return on_one_device(
-            own_function, reduce, build(own), jax.tree.unflatten(tree, own_operands), **options
+            local_function, reduce, build(local_edges), jax.tree.unflatten(tree, local_operands), **options
         )
 
     out_specs = jax.tree.map(lambda name: jax.P(axes) if name == "none" else jax.P(), reduce)

@@ -43,7 +43,7 @@ class Passes:
     backend: str
 
     def reading(self, place: Place, arrays: Sequence[Array]) -> "Passes":
-        """The same with further operands."""
+        """These passes with further operands, all read at `place`."""
         return Passes(
             self.edges, [*self.places, *[place] * len(arrays)], [*self.arrays, *arrays], self.backend
         )
@@ -64,8 +64,8 @@ class Passes:
         rows = row_types(self.arrays, self.places)
         given = [index for index, row in enumerate(rows) if row.size != 0]
 
-        def with_empty(*own: Array) -> list[Array]:
-            held = dict(zip(given, own, strict=True))
+        def with_empty(*filled: Array) -> list[Array]:
+            held = dict(zip(given, filled, strict=True))
             every = (
                 held[index] if index in held else jnp.zeros(row.shape, row.dtype)
                 for index, row in enumerate(rows)
@@ -87,9 +87,9 @@ class Passes:
     def greatest(self, function: Callable[..., Iterable[Any]], count: int) -> list[Array]:
         """The max of each output over all devices' edges. A node without edges gets the least number."""
 
-        def across_devices(own: Array) -> Array:
-            own = finish("max", own, per_node(self.edges.in_degree, own), identity("max", own.dtype))
-            return combine.extremum("max", own, self.edges.split_over) if self.edges.split_over else own
+        def across_devices(local: Array) -> Array:
+            local = finish("max", local, per_node(self.edges.in_degree, local), identity("max", local.dtype))
+            return combine.extremum("max", local, self.edges.split_over) if self.edges.split_over else local
 
         return list(map(across_devices, self.prepare(function, ["destination"] * count, "max")))
 
@@ -103,7 +103,7 @@ def with_common_rules_stored(
     """
     program = message.program
     readers = collections.Counter(
-        step for own in groups for step in ancestors(program, [program.outputs[index] for index in own])
+        step for group in groups for step in ancestors(program, [program.outputs[index] for index in group])
     )
     common = [step for step, count in readers.items() if count > 1 and has_own_backward(step)]
     if not (stored := [value for step in common for value in step.outputs]):
@@ -120,7 +120,7 @@ def with_common_rules_stored(
 
 
 def attention(passes: Passes, message: Message) -> tuple[Array, list[Array]]:
-    """The softmax's total, and the means of the other outputs by that of the first, in at least 32 bits."""
+    """The first output is a score. Gives its softmax's total and the others' means, in at least 32 bits."""
     types = [value.aval.dtype for value in message.program.outputs]
     wide = functools.reduce(jnp.promote_types, (accumulator(arguments.floating(each)) for each in types))
 

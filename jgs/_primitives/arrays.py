@@ -31,7 +31,7 @@ def add(operand: Array, indices: Array, updates: Array, *, axis: int, backend: s
 
 
 def last_writer(indices: Array, length: int, *, axis: int, backend: str) -> Array:
-    """For each of `length` places, the last position along `axis` that names it; -1 if none does."""
+    """For each of `length` indices, the last position along `axis` that holds it; -1 if none does."""
     return _last_writer.bind(_Operands(None, indices), length=length, axis=axis, backend=backend)[0]
 
 

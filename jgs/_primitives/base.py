@@ -96,7 +96,7 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
             cotangents = [None if type(cotangent) is ad.Zero else cotangent for cotangent in cotangents]
         else:
             cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-        # A fresh marker for each place, since one variable can be two operands.
+        # A fresh marker for each operand, since one variable can be two operands.
         leaves = tuple(ad.UndefinedPrimal(leaf.aval) if is_linear(leaf) else leaf for leaf in leaves)
         found = {
             id(leaf): value for leaf, value in self.transpose(cotangents, tree.unflatten(leaves), **params)
@@ -106,12 +106,14 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
     def _batch(
         self, axis: Any, leaves: Any, axes: Any, /, *, tree: Any, **params: Any
     ) -> tuple[list[Array], list[Any]]:
-        if all(own is None for own in axes):
+        if all(batch_axis is None for batch_axis in axes):
             results = self.primitive.bind(*leaves, tree=tree, **params)
             return results, [None] * len(results)
         pairs = list(zip(leaves, axes, strict=True))
-        fronted = [leaf if own is None else jnp.moveaxis(leaf, own, 0) for leaf, own in pairs]
-        batched = [own is not None for own in axes]
+        fronted = [
+            leaf if batch_axis is None else jnp.moveaxis(leaf, batch_axis, 0) for leaf, batch_axis in pairs
+        ]
+        batched = [batch_axis is not None for batch_axis in axes]
 
         def rule(leaves: list[Array], size: int) -> list[Array]:
             return list(self.batch(tree.unflatten(leaves), size, tree.unflatten(batched), **params))
@@ -149,10 +151,10 @@ class Composite(TreePrimitive[Operands]):
 
     def transpose(self, cotangents: Sequence[Array], operands: Operands, **params: Any) -> Cotangents:
         leaves = jax.tree.leaves(operands, is_leaf=is_linear)
-        types = {place: leaf.aval for place, leaf in enumerate(leaves) if is_linear(leaf)}
+        types = {index: leaf.aval for index, leaf in enumerate(leaves) if is_linear(leaf)}
         function = _of_some_leaves(functools.partial(self.compose, **params), operands)
         [found] = jax.linear_transpose(function, types)(list(cotangents))
-        return [(leaves[place], cotangent) for place, cotangent in found.items()]
+        return [(leaves[index], cotangent) for index, cotangent in found.items()]
 
     def batch(self, operands: Operands, size: int, batched: Operands, **params: Any) -> Sequence[Array]:
         return map_members(functools.partial(self.compose, **params), operands, batched)

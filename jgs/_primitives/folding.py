@@ -88,7 +88,9 @@ def merge(
     axis = 2 if axis and as_features else axis
     kept = (*shared, False) if axis == 0 else (False, False, axis == 2)
     operands = zip(problem[1:], batched[1:], kept, strict=True)
-    return Problem(edges, *(own if keep else fold(own, has, size, axis) for own, has, keep in operands)), axis
+    return Problem(
+        edges, *(tree if keep else fold(tree, has, size, axis) for tree, has, keep in operands)
+    ), axis
 
 
 def _with_touched_rows(
@@ -161,13 +163,13 @@ def fold_edges(
             return ordering, ordering.stop - ordering.start
         if ordering is None:
             return None, degree.ravel()
-        in_place = jnp.arange(edges.num_edges, dtype=jnp.int32)
+        unmoved = jnp.arange(edges.num_edges, dtype=jnp.int32)
         return Ordering(
             start=(ordering.start + member * edges.num_edges).ravel(),
             stop=(ordering.stop + member * edges.num_edges).ravel(),
             row=renumber(ordering.row, counts[side]),
             source=renumber(ordering.source, counts[1 - side], shared[1 - side]),
-            edge=renumber(in_place if ordering.edge is None else ordering.edge, edges.num_edges),
+            edge=renumber(unmoved if ordering.edge is None else ordering.edge, edges.num_edges),
         ), degree.ravel()
 
     reverse_ordering, out_degree = join(0, edges.reverse_ordering, edges.out_degree)

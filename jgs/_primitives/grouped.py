@@ -2,7 +2,7 @@
 
 It is a derivative of `sum(x[e] * matrices[kinds[e]] * y[e] * scale[e])`, which is linear in each factor. So
 its tangent is the product rule, and its transpose in a factor is the derivative in that factor, with the
-cotangent in the result's place.
+cotangent as the factor that the result was.
 """
 
 import functools
@@ -23,7 +23,7 @@ from jgs._structure.dtypes import accumulator
 
 
 class Operands(NamedTuple):
-    """See `grouped.multiply`. Without `edges`, all rows are the edges' own."""
+    """See `grouped.multiply`. Without `edges`, every factor has a row for each edge."""
 
     edges: Edges | None
     kinds: Any
@@ -69,7 +69,7 @@ class _Product(TreePrimitive[Operands]):
                 for name in has._fields
                 if getattr(has, name)
             }
-            new = 1 + max(label for own in form.labels for label in own)
+            new = 1 + max(label for axes in form.labels for label in axes)
             labels = {name: (new, *getattr(form.labels, name)) for name in (*moved, form.result)}
             shape = (form.shape[0], size, *form.shape[1:])
             wider = form._replace(shape=shape, labels=form.labels._replace(**labels))

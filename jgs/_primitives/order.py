@@ -36,8 +36,8 @@ def row_bounds(sorted_rows: Array, num_rows: int, *, backend: str) -> tuple[Arra
 def count_rows(rows: Array, num_rows: int) -> Array:
     """How many edges each row has, without a sort. Padding is -1."""
     # `checkify.index_checks` would take the padding in one of JAX's own scatters for a mistake.
-    places, zeros = jnp.where(rows < 0, num_rows, rows), jnp.zeros(num_rows, jnp.int32)
-    return arrays.add(zeros, places, jnp.ones_like(rows), axis=0, backend="xla")
+    indices, zeros = jnp.where(rows < 0, num_rows, rows), jnp.zeros(num_rows, jnp.int32)
+    return arrays.add(zeros, indices, jnp.ones_like(rows), axis=0, backend="xla")
 
 
 class _Ends(NamedTuple):

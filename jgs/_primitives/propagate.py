@@ -1,4 +1,4 @@
-"""One primitive for every message. Its tangent and its transpose are itself, with another `Message`.
+"""One primitive for every message. Its tangent and its transpose bind it again, with another `Message`.
 
 So every order of derivative comes from these two rules. Each computes the message again, apart from the
 large matrix products that `_compiler.saving` keeps.
@@ -104,7 +104,9 @@ class _Propagate(TreePrimitive[_Operands]):
         shift, *found = self.jvp(_Operands(operands.edges, arrays), moving, message=sums, backend=backend)[1]
         if shift is None:
             return results, [None, None, *found]
-        found = [own - softmax.per_node(shift, mean) * mean for own, mean in zip(found, means, strict=True)]
+        found = [
+            tangent - softmax.per_node(shift, mean) * mean for tangent, mean in zip(found, means, strict=True)
+        ]
         return results, [None, shift * total, *found]
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
@@ -159,7 +161,9 @@ class _Propagate(TreePrimitive[_Operands]):
 def _by_place(operands: _Operands, places: Sequence[Place]) -> folding.Problem:
     """Each place gets a dictionary of its operands, by their indices."""
     pairs = list(enumerate(zip(operands.arrays, places, strict=True)))
-    groups = ({index: array for index, (array, own) in pairs if own == place} for place in (*ENDS, "edge"))
+    groups = (
+        {index: array for index, (array, read_at) in pairs if read_at == place} for place in (*ENDS, "edge")
+    )
     return folding.Problem(operands.edges, *groups)
 
 

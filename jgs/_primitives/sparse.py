@@ -172,7 +172,9 @@ class _Aggregate(TreePrimitive[_Spmm]):
                 return [result.swapaxes(1, 2) for result in self.bind(rows, **params)]
 
             return map_members(on_shared_rows, operands, batched)
-        problem, flags = (folding.Problem(own.edges, own.x, None, own.weight) for own in (operands, batched))
+        problem, flags = (
+            folding.Problem(each.edges, each.x, None, each.weight) for each in (operands, batched)
+        )
         as_features = operands.x is not None and not folding.any_batched(flags.on_edges)
         problem, axis = folding.merge(
             Differentiable(params["backend"]),
@@ -213,7 +215,7 @@ class _EdgeDot(TreePrimitive[_Sddmm]):
         return [(b, of_b)]
 
     def batch(self, operands: _Sddmm, size: int, batched: _Sddmm, **params: Any) -> Sequence[Array]:
-        problem, flags = (folding.Problem(*own, None) for own in (operands, batched))
+        problem, flags = (folding.Problem(*each, None) for each in (operands, batched))
         problem, axis = folding.merge(
             Differentiable(params["backend"]), problem, flags, size, results=(False, False)
         )

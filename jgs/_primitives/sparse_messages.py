@@ -52,12 +52,12 @@ def tangent_of(function: Callable[..., Array], primals: Any, tangents: Any) -> A
 def _summed(term: Callable[..., Array], edges: Edges, backend: str, dtype: Any, **operands: Any) -> Array:
     """`term` gets a row of each operand that is not None, as `dtype`."""
     twins = [(place, twinned(array, dtype)) for place, array in operands.items() if array is not None]
-    places: list[Any] = [place for place, own in twins for _ in own]
-    arrays = vary_alike([edges.destinations, *(array for _, own in twins for array in own)])[1:]
+    places: list[Any] = [place for place, copies in twins for _ in copies]
+    arrays = vary_alike([edges.destinations, *(array for _, copies in twins for array in copies)])[1:]
 
     def function(*rows: Array) -> list[Array]:
         given = iter(rows)
-        return [term(*(untwinned(tuple(next(given) for _ in own), dtype) for _, own in twins))]
+        return [term(*(untwinned(tuple(next(given) for _ in copies), dtype) for _, copies in twins))]
 
     message = Message.trace(function, row_types(arrays, places), places, ["destination"])
     return propagate(edges, message, arrays, backend=backend)[0]

@@ -45,18 +45,18 @@ def gather(backend: Backend, edges: Edges, table: Array) -> Array:
 
 def with_own_sources(edges: Edges) -> Edges:
     """The graph in which the source of edge `e` is `e`. It needs no new sort."""
-    own = lax.iota(jnp.int32, edges.num_edges)
+    ids = lax.iota(jnp.int32, edges.num_edges)
     ordering, reverse_ordering = edges.ordering, None
     if ordering is not None:
         exists = (ordering.row >= 0) & (ordering.row < edges.num_destinations)
         if ordering.source is not None:
             exists &= (ordering.source >= 0) & (ordering.source < edges.num_sources)
-        places = own if ordering.edge is None else ordering.edge
-        ordering = ordering.with_sources(jnp.where(exists, places, -1))
-        reverse_ordering = Ordering(own, own + 1, own, edges.destinations, None)
+        edge_ids = ids if ordering.edge is None else ordering.edge
+        ordering = ordering.with_sources(jnp.where(exists, edge_ids, -1))
+        reverse_ordering = Ordering(ids, ids + 1, ids, edges.destinations, None)
     return dataclasses.replace(
         edges,
-        sources=jnp.where(edges.exists, own, -1),
+        sources=jnp.where(edges.exists, ids, -1),
         out_degree=edges.exists.astype(jnp.int32),
         ordering=ordering,
         reverse_ordering=reverse_ordering,

@@ -84,12 +84,12 @@ def draw_call(name, seed, backend):
     *mapped, maps_indices = rng.integers(2, size=len(axes) + 1).astype(bool) & (transform != "none")
     maps_indices |= transform != "none" and not any(mapped)
 
-    def shape(own, dtype, has_batch):
-        return jax.ShapeDtypeStruct([BATCH] * int(has_batch) + [SIZES[axis] for axis in own], dtype)
+    def shape(letters, dtype, has_batch):
+        return jax.ShapeDtypeStruct([BATCH] * int(has_batch) + [SIZES[axis] for axis in letters], dtype)
 
     arrays = [
-        shape(own, table_type if "T" in own else other_type, has)
-        for own, has in zip(axes, mapped, strict=True)
+        shape(letters, table_type if "T" in letters else other_type, has)
+        for letters, has in zip(axes, mapped, strict=True)
     ]
     # The gradient of a table is as large as the table, so it could hide a copy unless the batch shares it.
     moving = [
@@ -109,8 +109,8 @@ def draw_call(name, seed, backend):
 
     def grad(function):
         def gradients(arrays, indices):
-            def loss(own):
-                return (function([own.get(*pair) for pair in enumerate(arrays)], indices) ** 2).sum()
+            def loss(moved):
+                return (function([moved.get(*pair) for pair in enumerate(arrays)], indices) ** 2).sum()
 
             return jax.grad(loss)({place: arrays[place] for place in moving})
 
@@ -124,7 +124,7 @@ def draw_call(name, seed, backend):
     }
     arguments = arrays, shape(index_axes, "int32", maps_indices)
     results = jax.eval_shape(
-        lambda *own: (function[transform](*own), (vmap(call) if "vmap" in transform else call)(*own)),
+        lambda *given: (function[transform](*given), (vmap(call) if "vmap" in transform else call)(*given)),
         *arguments,
     )
     elements = sum(result.size for result in jax.tree.leaves(results))
@@ -177,7 +177,7 @@ def test_batches_on_a_tall_table(op, maps, backend):
     name = {"edges": None, "first array": next(iter(op.axes)), "last array": list(op.axes)[-1]}[maps]
     graphs = TALL if name is None else TALL[:1] * 2
     draws = jax.tree.map(np.nan_to_num, [op.draw(graph, seed) for seed, graph in enumerate(graphs)])
-    members = [{key: (own if key == name else draws[0][0])[key] for key in own} for own, _ in draws]
+    members = [{key: (drawn if key == name else draws[0][0])[key] for key in drawn} for drawn, _ in draws]
     cotangents = [cotangent for _, cotangent in draws]
     each = stack([expected_with_gradients(op, *one) for one in zip(members, graphs, cotangents, strict=True)])
     summed = {key: array if key == name else array.sum(0) for key, array in each[1].items()}

@@ -112,12 +112,12 @@ def test_another_order_of_the_rows_keeps_the_bits(name, dtype, width, backend, m
     op, graph = OPERATIONS[name], prepare(clustered())
     optimized = jgs.optimize(graph, backend=backend)
     for before, after in ((graph._edges, optimized._edges), (graph._edges.T, optimized._edges.T)):
-        old, new = (as_array(own.ordering.schedule.target) for own in (before, after))
+        old, new = (as_array(each.ordering.schedule.target) for each in (before, after))
         assert jnp.array_equal(old[: len(new)], new) != (backend in ON_GPU)
         assert (after.ordering.visit is not None) == (backend == "cpu")
     arrays, cotangent = op.draw(clustered(), dtype=jnp.dtype(dtype), H=1, D=width)
     function = jax.jit(with_gradients(op.bind(clustered(), backend)))
-    found, expected = (function(arrays, own, cotangent) for own in (optimized, graph))
+    found, expected = (function(arrays, each, cotangent) for each in (optimized, graph))
     jax.tree.map(lambda one, other: assert_array_equal(np.float32(one), np.float32(other)), found, expected)
 
 

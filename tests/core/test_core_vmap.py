@@ -23,25 +23,25 @@ def check_batch(op, backend, mapped, *, graphs=None, axis=0, prepared=False, **o
     draws = [op.draw(graph, seed, prepared=prepared) for seed, graph in enumerate(examples)]
     # What is padding in the first graph is an edge in the others.
     shared = jax.tree.map(np.nan_to_num, draws[0][0]) if graphs else draws[0][0]
-    own = [{name: arrays[name] for name in mapped} for arrays, _ in draws]
+    members = [{name: arrays[name] for name in mapped} for arrays, _ in draws]
     cotangents = [cotangent for _, cotangent in draws]
     function = with_gradients(op.bind(GRAPH, backend, **options))
 
     @jax.jit
-    def run(own, shared, edges, cotangents):
+    def run(members, shared, edges, cotangents):
         if prepared:
             edges = jax.vmap(lambda edges: jgs.prepare(edges, GRAPH.counts, **options), axis)(edges)
-        own_axes = {name: min(axis, array.ndim - 1) for name, array in own.items()}
+        member_axes = {name: min(axis, array.ndim - 1) for name, array in members.items()}
         edge_axis = (0 if prepared else axis) if graphs else None
-        each = jax.vmap(lambda own, *rest: function(shared | own, *rest), (own_axes, edge_axis, 0))
-        return each(own, edges, cotangents)
+        each = jax.vmap(lambda members, *rest: function(shared | members, *rest), (member_axes, edge_axis, 0))
+        return each(members, edges, cotangents)
 
     edges = stack([graph.index for graph in graphs], axis) if graphs else GRAPH.index
     expected = [
         expected_with_gradients(op, shared | arrays, graph, cotangent, prepared=prepared)
-        for arrays, graph, cotangent in zip(own, examples, cotangents, strict=True)
+        for arrays, graph, cotangent in zip(members, examples, cotangents, strict=True)
     ]
-    assert_close(run(stack(own, axis), shared, edges, stack(cotangents)), stack(expected))
+    assert_close(run(stack(members, axis), shared, edges, stack(cotangents)), stack(expected))
 
 
 @each_operation(

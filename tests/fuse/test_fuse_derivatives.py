@@ -19,40 +19,40 @@ TABLE = np.random.default_rng(0).integers(3, size=(3, 7), dtype=np.int32)
 COEFFICIENTS = normal(0, 7)
 
 
-def mesh(h, e, own, ends, shared):
+def mesh(h, e, weights, ends, shared):
     """A block of a mesh model, whose edges keep a state."""
     joined = jnp.concatenate([h[ends[0]], h[ends[1]], e], 1)
-    new = jax.nn.standardize(jax.nn.relu(joined @ own["joined"]) @ own["square"])
+    new = jax.nn.standardize(jax.nn.relu(joined @ weights["joined"]) @ weights["square"])
     return new, e + new
 
 
-def filtered(h, e, own, ends, shared):
+def filtered(h, e, weights, ends, shared):
     """PaiNN's, with one filter for all layers."""
     return h[ends[0]] * shared["filter"], e
 
 
-def by_table(h, e, own, ends, shared):
+def by_table(h, e, weights, ends, shared):
     i, j, k = TABLE
     terms = jnp.stack([h, -h, h**2], 1)[ends[0]][:, j] * shared["vector"][:, k, None] * COEFFICIENTS[:, None]
     return (jnp.zeros((len(e), 3, h.shape[1])).at[:, i].add(terms) * e[:, None]).sum(1), e
 
 
-def path_weights(h, e, own, ends, shared):
+def path_weights(h, e, weights, ends, shared):
     """e3x's, with a learned weight for each path and channel."""
     outer = jnp.einsum(
         "eaf,ebf->eabf", jnp.stack([h, jnp.sin(h)], 1)[ends[0]], shared["vector"][..., None] * e[:, None]
     )
-    return jnp.einsum("abcf,eabf->ecf", own["paths"], outer), e
+    return jnp.einsum("abcf,eabf->ecf", weights["paths"], outer), e
 
 
-def rotated(h, e, own, ends, shared):
+def rotated(h, e, weights, ends, shared):
     """eSEN's, with a small matrix for each edge and a lookup by species."""
     turn = shared["vector"][:, :, None] * shared["vector"][:, None]
     rows = jnp.einsum("eij,ejf->eif", turn, jnp.stack([h, -h, jnp.cos(h)], 1)[ends[0]])
-    return jnp.einsum("eji,ejf->ef", turn, jnp.tanh(rows * own["square"][ends[2]][:, None])), e
+    return jnp.einsum("eji,ejf->ef", turn, jnp.tanh(rows * weights["square"][ends[2]][:, None])), e
 
 
-def heads(h, e, own, ends, shared):
+def heads(h, e, weights, ends, shared):
     keys = (h[ends[0]] * e).reshape(len(e), 2, -1)
     scores = jax.nn.silu((keys * h[ends[1]].reshape(keys.shape)).sum(-1))
     return (keys * (scores - scores.max(1, keepdims=True))[..., None]).reshape(e.shape), jnp.clip(e, -1, 1)
@@ -66,8 +66,8 @@ def energy(layers, params, positions, ends):
     radial = jnp.sin(jnp.cos(vector).sum(1, keepdims=True) * jnp.arange(1, 21) / 5)
     filters = jnp.split((radial @ params["filter"] + 1) * vector[:, :1], len(layers), 1)
     h, e = params["h"], radial @ params["edge"]
-    for layer, own, part in zip(layers, params["layers"], filters, strict=True):
-        messages, e = layer(h, e, own, ends, {"vector": vector, "filter": part})
+    for layer, weights, part in zip(layers, params["layers"], filters, strict=True):
+        messages, e = layer(h, e, weights, ends, {"vector": vector, "filter": part})
         sums = jax.ops.segment_sum(messages, ends[1], len(h))
         h = jnp.tanh(h + sums.reshape(len(h), -1, h.shape[1]).mean(1) / 4)
     return (h**2).sum()
@@ -79,7 +79,7 @@ def draw(layers, nodes, edges, width, seed=0):
     def matrix(*shape):
         return (rng.normal(size=shape) / np.sqrt(shape[0])).astype(np.float32)
 
-    def own():
+    def draw_weights():
         return {
             "joined": matrix(3 * width, width),
             "square": matrix(width, width),
@@ -93,7 +93,7 @@ def draw(layers, nodes, edges, width, seed=0):
     }
     # Some indices are padding, and some count from the end.
     ends = rng.integers([[-1], [-1], [0]], [[nodes + 1], [nodes + 1], [3]], (3, edges), np.int32)
-    return params | {"layers": [own() for _ in layers]}, normal(seed + 1, nodes, 3), ends
+    return params | {"layers": [draw_weights() for _ in layers]}, normal(seed + 1, nodes, 3), ends
 
 
 def training(apply):

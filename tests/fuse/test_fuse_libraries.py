@@ -44,8 +44,8 @@ def jraph_network(name, inputs, width=64):
         return jax.nn.standardize(hidden) * scale + offset
 
     def model(parameters, graph):
-        for own in parameters:
-            updates = (jraph.concatenated_args(functools.partial(mlp, each)) for each in own)
+        for block in parameters:
+            updates = (jraph.concatenated_args(functools.partial(mlp, each)) for each in block)
             new = getattr(jraph, name)(*updates)(graph)
             graph = new._replace(nodes=graph.nodes + new.nodes, edges=graph.edges + new.edges)
         return graph.nodes, jnp.sin(graph.globals)

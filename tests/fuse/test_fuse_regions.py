@@ -149,13 +149,13 @@ def test_a_batch_axis_may_come_first():
 
 @pytest.mark.thorough
 def test_a_dense_neighbour_list(backend):
-    def program(x, slots, neighbors):
-        messages = jnp.tanh(x[neighbors] - x[:, None]) * slots
+    def program(x, by_column, neighbors):
+        messages = jnp.tanh(x[neighbors] - x[:, None]) * by_column
         return jnp.where((neighbors < NODES)[..., None], messages, 0).sum(1)
 
-    slots = normal(10, 5, WIDTH)
-    assert kernels(program, X, slots, NEIGHBORS) == ["propagate"]
-    check(program, X, slots, ids=[NEIGHBORS], backend=backend)
+    by_column = normal(10, 5, WIDTH)
+    assert kernels(program, X, by_column, NEIGHBORS) == ["propagate"]
+    check(program, X, by_column, ids=[NEIGHBORS], backend=backend)
 
 
 def test_attention_over_a_dense_neighbour_list():
@@ -214,7 +214,7 @@ def test_edges_are_sorted_outside_loops_and_constant_ones_while_tracing(repeat):
 
 def test_edges_that_change_in_a_loop_are_sorted_there():
     def program(x, ends):
-        return jax.lax.scan(lambda x, own: (layer(x, *own), None), x, ends)[0]
+        return jax.lax.scan(lambda x, pair: (layer(x, *pair), None), x, ends)[0]
 
     ends = np.stack([[SENDERS, RECEIVERS], [RECEIVERS, SENDERS]])
     assert_close(jax.jit(jgs.fuse(program))(X, ends), layer(layer(X), RECEIVERS, SENDERS))
