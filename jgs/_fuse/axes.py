@@ -128,19 +128,14 @@ def _spanned(step: Step) -> dict[int, int]:
     array, moved = step.inputs[0], step.outputs[0] if step.name == "gather" else step.inputs[2]
     pairs = zip(windows, (axis for axis in range(len(array.shape)) if axis not in dropped), strict=False)
     return {
-        window_axis: axis
-        for window_axis, axis in pairs
-        if axis not in indexed and moved.shape[window_axis] == array.shape[axis]
+        copy: axis for copy, axis in pairs if axis not in indexed and moved.shape[copy] == array.shape[axis]
     }
 
 
 def _by_table(step: Step, axis: int) -> _Found:
     if step.name == "gather":
         return [_spanned(step)[axis], None] if axis in _spanned(step) else None
-    return next(
-        ([axis, None, window_axis] for window_axis, spanned in _spanned(step).items() if spanned == axis),
-        None,
-    )
+    return next(([axis, None, copy] for copy, spanned in _spanned(step).items() if spanned == axis), None)
 
 
 _RULES: dict[str, Callable[[Step, int], _Found]] = {

@@ -74,10 +74,10 @@ def _bind(step: Step, arguments: list[Any], settings: Settings, ahead: Sorted) -
         if ahead and step.name == "scan":
             return _scan(step, arguments, plan_body(params["jaxpr"], settings), ahead)
         for name in BODIES[step.name]:
-            for_body = {} if name == "cond_jaxpr" else ahead
-            params[name] = jax.tree.map(
-                functools.partial(_rewrite, settings=settings, ahead=for_body), params[name]
+            rewrite = functools.partial(
+                _rewrite, settings=settings, ahead={} if name == "cond_jaxpr" else ahead
             )
+            params[name] = jax.tree.map(rewrite, params[name])
         # The sorted edges are the body's first arguments.
         extra, first = jax.tree.leaves(ahead), params.get("cond_nconsts", 0)
         arguments = [*arguments[:first], *extra, *arguments[first:]]

@@ -207,10 +207,9 @@ def _with_softmaxes(items: list[Item], program: Program, settings: Settings) -> 
         live, regions = _needed(rewritten, program.outputs), dict[Item, Region]()
         for item, softmax in found.items():
             users = _read_besides(live, {*steps[item]}, program.outputs)
+            is_read_elsewhere = softmax.replaced[0] in live
             with contextlib.suppress(NoMatch):
-                region = (
-                    None if softmax.replaced[0] in live else region_of(softmax.rows, labels, users, softmax)
-                )
+                region = None if is_read_elsewhere else region_of(softmax.rows, labels, users, softmax)
                 if region and settings.repays(region.num_edges, region.width):
                     regions[item] = region
         if len(regions) == len(found):

@@ -86,7 +86,7 @@ def as_message(region: Region, labels: Labels, learned: set[Value] | None = None
         parts, moves = labels.follower.collect([use], functools.partial(_is_move, region))
         target = Target.of(rows) if rows else tuple(step.params["axes"])
         join = labels.follower.function(parts, moves, [use])
-        end = place_of(nodes_of(rows)) if rows else "destination"
+        end: Place = place_of(nodes_of(rows)) if rows else "destination"
         sums.append(_Sum(end, len(parts), join, use[1], target, for_one_edge(use[0].shape, use[1])))
         outputs += parts
         starts += [step.inputs[0]] if isinstance(target, Target) and not target.starts_empty else []

@@ -37,10 +37,10 @@ def region_of(scatter: Rows, labels: Labels, users: Users, softmax: Softmax | No
 
     is_plain_sum = scatter.reduce == "sum" and not softmax
     read, steps = labels.follower.collect(terms, includes)
-    behind = filter(
-        None, (_gather(value.step, step_axes, scatter) for value, step_axes in read if value.step)
-    )
-    gathers = {rows.step: rows for rows in behind if not is_plain_sum or rows.width == scatter.width}
+    behind = (_gather(value.step, step_axes, scatter) for value, step_axes in read if value.step)
+    gathers = {
+        rows.step: rows for rows in behind if rows and (not is_plain_sum or rows.width == scatter.width)
+    }
     members, moved = _members(labels, steps, gathers, users)
     members |= {step: axes for step in softmax.copies} if softmax else {}
     read, steps = labels.follower.collect(terms, lambda step, step_axes: members.get(step) == step_axes)

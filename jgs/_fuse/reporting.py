@@ -111,12 +111,8 @@ class _Reporter:
 
         def compute(*operands: Any) -> Any:
             """This goes around the cache, which would give every layer the source lines of the first."""
-            edges = sort(
-                replacement.sorting,
-                dict(zip(replacement.inputs, operands, strict=True)).__getitem__,
-                backend,
-                prepared=False,
-            )
+            given = dict(zip(replacement.inputs, operands, strict=True))
+            edges = sort(replacement.sorting, given.__getitem__, backend, prepared=False)
             return jgs_region.__wrapped__(edges, operands, backend=backend, **replacement.compute.keywords)  # type: ignore[attr-defined]
 
         with on_mesh_of(replacement.inputs):

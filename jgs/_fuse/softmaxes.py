@@ -241,25 +241,23 @@ class _Reader:
         return None if heads is None else found._replace(heads=heads)
 
     def _access(self, step: Step, most: int) -> _Range | None:
-        other, wraps = _by_rows(step), self.rows.access.wraps
-        if other is None or (other.ids, other.access.num_rows) != (self.rows.ids, self.rows.access.num_rows):
+        rows, wraps = _by_rows(step), self.rows.access.wraps
+        if rows is None or (rows.ids, rows.access.num_rows) != (self.rows.ids, self.rows.access.num_rows):
             return None
         if step.name == "gather":
-            found = self(other.table, most - 1) if other.access.wraps or not wraps else None
+            found = self(rows.table, most - 1) if rows.access.wraps or not wraps else None
             if found is None or found.root is None:
                 return found
             return found._replace(heads=found.heads.reshape(1, *step.outputs[0].shape[1:]))
         start = -np.inf if step.name == "scatter-max" else 0
-        if (other.access.mode, other.access.wraps) != ("fill", wraps) or not is_filled_with(
-            other.table, start
-        ):
+        if (rows.access.mode, rows.access.wraps) != ("fill", wraps) or not is_filled_with(rows.table, start):
             return None
         if is_filled_with(step.inputs[2], 1) and step.name == "scatter-add":
             return _Range(self.edges, self.edges and np.inf)
         if self.top is not None:
             return _exactly(start)
         bounds = (-_LARGEST, _LARGEST) if step.name == "scatter-max" else (self.least, _LARGEST)
-        return _Range(*bounds, step, 1, _heads(other.table))
+        return _Range(*bounds, step, 1, _heads(rows.table))
 
 
 def _apply(step: Step, x: _Range, *rest: _Range) -> _Range | None:

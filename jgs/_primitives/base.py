@@ -106,14 +106,12 @@ class TreePrimitive(abc.ABC, Generic[Operands]):
     def _batch(
         self, axis: Any, leaves: Any, axes: Any, /, *, tree: Any, **params: Any
     ) -> tuple[list[Array], list[Any]]:
-        if all(batch_axis is None for batch_axis in axes):
+        if all(dim is None for dim in axes):
             results = self.primitive.bind(*leaves, tree=tree, **params)
             return results, [None] * len(results)
         pairs = list(zip(leaves, axes, strict=True))
-        fronted = [
-            leaf if batch_axis is None else jnp.moveaxis(leaf, batch_axis, 0) for leaf, batch_axis in pairs
-        ]
-        batched = [batch_axis is not None for batch_axis in axes]
+        fronted = [leaf if dim is None else jnp.moveaxis(leaf, dim, 0) for leaf, dim in pairs]
+        batched = [dim is not None for dim in axes]
 
         def rule(leaves: list[Array], size: int) -> list[Array]:
             return list(self.batch(tree.unflatten(leaves), size, tree.unflatten(batched), **params))

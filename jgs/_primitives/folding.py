@@ -88,9 +88,8 @@ def merge(
     axis = 2 if axis and as_features else axis
     kept = (*shared, False) if axis == 0 else (False, False, axis == 2)
     operands = zip(problem[1:], batched[1:], kept, strict=True)
-    return Problem(
-        edges, *(tree if keep else fold(tree, has, size, axis) for tree, has, keep in operands)
-    ), axis
+    folded = (tree if keep else fold(tree, has, size, axis) for tree, has, keep in operands)
+    return Problem(edges, *folded), axis
 
 
 def _with_touched_rows(

@@ -104,9 +104,7 @@ class _Propagate(TreePrimitive[_Operands]):
         shift, *found = self.jvp(_Operands(operands.edges, arrays), moving, message=sums, backend=backend)[1]
         if shift is None:
             return results, [None, None, *found]
-        found = [
-            tangent - softmax.per_node(shift, mean) * mean for tangent, mean in zip(found, means, strict=True)
-        ]
+        found = [each - softmax.per_node(shift, mean) * mean for each, mean in zip(found, means, strict=True)]
         return results, [None, shift * total, *found]
 
     def transpose(self, cotangents: Sequence[Array], operands: _Operands, **params: Any) -> Cotangents:
