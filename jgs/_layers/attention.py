@@ -19,7 +19,7 @@ from jgs import (
 )
 from jgs._graph.indices import as_count
 from jgs._layers.arguments import check_fraction, check_positive, check_reduction, read_edge_attr
-from jgs._layers.base import Inputs, LayerWithKernels, Widths
+from jgs._layers.base import Inputs, LayerWithKernels, Widths, voided
 from jgs._layers.evaluation import Dropout
 from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
 from jgs._layers.propagation import is_loop
@@ -123,6 +123,8 @@ class _AdditiveAttention(_Attention):
         edge_scale = self._edge_scale(dropout, graph, source.dtype)
         heads, scores = self._attend(inputs._replace(graph=graph, edge_data=edge_attr), edge_scale)
         out = self._from_heads(heads)
+        if self.add_self_loops and graph.num_sources != graph.num_destinations:
+            out = voided(out, inputs.graph)
         if self.residual and destination is not None:
             out += dense(parameters, "skip", destination)
         out = add_bias(out, parameters.get("bias"))
@@ -144,7 +146,7 @@ class _AdditiveAttention(_Attention):
                 explicit.append_rows(graph._edges, jnp.where(loop, -1, end), nodes, -1)
                 for end in (graph.senders, graph.receivers)
             )
-            looped = Graph(explicit.split_as(self._read_graph(tuple(ends), *counts)._edges, graph._edges))
+            looped = self._relinked(graph, tuple(ends), *counts)
         if edge_attr is None:
             return looped, None
         new_attr = self._loop_attr(graph, edge_attr, loop, looped.in_degree[:num_loops, None] - 1)

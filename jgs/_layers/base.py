@@ -20,7 +20,7 @@ from jgs._layers.parameters import Parameters, Shapes
 from jgs._layers.signatures import Constructor
 from jgs._layers.sparse_features import SparseFeatures, is_sparse
 from jgs._sharding import explicit
-from jgs._structure import RawEdges
+from jgs._structure import Edges, RawEdges, nan_where
 from jgs._structure.dtypes import accumulator, is_float
 from jgs._structure.tensors import from_torch
 from jgs.distributed import PartitionedGraph
@@ -106,6 +106,10 @@ class Layer:
     def _num_dropouts(self) -> int:
         """How often `_forward` calls its dropout."""
         return 1
+
+    @property
+    def _scatters(self) -> bool:
+        return self.method == "scatter"
 
     def _shapes(self, widths: Widths) -> Shapes:
         return {}
@@ -217,12 +221,8 @@ class Layer:
         source = self._cast(source, wide)
         if destination is not None:
             destination = self._cast(destination, wide)
-        graph: Any
-        if isinstance(edges, PartitionedGraph):
-            forward, graph = self._forward_partitioned, edges
-        else:
-            forward = self._forward
-            graph = Graph(explicit.on_each_device(build, edges) if isinstance(edges, RawEdges) else edges)
+        is_partitioned = isinstance(edges, PartitionedGraph)
+        graph = edges if is_partitioned else built(edges)
         inputs = Inputs(
             {path: value.astype(wide) for path, value in parameters.items()},
             source,
@@ -234,9 +234,14 @@ class Layer:
             mask,
             settings.with_weights,
         )
-        return jax.tree.map(
-            lambda leaf: leaf.astype(settings.dtype) if is_float(leaf.dtype) else leaf, forward(inputs)
-        )
+        out = self._forward_partitioned(inputs) if is_partitioned else self._forward(inputs)
+
+        def finish(leaf: Array) -> Array:
+            if self._scatters and isinstance(edges, Edges):
+                leaf = voided(leaf, graph)
+            return leaf.astype(settings.dtype)
+
+        return jax.tree.map(lambda leaf: finish(leaf) if is_float(leaf.dtype) else leaf, out)
 
     def _cast_edge_data(self, edge_data: Array, dtype: DTypeLike) -> Array:
         return jnp.asarray(edge_data, dtype)
@@ -261,17 +266,18 @@ class Layer:
             return jnp.asarray(x, dtype)
         if not self._keeps_sparse or x.n_batch or x.n_dense:
             return x.astype(dtype).todense()
-        entries = self._read_graph((x.indices[:, 1], x.indices[:, 0]), x.shape[1], x.shape[0])
+        ends = x.indices[:, 1], x.indices[:, 0]
+        entries = as_graph(ends, x.shape[1], x.shape[0], backend=self.backend, atomic=self._scatters)
         return SparseFeatures(entries, x.data.astype(dtype), self.backend)
 
-    def _read_graph(self, edge_index: EdgeIndex, num_sources: int, num_destinations: int) -> Graph:
-        """Makes a `Graph` of edges that the layer has built itself, sorted unless the method is scatter."""
-        atomic = self.method == "scatter"
-        return as_graph(edge_index, num_sources, num_destinations, backend=self.backend, atomic=atomic)
+    def _relinked(self, graph: Graph, ends: EdgeIndex, *counts: int, atomic: bool = False) -> Graph:
+        """A graph of new `ends`, split between devices as `graph` is. With `atomic` it is never sorted."""
+        new = as_graph(ends, *counts, backend=self.backend, atomic=atomic or self._scatters)
+        return Graph(explicit.split_as(new._edges, graph._edges))
 
     def _read_edges(self, edge_index: EdgeIndex, source: Array, destination: Array | None) -> Any:
         if self._takes_partitions and isinstance(edge_index, PartitionedGraph):
-            return edge_index._unordered() if self.method == "scatter" else edge_index
+            return edge_index._unordered() if self._scatters else edge_index
         if destination is None and not isinstance(edge_index, (Graph, PartitionedGraph)):
             raise ValueError(
                 "x[1] is None, so the number of destinations is unknown. "
@@ -288,9 +294,8 @@ class Layer:
                     f"edge_index is a {edge_index}, so x must be a pair (sources, destinations). On a "
                     "sampled block, pass (h, h[: block.num_destinations])."
                 )
-        atomic = self.method == "scatter"
-        num_destinations = None if destination is None else destination.shape[0]
-        return read_edges(edge_index, source.shape[0], num_destinations, backend=self.backend, atomic=atomic)
+        counts = source.shape[0], None if destination is None else destination.shape[0]
+        return read_edges(edge_index, *counts, backend=self.backend, atomic=self._scatters)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -321,6 +326,18 @@ class LayerWithKernels(Layer):
 def _is_formula(base: type) -> bool:
     """Whether a class is a layer without a Flax part."""
     return issubclass(base, Layer) and not any(each.__module__.startswith("flax.") for each in base.__mro__)
+
+
+def built(edges: Edges | RawEdges) -> Graph:
+    return Graph(explicit.on_each_device(build, edges) if isinstance(edges, RawEdges) else edges)
+
+
+def voided(x: Array, graph: Graph) -> Array:
+    """`x`, or NaN if `graph` is *void*: a neighbour list that overflowed, or a false `sorted=True`.
+
+    The kernels read that from the graph's orderings, which scatter ignores and `_relinked` replaces.
+    """
+    return x * nan_where(jnp.any(graph.in_degree[:1] < 0), x.dtype) if graph._edges.promised else x
 
 
 def as_static(value: Any) -> Any:

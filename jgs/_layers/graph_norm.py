@@ -42,7 +42,7 @@ class GraphNorm(Layer):
         ids, size = read_batch(batch, source, size, self.backend)
         edges = read_segments(ids, size, "batch", sorted=is_sorted, backend=self.backend)
         assert isinstance(edges, RawEdges)
-        return dataclasses.replace(edges, ordered=edges.ordered and self.method == "segment")
+        return dataclasses.replace(edges, ordered=edges.ordered and not self._scatters)
 
     def _forward(self, inputs: Inputs) -> Array:
         parameters, x, _, graphs, *_ = inputs

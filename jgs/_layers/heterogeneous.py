@@ -12,15 +12,12 @@ from jax import Array
 
 from jgs import Graph, dot_product_attention
 from jgs._graph import read_edges
-from jgs._graph.build import build
 from jgs._graph.indices import as_count
 from jgs._graph.typed import Relation, as_dictionary, as_relations, naming, node_types
 from jgs._layers.arguments import as_matrix, check_positive
-from jgs._layers.base import LayerWithKernels, OneType, as_operand
+from jgs._layers.base import LayerWithKernels, OneType, as_operand, built, voided
 from jgs._layers.evaluation import Operands, Settings, evaluate
 from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
-from jgs._sharding import explicit
-from jgs._structure import RawEdges, nan_where
 from jgs._structure.dtypes import accumulator
 
 _COMBINE: dict[str | None, Callable[[list[Array]], Array]] = {
@@ -158,9 +155,7 @@ class HGT(LayerWithKernels):
         for relation, graph in graphs.items():
             with naming(relation):
                 sizes = x[relation[0]].shape[0], counts[relation[2]]
-                edges[relation] = read_edges(
-                    graph, *sizes, backend=self.backend, atomic=self.method == "scatter"
-                )
+                edges[relation] = read_edges(graph, *sizes, backend=self.backend, atomic=self._scatters)
         settings = self._settings([*x.values(), *parameters.values()])
         rows = {kind: as_operand(own, accumulator(settings.dtype)) for kind, own in x.items()}
         return x | evaluate(settings, Operands(parameters, rows, None, edges, None, None, None))
@@ -171,8 +166,7 @@ class HGT(LayerWithKernels):
         x = {kind: self._cast(rows, wide) for kind, rows in operands.source.items()}
         incoming: dict[str, dict[Relation, Graph]] = {kind: {} for *_, kind in self.metadata[1] if kind in x}
         for relation, edges in sorted(operands.edges.items()):
-            built = explicit.on_each_device(build, edges) if isinstance(edges, RawEdges) else edges
-            incoming[relation[2]][relation] = Graph(built)
+            incoming[relation[2]][relation] = built(edges)
         # Each type has its own attention, so that one whose result is not used costs nothing.
         for kind, graphs in incoming.items():
             if graphs:
@@ -202,9 +196,8 @@ class HGT(LayerWithKernels):
         heads = dot_product_attention(
             query, jnp.concatenate(keys), jnp.concatenate(values), graph, backend=self.backend
         )
-        for own in graphs.values():  # Joining drops the mark that makes a graph's results NaN.
-            if own is not graph and own._edges.promised:
-                heads *= nan_where(jnp.any(own.in_degree[:1] < 0), heads.dtype)
+        if len(graphs) > 1 or self._scatters:
+            heads = functools.reduce(voided, graphs.values(), heads)
         return heads.reshape(heads.shape[0], self.out_features)
 
     def _project(
@@ -238,5 +231,4 @@ class HGT(LayerWithKernels):
             senders.append(jnp.where(graph.senders >= 0, graph.senders + count, -1))
             count += graph.num_sources
         ends = jnp.concatenate(senders), jnp.concatenate([graph.receivers for graph in graphs])
-        joined = self._read_graph(ends, count, graphs[0].num_destinations)
-        return Graph(explicit.split_as(joined._edges, graphs[0]._edges))
+        return self._relinked(graphs[0], ends, count, graphs[0].num_destinations)

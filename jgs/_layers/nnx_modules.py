@@ -18,7 +18,7 @@ from jgs._layers.base import NodeFeatures
 from jgs._layers.evaluation import DropoutKeys, Operands, Settings, evaluate, is_eager
 from jgs._layers.parameters import Parameters, Shapes, check_parameter
 
-Keys = nnx.Rngs | nnx.RngStream | None
+Keys = nnx.Rngs | nnx.RngStream | Array | None
 
 # These modules treat each row alone, and have neither state nor randomness.
 _ROW_WISE = (nnx.Linear, nnx.LayerNorm, nnx.RMSNorm, nnx.PReLU)
@@ -93,8 +93,9 @@ class Module(base.Layer, nnx.Module):
             raise ValueError("Dropout needs random keys. Pass rngs when building or calling the layer.")
         given: Any = module.rngs if rngs is None else rngs
         stream = given[module.rng_collection] if isinstance(given, nnx.Rngs) else given
-        keys = [stream if isinstance(stream, jax.Array) else stream() for _ in range(self._num_dropouts)]
-        return DropoutKeys(keys, float(module.rate))
+        if isinstance(stream, jax.Array):
+            return DropoutKeys(list(jax.random.split(stream, self._num_dropouts)), float(module.rate))
+        return DropoutKeys([stream() for _ in range(self._num_dropouts)], float(module.rate))
 
     def _with_network(self, settings: Settings, operands: Operands) -> Any:
         module: Any = self._network

@@ -9,13 +9,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jgs import Graph, gather, gather_segment_reduce, propagate
 from jgs._compiler import modules
-from jgs._graph import as_graph
+from jgs._graph.build import in_range
 from jgs._graph.indices import as_indices, narrow
 from jgs._layers.arguments import check_positive, check_reduction
-from jgs._layers.base import Inputs, LayerWithKernels, Widths
+from jgs._layers.base import Inputs, LayerWithKernels, Widths, voided
 from jgs._layers.edge_checks import check_edge_types
 from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
-from jgs._sharding import explicit, mesh
+from jgs._sharding import mesh
 from jgs._structure import MAX_COUNT, exceeds
 
 # Up to this many pairs of a node and a relation for each edge, it is faster to aggregate a row for each pair.
@@ -69,9 +69,7 @@ class RGCN(LayerWithKernels):
         return narrow(as_indices(edge_data, "edge_type"), "edge_type")
 
     def _cast_edge_data(self, edge_data: Array, dtype: DTypeLike) -> Array:
-        """Returns int32, with -1 for types out of range. They are compared first, so none wraps around."""
-        types = edge_data.astype(jnp.int32) if edge_data.dtype.itemsize < 4 else edge_data
-        return jnp.where((types >= 0) & (types < self.num_relations), types.astype(jnp.int32), -1)
+        return in_range(edge_data, self.num_relations)
 
     def _check_edge_data(self, edges: Any, edge_data: ArrayLike, dtype: DTypeLike) -> None:
         check_edge_types(edges, as_indices(edge_data, "edge_type"), self.num_relations)
@@ -94,11 +92,11 @@ class RGCN(LayerWithKernels):
             if exceeds(size, _PAIRS_PER_EDGE * graph.num_edges) and exceeds(size * x.shape[1], _FEW_ELEMENTS):
                 out = self._by_edge(x, graph, edge_type, kernel)
             else:
-                pairs = self._pairs(graph, edge_type, atomic=self.method == "scatter")
+                pairs = self._pairs(graph, edge_type, atomic=False)
                 rows = gather_segment_reduce(x, pairs, self.aggr, backend=self.backend)
                 rows = rows.reshape(count, *kernel.shape[:-1])
                 out = jnp.einsum("nrbi,rbio->nbo" if self.num_blocks else "nri,rio->no", rows, kernel)
-        out = out.reshape(count, self.out_features)
+        out = voided(out.reshape(count, self.out_features), graph)
         if self.root_weight:
             out += dense(parameters, "root", destination)
         return add_bias(out, parameters.get("bias"))
@@ -113,24 +111,19 @@ class RGCN(LayerWithKernels):
         ends = jnp.where(edge_type >= 0, graph.senders, -1), graph.receivers * self.num_relations + edge_type
         return self._relinked(graph, ends, graph.num_sources, count, atomic=atomic)
 
-    def _relinked(self, graph: Graph, ends: tuple[Array, Array], *counts: int, atomic: bool) -> Graph:
-        """The edges with other ends, on the same devices."""
-        new = as_graph(ends, *counts, backend=self.backend, atomic=atomic)
-        return Graph(explicit.split_as(new._edges, graph._edges))
-
     def _shares(self, pairs: Graph, dtype: DTypeLike) -> Array:
         """Each edge's weight in the mean over its node and relation."""
         return 1 / jnp.maximum(gather(pairs.in_degree, pairs, backend="xla"), 1).astype(dtype)
 
     def _by_edge(self, x: Array, graph: Graph, edge_type: Array, kernel: Array) -> Array:
         """Multiplies a row for each edge, which `propagate` groups by relation."""
-        senders, atomic = jnp.where(edge_type >= 0, graph.senders, -1), self.method == "scatter"
+        senders = jnp.where(edge_type >= 0, graph.senders, -1)
         pairs = None if self.aggr in ("sum", "add") else self._pairs(graph, edge_type, atomic=True)
         if pairs and self.aggr != "mean":
             # Each pair of a node and a relation that has edges gets a row, and its edges all send that row.
             ids = gather(jnp.cumsum(pairs.in_degree > 0, dtype=jnp.int32), pairs, backend="xla") - 1
             most = graph.num_edges * lax.axis_size(tuple(filter(mesh.is_mapped, graph._edges.split_over)))
-            to_rows = self._relinked(graph, (senders, ids), x.shape[0], most, atomic=atomic)
+            to_rows = self._relinked(graph, (senders, ids), x.shape[0], most)
             x, senders = gather_segment_reduce(x, to_rows, self.aggr, backend=self.backend), ids
 
         def message(source: Array, destination: None, edge: tuple[Array, Array | None]) -> Array:
@@ -139,13 +132,13 @@ class RGCN(LayerWithKernels):
             return out if share is None else share * out
 
         ends, edge = (senders, graph.receivers), (edge_type, pairs and self._shares(pairs, x.dtype))
-        typed = self._relinked(graph, ends, x.shape[0], graph.num_destinations, atomic=atomic)
+        typed = self._relinked(graph, ends, x.shape[0], graph.num_destinations)
         with modules.without_modules():
             return propagate(message, typed, source=x, edge=edge, backend=self.backend)
 
     def _by_basis(self, x: Array, graph: Graph, edge_type: Array, coefficients: Array) -> Array:
         """Aggregates into `[N, num_bases, F]`. That is smaller than a row per relation, and needs no sort."""
-        weights = gather(coefficients, edge_type, backend="xla" if self.method == "scatter" else self.backend)
+        weights = gather(coefficients, edge_type, backend="xla" if self._scatters else self.backend)
         if self.aggr == "mean":
             weights *= self._shares(self._pairs(graph, edge_type, atomic=True), x.dtype)[:, None]
 

@@ -162,3 +162,24 @@ def test_attention_weights_in_linen():
         lambda key: GAT.linen_layer().init_with_output(key, *arguments, return_attention_weights=True)
     )(jax.random.key(0))
     assert_close(jgs.segment_sum(weights, edges[1], GAT.count), np.ones((GAT.count, 2)))
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("RGCNConv", "segment"), ("GCNConv", "scatter"), ("GATConv", "segment")]
+)
+def test_a_neighbor_list_that_overflowed_gives_nan(name, method):
+    """These calls sort the edges anew, or not at all. `GATConv` does so on a sampled block."""
+    options = {"num_relations": 2} if name == "RGCNConv" else {}
+    layer = getattr(jgs.nn, name)(2, 2, method=method, rngs=nnx.Rngs(0), **options)
+
+    @jax.jit
+    def run(x):
+        graph = jgs.radius_graph(x, 1.5, max_edges=6, backend="xla").graph
+        if name == "GATConv":
+            sample = jgs.sample_neighbors(jax.random.key(0), graph, np.int32([0]), [2])
+            return layer((jgs.gather(x, sample.nodes), x[:1]), sample.blocks[0])
+        return layer(x, graph, np.zeros(6, np.int32)) if name == "RGCNConv" else layer(x, graph)
+
+    line = np.float32([[0, 0], [1, 0], [2, 0], [3, 0]])
+    assert np.isfinite(run(line)).all()
+    assert np.isnan(run(line / 10)).all()

@@ -289,3 +289,11 @@ def test_repeated_self_loops_cost_gcn_no_precision(form):
 
     for got, want in zip(both(graph), both(edges), strict=True):
         np.testing.assert_allclose(got, want, 1e-6)
+
+
+def test_one_random_key_drops_other_edges_at_each_step():
+    """A node with only a loop keeps its value if the loop survives both steps, which a quarter do."""
+    nodes = np.arange(1000, dtype=np.int32)
+    layer = jgs.nn.APPNP(2, 0.0, dropout=0.5, normalize=False)
+    out = layer(np.ones((1000, 1), np.float32), (nodes, nodes), rngs=jax.random.key(0))
+    assert np.mean(out > 0) == pytest.approx(0.25, abs=0.06)
