@@ -266,9 +266,6 @@ class GINConv(wrappers.GIN, Module):
         aggr: "sum" (or "add"), "mean", "max" or "min".
     """
 
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
-
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, *, mask: ArrayLike | None = None) -> Array:
         """`mask` is `[destinations]`, and False for padded nodes. It reaches the `BatchNorm`s in `nn`."""
         return self._call(x, edge_index, mask=mask)
@@ -289,7 +286,6 @@ class GINEConv(wrappers.GINE, Module):
 
     _: dataclasses.KW_ONLY
     in_features: int | None = None
-    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
         if self.edge_dim is not None:
@@ -324,9 +320,6 @@ class EdgeConv(wrappers.EdgeConv, Module):
         nn: a module or a function, from twice the width of `x`.
         aggr: "max", "min", "sum" (or "add") or "mean".
     """
-
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
     def __call__(self, x: NodeFeatures, edge_index: EdgeIndex, *, mask: ArrayLike | None = None) -> Array:
         """The `BatchNorm`s in `nn` leave out padding, and any edge at which `mask`, `[E]`, is False."""
@@ -507,9 +500,6 @@ class GraphNorm(graph_norm.GraphNorm, _InFeatures, Module):
     Its parameter tree has `scale` (`weight`), `bias` and `mean_scale`.
     """
 
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
-
     def __call__(
         self, x: ArrayLike, batch: ArrayLike | None = None, size: int | None = None, *, sorted: bool = False
     ) -> Array:
@@ -531,8 +521,6 @@ class APPNP(convolutions.APPNP, Module):
 
     K: int
     alpha: float
-    _: dataclasses.KW_ONLY
-    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
     def __call__(
         self,

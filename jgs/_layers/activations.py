@@ -26,7 +26,7 @@ def _named(name: Any) -> Callable[..., Array]:
 
 
 class LayerWithActivation(LayerWithKernels):
-    if TYPE_CHECKING:  # each layer gives it its own place among the arguments
+    if TYPE_CHECKING:  # each layer declares it, to choose its position among the arguments
         act: Activation
 
     def _check_options(self) -> None:

@@ -171,7 +171,7 @@ class GAT(_AdditiveAttention):
         shapes = dense_shapes("source", widths.source, self._all_heads)
         if widths.paired:
             shapes |= dense_shapes("destination", widths.destination, self._all_heads)
-        vectors = ["att_src", "att_dst"] + ["att_edge"] * (self.edge_dim is not None)
+        vectors = ["att_src", "att_dst"] if self.edge_dim is None else ["att_src", "att_dst", "att_edge"]
         return shapes | dict.fromkeys(vectors, (self.heads, self.out_features)) | super()._shapes(widths)
 
     def _attend(self, inputs: Inputs, edge_scale: Array | None) -> tuple[Array, _Scores]:

@@ -121,7 +121,7 @@ class Layer:
         raise NotImplementedError
 
     def _read_edge_data(self, edge_data: ArrayLike, dtype: DTypeLike) -> Any:
-        return as_operand(edge_data, dtype)
+        return cast_on_host(edge_data, dtype)
 
     def _check_edge_data(self, edges: Any, edge_data: ArrayLike, dtype: DTypeLike) -> None:
         """Refuses values that the formula cannot take. It gets the caller's own arrays, before tracing."""
@@ -156,18 +156,16 @@ class Layer:
         with_weights: bool = False,
         is_initializing: bool = False,
     ) -> Any:
-        nodes, is_bipartite = (
-            [source] if destination is None else [source, destination],
-            destination is not source,
-        )
+        nodes = [source] if destination is None else [source, destination]
+        is_bipartite = destination is not source
         settings = self._settings([*nodes, *parameters.values()])._replace(
             is_bipartite=is_bipartite, with_weights=bool(with_weights), is_initializing=is_initializing
         )
         wide, edges = accumulator(settings.dtype), self._read_edges(edge_index, source, destination)
         operands = Operands(
             parameters,
-            as_operand(source, wide),
-            as_operand(destination, wide) if is_bipartite and destination is not None else None,
+            cast_on_host(source, wide),
+            cast_on_host(destination, wide) if is_bipartite and destination is not None else None,
             edges,
             None if edge_data is None else self._read_edge_data(edge_data, wide),
             dropout,
@@ -198,14 +196,14 @@ class Layer:
     def _options(self, formula: type) -> tuple[tuple[str, Any], ...]:
         """The formula's fields in hashable form. A wrapped module is passed separately, so it is None."""
         names = [field.name for field in dataclasses.fields(formula) if field.name not in _INITIALIZERS]
-        values = {name: getattr(self, name) for name in names}
-        return tuple((name, None if own is self._network else as_static(own)) for name, own in values.items())
+        values = (getattr(self, name) for name in names)
+        hashable = (None if value is self._network else as_static(value) for value in values)
+        return tuple(zip(names, hashable, strict=True))
 
     def _read_mask(self, mask: ArrayLike, edges: Any) -> Any:
         array: Any = mask if isinstance(mask, jax.Array) else np.asarray(mask)
-        count, row = (
-            (edges.num_destinations, "node") if self._ends_with_network else (edges.num_edges, "edge")
-        )
+        count = edges.num_destinations if self._ends_with_network else edges.num_edges
+        row = "node" if self._ends_with_network else "edge"
         if array.dtype != bool or array.shape != (count,):
             raise ValueError(
                 f"mask must be boolean and have shape ({count},), an entry for each {row} that nn gets, "
@@ -247,6 +245,7 @@ class Layer:
         return jnp.asarray(edge_data, dtype)
 
     def _forward_partitioned(self, inputs: Inputs) -> Array:
+        """Calls `_forward` with the nodes and the edge weights in the order of the graph's shards."""
         graph: Any = inputs.graph
         if any(isinstance(x, SparseFeatures) for x in (inputs.source, inputs.destination)):
             raise TypeError("x is sparse, but a partitioned graph needs dense rows. Pass x.todense().")
@@ -300,7 +299,7 @@ class Layer:
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class LayerWithKernels(Layer):
-    if TYPE_CHECKING:  # NNX and Linen give it different places among the arguments
+    if TYPE_CHECKING:  # NNX and Linen each declare it, at different positions among the arguments
         out_features: int
     use_bias: bool = True
     kernel_init: Initializer = _GLOROT
@@ -317,9 +316,8 @@ class LayerWithKernels(Layer):
         if path.endswith("bias"):
             return self.bias_init(key, shape, self.param_dtype)
         if len(shape) > 2:  # a stack of kernels, each with its own fan-in and fan-out
-            return jax.vmap(lambda own: self._initial_value(path, own, shape[1:]))(
-                jax.random.split(key, shape[0])
-            )
+            keys = jax.random.split(key, shape[0])
+            return jax.vmap(lambda key: self._initial_value(path, key, shape[1:]))(keys)
         return self.kernel_init(key, shape, self.param_dtype)
 
 
@@ -343,14 +341,14 @@ def voided(x: Array, graph: Graph) -> Array:
 def as_static(value: Any) -> Any:
     """Returns an option in a form that can be hashed: lists, arrays and dicts become tuples."""
     if isinstance(value, Mapping):
-        return tuple((key, as_static(own)) for key, own in value.items())
+        return tuple((key, as_static(entry)) for key, entry in value.items())
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     is_sequence = isinstance(value, list | KeysView) or type(value) is tuple
     return tuple(map(as_static, value)) if is_sequence else value
 
 
-def as_operand(value: Any, dtype: DTypeLike) -> Any:
+def cast_on_host(value: Any, dtype: DTypeLike) -> Any:
     """Converts host data to `dtype` in NumPy, which compiles nothing. `jit` would truncate int64 first."""
     value = from_torch(value)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):

@@ -44,7 +44,7 @@ class DropoutKeys:
 class Settings(NamedTuple):
     formula: Any  # the layer's class without its Flax part
     options: tuple[tuple[str, Any], ...]  # the fields of `formula`
-    out_features: int | None  # not among them, since NNX and Linen each declare it in their own place
+    out_features: int | None  # no field of `formula`, since NNX and Linen each declare it
     dtype: np.dtype  # of the result
     is_bipartite: bool = False
     with_weights: bool = False  # `return_attention_weights`
@@ -56,7 +56,7 @@ class Operands(NamedTuple):
     parameters: Parameters
     source: Any
     destination: Any  # None unless `is_bipartite`
-    edges: Any  # checked, but perhaps not sorted yet
+    edges: Any  # `Edges`, `RawEdges` that are not sorted yet, or a `PartitionedGraph`
     edge_data: Any
     dropout: DropoutKeys | None
     mask: Any
@@ -84,10 +84,10 @@ def evaluate(settings: Settings, operands: Operands, network: Network | None = N
         return run()
     # A sum may overflow a half type even if the network's output would not, so the network gets float32. Its
     # result is then rounded to the type that it would have returned for an input of the layer's type.
-    is_fixed = not ends_with_network and dict(settings.options)["dtype"] is not None
+    has_dtype = not ends_with_network and dict(settings.options)["dtype"] is not None
     with jax.numpy_dtype_promotion("standard"):
         result = run()
-        dtype = settings.dtype if is_fixed else jnp.result_type(settings.dtype, *network.parameters())
+        dtype = settings.dtype if has_dtype else jnp.result_type(settings.dtype, *network.parameters())
     return jax.tree.map(
         lambda leaf: leaf.astype(dtype) if getattr(leaf, "dtype", None) == wide else leaf, result
     )

@@ -38,7 +38,7 @@ class GraphNorm(Layer):
         return jnp.full(shape, path != "bias", self.param_dtype)
 
     def _read_edges(self, edge_index: Any, source: Array, destination: Array | None) -> Any:
-        batch, size, is_sorted = edge_index  # `__call__` passes these three in place of edges.
+        batch, size, is_sorted = edge_index  # `__call__` passes these three instead of edges.
         ids, size = read_batch(batch, source, size, self.backend)
         edges = read_segments(ids, size, "batch", sorted=is_sorted, backend=self.backend)
         assert isinstance(edges, RawEdges)

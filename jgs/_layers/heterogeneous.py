@@ -1,4 +1,4 @@
-"""The layers for several types of nodes and edges: HeteroConv and HGT."""
+"""The layers for several types of nodes and edges: HeteroConv and HGT. A node type is called a `kind`."""
 
 import dataclasses
 import functools
@@ -15,18 +15,20 @@ from jgs._graph import read_edges
 from jgs._graph.indices import as_count
 from jgs._graph.typed import Relation, as_dictionary, as_relations, naming, node_types
 from jgs._layers.arguments import as_matrix, check_positive
-from jgs._layers.base import LayerWithKernels, OneType, as_operand, built, voided
+from jgs._layers.base import LayerWithKernels, OneType, built, cast_on_host, voided
 from jgs._layers.evaluation import Operands, Settings, evaluate
 from jgs._layers.parameters import Parameters, Shapes, add_bias, dense, dense_shapes
 from jgs._structure.dtypes import accumulator
 
-_COMBINE: dict[str | None, Callable[[list[Array]], Array]] = {
+_COMBINE: dict[str, Callable[[list[Array]], Array]] = {
     "sum": lambda parts: functools.reduce(jnp.add, parts),
     "mean": lambda parts: functools.reduce(jnp.add, parts) / len(parts),
     "max": lambda parts: jnp.stack(parts).max(0),
     "min": lambda parts: jnp.stack(parts).min(0),
     "cat": lambda parts: jnp.concatenate(parts, -1),
 }
+# The thirds of the columns of HGT's kernel `kqv`.
+_KEY, _QUERY, _VALUE = range(3)
 
 
 def label(key: str | Relation) -> str:
@@ -50,11 +52,11 @@ def read_features(x: Any, known: Iterable[str] | None = None) -> dict[str, Array
 def _count_destinations(x: dict[str, Array], graphs: dict[Relation, Any]) -> dict[str, int]:
     """The rows of each type that receives a relation. In a sampled block, they are its first sources."""
     as_dictionary(x, "x", needed=node_types(graphs))
-    counts, senders = dict[str, int](), {relation[0] for relation in graphs}
+    counts, source_kinds = dict[str, int](), {relation[0] for relation in graphs}
     for relation, graph in graphs.items():
         kind, rows = relation[2], x[relation[2]].shape[0]
         count = graph.num_destinations if isinstance(graph, Graph) else rows
-        expected = counts.setdefault(kind, jax.core.min_dim(count, rows) if kind in senders else rows)
+        expected = counts.setdefault(kind, jax.core.min_dim(count, rows) if kind in source_kinds else rows)
         if count != expected:
             raise ValueError(f"{relation} is a {graph}, but {kind!r} has {expected} destinations.")
     return counts
@@ -83,7 +85,8 @@ def convolve(
     """HeteroConv's formula."""
     x, graphs = as_dictionary(x, "x"), as_dictionary(graphs, "graphs", layers)
     x |= read_features({kind: x[kind] for kind in node_types(graphs) if kind in x})
-    keywords = {name: as_dictionary(own, name, layers) for name, own in keywords.items() if own is not None}
+    given = {name: value for name, value in keywords.items() if value is not None}
+    keywords = {name: as_dictionary(value, name, layers) for name, value in given.items()}
     counts = _count_destinations(x, graphs)
     parts: dict[str, dict[Relation, Array]] = {kind: {} for kind in counts}
     for relation in filter(graphs.__contains__, layers if aggr == "cat" else sorted(layers)):
@@ -92,13 +95,13 @@ def convolve(
         if source == kind:
             rows = x[kind] if rows[1] is x[kind] else OneType(*rows)
         with naming(relation):
-            options = {name: own[relation] for name, own in keywords.items() if relation in own}
+            options = {name: values[relation] for name, values in keywords.items() if relation in values}
             parts[kind][relation] = layers[relation](rows, graphs[relation], **options)
-    for own in parts.values():
-        if aggr != "cat" and len(set(map(jnp.shape, own.values()))) > 1:
-            shapes = {relation: part.shape for relation, part in own.items()}
+    for results in parts.values():
+        shapes = {relation: jnp.shape(result) for relation, result in results.items()}
+        if aggr != "cat" and len(set(shapes.values())) > 1:
             raise ValueError(f"aggr={aggr!r} needs results of one shape, but the layers return {shapes}.")
-    return x | {kind: _COMBINE[aggr](list(own.values())) for kind, own in parts.items()}
+    return x | {kind: _COMBINE[aggr](list(results.values())) for kind, results in parts.items()}
 
 
 def _first_rows(x: Array, count: int) -> Array:
@@ -157,8 +160,8 @@ class HGT(LayerWithKernels):
                 sizes = x[relation[0]].shape[0], counts[relation[2]]
                 edges[relation] = read_edges(graph, *sizes, backend=self.backend, atomic=self._scatters)
         settings = self._settings([*x.values(), *parameters.values()])
-        rows = {kind: as_operand(own, accumulator(settings.dtype)) for kind, own in x.items()}
-        return x | evaluate(settings, Operands(parameters, rows, None, edges, None, None, None))
+        features = {kind: cast_on_host(rows, accumulator(settings.dtype)) for kind, rows in x.items()}
+        return x | evaluate(settings, Operands(parameters, features, None, edges, None, None, None))
 
     def _apply(self, settings: Settings, operands: Operands, network: Any) -> dict[str, Array]:
         wide, out = accumulator(settings.dtype), {}
@@ -186,13 +189,12 @@ class HGT(LayerWithKernels):
         """One softmax over all relations into `kind`. Each relation has its own copy of its sources."""
         keys, values = [], []
         for relation in graphs:
-            key, value, prior = (
-                parameters[f"relation_{label(relation)}/{n}"] for n in ("key", "value", "prior")
-            )
-            keys.append(self._project(parameters, relation[0], x[relation[0]], 0, key * prior[:, None, None]))
-            values.append(self._project(parameters, relation[0], x[relation[0]], 2, value))
+            name, source = f"relation_{label(relation)}", relation[0]
+            key = parameters[f"{name}/key"] * parameters[f"{name}/prior"][:, None, None]
+            keys.append(self._project(parameters, source, x[source], _KEY, key))
+            values.append(self._project(parameters, source, x[source], _VALUE, parameters[f"{name}/value"]))
         graph = self._joined(list(graphs.values()))
-        query = self._project(parameters, kind, _first_rows(x[kind], graph.num_destinations), 1, None)
+        query = self._project(parameters, kind, _first_rows(x[kind], graph.num_destinations), _QUERY, None)
         heads = dot_product_attention(
             query, jnp.concatenate(keys), jnp.concatenate(values), graph, backend=self.backend
         )
@@ -201,25 +203,25 @@ class HGT(LayerWithKernels):
         return heads.reshape(heads.shape[0], self.out_features)
 
     def _project(
-        self, parameters: Parameters, kind: str, x: Array, third: int, blocks: Array | None
+        self, parameters: Parameters, kind: str, x: Array, third: int, per_head: Array | None
     ) -> Array:
-        """`[N, H, D]`: a third of the type's dense layer, and then a matrix for each head."""
+        """`[N, H, D]`: keys, queries or values, times a relation's `[H, D, D]` matrices `per_head`."""
         width, name = self.out_features, f"kqv_{label(kind)}"
         columns = slice(third * width, (third + 1) * width)
         kernel, bias = parameters[f"{name}/kernel"][:, columns], parameters.get(f"{name}/bias")
         bias = None if bias is None else bias[columns]
-        if blocks is None:
+        if per_head is None:
             rows = add_bias(x @ kernel, bias)
         else:
-            # A block-diagonal matrix spares the nodes' rows two transposes.
+            # A product for each head would transpose the nodes' rows twice, so the matrix is block-diagonal.
             is_diagonal = jnp.eye(self.heads, dtype=bool)[:, None, :, None]
-            matrix = jnp.where(is_diagonal, blocks[:, :, None], 0).reshape(width, width)
+            matrix = jnp.where(is_diagonal, per_head[:, :, None], 0).reshape(width, width)
             rows = x @ (kernel @ matrix) if x.shape[1] <= 2 * width else (x @ kernel) @ matrix
             rows = add_bias(rows, None if bias is None else bias @ matrix)
         return rows.reshape(x.shape[0], self.heads, width // self.heads)
 
     def _joined(self, graphs: list[Graph]) -> Graph:
-        """One graph, in which the sources of each follow those of the one before."""
+        """Joins graphs into the same destinations. Each one's sources are numbered after the last one's."""
         if len(graphs) == 1:
             return graphs[0]
         if len({graph._edges.split_over for graph in graphs}) > 1:

@@ -80,9 +80,8 @@ class ModuleWithDropout(_Mode, Module):
         if not self.dropout or linen.merge_param("deterministic", self.deterministic, deterministic):
             return None
         stream = _Group(name="edge_dropout")
-        return DropoutKeys(
-            [stream.make_rng("dropout") for _ in range(self._num_dropouts)], float(self.dropout)
-        )
+        keys = [stream.make_rng("dropout") for _ in range(self._num_dropouts)]
+        return DropoutKeys(keys, float(self.dropout))
 
 
 def _parameters(module: Any) -> list[Array]:
@@ -112,19 +111,19 @@ def _evaluate_compiled(layer: Any, *arguments: Any) -> Any:
     return _evaluate(layer, *arguments)
 
 
-def _with_mask(rows: Array, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    """A Linen interceptor that passes the mask `rows` to batch norms and to modules that take a mask."""
+def _with_mask(row_mask: Array, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """A Linen interceptor that passes `row_mask` to batch norms and to modules that take a mask."""
     module = context.module
     if context.method_name != "__call__":
         return method(*args, **kwargs)
     if not isinstance(module, linen.BatchNorm):
         if networks.takes_mask(module):
-            args, kwargs = networks.with_mask(module.__call__, rows, args, kwargs)
+            args, kwargs = networks.with_mask(module.__call__, row_mask, args, kwargs)
         return method(*args, **kwargs)
     before = dict(module.variables.get("batch_stats", {}))
-    out = networks.call_batch_norm(method, rows, *args, **kwargs)
+    out = networks.call_batch_norm(method, row_mask, *args, **kwargs)
     for name, old in before.items():
         new: Any = module.get_variable("batch_stats", name)
         if new is not old:
-            module.put_variable("batch_stats", name, networks.unless_empty(module, rows, new, old))
+            module.put_variable("batch_stats", name, networks.unless_empty(module, row_mask, new, old))
     return out

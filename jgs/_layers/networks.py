@@ -46,26 +46,26 @@ def with_mask(function: Callable[..., Any], mask: Array, args: Any, kwargs: Any)
 
 def call_batch_norm(
     normalize: Callable[..., Array],
-    rows: Array,
+    row_mask: Array,
     /,
     x: Array,
     use_running_average: Any = None,
     mask: Any = None,
 ) -> Array:
-    """Calls a Flax `BatchNorm` so that only the `rows` that are True count, within any `mask` of its own."""
-    if x.shape[0] != rows.shape[0]:
+    """Calls a Flax `BatchNorm` so that it counts only the rows in `row_mask`, and in its caller's `mask`."""
+    if x.shape[0] != row_mask.shape[0]:
         raise ValueError(
-            f"mask has {rows.shape[0]} entries, but a BatchNorm in nn gets an array of shape {x.shape}. "
+            f"mask has {row_mask.shape[0]} entries, but a BatchNorm in nn gets an array of shape {x.shape}. "
             "Keep the rows on the first axis."
         )
     # With no row counted, Flax's statistics and their gradients would be NaN. So all rows count in that case,
     # and `unless_empty` then restores the running statistics.
-    counted = jax.lax.expand_dims(rows | ~rows.any(), range(1, x.ndim))
-    if mask is not None and mask is not rows:
+    counted = jax.lax.expand_dims(row_mask | ~row_mask.any(), range(1, x.ndim))
+    if mask is not None and mask is not row_mask:
         counted = counted & mask
     return normalize(x, True if x.shape[0] == 0 else use_running_average, mask=counted)
 
 
-def unless_empty(norm: Any, rows: Array, new: Array, old: Array) -> Array:
+def unless_empty(norm: Any, row_mask: Array, new: Array, old: Array) -> Array:
     """A running statistic stays as it was if no row counted, unless other devices contribute to it."""
-    return new if norm.axis_name is not None else jnp.where(rows.any(), new, old)
+    return new if norm.axis_name is not None else jnp.where(row_mask.any(), new, old)

@@ -26,8 +26,11 @@ _ROW_WISE = (nnx.Linear, nnx.LayerNorm, nnx.RMSNorm, nnx.PReLU)
 _COMPILED = (*_ROW_WISE, nnx.BatchNorm, nnx.Dropout)
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Module(base.Layer, nnx.Module):
     """Holds a layer's parameters as attributes, one level of `nnx.Dict` deep, and its dropout."""
+
+    rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
         self._check_options()
@@ -104,8 +107,8 @@ class Module(base.Layer, nnx.Module):
         module = module if isinstance(module, nnx.Module) else nnx.Sequential(module)
         out, changed = _evaluate_with_module(settings, *nnx.split(module), operands)
         variables = _variables(module)
-        for place, value in changed.items():
-            variables[place][...] = value
+        for index, value in changed.items():
+            variables[index][...] = value
         return out
 
 
@@ -157,7 +160,7 @@ def _evaluate_with_module(settings: Settings, structure: Any, state: Any, operan
     before = [variable.get_raw_value() for variable in _variables(module)]
     out = evaluate(settings, operands, _as_network(module))
     after = [variable.get_raw_value() for variable in _variables(module)]
-    return out, {place: value for place, value in enumerate(after) if value is not before[place]}
+    return out, {index: value for index, value in enumerate(after) if value is not before[index]}
 
 
 def _variables(module: Any) -> list[nnx.Variable]:
@@ -191,15 +194,15 @@ def _call_masked(network: Any, x: Array, mask: Array) -> Any:
 @functools.cache
 def _masking(original: Any) -> type:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        method, rows = original.__call__.__get__(self), self._row_mask()
+        method, row_mask = original.__call__.__get__(self), self._row_mask()
         if not isinstance(self, nnx.BatchNorm):
-            args, kwargs = networks.with_mask(method, rows, args, kwargs)
+            args, kwargs = networks.with_mask(method, row_mask, args, kwargs)
             return method(*args, **kwargs)
         before = [(statistic, statistic.get_raw_value()) for statistic in (self.mean, self.var)]
-        out = networks.call_batch_norm(method, rows, *args, **kwargs)
+        out = networks.call_batch_norm(method, row_mask, *args, **kwargs)
         for statistic, old in before:
             if statistic.get_raw_value() is not old:
-                statistic[...] = networks.unless_empty(self, rows, statistic[...], old)
+                statistic[...] = networks.unless_empty(self, row_mask, statistic[...], old)
         return out
 
     return type(original.__name__, (original,), {"__call__": call})

@@ -92,10 +92,9 @@ class PNA(LayerWithActivation):
             ("post", self.post_layers, post_parts, self.out_features // self.towers),
         ):
             for index in range(depth):
-                own = dense_shapes(
-                    f"{name}_{index}", width_out if index else parts * width, width_out, bias=self.use_bias
-                )
-                shapes |= {path: (self.towers, *shape) for path, shape in own.items()}
+                width_in = width_out if index else parts * width
+                one_tower = dense_shapes(f"{name}_{index}", width_in, width_out, bias=self.use_bias)
+                shapes |= {path: (self.towers, *shape) for path, shape in one_tower.items()}
         shapes |= dense_shapes("output", self.out_features, self.out_features, bias=self.use_bias)
         return shapes | (dict.fromkeys(self._mean_degrees, ()) if self.train_norm else {})
 
@@ -112,15 +111,15 @@ class PNA(LayerWithActivation):
         edge_attr = read_edge_attr(edge_attr, self.edge_dim, graph)
 
         # The first dense layer acts on [destination, source, edge], so two terms are computed on the nodes.
-        blocks = jnp.split(parameters["pre_0/kernel"], 2 if edge_attr is None else 3, axis=1)
-        at_source, at_destination = _by_tower(source, blocks[1]), _by_tower(destination, blocks[0])
+        kernels = jnp.split(parameters["pre_0/kernel"], 2 if edge_attr is None else 3, axis=1)
+        at_source, at_destination = _by_tower(source, kernels[1]), _by_tower(destination, kernels[0])
         at_destination = add_bias(at_destination, parameters.get("pre_0/bias"))
 
         def message(source: Array, destination: Array, edge: Array | None) -> Array:
             first = source + destination
             if edge is not None:
-                first += jnp.einsum("i,tio->to", dense(parameters, "edge", edge), blocks[2])
-            return _layers(parameters, "pre", range(1, self.pre_layers), act, first)
+                first += jnp.einsum("i,tio->to", dense(parameters, "edge", edge), kernels[2])
+            return _rest_of_mlp(parameters, "pre", self.pre_layers, act, first)
 
         # A max or a min stores the messages anyway, so all aggregators read that one copy.
         messages = propagate(
@@ -138,8 +137,8 @@ class PNA(LayerWithActivation):
         degree = graph.in_degree.astype(reduced.dtype)[:, None, None]
         means = [parameters.get(path, value) for path, value in self._mean_degrees.items()]
         scaled = [reduced * _SCALERS[name](degree, *means) for name in self.scalers]
-        out = _dense(parameters, "post_0", jnp.concatenate([destination, *scaled], axis=-1))
-        out = _layers(parameters, "post", range(1, self.post_layers), act, out)
+        out = _dense_by_tower(parameters, "post_0", jnp.concatenate([destination, *scaled], axis=-1))
+        out = _rest_of_mlp(parameters, "post", self.post_layers, act, out)
         return dense(parameters, "output", out.reshape(out.shape[0], self.out_features))
 
     def _to_towers(self, x: Array) -> Array:
@@ -168,13 +167,11 @@ def _by_tower(x: Array, kernels: Array) -> Array:
     return jnp.einsum("...ti,tio->...to", x, kernels)
 
 
-def _dense(parameters: Parameters, name: str, x: Array) -> Array:
+def _dense_by_tower(parameters: Parameters, name: str, x: Array) -> Array:
     return add_bias(_by_tower(x, parameters[f"{name}/kernel"]), parameters.get(f"{name}/bias"))
 
 
-def _layers(
-    parameters: Parameters, name: str, indices: range, act: Callable[[Array], Array], x: Array
-) -> Array:
-    for index in indices:
-        x = _dense(parameters, f"{name}_{index}", act(x))
+def _rest_of_mlp(parameters: Parameters, name: str, depth: int, act: Callable[..., Array], x: Array) -> Array:
+    for index in range(1, depth):
+        x = _dense_by_tower(parameters, f"{name}_{index}", act(x))
     return x

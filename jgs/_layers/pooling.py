@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,19 +14,6 @@ from jgs._graph import read_segments
 from jgs._graph.indices import Indices, as_count, as_indices, check_sorted, is_concrete
 from jgs._layers.arguments import check_method
 from jgs._ops.arguments import as_data
-
-
-class _Pool(Protocol):
-    def __call__(
-        self,
-        x: ArrayLike,
-        batch: ArrayLike | None,
-        size: int | None = None,
-        *,
-        sorted: bool = False,
-        method: str = "segment",
-        backend: str = "auto",
-    ) -> Array: ...
 
 
 def read_batch(batch: ArrayLike | None, x: Array, size: int | None, backend: str) -> tuple[Indices, int]:
@@ -43,7 +30,7 @@ def read_batch(batch: ArrayLike | None, x: Array, size: int | None, backend: str
     return ids, read_segments(ids, None, "batch", backend=backend).num_destinations
 
 
-def _pool(reduce: str) -> _Pool:
+def _pool(reduce: str) -> Callable[..., Array]:
     def pool(
         x: ArrayLike,
         batch: ArrayLike | None,

@@ -62,12 +62,12 @@ def normalized_adjacency(
     """GCN's matrix. With a `loop_weight`, each node has exactly one loop: its own, or a new one."""
     if isinstance(graph, PartitionedGraph):
         # A shard has all incoming edges of its nodes, so this needs no other shard.
-        def own_part(own: Graph, weight: Array | None) -> tuple[Array | None, ...]:
+        def on_shard(shard: Graph, weight: Array | None) -> tuple[Array | None, ...]:
             if weight is None and loop_weight is not None:  # Only weights can take the loops out of a shard.
-                weight = jnp.ones_like(own.receivers, dtype)
-            return normalized_adjacency(own, weight, loop_weight, dtype, backend)[1:4]
+                weight = jnp.ones_like(shard.receivers, dtype)
+            return normalized_adjacency(shard, weight, loop_weight, dtype, backend)[1:4]
 
-        weight, diagonal, scale = graph._on_shards(own_part, weight)
+        weight, diagonal, scale = graph._on_shards(on_shard, weight)
         return Adjacency(graph, weight, diagonal, scale, backend)
     diagonal = None
     if weight is None:
@@ -75,8 +75,10 @@ def normalized_adjacency(
         if loop_weight is not None:
             loops = segment_sum(is_loop(graph).astype(jnp.int32), graph, backend=backend)
             diagonal, edges = jnp.where(loops > 0, 1, loop_weight), graph._edges
-            if any(own and (own.visit or own.shared) for own in (edges.ordering, edges.reverse_ordering)):
-                # What `optimize` has found includes the loops. It has checked that they are few.
+            orderings = edges.ordering, edges.reverse_ordering
+            if any(ordering and (ordering.visit or ordering.shared) for ordering in orderings):
+                # Taking the loops out would discard the work of `optimize`. So they stay in the sum and are
+                # subtracted on the diagonal, which is accurate because `optimize` checks that they are few.
                 diagonal -= loops
             else:
                 graph, degree = Graph(explicit.on_each_device(without_self_loops, edges)), degree - loops
@@ -101,12 +103,12 @@ def is_loop(graph: Graph) -> Array:
 def _take_out_loops(graph: Graph, weight: Array, default: int, backend: str) -> tuple[Array, Array]:
     """The weights with 0 for loops, and the weight of each node's last loop."""
     loop = is_loop(graph)
-    places = explicit.positions(graph._edges)
-    last = segment_max(jnp.where(loop, places, -1), graph, backend=backend)
+    edge_ids = explicit.positions(graph._edges)
+    last = segment_max(jnp.where(loop, edge_ids, -1), graph, backend=backend)
     if graph._edges.split_over:  # the node's last loop may be on another device
-        is_last = places == gather(last, graph, backend=backend)
-        own = segment_sum(jnp.where(is_last, weight, 0), graph, backend=backend)
+        is_last = edge_ids == gather(last, graph, backend=backend)
+        last_weight = segment_sum(jnp.where(is_last, weight, 0), graph, backend=backend)
     else:
         # No two nodes read the same weight, so the gradient is deterministic without a sort.
-        own = gather(weight, last, backend="xla")
-    return jnp.where(loop, 0, weight), jnp.where(last >= 0, own, default)
+        last_weight = gather(weight, last, backend="xla")
+    return jnp.where(loop, 0, weight), jnp.where(last >= 0, last_weight, default)

@@ -14,6 +14,7 @@ from flax import nnx
 from jgs._graph.typed import naming
 from jgs._layers import attention, convolutions, gated, graph_norm, heterogeneous, pna, relational, wrappers
 from jgs._layers.nnx_modules import Module
+from jgs._structure.tensors import from_torch
 
 _ADDITIVE = {"edge": "lin_edge", "skip": "res"}
 _PROJECTIONS = {name: f"lin_{name}" for name in ("query", "key", "value", "edge")} | {"root": "lin_skip"}
@@ -70,7 +71,8 @@ def load_pyg_state(layer: nnx.Module, state_dict: Mapping[str, Any]) -> None:
         )
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(state_dict).__name__}. Call .state_dict().")
-    state = {key: _as_numpy(value) for key, value in state_dict.items() if "num_batches_tracked" not in key}
+    keys = (key for key in state_dict if "num_batches_tracked" not in key)
+    state = {key: np.asarray(from_torch(state_dict[key]), np.float64) for key in keys}
     values = _values(layer, state) if isinstance(layer, Module) else _values_by_relation(layer, state)
     for variable, value in values:
         variable[...] = jax.numpy.array(
@@ -83,7 +85,7 @@ def _values(layer: Any, state: dict[str, np.ndarray]) -> list[tuple[nnx.Variable
         state = _as_paths(layer, state)
     unused = set(state) - _check_constants(layer, state)
     values = []
-    for variable, keys, is_transposed in [*_own_entries(layer), *_wrapped_entries(layer, state)]:
+    for variable, keys, is_transposed in [*_layer_entries(layer), *_wrapped_entries(layer, state)]:
         if isinstance(keys, str):
             value = _read(state, keys, variable.shape, is_transposed)
         else:
@@ -96,13 +98,15 @@ def _values(layer: Any, state: dict[str, np.ndarray]) -> list[tuple[nnx.Variable
 
 def _values_by_relation(layer: Any, state: dict[str, np.ndarray]) -> list[tuple[nnx.Variable, np.ndarray]]:
     values = []
-    for relation, own in layer.layers.items():
+    for relation, sublayer in layer.layers.items():
         prefix = f"convs.<{'___'.join(relation).replace('.', '#')}>."
         part = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
         with naming(relation):
-            if not isinstance(own, Module):
-                raise TypeError(f"{type(own).__name__} is no layer of jgs.nn. Load the others one by one.")
-            values += _values(own, part)
+            if not isinstance(sublayer, Module):
+                raise TypeError(
+                    f"{type(sublayer).__name__} is no layer of jgs.nn. Load the others one by one."
+                )
+            values += _values(sublayer, part)
     _refuse_unused(layer, set(state))
     return values
 
@@ -121,7 +125,7 @@ def _as_paths(layer: Any, state: dict[str, np.ndarray]) -> dict[str, np.ndarray]
     width = layer.out_features // layer.heads
     for key, name in (("k_rel.weight", "key"), ("v_rel.weight", "value")):
         stack = _read(state, key, (layer.heads * len(names), width, width), False)
-        renamed |= {f"{own}.{name}": stack[place :: len(names)] for place, own in enumerate(names)}
+        renamed |= {f"{group}.{name}": stack[index :: len(names)] for index, group in enumerate(names)}
         del renamed[key]
     return renamed
 
@@ -132,11 +136,6 @@ def _refuse_unused(layer: Any, unused: set[str]) -> None:
             f"{type(layer).__name__} has no parameter for {', '.join(sorted(unused))}. Build it with the "
             "options of PyG's layer."
         )
-
-
-def _as_numpy(value: Any) -> np.ndarray:
-    # NumPy cannot read PyTorch's bfloat16.
-    return np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
 
 
 def _read(state: dict[str, np.ndarray], key: str, shape: tuple[int, ...], is_transposed: bool) -> np.ndarray:
@@ -171,8 +170,8 @@ def _check_constants(layer: Any, state: dict[str, np.ndarray]) -> set[str]:
     return set(expected)
 
 
-def _own_entries(layer: Any) -> Iterator[_Entry]:
-    names = next((own for formula, own in _NAMES.items() if isinstance(layer, formula)), {})
+def _layer_entries(layer: Any) -> Iterator[_Entry]:
+    names = next((table for formula, table in _NAMES.items() if isinstance(layer, formula)), {})
     if "destination/kernel" not in layer._paths and isinstance(layer, attention.GAT):
         names = names | {"source": "lin"}
     for path in layer._paths:
@@ -201,21 +200,21 @@ def _wrapped_entries(layer: Any, state: dict[str, np.ndarray]) -> Iterator[_Entr
         *owner, name = key.split(".")
         if owner[:1] == [root]:
             theirs.setdefault(tuple(owner), {})[name] = value
-    for kind in dict.fromkeys(map(_kind, ours.values())):
-        own, other = ([path for path in side if _kind(side[path]) == kind] for side in (ours, theirs))
-        for path, prefix in _match(own, other, kind):
+    for family in dict.fromkeys(map(_family, ours.values())):
+        paths, prefixes = ([key for key in side if _family(side[key]) == family] for side in (ours, theirs))
+        for path, prefix in _match(paths, prefixes, family):
             for name, variable in ours[path].items():
                 yield variable, ".".join([*prefix, _VARIABLES.get(name, name)]), name == "kernel"
 
 
-def _kind(arrays: dict[str, Any]) -> str:
+def _family(arrays: dict[str, Any]) -> str:
     if arrays.keys() & {"mean", "running_mean"}:
         return "batch norms"
     return "dense layers" if any(array.ndim > 1 for array in arrays.values()) else "other modules"
 
 
-def _match(ours: list[tuple[str, ...]], theirs: list[tuple[str, ...]], kind: str) -> Iterator[Any]:
-    """Pairs the paths of modules of one kind."""
+def _match(ours: list[tuple[str, ...]], theirs: list[tuple[str, ...]], family: str) -> Iterator[Any]:
+    """Pairs the paths of the modules of one `_family`, by name or else by their order."""
 
     def in_order(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
         return sorted(paths, key=lambda path: [part.zfill(9) for part in _essential(path)])
@@ -226,9 +225,9 @@ def _match(ours: list[tuple[str, ...]], theirs: list[tuple[str, ...]], kind: str
     ours, theirs = in_order(ours), in_order(theirs)
     by_name = list(map(_essential, ours)) == list(map(_essential, theirs))
     if not by_name and not (len(ours) == len(theirs) and is_numbered(ours) and is_numbered(theirs)):
-        own, other = (", ".join(map(".".join, paths)) or "none" for paths in (ours, theirs))
+        wanted, given = (", ".join(map(".".join, paths)) or "none" for paths in (ours, theirs))
         raise ValueError(
-            f"The layer's {kind} are {own}, but those in state_dict are {other}. Name them alike."
+            f"The layer's {family} are {wanted}, but those in state_dict are {given}. Name them alike."
         )
     return zip(ours, theirs, strict=True)
 

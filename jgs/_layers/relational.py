@@ -18,9 +18,10 @@ from jgs._layers.parameters import Shapes, add_bias, dense, dense_shapes
 from jgs._sharding import mesh
 from jgs._structure import MAX_COUNT, exceeds
 
-# Up to this many pairs of a node and a relation for each edge, it is faster to aggregate a row for each pair.
+# A *pair* is a node and a relation. Aggregating a row for each pair is faster than grouping the edges by
+# relation if there are at most this many pairs for each edge,
 _PAIRS_PER_EDGE = 4
-# So it is while those rows have at most this many elements, since grouping the edges takes more launches.
+# or if those rows have at most this many elements in all, since grouping takes more launches.
 _FEW_ELEMENTS = 1 << 25
 
 
@@ -55,12 +56,8 @@ class RGCN(LayerWithKernels):
                 raise ValueError(
                     f"num_blocks={blocks} must divide both widths, {widths.source} and {self.out_features}."
                 )
-            shapes["kernel"] = (
-                self.num_relations,
-                blocks,
-                widths.source // blocks,
-                self.out_features // blocks,
-            )
+            block_shape = widths.source // blocks, self.out_features // blocks
+            shapes["kernel"] = (self.num_relations, blocks, *block_shape)
         if self.root_weight:
             shapes |= dense_shapes("root", widths.destination, self.out_features)
         return shapes | ({"bias": (self.out_features,)} if self.use_bias else {})
@@ -120,15 +117,15 @@ class RGCN(LayerWithKernels):
         senders = jnp.where(edge_type >= 0, graph.senders, -1)
         pairs = None if self.aggr in ("sum", "add") else self._pairs(graph, edge_type, atomic=True)
         if pairs and self.aggr != "mean":
-            # Each pair of a node and a relation that has edges gets a row, and its edges all send that row.
+            # A max or a min comes first, into a row for each pair that has edges. Those then average it.
             ids = gather(jnp.cumsum(pairs.in_degree > 0, dtype=jnp.int32), pairs, backend="xla") - 1
             most = graph.num_edges * lax.axis_size(tuple(filter(mesh.is_mapped, graph._edges.split_over)))
             to_rows = self._relinked(graph, (senders, ids), x.shape[0], most)
             x, senders = gather_segment_reduce(x, to_rows, self.aggr, backend=self.backend), ids
 
         def message(source: Array, destination: None, edge: tuple[Array, Array | None]) -> Array:
-            kind, share = edge
-            out = jnp.einsum("...i,...io->...o", source.reshape(kernel.shape[1:-1]), kernel[kind])
+            relation, share = edge
+            out = jnp.einsum("...i,...io->...o", source.reshape(kernel.shape[1:-1]), kernel[relation])
             return out if share is None else share * out
 
         ends, edge = (senders, graph.receivers), (edge_type, pairs and self._shares(pairs, x.dtype))

@@ -31,7 +31,7 @@ class Constructor:
             return None
         _, *arguments = inspect.signature(owner.__init__).parameters.values()
         shown = [_readable(each) for each in arguments if each.name != "parent"]
-        return inspect.Signature(sorted(shown, key=_place))
+        return inspect.Signature(sorted(shown, key=_rank))
 
 
 def _readable(argument: inspect.Parameter) -> inspect.Parameter:
@@ -42,6 +42,6 @@ def _readable(argument: inspect.Parameter) -> inspect.Parameter:
     return argument.replace(kind=kind, default=default, annotation=argument.empty)
 
 
-def _place(argument: inspect.Parameter) -> tuple[int, int]:
+def _rank(argument: inspect.Parameter) -> tuple[int, int]:
     is_common = argument.kind is argument.KEYWORD_ONLY and argument.name in _COMMON
     return argument.kind, _COMMON.index(argument.name) if is_common else -1
