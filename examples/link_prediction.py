@@ -113,14 +113,11 @@ def main(argv: list[str] | None = None) -> None:
             random = np.random.default_rng(seed)
             test, train = np.split(random.permutation(links, axis=1), [links.shape[1] // 10], axis=1)
             known, keys = jgs.to_undirected(train), jax.random.split(jax.random.key(seed), args.epochs + 1)
-            graph, others = (
-                jgs.prepare(known, nodes),
-                other_pairs(keys[0], jgs.prepare(edges, nodes), test.shape[1]),
-            )
+            graph = jgs.prepare(known, nodes)
+            others = other_pairs(keys[0], jgs.prepare(edges, nodes), test.shape[1])
             bar = tqdm(keys[1:], f"{name}, seed {seed}", unit="epoch", leave=False)
-            z = run(
-                x, known, seed, (np.hstack([train, other_pairs(key, graph, train.shape[1])]) for key in bar)
-            )
+            epochs = (np.hstack([train, other_pairs(key, graph, train.shape[1])]) for key in bar)
+            z = run(x, known, seed, epochs)
             areas.append(100 * area_under_curve(z, test, others))
         print(f"{name} on {dataset.name}: test ROC AUC {np.mean(areas):.1f} +- {np.std(areas):.1f}")
 

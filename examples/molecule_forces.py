@@ -46,11 +46,11 @@ class Systems(NamedTuple):
     @staticmethod
     def of(structures: list[Atoms]) -> "Systems":
         return Systems(
-            np.concatenate([each.numbers for each in structures]),
-            np.concatenate([each.positions for each in structures]),
-            np.stack([each.cell for each in structures]),
-            np.stack([each.pbc for each in structures]),
-            np.repeat(np.arange(len(structures)), [len(each) for each in structures]),
+            np.concatenate([atoms.numbers for atoms in structures]),
+            np.concatenate([atoms.positions for atoms in structures]),
+            np.stack([atoms.cell for atoms in structures]),
+            np.stack([atoms.pbc for atoms in structures]),
+            np.repeat(np.arange(len(structures)), [len(atoms) for atoms in structures]),
         )
 
     def neighbors(self, **options: Any) -> jgs.Neighbors:
@@ -86,8 +86,8 @@ class Interaction(nnx.Module):
 
 
 class Potential(nnx.Module):
-    def __init__(self, offsets: np.ndarray, rngs: nnx.Rngs) -> None:
-        self.offsets = nnx.Variable(jnp.asarray(offsets))  # the energy of each element, which is not trained
+    def __init__(self, baselines: np.ndarray, rngs: nnx.Rngs) -> None:
+        self.baselines = nnx.Variable(jnp.asarray(baselines))  # each element's energy, which is not trained
         self.embed = nnx.Embed(ELEMENTS, WIDTH, embedding_init=nnx.initializers.normal(1), rngs=rngs)
         self.interactions = nnx.List([Interaction(rngs), Interaction(rngs)])
         self.readout = nnx.Sequential(
@@ -98,15 +98,13 @@ class Potential(nnx.Module):
         """Each atom's energy. It fades out smoothly at the cutoff, so the edges in the skin add nothing."""
         distances = jnp.linalg.norm(offsets, axis=1, keepdims=True)
         envelope = jnp.maximum(1 - (distances / CUTOFF) ** 4, 0) ** 3
-        edge = (
-            envelope * jnp.exp(-4 * (distances - jnp.linspace(0.5, CUTOFF, RADIAL)) ** 2),
-            offsets / distances,
-        )
+        radial = envelope * jnp.exp(-4 * (distances - jnp.linspace(0.5, CUTOFF, RADIAL)) ** 2)
+        edge = radial, offsets / distances
         scalars = self.embed(numbers).astype(offsets.dtype)
         vectors = jnp.zeros((len(numbers), 3, WIDTH), offsets.dtype)
         for interaction in self.interactions:
             scalars, vectors = interaction(scalars, vectors, graph, edge)
-        return self.readout(scalars)[:, 0] + self.offsets[numbers]
+        return self.readout(scalars)[:, 0] + self.baselines[numbers]
 
 
 def predict(model: Potential, systems: Systems, neighbors: jgs.Neighbors) -> tuple[jax.Array, ...]:
@@ -115,9 +113,8 @@ def predict(model: Potential, systems: Systems, neighbors: jgs.Neighbors) -> tup
     def energy(positions: jax.Array, strain: jax.Array) -> tuple[jax.Array, jax.Array]:
         positions += (positions[..., None] * jgs.gather(strain, systems.batch)).sum(1)
         vectors = neighbors.vectors(positions, systems.cell + systems.cell @ strain)
-        energies = jgs.segment_sum(
-            model(systems.numbers, neighbors.graph, vectors), systems.batch, len(strain)
-        )
+        of_atoms = model(systems.numbers, neighbors.graph, vectors)
+        energies = jgs.segment_sum(of_atoms, systems.batch, len(strain))
         return energies.sum(), energies
 
     (gradient, virial), energies = jax.grad(energy, (0, 1), has_aux=True)(systems.positions, 0 * systems.cell)
@@ -198,9 +195,8 @@ def train(structures: list[Atoms], epochs: int, max_edges: int) -> Potential:
         model, optax.chain(optax.clip_by_global_norm(1), optax.adam(rate)), wrt=nnx.Param
     )
     for epoch in range(1, epochs + 1):
-        energy, force, stress = (
-            1e3 * np.mean([train_step(model, optimizer, batch) for batch in loader], 0) ** 0.5
-        )
+        squared_errors = [train_step(model, optimizer, batch) for batch in loader]
+        energy, force, stress = 1e3 * np.mean(squared_errors, 0) ** 0.5
         if epoch in (1, epochs) or epoch % 5 == 0:
             print(
                 f"epoch {epoch}: energy error {energy:.1f} meV/atom, force error {force:.0f} meV/A, "
@@ -303,7 +299,7 @@ def main(argv: list[str] | None = None) -> None:
     except (OSError, UnknownFileTypeError) as error:
         parser.error(str(error))
     labels = (getattr(each.calc, "results", {}) for each in structures)
-    if arguments.file and not all("energy" in own and "forces" in own for own in labels):
+    if arguments.file and not all({"energy", "forces"} <= found.keys() for found in labels):
         parser.error(f"every structure in {arguments.file} needs an energy and forces")
     model = train(structures, arguments.epochs, arguments.max_edges)
 
@@ -311,9 +307,8 @@ def main(argv: list[str] | None = None) -> None:
     spread = np.sqrt(units.kB * arguments.temperature / atoms.get_masses())[:, None]
     atoms.set_velocities(spread * np.random.default_rng(0).normal(size=(len(atoms), 3)))
     history = simulate(model, atoms, arguments.steps, arguments.time_step * units.fs)
-    changes = (
-        1e3 * (np.column_stack([history, history.sum(1)]) - [*history[0], history[0].sum()]) / len(atoms)
-    )
+    energies = np.column_stack([history, history.sum(1)])
+    changes = 1e3 * (energies - energies[0]) / len(atoms)
     print(f"the total energy drifts by at most {np.abs(changes[:, 2]).max():.3f} meV/atom")
     figure = Figure(layout="constrained")
     axes = figure.add_subplot(xlabel="time (fs)", ylabel="change of energy (meV/atom)")

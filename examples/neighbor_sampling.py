@@ -77,11 +77,9 @@ def run_pyg(dataset: Dataset, classes: int, seed: int, epochs: Iterable[np.ndarr
     import torch_geometric as pyg
 
     torch.manual_seed(seed)
-    x, y, edges = (
-        torch.tensor(dataset.x),
-        torch.tensor(dataset.y).long(),
-        torch.tensor(dataset.edge_index).long(),
-    )
+    x = torch.tensor(dataset.x)
+    y = torch.tensor(dataset.y).long()
+    edges = torch.tensor(dataset.edge_index).long()
     first, second = layers = pyg.nn.SAGEConv(x.shape[1], WIDTH), pyg.nn.SAGEConv(WIDTH, classes)
 
     def draw() -> Iterator[torch.Tensor]:
@@ -131,9 +129,8 @@ def main(argv: list[str] | None = None) -> None:
         accuracies = []
         for seed in range(args.seeds):
             epochs = tqdm(shuffles(args.epochs, seed), f"{name}, seed {seed}", unit="epoch", leave=False)
-            accuracies.append(
-                100 * np.mean((run(dataset, int(y.max()) + 1, seed, epochs, typical) == y)[test])
-            )
+            predicted = run(dataset, int(y.max()) + 1, seed, epochs, typical)
+            accuracies.append(100 * np.mean((predicted == y)[test]))
         print(
             f"{name} on {dataset.name}: test accuracy {np.mean(accuracies):.1f} +- {np.std(accuracies):.1f}"
         )

@@ -1,7 +1,7 @@
 """Sorts points into the bins of a cell list.
 
 Each axis of the reduced cell is cut into bins, and a point's neighbours lie within `reach` bins of its own,
-counting on into the periodic images. An open axis has very many bins, and images that do not move. The bins
+counting on into the periodic images. An open axis is periodic with a zero vector and 2**28 bins. The bins
 are hashed into about as many *buckets* as there are points, so vacuum is free and no bin has a capacity.
 """
 
@@ -60,7 +60,8 @@ class Grid(NamedTuple):
 
 
 def bucket_of(system: Array, bins: Array, num_buckets: int) -> Array:
-    """The factors are the powers of an irrational number, which spreads a regular grid evenly."""
+    """Hashes a bin, as `include/radius.h` does. Consecutive bins along x get consecutive buckets."""
+    # The factors are the powers of an irrational number, which spreads a regular grid evenly.
     terms = zip((system, bins[..., 1], bins[..., 2]), (0xD1B54A33, 0xABC98389, 0x8CB92BA7), strict=True)
     hashed = jnp.asarray(sum(each.astype(jnp.uint32) * np.uint32(factor) for each, factor in terms))
     return ((hashed >> (33 - num_buckets.bit_length())).astype(jnp.int32) + bins[..., 0]) & (num_buckets - 1)
@@ -71,8 +72,8 @@ def of_system(table: Array, system: Array) -> Array:
     return table if len(table) == 1 else table[jnp.clip(system, 0, len(table) - 1)]
 
 
-def _stored(arrays: list[Array]) -> list[Array]:
-    """On a CPU, XLA would else fuse a gather with what surrounds it, and read a row again for each number."""
+def _materialized(arrays: list[Array]) -> list[Array]:
+    """Stops XLA on a CPU, which would fuse a gather with its neighbours and reread a row for each number."""
     return lax.platform_dependent(arrays, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
@@ -84,22 +85,24 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     """
     positions, cell, periodic, system = points
     (num_points, dimensions), dtype = positions.shape, positions.dtype
-    flat = (0, 3 - dimensions)
-    positions, periodic = jnp.pad(positions, ((0, 0), flat)), jnp.pad(periodic, ((0, 0), flat))
-    basis, dual, transform, is_singular = lattice.reduce(jnp.pad(cell, ((0, 0), flat, flat)), periodic)
+    to_3d = (0, 3 - dimensions)
+    positions, periodic = jnp.pad(positions, ((0, 0), to_3d)), jnp.pad(periodic, ((0, 0), to_3d))
+    basis, dual, transform, is_singular = lattice.reduce(jnp.pad(cell, ((0, 0), to_3d, to_3d)), periodic)
 
     cells_per_radius = radius * jnp.sqrt((dual * dual).sum(-1))
     images = jnp.where(periodic, 2 * jnp.ceil(cells_per_radius) + 1, 1).prod(-1)
-    fine = np.array([_BINS_PER_RADIUS], dtype)
-    wanted = fine / cells_per_radius
+    finest = np.array([_BINS_PER_RADIUS], dtype)
+    wanted = finest / cells_per_radius
     density = jnp.where(periodic, jnp.clip(jnp.floor(wanted), 1, _MOST_BINS // 2), wanted)
     reach = jnp.ceil(density * cells_per_radius)
-    reach = jnp.where(density <= wanted, jnp.minimum(reach, fine), reach)
+    reach = jnp.where(density <= wanted, jnp.minimum(reach, finest), reach)
     reach = jnp.where(dual[..., :dimensions].any(-1), reach, 0)  # Points in a plane share one bin across it.
     num_bins = jnp.where(periodic, density.astype(jnp.int32), _MOST_BINS)
 
     inverses = times(dual.mT, transform[:, None])[:, :dimensions, :dimensions]
-    basis, whole = (jnp.where(periodic[..., None], each, 0) for each in (basis, transform.astype(jnp.int32)))
+    basis, integer_transform = (
+        jnp.where(periodic[..., None], each, 0) for each in (basis, transform.astype(jnp.int32))
+    )
 
     unwrapped = jnp.floor(times(positions, of_system((dual * density[..., None]).mT, system)))
     unwrapped = lax.optimization_barrier(unwrapped)  # XLA might compute it twice, with different roundings.
@@ -115,15 +118,15 @@ def sort_points(points: Points, radius: Array) -> tuple[Grid, Array, Array]:
     for number, check in reversed(list(enumerate(checks, 1))):
         problem = jnp.where(check & (system >= 0), number, problem)
     system = jnp.where(problem == 0, system, -1)
-    own_bins = of_system(num_bins, system)
-    wraps, bins = jnp.divmod(jnp.fmod(unwrapped, _MOST_BINS).astype(jnp.int32) + own_bins // 2, own_bins)
+    bin_counts = of_system(num_bins, system)
+    wraps, bins = jnp.divmod(jnp.fmod(unwrapped, _MOST_BINS).astype(jnp.int32) + bin_counts // 2, bin_counts)
     wrapped = positions - times(wraps.astype(dtype), of_system(basis, system))
     index = lax.iota(jnp.int32, num_points)
-    labels = jnp.column_stack([bins, system, index, times(wraps, of_system(whole, system))])
+    labels = jnp.column_stack([bins, system, index, times(wraps, of_system(integer_transform, system))])
 
     num_buckets = 1 << min(max(num_points - 1, 63).bit_length(), 30)
     buckets = order(jnp.where(system >= 0, bucket_of(system, bins, num_buckets), -1), None, num_buckets)
-    rows = _stored([own[buckets.edge] for own in _stored([wrapped, labels])])
-    coordinates, labels = (jnp.pad(own.T, ((0, 0), (0, OVERREAD))) for own in rows)
-    tables = basis, radius**2, whole, num_bins, reach.astype(jnp.int32)
+    rows = _materialized([table[buckets.edge] for table in _materialized([wrapped, labels])])
+    coordinates, labels = (jnp.pad(table.T, ((0, 0), (0, OVERREAD))) for table in rows)
+    tables = basis, radius**2, integer_transform, num_bins, reach.astype(jnp.int32)
     return Grid(coordinates, labels, buckets.start, buckets.stop, *tables), problem, inverses

@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from jgs._sharding.mesh import vary_alike
 
-# A step is taken from this coefficient on. A hexagonal cell has exactly 0.5, and would go back and forth.
+# A vector is added if its ideal multiple exceeds this. At 0.5, a hexagonal cell would go back and forth.
 _WORTH_A_STEP = 0.55
-# Far more than a cell takes that float64 can tell from a singular one.
+# Any cell that is not singular in float64 takes far fewer steps.
 _MOST_STEPS = 200
 
 
@@ -24,7 +24,7 @@ def times(rows: Array, matrix: Array) -> Array:
 def reduce(cell: Array, periodic: Array) -> tuple[Array, Array, Array, Array]:
     """Seysen's reduction: adds multiples of one vector to another while that shortens basis and dual.
 
-    Returns the basis, its dual, the whole numbers that make it from the cell, and which cells are singular.
+    Returns the basis, its dual, the integer `transform` from cell to basis, and which cells are singular.
     """
     # Of the three ways to give the open axes unit vectors, this takes the one with the largest volume.
     units = np.stack([np.roll(np.eye(3, dtype=cell.dtype), turn, 1) for turn in range(3)])
@@ -40,10 +40,11 @@ def reduce(cell: Array, periodic: Array) -> tuple[Array, Array, Array, Array]:
         """The best multiple of vector j to add to vector i, and what that gains."""
         basis = times(transform, cell[:, None])
         gram, dual_gram = (times(each, each.mT[:, None]) for each in (basis, _dual(basis)))
-        own, dual_own = jnp.diagonal(gram, 0, 1, 2)[:, None], jnp.diagonal(dual_gram, 0, 1, 2)[..., None]
-        ideal = (dual_gram / dual_own - gram / own) / 2
+        squares = jnp.diagonal(gram, 0, 1, 2)[:, None]
+        dual_squares = jnp.diagonal(dual_gram, 0, 1, 2)[..., None]
+        ideal = (dual_gram / dual_squares - gram / squares) / 2
         multiple = jnp.where(may_add & (jnp.abs(ideal) > _WORTH_A_STEP), jnp.round(ideal), 0)
-        return multiple, own * dual_own * multiple * (2 * ideal - multiple)
+        return multiple, squares * dual_squares * multiple * (2 * ideal - multiple)
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         multiple, gain = steps(state[0])

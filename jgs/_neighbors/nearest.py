@@ -71,11 +71,11 @@ def knn_graph(
 class _Clouds(NamedTuple):
     """`Clouds` in `include/nearest.h` starts with the same fields. The queries are padded to whole tiles."""
 
-    points: Array
-    queries: Array
-    begin: Array
-    end: Array
-    excluded: Array
+    points: Array  # `[D, N + OVERREAD]`, sorted by system.
+    queries: Array  # `[tiles, D, _TILE]`
+    begin: Array  # The first point of each query's system.
+    end: Array  # One past its last point.
+    excluded: Array  # The point that is the query itself and does not count, or -1.
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -86,8 +86,8 @@ def _knn_graph(sources: tuple[Array, Array], destinations: Any, k: int, loop: bo
         return points[index].astype(dtype), keys, index
 
     dtype = max(sources[0].dtype, (destinations or sources)[0].dtype)
-    points, systems, index = own = by_system(*sources)
-    queries, query_systems, query_index = by_system(*destinations) if destinations else own
+    points, systems, index = ordered = by_system(*sources)
+    queries, query_systems, query_index = by_system(*destinations) if destinations else ordered
     count, spare = len(queries), (0, -len(queries) % (_TILE * _TILES_IN_JAX))
     rows = jnp.full((count, k), -1, jnp.int32)
     if rows.size and points.size:
@@ -100,8 +100,8 @@ def _knn_graph(sources: tuple[Array, Array], destinations: Any, k: int, loop: bo
         tiles = jnp.pad(queries, (spare, (0, 0))).reshape(-1, _TILE, queries.shape[1]).mT
         ranges = (jnp.pad(each, spare) for each in (begin, end, excluded))
         [found] = _Nearest(k)(_Clouds(jnp.pad(points.T, ((0, 0), (0, OVERREAD))), tiles, *ranges), backend)
-        place = query_index.at[query_index].set(lax.iota(jnp.int32, count), unique_indices=True)
-        rows = jnp.where(found[place] < 0, -1, index[jnp.maximum(found[place], 0)])
+        ranks = query_index.at[query_index].set(lax.iota(jnp.int32, count), unique_indices=True)
+        rows = jnp.where(found[ranks] < 0, -1, index[jnp.maximum(found[ranks], 0)])
     ends = rows.ravel(), lax.broadcasted_iota(jnp.int32, rows.shape, 0).ravel()
     return prepare(ends, (len(points), count), sorted=True)
 
@@ -128,13 +128,13 @@ class _Nearest(Search):
 
             def merge(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 first, best, found = state
-                places = first + lax.broadcasted_iota(jnp.int32, (size, OVERREAD), 1)
-                distances = (
-                    (lax.dynamic_slice_in_dim(points, first, OVERREAD, 1)[None] - queries[..., None]) ** 2
-                ).sum(1)
-                counts = (places >= begin) & (places < end) & (places != excluded) & (distances < jnp.inf)
-                best, kept = lax.top_k(jnp.hstack([best, jnp.where(counts, -distances, -jnp.inf)]), self.k)
-                return first + OVERREAD, best, jnp.take_along_axis(jnp.hstack([found, places]), kept, 1)
+                candidates = first + lax.broadcasted_iota(jnp.int32, (size, OVERREAD), 1)
+                apart = lax.dynamic_slice_in_dim(points, first, OVERREAD, 1)[None] - queries[..., None]
+                distances = (apart**2).sum(1)
+                is_eligible = (candidates >= begin) & (candidates < end) & (candidates != excluded)
+                scores = jnp.where(is_eligible & (distances < jnp.inf), -distances, -jnp.inf)
+                best, kept = lax.top_k(jnp.hstack([best, scores]), self.k)
+                return first + OVERREAD, best, jnp.take_along_axis(jnp.hstack([found, candidates]), kept, 1)
 
             empty = jnp.full((size, self.k), -jnp.inf, points.dtype), jnp.full((size, self.k), -1, jnp.int32)
             return lax.while_loop(lambda state: state[0] < end.max(), merge, (lowest, *empty))[2]

@@ -73,6 +73,7 @@ class _PairSearch(Search):
             code = "radius.h", "Search", f"Walk<{int(name == 'fill')}, {self.dimensions}, {parts}>"
             return run(f"jgs_radius_{name}", code, points * parts, [*grid, *given], shapes, sizes, aliases, 1)
 
+        # The first walk counts the edges and zeroes the shifts, and the second writes into that buffer.
         degree, zeros, _ = walk("count", [None] * 3, [(points * parts,), vectors, absent])
         start, count, used = self._rows(degree, has_problem)
         shapes = [absent, vectors, (*edges, 2)]
@@ -100,14 +101,14 @@ class _PairSearch(Search):
 
 
 def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
-    """The degrees, and the destination, step, source and shift of the edges in the upper half of each row.
+    """The degrees, and `[room, 6]`: the destination, step, source and shift of one edge of each pair.
 
     For each step, the candidates of all points are numbered consecutively, and tested N at a time.
     """
     coordinates, labels = grid.coordinates[:, :-OVERREAD].T, grid.labels[:, :-OVERREAD].T
     bins, system, index, wraps = labels[:, :3], labels[:, 3], labels[:, 4], labels[:, 5:]
     num_bins, reach = of_system(grid.num_bins, system), of_system(grid.reach, system)
-    width, lanes = 2 * reach + 1, lax.iota(jnp.int32, len(system))
+    width, iota = 2 * reach + 1, lax.iota(jnp.int32, len(system))
     middle = jnp.where(system >= 0, width.prod(-1, dtype=jnp.int32) // 2, -1)
     strides = jnp.column_stack([jnp.ones_like(width[:, 0]), width[:, 0], width[:, 0] * width[:, 1]])
 
@@ -121,20 +122,20 @@ def _half_list(grid: Grid, room: int) -> tuple[Array, Array]:
 
         def test(chunk: Array, found: Any) -> Any:
             degree, half, count = found
-            candidate = chunk * len(lanes) + lanes
-            own = jnp.minimum(jnp.searchsorted(stop, candidate, "right"), len(lanes) - 1)
-            other = jnp.minimum(grid.last[bucket[own]] - stop[own] + candidate, len(lanes) - 1)
-            apart = coordinates[other] - coordinates[own] + offset[own]
+            candidate = chunk * len(iota) + iota
+            point = jnp.minimum(jnp.searchsorted(stop, candidate, "right"), len(iota) - 1)
+            other = jnp.minimum(grid.last[bucket[point]] - stop[point] + candidate, len(iota) - 1)
+            apart = coordinates[other] - coordinates[point] + offset[point]
             hit = (candidate < stop[-1]) & ((apart * apart).sum(-1) < grid.squared_radius)
-            hit &= (bins[other] == target[own]).all(-1) & (system[other] == system[own])
-            hit &= (step > 0) | (index[other] > index[own])
-            hits, steps = hit.astype(jnp.int32), jnp.full_like(lanes, step)
-            edges = jnp.column_stack([index[own], steps, index[other], shift[own] - wraps[other]])
+            hit &= (bins[other] == target[point]).all(-1) & (system[other] == system[point])
+            hit &= (step > 0) | (index[other] > index[point])
+            hits, steps = hit.astype(jnp.int32), jnp.full_like(iota, step)
+            edges = jnp.column_stack([index[point], steps, index[other], shift[point] - wraps[other]])
             half = half.at[jnp.where(hit, jnp.minimum(count + jnp.cumsum(hits) - 1, room), room)].set(edges)
-            degree = degree.at[index[own]].add(hits).at[index[other]].add(hits)
+            degree = degree.at[index[point]].add(hits).at[index[other]].add(hits)
             return degree, half, jnp.minimum(count + hits.sum(dtype=jnp.int32), room)
 
-        return lax.fori_loop(0, -(-stop[-1] // len(lanes)), test, found)
+        return lax.fori_loop(0, -(-stop[-1] // len(iota)), test, found)
 
     empty = jnp.zeros_like(system), jnp.zeros((room + 1, 6), jnp.int32), jnp.int32(0)
     degree, half, _ = lax.fori_loop(0, middle.max() + 1, take_step, empty)

@@ -53,14 +53,12 @@ class Neighbors:
         """The edges, grouped by destination, with the padding last."""
         start, degree, sources, destinations, reverse = self._pairs
         size = start.shape[-1]
-        # No row is cut into pieces: a point with many neighbours lies among many like it, and so is no hub.
-        runs = Schedule(
-            start, degree, lax.broadcasted_iota(jnp.int32, start.shape, start.ndim - 1), None, None, None
-        )
-        rows = Ordering(
-            start, start + degree, jnp.where(destinations < 0, size, destinations), sources, None, runs
-        )
-        orderings = rows, rows._replace(edge=reverse)  # The list is symmetric.
+        # Each row is one run. None is a hub, since a point with many neighbours lies among others like it.
+        nodes = lax.broadcasted_iota(jnp.int32, start.shape, start.ndim - 1)
+        runs = Schedule(start, degree, nodes, None, None, None)
+        rows = jnp.where(destinations < 0, size, destinations)
+        forward = Ordering(start, start + degree, rows, sources, None, runs)
+        orderings = forward, forward._replace(edge=reverse)  # The list is symmetric.
         return Graph(
             Edges(sources, destinations, degree, degree, *orderings, size, size, True, promised=True)
         )
@@ -173,7 +171,7 @@ def _alike(tree: Any) -> Any:
 
 
 def _build(given: Points, max_edges: int | None, options: tuple[float, float, str]) -> Neighbors:
-    """Where the values are concrete, it refuses what would be an overflow."""
+    """Makes the list. With concrete values, it raises an error where a traced call would set `overflow`."""
     (radius, _, backend), dimensions = options, given.positions.shape[1]
     grid, problems, inverses = sort_points(given, np.array(radius, given.positions.dtype))
     if is_concrete(problems) and len(bad := np.flatnonzero(problems)):
@@ -195,8 +193,8 @@ def _build(given: Points, max_edges: int | None, options: tuple[float, float, st
 def _is_stale(neighbors: Neighbors, new: Points) -> Array:
     """Whether a pair that is not listed may have come within the cutoff.
 
-    A strain takes the old cell to the new one, and shortens no vector by more than its norm. What each of a
-    pair's points has moved besides that comes on top.
+    The strain from the old cell to the new one shortens a vector of length `radius` by at most `radius` times
+    its norm. Each of the pair's two points can shorten it further by what it has moved besides the strain.
     """
     old, (radius, skin, _) = neighbors._built_for, neighbors._options
     strain = times(neighbors._inverses, jnp.where(old.periodic[..., None], new.cell - old.cell, 0)[:, None])

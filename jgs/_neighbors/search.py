@@ -92,8 +92,8 @@ def _run_items(
 ) -> Sequence[Array]:
     """Calls a function on each item, as `include/lanes.h` explains.
 
-    `code` has its header, the struct of the operands, results and `sizes`, and its name. A GPU gives an
-    item `threads` threads.
+    `code` names the header, the C++ struct that holds the operands, results and `sizes`, and the function.
+    A GPU gives each item `threads` threads.
     """
     header, struct, function = code
     members = next(len(each) for each in operands if each is not None)

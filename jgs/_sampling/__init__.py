@@ -1,7 +1,8 @@
-"""Neighbour sampling on the device, with shapes that are fixed while tracing.
+"""Neighbour sampling. A node type is called a `kind`.
 
-A hop gives each destination `fanout` *slots*, each of which holds an edge or padding. `drawing` fills the
-slots, and `blocks` numbers their sources and makes a `Graph` of them.
+On the device, shapes are fixed while tracing: in a hop, each destination makes `fanout` *draws*, each of
+which is an edge or padding. `drawing` makes them, and `blocks` numbers their sources and builds the `Graph`.
+On the host, `incoming` and `host` do the same in NumPy, and pad the sample afterwards.
 """
 
 from jgs._sampling.negatives import sample_negatives

@@ -38,14 +38,11 @@ class Types:
         needs_all: bool = False,
     ) -> dict[Any, Any]:
         """Makes a dictionary of an argument, and checks each entry with `read(key, entry)`."""
-        given = (
-            as_dictionary(value, name, keys, keys if needs_all else ())
-            if self.are_named
-            else {keys[0]: value}
-        )
-        entries = {}
+        if not self.are_named:
+            return {keys[0]: read(keys[0], value)}
+        given, entries = as_dictionary(value, name, keys, keys if needs_all else ()), {}
         for key in filter(given.__contains__, keys):
-            with naming(key if self.are_named else None):
+            with naming(key):
                 entries[key] = read(key, given[key])
         return entries
 
@@ -75,7 +72,7 @@ class Types:
 
 
 def block_sizes(rows: list[dict[str, int]], hop: int, relations: Iterable[Relation]) -> dict[Relation, Any]:
-    """The sources and the destinations of each relation in a hop, from each type's rows before each hop.
+    """Each relation's numbers of sources and destinations in a hop. `rows[h]` counts the rows before hop `h`.
 
     Layers return a type that receives no relation unchanged, so it has all its rows in every block.
     """

@@ -22,7 +22,7 @@ def add_rows(
     Returns the longer `nodes`, and each drawn node's row, which is -1 if it is padding or found no room. New
     nodes get their rows in the order in which they were drawn.
     """
-    known, ids = len(nodes), jnp.concatenate([own.ravel() for own in drawn.values()])
+    known, ids = len(nodes), jnp.concatenate([sources.ravel() for sources in drawn.values()])
     first = first_places(jnp.concatenate([nodes, ids]), num_nodes)[known:] - known  # negative if known
     is_new = (ids >= 0) & (first == lax.iota(jnp.int32, len(ids)))
     number = jnp.cumsum(is_new, dtype=jnp.int32) - 1
@@ -31,19 +31,20 @@ def add_rows(
     )
     flat = known + jnp.where(first < 0, first, take(number, first))
     rows, start = {}, 0
-    for relation, own in drawn.items():
-        found, start = flat[start : start + own.size].reshape(own.shape), start + own.size
+    for relation, sources in drawn.items():
+        found, start = flat[start : start + sources.size].reshape(sources.shape), start + sources.size
         # A seed that is repeated has several rows, and its self-loop must not join two of them.
         if relation[0] == relation[2]:
-            found = jnp.where(own == nodes[:, None], lax.broadcasted_iota(jnp.int32, own.shape, 0), found)
-        rows[relation] = jnp.where((own >= 0) & (found < known + room), found, -1)
+            destinations = lax.broadcasted_iota(jnp.int32, sources.shape, 0)
+            found = jnp.where(sources == nodes[:, None], destinations, found)
+        rows[relation] = jnp.where((sources >= 0) & (found < known + room), found, -1)
     return jnp.concatenate([nodes, added]), rows
 
 
 def as_block(rows: Array, num_sources: int, sampled: Graph) -> Graph:
-    """The `Graph` with an edge from `rows[d, j]` to `d` in each slot.
+    """The `Graph` with an edge from `rows[d, j]` to `d` for each draw `j`.
 
-    The slots are already in the order of their destinations, so the forward ordering needs no sort. The
+    The draws are already in the order of their destinations, so the forward ordering needs no sort. The
     reverse ordering does, but under `jit` that runs only if a gradient reads it.
 
     If the `sampled` graph was prepared with a false `sorted=True`, the block is marked in the same way.
@@ -51,8 +52,8 @@ def as_block(rows: Array, num_sources: int, sampled: Graph) -> Graph:
     (num_destinations, fanout), sources = rows.shape, rows.ravel()
     row = lax.broadcasted_iota(jnp.int32, rows.shape, 0).ravel()
     destinations = jnp.where(sources >= 0, row, -1)
-    each = lax.iota(jnp.int32, num_destinations)
-    forward = Ordering(each * fanout, (each + 1) * fanout, row, sources, None)
+    nodes = lax.iota(jnp.int32, num_destinations)
+    forward = Ordering(nodes * fanout, (nodes + 1) * fanout, row, sources, None)
     reverse = order(sources, destinations, num_sources)
     in_degree = jnp.sum(rows >= 0, axis=1, dtype=jnp.int32)
     if sampled._edges.promised:
@@ -60,7 +61,7 @@ def as_block(rows: Array, num_sources: int, sampled: Graph) -> Graph:
         forward, reverse = forward.marked(is_broken), reverse.marked(is_broken)
         in_degree = jnp.where(is_broken, -1, in_degree)
     if fanout <= _LONGEST_RUN:
-        runs = Schedule(forward.start, forward.stop - forward.start, each, None, None, None)
+        runs = Schedule(forward.start, forward.stop - forward.start, nodes, None, None, None)
         forward = forward._replace(schedule=runs)
     edges = Edges(
         sources=sources,

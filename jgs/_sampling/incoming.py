@@ -22,7 +22,7 @@ def chunks(length: int) -> Iterator[slice]:
     return (slice(start, min(start + _CHUNK, length)) for start in range(0, length, _CHUNK))
 
 
-def _stored(parts: Iterable[np.ndarray], length: int, dtype: Any) -> np.ndarray:
+def _joined(parts: Iterable[np.ndarray], length: int, dtype: Any) -> np.ndarray:
     """Joins chunks, in a file unless there is only one. The file goes when the array does."""
     if length <= _CHUNK:
         return np.concatenate(list(parts), dtype=dtype)
@@ -45,7 +45,7 @@ class IncomingOnHost:
             return np.where(exists, rows, num_rows).astype(np.int64)
 
         zeros = (np.zeros(chunk.stop - chunk.start, np.int32) for chunk in chunks(num_rows + 2))
-        self._start = _stored(zeros, num_rows + 2, np.int32)
+        self._start = _joined(zeros, num_rows + 2, np.int32)
         is_sorted, last = True, 0
         for chunk in chunks(num_edges):
             rows = rows_of(chunk)
@@ -53,7 +53,7 @@ class IncomingOnHost:
             np.add.at(self._start, rows + 1, np.int32(1))
             is_sorted, last = is_sorted and np.diff(rows, prepend=last).min() >= 0, rows[-1]
 
-        # For each threshold, this is the number of edges that nodes have beyond so many.
+        # The degrees become row pointers. `_excess[i]` is the sum of `max(degree - _THRESHOLDS[i], 0)`.
         self._excess, before = np.zeros_like(_THRESHOLDS), 0
         for chunk in chunks(num_rows):
             degrees = self._start[1:][chunk]
@@ -65,11 +65,14 @@ class IncomingOnHost:
         self._keys = None
         if not is_sorted:
             keys = (rows_of(chunk) << 32 | np.arange(chunk.start, chunk.stop) for chunk in chunks(num_edges))
-            self._keys = _stored(keys, num_edges, np.int64)
+            self._keys = _joined(keys, num_edges, np.int64)
             self._keys.sort()
 
     def most_edges(self, rows: int, fanout: int, repeats: int) -> int:
-        """A bound on what `draw` returns for so many nodes, if none occurs more than `repeats` times."""
+        """A bound on the edges that `rows` nodes draw, if none occurs more than `repeats` times.
+
+        For any threshold, they have at most that many edges each, plus the excess of all nodes over it.
+        """
         most = int((rows * _THRESHOLDS + repeats * self._excess).min())
         return most if fanout == ALL else min(most, rows * fanout)
 
@@ -80,10 +83,10 @@ class IncomingOnHost:
         taken = degree if fanout == ALL else np.minimum(degree, fanout)
         rows, first = np.arange(len(nodes), dtype=np.int32).repeat(taken), taken.cumsum() - taken
         positions = (start - first).take(rows) + np.arange(len(rows))
-        [cut] = np.nonzero(taken < degree)
-        if len(cut) and fanout:
-            places = first[cut] + np.arange(fanout)[:, None]
-            positions[places] = start[cut] + _subsets(random, degree[cut], fanout)
+        [crowded] = np.nonzero(taken < degree)
+        if len(crowded) and fanout:
+            draws = first[crowded] + np.arange(fanout)[:, None]
+            positions[draws] = start[crowded] + _subsets(random, degree[crowded], fanout)
         ids = positions if self._keys is None else self._keys.take(positions) & 0xFFFFFFFF
         return self._sources[ids].astype(np.int32, copy=False), rows, ids
 

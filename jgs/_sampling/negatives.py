@@ -1,7 +1,7 @@
 """`sample_negatives`: destinations that a source has no edge to.
 
-A few draws are repeated until they miss the edges. Many, and any that keep hitting one, are made by their
-rank among the other destinations, which takes a sort of all edges.
+If the draws are few, each is repeated until it hits no edge (rejection sampling). Otherwise, and for a draw
+that keeps hitting one, it picks the k-th destination without an edge, which takes a sort of all edges.
 """
 
 from __future__ import annotations
@@ -56,23 +56,25 @@ def _draw(key: Array, graph: Graph, sources: Array, count: int) -> Array:
     if not 0 < reads < edges.num_edges:
         return _by_rank(key, edges, sources, count)
 
-    def is_open(state: tuple[Array, Array]) -> Array:
-        return (sources >= 0) & (state[1] < 0)
+    def is_open(kept: Array) -> Array:
+        return (sources >= 0) & (kept < 0)
 
     def draw_again(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        drawn = jax.random.randint(jax.random.fold_in(key, state[0]), shape, 0, edges.num_destinations, "i4")
-        found = links.scan(graph._edges, jnp.where(is_open(state), sources, -1).ravel(), drawn.ravel())
-        return state[0] + 1, jnp.where(is_open(state) & (found.reshape(shape) < 0), drawn, state[1])
+        tries, kept = state
+        drawn = jax.random.randint(jax.random.fold_in(key, tries), shape, 0, edges.num_destinations, "i4")
+        found = links.scan(graph._edges, jnp.where(is_open(kept), sources, -1).ravel(), drawn.ravel())
+        return tries + 1, jnp.where(is_open(kept) & (found.reshape(shape) < 0), drawn, kept)
 
-    def finish(state: tuple[Array, Array]) -> Array:
+    def finish(kept: Array) -> Array:
         ranked = _by_rank(jax.random.fold_in(key, _MOST_TRIES), graph._edges, sources, count)
-        return jnp.where(is_open(state), ranked, state[1])
+        return jnp.where(is_open(kept), ranked, kept)
 
-    tries, none, *_ = vary_alike(
-        [jnp.int32(0), jnp.full(shape, -1, jnp.int32), key, sources, edges.destinations]
+    kept = jnp.full(shape, -1, jnp.int32)
+    tries, kept, *_ = vary_alike([jnp.int32(0), kept, key, sources, edges.destinations])
+    _, kept = lax.while_loop(
+        lambda state: is_open(state[1]).any() & (state[0] < _MOST_TRIES), draw_again, (tries, kept)
     )
-    state = lax.while_loop(lambda own: is_open(own).any() & (own[0] < _MOST_TRIES), draw_again, (tries, none))
-    return lax.cond(is_open(state).any(), finish, lambda own: own[1], state)
+    return lax.cond(is_open(kept).any(), finish, lambda kept: kept, kept)
 
 
 def _by_rank(key: Array, edges: Edges, sources: Array, count: int) -> Array:

@@ -56,7 +56,7 @@ class Sample:
     dropped: Any
 
 
-class _Hop(NamedTuple):
+class _HopSizes(NamedTuple):
     fanouts: tuple[int, ...]  # For each relation, in sorted order.
     rooms: tuple[int, ...]  # The number of rows that it adds, for each node type in sorted order.
 
@@ -146,13 +146,13 @@ def choose_max_nodes(key: Array, graph: Graph | Graphs, batches: Iterable[Any], 
     types, graphs, counts = _read_graphs(graph)
     trials = [_read_seeds(types, counts, seeds, "Each of batches") for seeds in batches]
     lengths = [{kind: len(ids) for kind, ids in seeds.items()} for seeds in trials]
-    if len(distinct := list(dict.fromkeys(str(types.as_given(own)) for own in lengths))) != 1:
+    if len(distinct := list(dict.fromkeys(str(types.as_given(length)) for length in lengths))) != 1:
         raise ValueError(
             f"batches must be one or more arrays of seeds of one length, got lengths [{', '.join(distinct)}]."
         )
     hops = _plan(types, graphs, counts, trials[0], fanouts, None)
     keys = jax.random.split(key, max(len(trials), _FEWEST_TRIALS))
-    found = [_count_new(own, graphs, seeds, hops) for own, seeds in zip(keys, itertools.cycle(trials))]
+    found = [_count_new(key, graphs, seeds, hops) for key, seeds in zip(keys, itertools.cycle(trials))]
     if any(isinstance(leaf, jax.core.Tracer) for leaf in found):
         raise TypeError("choose_max_nodes reads its samples to choose a shape. Call it outside jit.")
     new = np.array(jax.device_get(found))
@@ -162,26 +162,26 @@ def choose_max_nodes(key: Array, graph: Graph | Graphs, batches: Iterable[Any], 
         return math.ceil((rows + room) / _ROW_MULTIPLE) * _ROW_MULTIPLE
 
     bounds = {
-        kind: tuple(itertools.accumulate(own, add, initial=rows))[1:]
-        for (kind, rows), own in zip(lengths[0].items(), rooms, strict=True)
+        kind: tuple(itertools.accumulate(by_hop, add, initial=rows))[1:]
+        for (kind, rows), by_hop in zip(lengths[0].items(), rooms, strict=True)
     }
     return types.as_given(bounds)
 
 
-def _read_graphs(graph: Any) -> tuple[Types, dict[Relation, Graph], dict[str, int]]:
-    """Also returns the number of nodes of each type."""
-    types, counts = Types(graph, "graph"), dict[str, int]()
+def _read_graphs(given: Any) -> tuple[Types, dict[Relation, Graph], dict[str, int]]:
+    """The types, the graph of each relation, and the number of nodes of each type."""
+    types, counts = Types(given, "graph"), dict[str, int]()
 
-    def read(relation: Relation, own: Any) -> Graph:
-        check_graph(own)
-        if relation[0] == relation[2] and own.num_sources != own.num_destinations:
-            raise ValueError(f"Sampling needs as many sources as destinations, but graph is a {own}.")
-        for kind, count in zip(relation[::2], (own.num_sources, own.num_destinations), strict=True):
+    def read(relation: Relation, graph: Any) -> Graph:
+        check_graph(graph)
+        if relation[0] == relation[2] and graph.num_sources != graph.num_destinations:
+            raise ValueError(f"Sampling needs as many sources as destinations, but graph is a {graph}.")
+        for kind, count in zip(relation[::2], (graph.num_sources, graph.num_destinations), strict=True):
             if counts.setdefault(kind, count) != count:
                 raise ValueError(f"graph has {count} nodes of {kind!r} here, and {counts[kind]} elsewhere.")
-        return own
+        return graph
 
-    return types, types.read(graph, "graph", types.relations, read), counts
+    return types, types.read(given, "graph", types.relations, read), counts
 
 
 def _read_seeds(types: Types, counts: dict[str, int], seeds: Any, name: str) -> dict[str, Any]:
@@ -191,7 +191,7 @@ def _read_seeds(types: Types, counts: dict[str, int], seeds: Any, name: str) -> 
 
 def _plan(
     types: Types, graphs: Graphs, counts: dict[str, int], seeds: dict[str, Any], fanouts: Any, max_nodes: Any
-) -> tuple[_Hop, ...]:
+) -> tuple[_HopSizes, ...]:
     """The sizes of each hop."""
     fanouts = types.hops(fanouts)
 
@@ -203,10 +203,10 @@ def _plan(
     bounds = {} if max_nodes is None else types.read(max_nodes, "max_nodes", types.nodes, read_bounds)
     hops, rows = [], {kind: len(ids) for kind, ids in seeds.items()}
     for hop, wanted in enumerate(fanouts):
-        own = {relation: min(wanted[relation], max(graphs[relation].num_edges, 1)) for relation in graphs}
-        slots, rooms = dict.fromkeys(rows, 0), {}
-        for (source, _, destination), fanout in own.items():
-            slots[source] += rows[destination] * fanout
+        capped = {relation: min(wanted[relation], max(graphs[relation].num_edges, 1)) for relation in graphs}
+        draws, rooms = dict.fromkeys(rows, 0), {}
+        for (source, _, destination), fanout in capped.items():
+            draws[source] += rows[destination] * fanout
         for kind, known in rows.items():
             with naming(kind if types.are_named else None):
                 if (bound := bounds[kind][hop] if kind in bounds else MAX_COUNT) < known:
@@ -214,13 +214,13 @@ def _plan(
                         f"max_nodes[{hop}] is {bound}, but there are {known} rows before that hop. It counts "
                         "all rows so far, the seeds included, and starts next to the seeds."
                     )
-                if known + slots[kind] > MAX_COUNT:
+                if known + draws[kind] > MAX_COUNT:
                     raise ValueError(
-                        f"Hop {hop} would add {slots[kind]} edges to {known} rows, which passes the limit of "
+                        f"Hop {hop} would add {draws[kind]} edges to {known} rows, which passes the limit of "
                         "2**31 - 1. Lower fanouts or max_nodes, or pass fewer seeds."
                     )
-            rooms[kind] = min(slots[kind], counts[kind], bound - known)
-        hops.append(_Hop(tuple(own.values()), tuple(rooms.values())))
+            rooms[kind] = min(draws[kind], counts[kind], bound - known)
+        hops.append(_HopSizes(tuple(capped.values()), tuple(rooms.values())))
         rows = {kind: rows[kind] + rooms[kind] for kind in rows}
     return tuple(hops)
 
@@ -231,7 +231,7 @@ def _sample(
     graphs: Graphs,
     seeds: dict[str, Array],
     exclude: dict[Relation, Array],
-    hops: tuple[_Hop, ...],
+    hops: tuple[_HopSizes, ...],
 ) -> tuple[dict[str, Array], list[Any], list[Any], Array]:
     """The fields of a `Sample`. `jit` has sorted the dictionaries."""
     # Without the barrier, XLA would work on closed-over arguments at compile time.
@@ -247,7 +247,7 @@ def _sample(
         for rows, hop in zip(sizes, hops, strict=False)
         for relation, fanout in zip(graphs, hop.fanouts, strict=True)
     ]
-    # One call for all hops saves the launches that splitting the key takes.
+    # The random bits of all hops come from one call, since splitting the key would take more launches.
     bounds = [0, *itertools.accumulate(map(math.prod, shapes))]
     pieces = jnp.split(jax.random.bits(key, (bounds[-1],), jnp.uint32), bounds[1:-1])
     bits = map(jnp.reshape, pieces, shapes)
@@ -258,8 +258,8 @@ def _sample(
         for relation in graphs:
             drawn[relation], ids[relation] = incoming[relation].draw(next(bits), known[relation[2]])
         for kind, room in zip(known, hop.rooms, strict=True):
-            if own := {relation: ends for relation, ends in drawn.items() if relation[0] == kind}:
-                nodes[kind], found = add_rows(known[kind], own, room, counts[kind])
+            if outgoing := {relation: ends for relation, ends in drawn.items() if relation[0] == kind}:
+                nodes[kind], found = add_rows(known[kind], outgoing, room, counts[kind])
                 rows |= found
         sides = block_sizes(sizes, number, graphs)
         blocks.append({each: as_block(rows[each], sides[each][0], graphs[each]) for each in graphs})
@@ -269,10 +269,10 @@ def _sample(
 
 
 @functools.partial(jax.jit, static_argnames="hops")
-def _count_new(key: Array, graphs: Graphs, seeds: dict[str, Array], hops: tuple[_Hop, ...]) -> Array:
+def _count_new(key: Array, graphs: Graphs, seeds: dict[str, Array], hops: tuple[_HopSizes, ...]) -> Array:
     """`[types, hops]`: how many nodes each hop of a sample adds."""
     counts = []
-    for place, (kind, nodes) in enumerate(_sample(key, graphs, seeds, {}, hops)[0].items()):
-        bounds = itertools.accumulate((hop.rooms[place] for hop in hops), initial=len(seeds[kind]))
+    for index, (kind, nodes) in enumerate(_sample(key, graphs, seeds, {}, hops)[0].items()):
+        bounds = itertools.accumulate((hop.rooms[index] for hop in hops), initial=len(seeds[kind]))
         counts.append([jnp.sum(nodes[start:stop] >= 0) for start, stop in itertools.pairwise(bounds)])
     return jnp.array(counts)

@@ -54,7 +54,9 @@ class Batch:
 
     def __init__(self, graph: Graph | dict[Any, Graph], **fields: Any) -> None:
         graphs = graph.items() if isinstance(graph, dict) else [(None, graph)]
-        sizes = tuple((key, (own.num_sources, own.num_destinations), own.num_edges) for key, own in graphs)
+        sizes = tuple(
+            (key, (part.num_sources, part.num_destinations), part.num_edges) for key, part in graphs
+        )
         joined = np.concatenate(jax.tree.leaves(graph) or [np.empty(0, np.int32)])
         vars(self).update(fields, _graph=joined, _sizes=sizes)
 

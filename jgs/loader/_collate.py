@@ -18,9 +18,9 @@ from jgs.loader._typed import axis_of, fields_of, has_types, stores_of
 class Collection:
     """Checked graphs, with each field of all of them in one array."""
 
-    def __init__(self, graphs: Iterable[Any], fields: Fields, ends: np.ndarray | None = None) -> None:
+    def __init__(self, graphs: Iterable[Any], fields: Fields, sides: np.ndarray | None = None) -> None:
         self._fields = fields
-        self._columns, self._structures, self.counts = read(graphs, fields, ends)
+        self._columns, self._structures, self.counts = read(graphs, fields, sides)
         self._starts = {axis: counts.cumsum() - counts for axis, counts in self.counts.items()}
 
     def batch(self, chosen: np.ndarray, sizes: Mapping[str, int]) -> Batch:
@@ -29,16 +29,16 @@ class Collection:
         return Batch(prepare_on_host(fields["edge_index"], sizes[NODES]), **fields)
 
     def take(
-        self, chosen: np.ndarray, sizes: Mapping[str, int], ends: np.ndarray | None = None
+        self, chosen: np.ndarray, sizes: Mapping[str, int], sides: np.ndarray | None = None
     ) -> dict[str, Any]:
-        """The fields, and the masks of the axes in `sizes`. `ends` is that of `read` at `chosen`."""
+        """The fields, and the masks of the axes in `sizes`. `sides` is as for `read`, at `chosen`."""
         counts = {axis: counts[chosen] for axis, counts in self.counts.items()}
         offsets = {axis: count.cumsum() - count for axis, count in counts.items()}
         rows = {}  # For each axis, this has the position in the collection of each row of the batch.
         for axis, count in counts.items():
             rows[axis] = (self._starts[axis][chosen] - offsets[axis]).repeat(count) + np.arange(count.sum())
 
-        shifts = (offsets[NODES] if ends is None else (ends.cumsum(1) - ends).T).astype(np.int32)
+        shifts = (offsets[NODES] if sides is None else (sides.cumsum(1) - sides).T).astype(np.int32)
         leaves: dict[str, list[np.ndarray]] = {}
         for (name, _), column in self._columns.items():
             axis, is_index = self._fields.axes[name], name in self._fields.indices
@@ -73,26 +73,27 @@ class TypedCollection:
     def __init__(self, graphs: Iterable[Any], fields: Fields) -> None:
         if shifted := fields.indices - {"edge_index"}:
             raise ValueError(f"Graphs with types take no index_fields. Make {min(shifted)!r} a relation.")
-        stores = [stores_of(graph, position, fields) for position, graph in enumerate(graphs)]
-        keys = {key for own in stores for key in own}
+        by_graph = [stores_of(graph, position, fields) for position, graph in enumerate(graphs)]
+        keys = {key for stores in by_graph for key in stores}
         relations = sorted(key for key in keys if axis_of(key) == EDGES)
         kinds = sorted({*node_types(relations), *(key for key in keys if axis_of(key) == NODES)})
         self._parts: dict[Any, Collection] = {}
         for key in (*kinds, *relations, None):
-            parts = (own.get(key, {} if key is None else ABSENT) for own in stores)
+            parts = (stores.get(key, {} if key is None else ABSENT) for stores in by_graph)
             with naming(key):
-                self._parts[key] = Collection(parts, fields_of(key, fields), self._ends(key, slice(None)))
+                self._parts[key] = Collection(parts, fields_of(key, fields), self._sides(key, slice(None)))
         self.counts: dict[Any, np.ndarray] = {
             _axis(key): part.counts[axis_of(key)] for key, part in self._parts.items()
         }
         names = {key: {name for name, _ in part._columns} for key, part in self._parts.items()}
-        own = names.pop(None)
-        if both := own & set().union(*names.values()):
+        on_graphs = names.pop(None)
+        if both := on_graphs & set().union(*names.values()):
             raise ValueError(f"The graphs have {min(both)} both for a type and for themselves. Rename one.")
-        if lacking := fields.required - own.union(["edge_index"], *names.values()):
+        if lacking := fields.required - on_graphs.union(["edge_index"], *names.values()):
             raise ValueError(f"No type of node or edge has the field {min(lacking)}.")
 
-    def _ends(self, key: Any, chosen: Any) -> np.ndarray | None:
+    def _sides(self, key: Any, chosen: Any) -> np.ndarray | None:
+        """For a relation, `[2, graphs]`: each chosen graph's numbers of sources and of destinations."""
         if axis_of(key) != EDGES:
             return None
         return np.stack([self._parts[kind].counts[NODES][chosen] for kind in key[::2]])
@@ -100,7 +101,7 @@ class TypedCollection:
     def batch(self, chosen: np.ndarray, sizes: Mapping[Any, int]) -> Batch:
         fields: dict[str, Any] = {"edge_index": {}, "edge_mask": {}}
         for key, part in self._parts.items():
-            taken = part.take(chosen, {axis_of(key): sizes[_axis(key)]}, self._ends(key, chosen))
+            taken = part.take(chosen, {axis_of(key): sizes[_axis(key)]}, self._sides(key, chosen))
             for name, value in taken.items():
                 fields[name] = value if key is None else fields.get(name, {}) | {key: value}
         graphs = {
@@ -188,7 +189,7 @@ def collate(
         given |= index_fields
     for axis in (NODES, EDGES):
         if isinstance(collection, TypedCollection) and given[axis] is not None:
-            known = [own[1] for own in collection.counts if own[0] == axis]
+            known = [typed_axis[1] for typed_axis in collection.counts if typed_axis[0] == axis]
             given |= {(axis, key): size for key, size in as_dictionary(given[axis], axis, known).items()}
     sizes, too_small = {}, []
     for axis, counts in collection.counts.items():

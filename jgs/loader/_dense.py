@@ -83,7 +83,7 @@ def _to_dense(x: Array, segments: Edges | RawEdges, max_nodes: int) -> tuple[Arr
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         nodes = jnp.where(is_faulty[:, None], len(x), nodes)
     # No node is taken twice, so the gradient's scatter has nothing to add up and is deterministic.
-    return _spoiled(jnp.take(x, nodes, axis=0, mode="fill", fill_value=0), is_faulty), nodes < len(x)
+    return _with_nan(jnp.take(x, nodes, axis=0, mode="fill", fill_value=0), is_faulty), nodes < len(x)
 
 
 @jax.jit
@@ -94,23 +94,23 @@ def _from_dense(dense: Array, segments: Edges | RawEdges) -> Array:
     edges = build(segments)
     nodes, is_faulty = _nodes_of_rows(edges, dense.shape[1])
     x = x.at[jnp.where(is_faulty[:, None], len(x), nodes)].set(dense, mode="drop")
-    return _spoiled(x, is_faulty[edges.destinations] & (edges.destinations >= 0))
+    return _with_nan(x, is_faulty[edges.destinations] & (edges.destinations >= 0))
 
 
 def _nodes_of_rows(edges: Edges, max_nodes: int) -> tuple[Array, Array]:
     """The node in each row of `dense`, or N for none, and the graphs that `dense` cannot hold.
 
-    Those are the ones that are too large, and all after a false `sorted=True`, which leaves negative lengths.
+    It cannot hold a graph that is too large, nor any after a false `sorted=True`, which makes `stop < start`.
     """
     assert edges.ordering is not None
     start, stop, _, _, nodes, *_ = edges.ordering
-    places = start[:, None] + jnp.arange(max_nodes, dtype=jnp.int32)[None]
-    found = places if nodes is None else jnp.take(nodes, places, mode="clip")
+    positions = start[:, None] + jnp.arange(max_nodes, dtype=jnp.int32)[None]
+    found = positions if nodes is None else jnp.take(nodes, positions, mode="clip")
     is_faulty = (stop < start) | (stop - start > max_nodes)
-    return jnp.where(places < stop[:, None], found, edges.num_edges), is_faulty
+    return jnp.where(positions < stop[:, None], found, edges.num_edges), is_faulty
 
 
-def _spoiled(array: Array, is_faulty: Array) -> Array:
+def _with_nan(array: Array, is_faulty: Array) -> Array:
     """Makes floats NaN where `is_faulty` holds along the first axis."""
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return array

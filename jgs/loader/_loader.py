@@ -16,7 +16,7 @@ from jgs.loader._reading import EDGES, GRAPHS, NODES, Fields
 from jgs.loader._shapes import choose_shapes, first_fit
 
 # The shapes are fitted to trial shuffles, since room for the worst possible batch would be mostly padding.
-# After k trials, one or two later shuffles in k have a batch that no shape holds, and are drawn again.
+# With k trials, a later shuffle has a batch that fits no shape with a chance of 1/k to 2/k, and is redrawn.
 _TRIAL_SHUFFLES = (8, 64)  # The fewest and the most.
 _TRIAL_BATCHES = 1 << 16  # Within those bounds, the trials have about this many batches in all.
 
@@ -104,7 +104,7 @@ class DataLoader(Passes[Batch]):
 
     def _budget(self, axis: str, name: str, most: int) -> tuple[np.ndarray, int]:
         """Each graph's nodes or edges, of all types together, and the most that a batch may have."""
-        parts = (counts for own, counts in self._graphs.counts.items() if axis in (own, own[0]))
+        parts = (counts for key, counts in self._graphs.counts.items() if axis in (key, key[0]))
         sizes = sum(parts, np.zeros(self._count, np.int64))
         if len(large := np.flatnonzero(sizes > most)):
             raise ValueError(
@@ -113,7 +113,7 @@ class DataLoader(Passes[Batch]):
         return sizes, most
 
     def _plan(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`_cut` for a pass, and the shape of each of its batches."""
+        """A pass's order of the graphs, the bounds of its batches, and the shape of each."""
         random = self._random(number)
         while True:
             order, bounds = self._cut(random)
@@ -139,5 +139,5 @@ class DataLoader(Passes[Batch]):
         """Returns `[batches, axes]`, the number of rows that each batch needs on each axis."""
         taken, starts = order[: bounds.item(-1)], bounds[:-1]
         counts: list[np.ndarray] = [self._graphs.counts[axis][taken] for axis in self._axes]
-        totals = [np.add.reduceat(each, starts) for each in counts]
+        totals = [np.add.reduceat(count, starts) for count in counts]
         return np.stack(totals, 1)

@@ -17,11 +17,12 @@ from jgs._sampling.host import HostSampler, shape_of
 from jgs._structure.tensors import from_torch
 from jgs.loader._ahead import Ahead
 from jgs.loader._passes import Passes
-from jgs.loader._rows import Rows
+from jgs.loader._rows import RowReader
 from jgs.loader._shapes import first_fit, shapes_up_to
 
+# The shapes are fitted to this many samples.
 _TRIALS = 16
-# Each thread holds a batch.
+# Each thread holds a batch in memory, so the default does not grow with the cores beyond this.
 _MOST_THREADS = 16
 
 
@@ -95,23 +96,23 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
         if num_nodes is not None:
             counts = types.read(num_nodes, "num_nodes", types.nodes, lambda _, n: as_count(n, "num_nodes"))
         for kind in set(types.nodes) - set(counts):
-            ids = [own[side] for each, own in ends.items() for side in (0, 1) if each[2 * side] == kind]
-            ids += [given[kind]] if kind in given else []
-            rows = [len(array) for own, _, array in fields if own == kind]
-            most = max([int(own.max()) + 1 for own in ids if len(own)] + [0, *rows])
+            used = [pair[side] for key, pair in ends.items() for side in (0, 1) if key[2 * side] == kind]
+            used += [given[kind]] if kind in given else []
+            rows = [len(array) for field_kind, _, array in fields if field_kind == kind]
+            most = max([int(ids.max()) + 1 for ids in used if len(ids)] + [0, *rows])
             counts[kind] = as_count(most, f"The number of {kind} nodes" if kind else "The number of nodes")
         for kind, name, array in fields:
             if len(array) != counts[kind]:
                 raise ValueError(f"{name} has {len(array)} rows, but there are {counts[kind]} nodes.")
-        self._fields = [(kind, Rows(array, self._threads + 2, device)) for kind, _, array in fields]
+        self._fields = [(kind, RowReader(array, self._threads + 2, device)) for kind, _, array in fields]
         types.read(seeds, "seeds", types.nodes, lambda kind, ids: as_ids(ids, counts[kind], "seeds"))
 
         self._count = max(map(len, given.values()), default=0)
-        self._seeds = {kind: np.full(self._count + 1, -1, np.int32) for kind in given}  # The last one pads.
-        repeats = 1
-        for kind, own in given.items():
-            self._seeds[kind][: len(own)] = np.where((own >= 0) & (own < counts[kind]), own, -1)
-            repeats = int(np.unique_counts(own[own >= 0]).counts.max(initial=repeats))
+        self._seeds = {kind: np.full(self._count + 1, -1, np.int32) for kind in given}  # [-1] is for padding.
+        repeats = 1  # How often the most frequent seed occurs.
+        for kind, ids in given.items():
+            self._seeds[kind][: len(ids)] = np.where((ids >= 0) & (ids < counts[kind]), ids, -1)
+            repeats = int(np.unique_counts(ids[ids >= 0]).counts.max(initial=repeats))
         self._sampler = HostSampler(types, ends, counts, hops)
         self._shapes = self._choose_shapes(min(repeats, self._batch_size), max_shapes)
 
@@ -124,7 +125,8 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
         order = self._order(random)
         # The last batch may be short, and would say little about the others.
         positions = np.linspace(0, max(self._count // self._batch_size - 1, 0), _TRIALS).astype(int)
-        needs = [shape_of(self._sampler.draw(random, self._seeds_at(order, own))) for own in positions]
+        trials = (self._seeds_at(order, position) for position in positions)
+        needs = [shape_of(self._sampler.draw(random, seeds)) for seeds in trials]
         rows = {kind: len(ids) for kind, ids in self._seeds_at(order, 0).items()}
         return shapes_up_to(np.array(list(self._sampler.largest_shape(rows, repeats))), np.array(needs), most)
 
@@ -147,7 +149,7 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
             as_count(shape.max(), "The number of nodes or edges in a hop")
             sample = self._sampler.pad(seeds, hops, shape.tolist())
             nodes = sample.nodes if self._types.are_named else {"": sample.nodes}
-            fields = (rows.at(nodes[kind]) for kind, rows in self._fields)
+            fields = (reader.at(nodes[kind]) for kind, reader in self._fields)
             made = sample, jax.tree.unflatten(self._structure, fields)
             return made if self._device is None else jax.block_until_ready(jax.device_put(made, self._device))
 
@@ -155,9 +157,9 @@ class NeighborLoader(Passes[tuple[Sample, Any]]):
 
 
 def _read_ends(_: Any, edge_index: Any) -> tuple[np.ndarray, np.ndarray]:
-    ends = as_ends(
-        (edge_index.senders, edge_index.receivers) if isinstance(edge_index, Graph) else edge_index
-    )
+    if isinstance(edge_index, Graph):
+        edge_index = edge_index.senders, edge_index.receivers
+    ends = as_ends(edge_index)
     return np.asarray(ends[0]), np.asarray(ends[1])
 
 

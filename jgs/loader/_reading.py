@@ -63,13 +63,13 @@ def _names(names: Iterable[str]) -> Iterable[str]:
 
 
 def read(
-    graphs: Iterable[Any], fields: Fields, ends: np.ndarray | None = None
+    graphs: Iterable[Any], fields: Fields, sides: np.ndarray | None = None
 ) -> tuple[Record, Structures, dict[str, np.ndarray]]:
     """Returns each field's rows for all graphs, the structures, and each graph's number of rows on each axis.
 
     Indices are int32 and count within their graph. An edge that is padding has -1 at both ends.
 
-    For a relation between node types, `ends` is `[2, graphs]`, the numbers of sources and destinations.
+    For a relation between node types, `sides` is `[2, graphs]`, the numbers of sources and destinations.
     """
     records, sizes, structures = {}, [], Structures()
     for position, graph in enumerate(graphs):
@@ -79,8 +79,8 @@ def read(
         try:
             records[position], size = _read_one(graph, fields, structures)
         except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"Cannot batch graph {position}: {error}") from None
+            error_type = TypeError if isinstance(error, TypeError) else ValueError
+            raise error_type(f"Cannot batch graph {position}: {error}") from None
         sizes.append(size)
     axes = dict.fromkeys((NODES, EDGES, GRAPHS, *fields.axes.values()))
     counts = {axis: np.array([size.get(axis, 0) for size in sizes], np.int64) for axis in axes}
@@ -88,11 +88,10 @@ def read(
     columns = {key: _join(key, records, fields) for key in keys}
     if _EDGE_INDEX in columns:
         _mark_padding(columns, fields)
+    nodes = counts[NODES] if sides is None else sides
     for key in keys:
         if key[0] in fields.indices:
-            columns[key] = _checked_indices(
-                key, columns[key], counts[fields.axes[key[0]]], counts[NODES] if ends is None else ends
-            )
+            columns[key] = _checked_indices(key, columns[key], counts[fields.axes[key[0]]], nodes)
     return columns, structures, counts
 
 
@@ -261,11 +260,11 @@ def _mark_padding(columns: Record, fields: Fields) -> None:
 def _checked_indices(key: Key, indices: np.ndarray, rows: np.ndarray, nodes: np.ndarray) -> np.ndarray:
     outside = (indices < -1) | (nodes.repeat(rows, axis=-1) <= indices.T).T
     if outside.any():
-        place = tuple(np.argwhere(outside)[0])
-        position = np.searchsorted(rows.cumsum(), place[0], side="right")
-        count = nodes[position] if nodes.ndim == 1 else nodes[place[1], position]
+        first = tuple(np.argwhere(outside)[0])
+        position = np.searchsorted(rows.cumsum(), first[0], side="right")
+        count = nodes[position] if nodes.ndim == 1 else nodes[first[1], position]
         raise ValueError(
-            f"Cannot batch graph {position}: its {_label(key)} holds {indices[place]}, out of range for "
+            f"Cannot batch graph {position}: its {_label(key)} holds {indices[first]}, out of range for "
             f"{count} nodes. Number each graph's nodes from 0, and mark padding with -1."
         )
     return indices.astype(np.int32, order="C")

@@ -1,6 +1,6 @@
 """Reads a batch's rows of a field, into memory that an earlier batch has given back.
 
-New memory costs a page fault for every few rows, and threads take turns at those.
+New memory would cost a page fault for every few rows, and page faults do not run in parallel.
 """
 
 import collections
@@ -16,8 +16,8 @@ import numpy as np
 _ALIGNMENT = 64
 
 
-class Rows:
-    """Keeps up to `spares` buffers of results that nothing refers to any more."""
+class RowReader:
+    """Reads rows of `array`. Once nothing refers to a result, its buffer is kept as one of the `spares`."""
 
     def __init__(self, array: np.ndarray, spares: int, device: Any) -> None:
         self._array, self._spares = array, collections.deque[np.ndarray](maxlen=spares)
@@ -44,7 +44,7 @@ class Rows:
         if buffer is None or len(buffer) < size + _ALIGNMENT:
             # The shapes of most batches are within a sixteenth of each other.
             buffer = _allocate(size + size // 16 + _ALIGNMENT, self._device)
-        # Because of the memoryview, a view of `lent` has that as its base, and so keeps it alive.
+        # Views of `lent` must keep it alive. Without the memoryview, NumPy would make `buffer` their base.
         lent = np.asarray(buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].data)
         weakref.finalize(lent, self._spares.append, buffer)
         return lent

@@ -17,7 +17,7 @@ def has_types(graph: Any, fields: Fields) -> bool:
         return hasattr(graph, "edge_items")
     if graph.keys() & {NODES, "edge_index", "x"}:
         return isinstance(graph.get("edge_index"), Mapping)
-    return any(isinstance(own, Mapping) for name, own in graph.items() if name not in fields.axes)
+    return any(isinstance(value, Mapping) for name, value in graph.items() if name not in fields.axes)
 
 
 def stores_of(graph: Any, position: int, fields: Fields) -> dict[Any, Any]:
@@ -30,8 +30,8 @@ def stores_of(graph: Any, position: int, fields: Fields) -> dict[Any, Any]:
         elif "edge_index" not in given:
             stores[name] = value
         elif name in fields.axes or name == NODES:
-            for key, own in value.items():
-                stores.setdefault(key, {})[name] = own
+            for key, field in value.items():
+                stores.setdefault(key, {})[name] = field
     as_relations((key for key in stores if not isinstance(key, str | None)), f"Graph {position}")
     return {key: store for key, store in stores.items() if store and key != _GLOBAL}
 
@@ -41,6 +41,7 @@ def axis_of(key: Any) -> str:
 
 
 def fields_of(key: Any, fields: Fields) -> Fields:
-    """The store says what a field's rows count, whichever argument has named it."""
-    own = frozenset({"edge_index"} if axis_of(key) == EDGES else ())
-    return Fields({name: axis_of(key) for name in fields.axes if name != "edge_index" or own}, own, own)
+    """The fields of one store. All are on the store's axis, whichever argument has named them."""
+    indices = frozenset({"edge_index"} if axis_of(key) == EDGES else ())
+    axes = {name: axis_of(key) for name in fields.axes if name != "edge_index" or indices}
+    return Fields(axes, indices, required=indices)
