@@ -4,6 +4,7 @@ Everything here is traced. Under `jit`, whatever no kernel reads is never comput
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,7 @@ from jgs._structure import MAX_COUNT, Edges, Ordering, RawEdges, exceeds, is_sym
 def build(edges: RawEdges | Edges) -> Edges:
     """Sorts one device's edges. If they are sorted already, it checks that they are one device's."""
     if isinstance(edges, RawEdges):
-        return dataclasses.replace(_sort(edges), split_over=edges.split_over)
+        return _sort(edges)
     if edges.in_degree.shape[0] != edges.num_destinations:
         raise ValueError(SPLIT_AFTER_SORTING)
     return edges
@@ -34,40 +35,41 @@ def _sort(raw: RawEdges) -> Edges:
         exists = (sources >= 0) & (destinations >= 0)
         sources, destinations = jnp.where(exists, sources, -1), jnp.where(exists, destinations, -1)
     is_sorted = raw.sorted and raw.num_edges != 0
-    if not raw.ordered:
-        edges = _unordered(sources, destinations, raw.num_sources, raw.num_destinations)
-        if not is_sorted:
-            return edges
-        ordering, broken = _promised(unmasked, sources, raw.num_destinations, backend="xla")
-        in_degree = _degree(ordering, has_holes=sources is not None)
-        out_degree = None if edges.out_degree is None else jnp.where(broken, -1, edges.out_degree)
-        return dataclasses.replace(
-            edges, ordering=ordering, in_degree=in_degree, out_degree=out_degree, promised=True
-        )
-
-    reverse_ordering = (
-        None if sources is None else order(sources, destinations, raw.num_sources, raw.needs_places)
-    )
+    ordering = reverse_ordering = out_degree = None
+    if raw.ordered and sources is not None:
+        reverse_ordering = order(sources, destinations, raw.num_sources, raw.needs_places)
     if is_sorted:
-        ordering, broken = _promised(unmasked, sources, raw.num_destinations)
+        backend = "auto" if raw.ordered else "xla"
+        ordering, broken = _promised(unmasked, sources, raw.num_destinations, backend)
         reverse_ordering = reverse_ordering and reverse_ordering.marked(broken)
-    else:
+    elif raw.ordered:
         ordering = order(destinations, sources, raw.num_destinations, raw.needs_places)
         if sources is None and given_destinations.dtype == np.int32:
             ordering = ordering._replace(given=given_destinations)
-    if raw.prepared and reverse_ordering:
+    if raw.prepared and ordering and reverse_ordering:
         ordering, reverse_ordering = _scheduled(ordering), _scheduled(reverse_ordering)
+
+    if ordering:
+        in_degree = _degree(ordering, has_holes=is_sorted and sources is not None)
+    else:
+        in_degree = count_rows(destinations, raw.num_destinations)
+    if reverse_ordering:
+        out_degree = _degree(reverse_ordering, has_holes=False)
+    elif sources is not None:
+        out_degree = count_rows(sources, raw.num_sources)
+        out_degree = jnp.where(broken, -1, out_degree) if is_sorted else out_degree
     return Edges(
         sources=sources,
         destinations=destinations,
-        in_degree=_degree(ordering, has_holes=is_sorted and sources is not None),
-        out_degree=None if reverse_ordering is None else _degree(reverse_ordering, has_holes=False),
+        in_degree=in_degree,
+        out_degree=out_degree,
         ordering=ordering,
         reverse_ordering=reverse_ordering,
         num_sources=raw.num_sources,
         num_destinations=raw.num_destinations,
-        prepared=raw.prepared,
+        prepared=raw.prepared and raw.ordered,
         promised=is_sorted,
+        split_over=raw.split_over,
     )
 
 
@@ -85,23 +87,7 @@ def in_range(indices: Array, count: int) -> Array:
     return jnp.where((indices >= 0) & (indices < count), indices.astype(jnp.int32), -1)
 
 
-def _unordered(sources: Array | None, destinations: Array, num_sources: int, num_destinations: int) -> Edges:
-    return Edges(
-        sources=sources,
-        destinations=destinations,
-        in_degree=count_rows(destinations, num_destinations),
-        out_degree=None if sources is None else count_rows(sources, num_sources),
-        ordering=None,
-        reverse_ordering=None,
-        num_sources=num_sources,
-        num_destinations=num_destinations,
-        prepared=False,
-    )
-
-
-def _promised(
-    rows: Array, sources: Array | None, num_rows: int, *, backend: str = "auto"
-) -> tuple[Ordering, Array]:
+def _promised(rows: Array, sources: Array | None, num_rows: int, backend: str) -> tuple[Ordering, Array]:
     """The ordering of edges that are said to be sorted already, and whether that was false."""
     leading = lax.iota(jnp.int32, rows.shape[0]) < lax.argmax(rows >= 0, 0, np.int32)
     rows = jnp.where((rows >= 0) | leading, rows, num_rows)
@@ -111,8 +97,8 @@ def _promised(
 
 def _degree(ordering: Ordering, *, has_holes: bool) -> Array:
     """Edges in each row. `has_holes` says that there may be padding inside rows."""
-    start, stop, _, source, *_ = ordering
-    if not has_holes or source is None:
+    start, stop, *_ = ordering
+    if not has_holes:
         return stop - start
     before = jnp.pad(running_count(ordering), (1, 0))
     return jnp.where(stop < start, -1, before[stop] - before[start])
@@ -135,38 +121,39 @@ def with_self_loops(edges: Edges) -> Edges:
         jnp.concatenate([jnp.where(old_sources == old_destinations, -1, end), nodes])
         for end in (old_sources, old_destinations)
     )
-    if edges.ordering is None or edges.reverse_ordering is None:
-        return _unordered(sources, destinations, count, count)
-    ordering, reverse_ordering = _insert_loops(edges.ordering), _insert_loops(edges.reverse_ordering)
-    return _with_holes(edges, sources, destinations, ordering, reverse_ordering)
+    return _with_ends(edges, sources, destinations, _insert_loops)
 
 
 def without_self_loops(edges: Edges) -> Edges:
     """Turns loops into padding, where they are."""
     old = lax.optimization_barrier((edges.sources, edges.destinations))
     sources, destinations = (jnp.where(old[0] == old[1], -1, end) for end in old)
-    if edges.ordering is None or edges.reverse_ordering is None:
-        found = _unordered(sources, destinations, edges.num_sources, edges.num_destinations)
-        return dataclasses.replace(found, split_over=edges.split_over)
 
-    def masked(ordering: Ordering) -> Ordering:
+    def mask_loops(ordering: Ordering) -> Ordering:
         row, source = lax.optimization_barrier((ordering.row, ordering.source))
         return ordering.with_sources(jnp.where(source == row, -1, source))._replace(windows=None)
 
-    ordering, reverse_ordering = masked(edges.ordering), masked(edges.reverse_ordering)
-    return _with_holes(edges, sources, destinations, ordering, reverse_ordering)
+    return _with_ends(edges, sources, destinations, mask_loops)
 
 
-def _with_holes(
-    edges: Edges, sources: Array, destinations: Array, ordering: Ordering, reverse_ordering: Ordering
+def _with_ends(
+    edges: Edges, sources: Array, destinations: Array, update: Callable[[Ordering], Ordering]
 ) -> Edges:
-    """The rows of these orderings may hold padding."""
+    """Replaces the ends. `update` makes the same change to an ordering, and may leave padding in its rows."""
+    ordering = reverse_ordering = None
+    if edges.ordering and edges.reverse_ordering:
+        ordering, reverse_ordering = update(edges.ordering), update(edges.reverse_ordering)
+        degrees = [_degree(each, has_holes=True) for each in (ordering, reverse_ordering)]
+    else:
+        degrees = [count_rows(destinations, edges.num_destinations), count_rows(sources, edges.num_sources)]
+        if edges.promised:  # Without orderings, only the degrees record that the promise was false.
+            degrees = [jnp.where(jnp.any(edges.in_degree < 0), -1, degree) for degree in degrees]
     return dataclasses.replace(
         edges,
         sources=sources,
         destinations=destinations,
-        in_degree=_degree(ordering, has_holes=True),
-        out_degree=_degree(reverse_ordering, has_holes=True),
+        in_degree=degrees[0],
+        out_degree=degrees[1],
         ordering=ordering,
         reverse_ordering=reverse_ordering,
     )

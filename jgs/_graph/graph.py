@@ -153,9 +153,8 @@ class Graph:
 def _with_self_loops(edges: Edges, *, packs: bool) -> Graph:
     """Each device appends N edges to its own. They are the loops on the first, and padding on the others."""
 
-    def append(own: Edges) -> Edges:
-        looped = build.with_self_loops(build.build(own))
-        return combine.keep_loops_once(dataclasses.replace(looped, split_over=own.split_over))
+    def append(local: Edges) -> Edges:
+        return combine.keep_loops_once(build.with_self_loops(build.build(local)))
 
     looped = explicit.on_each_device(append, edges)
     if looped.split_over or looped.ordering is None or looped.reverse_ordering is None:
