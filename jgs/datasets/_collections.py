@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jgs._structure import MAX_COUNT
 from jgs.datasets._common import check_count, pack_edges, unpack_edges, warn, warn_unread
 from jgs.datasets._dataset import Dataset
 from jgs.datasets._numbers import Numbers
@@ -76,7 +77,7 @@ class _Files(dict[str, Path]):
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.used = folder, set[Path | None]()
-        # In this order, a plain file takes the place of the compressed one that it was unpacked from.
+        # In this order, a plain file replaces the compressed one that it was unpacked from.
         for file in sorted(folder.glob("[!.]*"), key=lambda file: (-len(file.name), file.name)):
             self[(file.stem if file.suffix.lower() in COMPRESSED_SUFFIXES else file.name).lower()] = file
 
@@ -152,7 +153,7 @@ def _read_ogb(files: _Files, add_reverse_edges: bool | None) -> list[Dataset]:
     def counts(file: str, rows: tuple[int, str] | None) -> np.ndarray:
         table = files.read(file, rows)
         values = table.integers(1)[:, 0]
-        table.refuse((values < 0) | (values >= 2**31), "is not a count from 0 to 2^31 - 1.")
+        table.refuse((values < 0) | (values > MAX_COUNT), "is not a count from 0 to 2^31 - 1.")
         return values
 
     def optional(file: str, rows: tuple[int, str]) -> np.ndarray | None:

@@ -9,21 +9,19 @@ from types import ModuleType
 import numpy as np
 
 from jgs._graph.indices import caller_level
-
-# Node and edge counts stay below this, so that every index fits int32.
-COUNT_LIMIT = 2**31
+from jgs._structure import MAX_COUNT
 
 
 def check_count(count: int, what: str) -> None:
     """Refuses a number of nodes or edges that jgs cannot index."""
-    if not 0 <= count < COUNT_LIMIT:
+    if not 0 <= count <= MAX_COUNT:
         raise ValueError(f"{what} is {count:,}, but jgs takes node and edge counts from 0 to 2^31 - 1.")
 
 
 def as_weights(values: np.ndarray) -> np.ndarray:
     """Returns float32 weights, infinite where a value is too large; callers refuse those.
 
-    Counts and times keep 64 bits: if whole numbers would change, or large values that differ become equal.
+    They keep 64 bits if float32 would change whole numbers or merge large values, as it does Unix times.
     """
     with np.errstate(over="ignore"):
         weights = values.astype(np.float32)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jgs.datasets._common import COUNT_LIMIT, as_weights, check_count, warn_unread
+from jgs._structure import MAX_COUNT
+from jgs.datasets._common import as_weights, check_count, warn_unread
 from jgs.datasets._dataset import Dataset
 from jgs.datasets._layout import TRIPLES_HINT, Layout, Options, find_layout, names_both_ends
 from jgs.datasets._rows import SPREADSHEET_ERROR, as_row, is_number, without_filler, without_first_lines
@@ -39,7 +40,7 @@ def read_edge_list(original: bytes, path: Path, options: Options) -> Dataset:
         raise table.fault(0, f"has no field at position {max(layout.columns)}. Correct it, or columns=.")
 
     edge_index, node_ids = _named_nodes(table, layout) if layout.named else _numbered(table, layout, options)
-    # Where lines start with a number, one that starts with a comment mark is no edge.
+    # A line such as `#jax,b` may be an edge, unless the other lines start with a number.
     if options.comments is None and (layout.named or not is_number(layout.first_row.filled[0])):
         _check_comments_are_not_edges(original, path, layout, () if node_ids is None else node_ids)
     if bipartite and np.isin(*edge_index).any():  # the sources are numbered first, then the destinations
@@ -134,7 +135,7 @@ def _numbered(table: Table, layout: Layout, options: Options) -> tuple[np.ndarra
     if options.ids != "indices":
         edge_index, node_ids = _relabel(ends, table)
         return edge_index, None if (node_ids[0], node_ids[-1]) == (0, len(node_ids) - 1) else node_ids
-    outside = (ends < 0) | (ends >= COUNT_LIMIT - 1)
+    outside = (ends < 0) | (ends >= MAX_COUNT)
     table.refuse(outside.T, "has an id outside 0 to 2^31 - 2. Pass ids='auto'.")
     return ends.astype(np.int32), None
 
@@ -165,7 +166,7 @@ def _integer(field: str, all_floats: bool) -> int:
     value = decimal.Decimal(field)
     if not -(2**63) <= value < 2**63 or value != value.to_integral_value():
         raise ValueError(f"has the id {field!r}, which is not a 64-bit integer. {_NAMES_HINT}")
-    if int(value.as_tuple().exponent) > 0 and abs(value) >= COUNT_LIMIT:
+    if int(value.as_tuple().exponent) > 0 and abs(value) > MAX_COUNT:
         raise ValueError(f"has the id {field!r}, whose last digits were rounded off. Export ids in full.")
     return int(value)
 

@@ -100,15 +100,15 @@ def communities(
     num_nodes, num_edges = _checked_sizes(num_nodes, round(num_nodes * mean_degree))
     random = np.random.default_rng(seed)
 
-    # Nodes are drawn by their place in a list ordered by class, then given shuffled ids.
+    # Nodes are drawn by their position in a list ordered by class, then given shuffled ids.
     class_start = np.arange(num_classes + 1) * num_nodes // num_classes
-    class_of_place = np.repeat(np.arange(num_classes, dtype=np.int32), np.diff(class_start))
+    class_at = np.repeat(np.arange(num_classes, dtype=np.int32), np.diff(class_start))
     first, anywhere = random.integers(num_nodes, size=(2, num_edges // 2))
-    classmate = random.integers(class_start[class_of_place[first]], class_start[class_of_place[first] + 1])
+    classmate = random.integers(class_start[class_at[first]], class_start[class_at[first] + 1])
     second = np.where(random.random(len(first)) < _SHARE_OF_EDGES_INSIDE_CLASS, classmate, anywhere)
-    node_of_place = random.permutation(num_nodes)
-    pairs = node_of_place[np.stack([first, second])[:, first != second]]
-    y = class_of_place[np.argsort(node_of_place)]
+    node_at = random.permutation(num_nodes)
+    pairs = node_at[np.stack([first, second])[:, first != second]]
+    y = class_at[np.argsort(node_at)]
 
     centres = random.standard_normal((num_classes, num_features))
     centres *= _CLASS_CENTRE_LENGTH / np.linalg.norm(centres, axis=1, keepdims=True)

@@ -1,7 +1,6 @@
 """Cora, Citeseer and Pubmed with the public split of Yang, Cohen and Salakhutdinov (ICML 2016)."""
 
 import collections
-import dataclasses
 import pickle
 from pathlib import Path
 from typing import Any
@@ -65,8 +64,8 @@ def load_planetoid(name: str, data_folder: Path | None) -> Dataset:
     if 0 < len(missing) < len(_NODE_PARTS):
         warn_unread(folder, [f"the features, labels and masks of {name}"], f"Add {', '.join(missing)}.")
     try:
-        graph = Dataset(edge_index=_edges(neighbours), num_nodes=len(neighbours), name=name)
-        return _with_node_data(graph, node_parts) if node_parts else graph
+        arrays = _node_arrays(node_parts, len(neighbours)) if node_parts else {}
+        return Dataset(edge_index=_edges(neighbours), num_nodes=len(neighbours), **arrays)
     except (ValueError, IndexError, TypeError, AttributeError) as error:
         raise ValueError(
             f"The files ind.{name}.* in {folder} do not fit together ({error}). Download them again."
@@ -93,18 +92,18 @@ def _edges(neighbours: dict[int, list[int]]) -> np.ndarray:
     return sorted_edges(pairs.ravel(), pairs[::-1].ravel(), unique=True)
 
 
-def _with_node_data(graph: Dataset, parts: dict[str, np.ndarray]) -> Dataset:
+def _node_arrays(parts: dict[str, np.ndarray], num_nodes: int) -> dict[str, Any]:
     test_nodes = parts["test.index"]
     if len(parts["allx"]) != test_nodes.min():
         raise ValueError(f"allx has {len(parts['allx'])} rows, but test nodes start at {test_nodes.min()}")
     # Citeseer's test range has isolated nodes that no file describes: they keep zeros and -1.
     described = np.concatenate([np.arange(len(parts["allx"])), test_nodes])
-    x = np.zeros((graph.num_nodes, parts["allx"].shape[1]), np.float32)
+    x = np.zeros((num_nodes, parts["allx"].shape[1]), np.float32)
     x[described] = np.concatenate([parts["allx"], parts["tx"]])
-    y = np.full(graph.num_nodes, -1, np.int32)
+    y = np.full(num_nodes, -1, np.int32)
     y[described] = np.concatenate([parts["ally"], parts["ty"]]).argmax(axis=1)
 
-    nodes = np.arange(graph.num_nodes)
+    nodes = np.arange(num_nodes)
     train, test = nodes < len(parts["y"]), np.isin(nodes, test_nodes)
     validation = ~train & (nodes < len(parts["y"]) + _VALIDATION_NODES)
-    return dataclasses.replace(graph, x=x, y=y, train_mask=train, val_mask=validation, test_mask=test)
+    return {"x": x, "y": y, "train_mask": train, "val_mask": validation, "test_mask": test}
