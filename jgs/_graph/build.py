@@ -1,10 +1,11 @@
 """Builds `Edges` from index arrays: marks padding, counts degrees and finds both orderings.
 
-Everything here is traced. Under `jit`, whatever no kernel reads is never computed.
+Under `jit`, whatever no kernel reads is never computed.
 """
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
@@ -47,7 +48,7 @@ def _sort(raw: RawEdges) -> Edges:
         if sources is None and given_destinations.dtype == np.int32:
             ordering = ordering._replace(given=given_destinations)
     if raw.prepared and ordering and reverse_ordering:
-        ordering, reverse_ordering = _scheduled(ordering), _scheduled(reverse_ordering)
+        ordering, reverse_ordering = scheduled(ordering), scheduled(reverse_ordering)
 
     if ordering:
         in_degree = _degree(ordering, has_holes=is_sorted and sources is not None)
@@ -73,11 +74,12 @@ def _sort(raw: RawEdges) -> Edges:
     )
 
 
-def _scheduled(ordering: Ordering) -> Ordering:
+def scheduled(ordering: Ordering, sort: Callable = order, xp: ModuleType = jnp) -> Ordering:
+    """Adds the GPU's schedule, unless the graph is empty, too large, or of symbolic size."""
     sizes = (*ordering.start.shape, *ordering.row.shape)
     if is_symbolic(*sizes) or 0 in sizes or not schedule.fits(ordering):
         return ordering
-    return ordering._replace(schedule=schedule.make(ordering, order))
+    return ordering._replace(schedule=schedule.make(ordering, sort, xp))
 
 
 def in_range(indices: Array, count: int) -> Array:
@@ -89,6 +91,7 @@ def in_range(indices: Array, count: int) -> Array:
 
 def _promised(rows: Array, sources: Array | None, num_rows: int, backend: str) -> tuple[Ordering, Array]:
     """The ordering of edges that are said to be sorted already, and whether that was false."""
+    # Padding stays -1 before the first edge and becomes `num_rows` after it, so that the rows still ascend.
     leading = lax.iota(jnp.int32, rows.shape[0]) < lax.argmax(rows >= 0, 0, np.int32)
     rows = jnp.where((rows >= 0) | leading, rows, num_rows)
     broken = jnp.any(rows[1:] < rows[:-1])
@@ -105,7 +108,7 @@ def _degree(ordering: Ordering, *, has_holes: bool) -> Array:
 
 
 def running_count(ordering: Ordering) -> Array:
-    """`[E]`: how many edges, without padding, the ordering has up to each position, that one included."""
+    """`[E]`: the inclusive prefix sum of the positions that hold an edge and not padding."""
     assert ordering.source is not None
     return jnp.cumsum(ordering.source >= 0, dtype=jnp.int32)
 
@@ -171,8 +174,8 @@ def _insert_loops(ordering: Ordering) -> Ordering:
 
     def merge(old: Array, new: Array) -> Array:
         merged = jnp.zeros(row.shape[0] + nodes.shape[0], jnp.int32)
-        for places, values in ((moved, old), (loops, new)):
-            merged = merged.at[places].set(values, indices_are_sorted=True, unique_indices=True, mode="drop")
+        for targets, values in ((moved, old), (loops, new)):
+            merged = merged.at[targets].set(values, indices_are_sorted=True, unique_indices=True, mode="drop")
         return merged
 
     merged = Ordering(

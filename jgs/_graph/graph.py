@@ -20,7 +20,7 @@ EdgeIndex = Any
 
 
 class Partitioned:
-    """What the functions know of `jgs.distributed.PartitionedGraph`, which is built on them."""
+    """The base of `jgs.distributed.PartitionedGraph`, which the operations cannot import: it imports them."""
 
     def _gather_segment_reduce(
         self, x: Any, reduce: str, weight: Any, num_segments: int | None, empty_value: float, backend: str
@@ -58,7 +58,7 @@ class Graph:
         return unpacked
 
     def _packed(self) -> Graph:
-        """The same graph with few leaves, if it can have that."""
+        """The same graph in few leaves (see `packing`), or this one if it cannot be packed."""
         packed = pack(*self._unpacked())
         return self if packed is None else Graph(packed)
 
@@ -139,7 +139,7 @@ class Graph:
         return links.find(self, *(narrow(end, "pairs") for end in as_ends(pairs, "pairs")))
 
     def _single(self, name: str) -> Edges:
-        """The edges, unless this is a batch of graphs outside `vmap`."""
+        """Returns the edges, and refuses a batch of graphs outside `vmap`."""
         if len(self._edge_shape) != 1:
             raise ValueError(f"{name} is a batch of graphs, {self}. Map over it with jax.vmap.")
         return self._edges

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jgs._backends.gpu import schedule
-from jgs._backends.gpu.schedule import order_on_host
+from jgs._backends.gpu.schedule import bounds_on_host, order_on_host
+from jgs._graph.build import scheduled
 from jgs._graph.graph import Graph
 from jgs._graph.indices import as_node_counts
 from jgs._structure import Edges, Ordering
@@ -14,21 +14,23 @@ from jgs._structure import Edges, Ordering
 def prepare_on_host(edge_index: Any, num_nodes: int | tuple[int, int]) -> Graph:
     """`jgs.prepare` for int32 `[2, E]` edges that are in range, apart from padding with -1 at both ends."""
     (sources, destinations), (num_sources, num_destinations) = edge_index, as_node_counts(num_nodes)
-    forward = _scheduled(order_on_host(destinations, sources, num_destinations))
+    forward = scheduled(order_on_host(destinations, sources, num_destinations), order_on_host, np)
     reverse = order_on_host(sources, destinations, num_sources)
     # A schedule depends only on the rows' lengths, which an undirected graph has the same both ways.
-    is_same = np.array_equal(forward.stop, reverse.stop)
-    reverse = reverse._replace(schedule=forward.schedule) if is_same else _scheduled(reverse)
+    if np.array_equal(forward.stop, reverse.stop):
+        reverse = reverse._replace(schedule=forward.schedule)
+    else:
+        reverse = scheduled(reverse, order_on_host, np)
     return _as_graph(sources, destinations, forward, reverse, prepared=True)._packed()
 
 
 def block_on_host(sources: Any, destinations: Any, num_nodes: tuple[int, int]) -> Graph:
-    """For edges that are in the order of their destinations, with the padding last, and serve one step.
+    """A `Graph` for a sampled block, whose edges are sorted by destination with the padding last.
 
-    A GPU makes their schedules far sooner than NumPy would.
+    It serves one step, so it gets no schedules: a GPU makes those far sooner than NumPy would.
     """
     rows: Any = np.where(destinations < 0, np.int32(num_nodes[1]), destinations)
-    forward = Ordering(*schedule.bounds_on_host(rows, num_nodes[1]), rows, sources, None)
+    forward = Ordering(*bounds_on_host(rows, num_nodes[1]), rows, sources, None)
     reverse = order_on_host(sources, destinations, num_nodes[0])
     return _as_graph(sources, destinations, forward, reverse, prepared=False)
 
@@ -39,9 +41,3 @@ def _as_graph(
     degrees = forward.stop - forward.start, reverse.stop - reverse.start
     counts = len(reverse.start), len(forward.start)
     return Graph(Edges(sources, destinations, *degrees, forward, reverse, *counts, prepared=prepared))
-
-
-def _scheduled(ordering: Ordering) -> Ordering:
-    if not (len(ordering.start) and len(ordering.row) and schedule.fits(ordering)):
-        return ordering
-    return ordering._replace(schedule=schedule.make(ordering, order_on_host, np))

@@ -22,12 +22,12 @@ def as_count(value: Any, name: str) -> int:
         return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but sets a shape. Pass a Python int, static under jit.")
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
     try:
         count = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}.") from None
+        count = None
+    if count is None or isinstance(value, bool) or np.ndim(value):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
     if not 0 <= count <= MAX_COUNT:
         raise ValueError(f"{name} must be at least 0 and below 2**31, got {count}.")
     return count
@@ -140,7 +140,7 @@ def warn_of_lost_ids(ends: Indices | tuple[Indices, ...], counts: Sequence[int],
     leaves = jax.tree.leaves(ends)
     if is_symbolic(*counts) or not all(is_concrete(leaf) and leaf.size for leaf in leaves):
         return
-    if any(map(_is_dear_to_copy, leaves)):  # A few numbers spare sound ids the copy to the host.
+    if any(map(_is_dear_to_copy, leaves)):  # If the extremes show no fault, the ids need no copy.
         extremes = _extremes(ends)
         if is_concrete(extremes[0][0]):
             lowest, highest = np.array(jax.device_get(extremes), np.int64)
@@ -201,6 +201,7 @@ def caller_level() -> int:
 
 
 def check_sorted(destinations: np.ndarray, count: int, name: str) -> None:
+    """Checks the promise `sorted=True`. Padding may stand before the first edge and after the last."""
     if is_symbolic(count):
         return
     [inside] = np.nonzero((destinations >= 0) & (destinations < count))

@@ -59,9 +59,9 @@ def scan(edges: Edges, sources: Array, destinations: Array) -> Array:
         pair = jnp.minimum(jnp.searchsorted(stops, block, "right", method="scan_unrolled"), len(stops) - 1)
         offsets = ((block - take(stops - blocks, pair)) * BLOCK)[:, None] + lax.iota(jnp.int32, BLOCK)[None]
         positions, first = take(start, pair)[:, None] + offsets, state[1]
-        for rows, wanted, is_own in (forward, sources, is_forward), (reverse, destinations, ~is_forward):
+        for rows, wanted, is_shorter in (forward, sources, is_forward), (reverse, destinations, ~is_forward):
             assert rows.source is not None
-            is_read = offsets < take(jnp.where(is_own, length, 0), pair)[:, None]
+            is_read = offsets < take(jnp.where(is_shorter, length, 0), pair)[:, None]
             hit = is_read & (
                 take(rows.source, jnp.where(is_read, positions, 0)) == take(wanted, pair)[:, None]
             )
@@ -75,7 +75,7 @@ def scan(edges: Edges, sources: Array, destinations: Array) -> Array:
 
 
 def _shorter_rows(edges: Edges, sources: Array, destinations: Array) -> tuple[Array, Array, Array]:
-    """Whether each pair's destination has no more edges than its source, and the shorter row's extent."""
+    """For each pair: whether its destination's row is the shorter, and the shorter one's start and length."""
     forward, reverse = edges.ordering, edges.reverse_ordering
     assert forward and reverse
     starts = take(forward.start, destinations), take(reverse.start, sources)

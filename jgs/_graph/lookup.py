@@ -43,10 +43,10 @@ def search(values: Array, low: Array, high: Array, wanted: Array) -> Array:
 
 def is_repeat(lists: Array) -> Array:
     """Whether each element of `[rows, length]` also occurs earlier in its row."""
-    place = lax.broadcasted_iota(jnp.int32, lists.shape, 1)
+    position = lax.broadcasted_iota(jnp.int32, lists.shape, 1)
     if lists.shape[1] > _ALL_PAIRS:
-        return _first_by_sorting(lists) != place
-    return jnp.any((lists[:, :, None] == lists[:, None]) & (place[:, None] < place[:, :, None]), axis=2)
+        return _first_by_sorting(lists) != position
+    return jnp.any((lists[:, :, None] == lists[:, None]) & (position[:, None] < position[:, :, None]), axis=2)
 
 
 def first_places(ids: Array, count: int) -> Array:
@@ -59,7 +59,7 @@ def first_places(ids: Array, count: int) -> Array:
 
 def _first_by_sorting(lists: Array) -> Array:
     axis = lists.ndim - 1
-    place = lax.broadcasted_iota(jnp.int32, lists.shape, axis)
-    ascending, origin = lax.sort((lists, place), num_keys=1, is_stable=True)
-    first_equal = lax.cummax(jnp.where(ascending != jnp.roll(ascending, 1, axis), place, 0), axis)
+    position = lax.broadcasted_iota(jnp.int32, lists.shape, axis)
+    ascending, origin = lax.sort((lists, position), num_keys=1, is_stable=True)
+    first_equal = lax.cummax(jnp.where(ascending != jnp.roll(ascending, 1, axis), position, 0), axis)
     return arrays.add(jnp.zeros_like(lists), origin, take(origin, first_equal), axis=axis, backend="xla")

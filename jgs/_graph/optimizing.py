@@ -61,7 +61,7 @@ def optimize(graph: Graph, *, backend: str = "auto") -> Graph:
     if np.bincount(loops, minlength=1).max() > _MOST_REPEATED_LOOPS:
         return graph
     # This drops what an earlier call has added.
-    forward, reverse = (own.with_sources(own.source) for own in (edges.ordering, edges.reverse_ordering))
+    forward, reverse = (each.with_sources(each.source) for each in (edges.ordering, edges.reverse_ordering))
     edges = dataclasses.replace(edges, ordering=forward, reverse_ordering=reverse)
     chosen = _backends.preferred(platform) if backend == "auto" else _backends.load(backend)
     optimized = Graph(chosen.optimize(edges), counts)._packed()

@@ -43,6 +43,8 @@ _RECORDS: dict[str, Any] = {"schedule": Schedule, "visit": Visit, "shared": Shar
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Direction:
+    """One ordering of the edges, with the degree of each of its rows."""
+
     source: Array
     edge: Array | None
     degree: Array
@@ -50,10 +52,10 @@ class _Direction:
     spans: tuple[tuple[str, int, int], ...] = static()  # The name, offset and length of each array in it.
 
     def window(self, name: str) -> Window | None:
-        return next((Window(self.buffer, *span) for own, *span in self.spans if own == name), None)
+        return next((Window(self.buffer, *span) for key, *span in self.spans if key == name), None)
 
     def array(self, name: str) -> Any:
-        """It is concrete if the buffer is, even in a traced function that closes over the graph."""
+        """A slice of the buffer. It is concrete if the buffer is, even in a `jit` that closes over it."""
         window = self.window(name)
         if isinstance(self.buffer, jax.core.Tracer):
             return as_array(window)

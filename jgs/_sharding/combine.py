@@ -21,7 +21,7 @@ from jgs._structure.reductions import Reduce, finish, identity
 
 def local(edges: Edges) -> Edges:
     """This device's edges, as if there were no others."""
-    return dataclasses.replace(edges, split_over=()) if edges.split_over else edges
+    return dataclasses.replace(edges, split_over=())
 
 
 def widen(array: Any) -> Any:
@@ -71,7 +71,7 @@ def aggregate(
 
     fixed = lax.stop_gradient((x, weight))
     neutral = identity(reduce, wide)
-    own, *own_ties = kernel(
+    local_best, *local_ties = kernel(
         local(edges),
         *fixed,
         reduce=reduce,
@@ -79,10 +79,10 @@ def aggregate(
         count_ties=is_float(wide),
         dtype=wide,
     )
-    best = extremum(reduce, own, axes)
+    best = extremum(reduce, local_best, axes)
     if is_float(wide):
-        holds_best = (own == best) & (edges.in_degree > 0)[:, None, None]
-        ties = lax.psum(jnp.where(holds_best, own_ties[0], 0), axes)
+        holds_best = (local_best == best) & (edges.in_degree > 0)[:, None, None]
+        ties = lax.psum(jnp.where(holds_best, local_ties[0], 0), axes)
         if weight is not None and edges.promised:
             # After a false `sorted=True` no message equals the result, and a gradient of 0 would look valid.
             weight = weight * nan_where(jnp.any(edges.in_degree < 0), wide)
@@ -92,13 +92,13 @@ def aggregate(
     return finish(reduce, best, degree, np.asarray(empty_value, wide)).astype(dtype)
 
 
-def extremum(reduce: Reduce, own: Array, axes: Any) -> Array:
+def extremum(reduce: Reduce, local_best: Array, axes: Any) -> Array:
     """The max or the min over the devices on these mesh axes."""
-    best = (lax.pmax if reduce == "max" else lax.pmin)(own, axes)
-    if not is_float(own.dtype):
+    best = (lax.pmax if reduce == "max" else lax.pmin)(local_best, axes)
+    if not is_float(local_best.dtype):
         return best
     # Not every collective library keeps NaN in a max, so NaNs are reduced separately.
-    return best * nan_where(lax.pmax(jnp.isnan(own).astype(jnp.uint8), axes) > 0, own.dtype)
+    return best * nan_where(lax.pmax(jnp.isnan(local_best).astype(jnp.uint8), axes) > 0, local_best.dtype)
 
 
 @jax.custom_jvp

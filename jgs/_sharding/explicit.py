@@ -5,7 +5,7 @@ concatenation of the devices' arrays. That holds for the node-sized arrays too, 
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -40,7 +40,8 @@ def call(
     """Calls `function(edges, *arrays, **options)` on each device's part of the operands."""
     names, result, adjust = layout(*arrays, **options)
     leaves, tree = jax.tree.flatten(arrays)
-    split = _agree(edges, leaves, names)
+    by_edge = edge_axes(edges)
+    split = _unify(zip(leaves, names, strict=True), {EDGES: by_edge} if by_edge else {})
     options = options | adjust(split)
     summed = tuple(axis for name, axes in split.items() if name not in (EDGES, *result) for axis in axes)
     dtype = None
@@ -49,8 +50,8 @@ def call(
         # Nor must the partial gradients of an operand that devices share. A node array keeps its type,
         # unless it is shared across the split of some axis other than the edges.
         leaves = [
-            leaf if NODES in own and set(split) <= {EDGES, *own} else combine.widen(leaf)
-            for leaf, own in zip(leaves, names, strict=True)
+            leaf if NODES in leaf_names and set(split) <= {EDGES, *leaf_names} else combine.widen(leaf)
+            for leaf, leaf_names in zip(leaves, names, strict=True)
         ]
         options["dtype"] = accumulator(options["dtype"])
 
@@ -58,7 +59,7 @@ def call(
         out = lax.psum(function(edges, *jax.tree.unflatten(tree, local), **options), summed)
         return out if dtype is None else out.astype(dtype)
 
-    *specs, out_spec = (mesh.spec(split.get(name, ()) for name in own) for own in (*names, result))
+    *specs, out_spec = (mesh.spec(split.get(name, ()) for name in each) for each in (*names, result))
     return per_shard(run, edges, split.get(EDGES, ()), leaves, specs, out_spec)
 
 
@@ -87,10 +88,10 @@ def split_as(edges: Edges, origin: Edges) -> Edges:
 
 
 def positions(edges: Edges) -> Array:
-    """`[E]`, the place of each edge among those of all devices."""
+    """`[E]`, the index of each edge among those of all devices."""
     mapped = tuple(filter(mesh.is_mapped, edges.split_over))
-    own = lax.iota(jnp.int32, edges.num_edges)
-    return own + lax.axis_index(mapped) * edges.num_edges if mapped else own
+    local = lax.iota(jnp.int32, edges.num_edges)
+    return local + lax.axis_index(mapped) * edges.num_edges if mapped else local
 
 
 def per_shard(
@@ -122,12 +123,7 @@ def edge_axes(edges: AnyEdges) -> Axes:
     return tuple(axis for axis in edges.split_over if not mesh.is_mapped(axis))
 
 
-def _agree(edges: AnyEdges, leaves: Sequence[Array], names: Sequence[Names]) -> dict[str | None, Axes]:
-    axes = edge_axes(edges)
-    return _unify(list(zip(leaves, names, strict=True)), {EDGES: axes} if axes else {})
-
-
-def _unify(named: Sequence[tuple[Array, Names]], split: dict[str | None, Axes]) -> dict[str | None, Axes]:
+def _unify(named: Iterable[tuple[Array, Names]], split: dict[str | None, Axes]) -> dict[str | None, Axes]:
     """Adds to `split` the mesh axes that each named axis is split over, and refuses unsupported splits."""
     for array, names in named:
         for position, (name, axes) in enumerate(zip(names, mesh.split_axes(array), strict=True)):

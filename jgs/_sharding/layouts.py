@@ -34,7 +34,7 @@ def messages(x: Array, weight: Array | None, **options: Any) -> Layout:
     if weight is None:
         return Layout([nodes], nodes)
     aligned = zip(nodes[1:], x.shape[1:], weight.shape[1:], strict=False)
-    return Layout([nodes, (EDGES, *(name if own == full else None for name, full, own in aligned))], nodes)
+    return Layout([nodes, (EDGES, *(name if size == full else None for name, full, size in aligned))], nodes)
 
 
 def matmul(x: Array, weight: Array | None, kernel: Array, **options: Any) -> Layout:
@@ -59,7 +59,7 @@ def gather(x: Array, **options: Any) -> Layout:
 
 
 def attention(operands: dict[str, Any], **options: Any) -> Layout:
-    """`operands` has those of each place, which are `[rows, H]` or `[rows, H, D]`."""
+    """`operands` is keyed by place, such as "source". Its arrays are `[rows, H]` or `[rows, H, D]`."""
     rows = {"source": (NODES,), "destination": (NODES,), "edge": (EDGES,), "shared": ()}
     names: list[Names] = [
         (*rows[path[0].key], _HEADS, _WIDTH)[: array.ndim]

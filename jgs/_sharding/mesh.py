@@ -72,8 +72,8 @@ def vary_alike(leaves: Sequence[Any]) -> list[Any]:
     varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
     union = frozenset().union(*varying)
     return [
-        lax.pcast(leaf, tuple(sorted(union - own, key=str)), to="varying") if own != union else leaf
-        for leaf, own in zip(leaves, varying, strict=True)
+        lax.pcast(leaf, tuple(sorted(union - axes, key=str)), to="varying") if axes != union else leaf
+        for leaf, axes in zip(leaves, varying, strict=True)
     ]
 
 
@@ -85,14 +85,14 @@ def per_shard(
 ) -> Any:
     """`shard_map` over the axes in `in_specs`, which has a spec for each leaf. Leaves are resharded to it."""
     mesh = mesh_of(arguments)
-    axes = frozenset(axis for own in jax.tree.leaves(in_specs) for entry in own for axis in as_axes(entry))
+    axes = frozenset(axis for each in jax.tree.leaves(in_specs) for entry in each for axis in as_axes(entry))
     if not axes <= set(mesh.axis_names):
         raise ValueError(
             f"The graph is split over the mesh axes {tuple(axes)}, but this mesh has {mesh.axis_names}. "
             "Use it under the mesh that it was made on."
         )
 
-    def place(leaf: Array, wanted: jax.P) -> Array:
+    def reshard(leaf: Array, wanted: jax.P) -> Array:
         entries = [tuple(axis for axis in as_axes(entry) if axis in mesh.explicit_axes) for entry in wanted]
         entries += [()] * (leaf.ndim - len(entries))
         return leaf if entries == split_axes(leaf) else jax.reshard(leaf, NamedSharding(mesh, spec(entries)))
@@ -100,7 +100,7 @@ def per_shard(
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, axis_names=axes
     )
-    return mapped(*jax.tree.map(place, tuple(arguments), tuple(in_specs)))
+    return mapped(*jax.tree.map(reshard, tuple(arguments), tuple(in_specs)))
 
 
 def batch_per_shard(

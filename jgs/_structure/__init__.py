@@ -1,6 +1,6 @@
 """The records in which primitives and back ends pass a graph to each other.
 
-The package's modules hold the rest of what all layers share: `operands`, `reductions` and `dtypes`.
+The package's modules hold the rest of what all layers share: `dtypes`, `reductions` and `tensors`.
 """
 
 from __future__ import annotations
@@ -90,10 +90,10 @@ class Window:
 
 
 # An int32 array, or a `Window` if it is part of a packed graph.
-Indices = Any
+Int32s = Any
 
 
-def as_array(part: Indices) -> Any:
+def as_array(part: Int32s) -> Any:
     """A `Window` as a slice of its buffer, and anything else as it is."""
     if not isinstance(part, Window):
         return part
@@ -124,12 +124,12 @@ class Schedule:
     # A cut row with more pieces than this is a *hub*. Each aligned group of this many cuts holds at most one.
     HUB_PIECES: ClassVar[int] = 32
 
-    first: Indices  # Each run's first position.
-    count: Indices  # How many positions it has. It is negative after a false `sorted=True`.
-    target: Indices  # Its row if it is the whole row, `-2 - slot` if it is a piece, and -1 if it is no run.
-    slot_row: Indices | None  # The row at each slot. This and the next two are None if no row can be cut.
-    cut_slot: Indices | None  # The first slot of each cut row.
-    pieces: Indices | None  # How many pieces each cut row has, or 0 for an entry that stands for no row.
+    first: Int32s  # Each run's first position.
+    count: Int32s  # How many positions it has. It is negative after a false `sorted=True`.
+    target: Int32s  # Its row if it is the whole row, `-2 - slot` if it is a piece, and -1 if it is no run.
+    slot_row: Int32s | None  # The row at each slot. This and the next two are None if no row can be cut.
+    cut_slot: Int32s | None  # The first slot of each cut row.
+    pieces: Int32s | None  # How many pieces each cut row has, or 0 for an entry that stands for no row.
 
 
 @serializable
@@ -138,11 +138,11 @@ class Schedule:
 class Visit:
     """An ordering once more, with its rows in an order in which neighbouring rows read the same sources."""
 
-    start: Indices  # This and the next three are as in `Ordering`, for the rows in their new order.
-    stop: Indices
-    source: Indices
-    edge: Indices
-    place: Indices  # Each row's own number.
+    start: Int32s  # This and the next three are as in `Ordering`, for the rows in their new order.
+    stop: Int32s
+    source: Int32s
+    edge: Int32s
+    place: Int32s  # Each row's number in the `Ordering`, which is where its result goes.
 
 
 @serializable
@@ -157,12 +157,12 @@ class SharedSources:
 
     GROUP: ClassVar[int] = 32
 
-    column: Indices  # Each column's source.
-    members: Indices  # For each column, a bit for each row of the group that has this source.
-    first: Indices  # Each run's first column.
-    count: Indices  # How many columns it has.
-    slot: Indices  # `[runs * GROUP]`: the slot for each row of each run, or -1.
-    source: Indices  # The sources of the other edges, by row.
+    column: Int32s  # Each column's source.
+    members: Int32s  # For each column, a bit for each row of the group that has this source.
+    first: Int32s  # Each run's first column.
+    count: Int32s  # How many columns it has.
+    slot: Int32s  # `[runs * GROUP]`: the slot for each row of each run, or -1.
+    source: Int32s  # The sources of the other edges, by row.
     schedule: Schedule
 
 
@@ -180,7 +180,7 @@ class Ordering(NamedTuple):
     # `[E]`: the source at each position. One out of range marks padding, even inside a row.
     # It is None where edges have one end only, as segment ids do.
     source: Array | None
-    edge: Array | None  # `[E]`: each position's place in the caller's order. None if that is the same.
+    edge: Array | None  # `[E]`: each position's *edge id*, its index in the caller's order. None if equal.
     schedule: Schedule | None = None  # Only `prepare` makes one ahead of the call.
     # In a packed graph, `start`, `stop` and the edges' destinations once more, for kernels to read in place.
     windows: tuple[Window, Window, Window] | None = None
@@ -216,7 +216,7 @@ class RawEdges:
     sorted: bool = static()  # Whether the caller has promised that destinations never decrease.
     ordered: bool = static()  # Whether to sort at all.
     prepared: bool = static(default=False)  # Whether the result is meant for many calls.
-    needs_places: bool = static(default=True)  # Whether any operand or result has a row for each edge.
+    needs_places: bool = static(default=True)  # Whether anything reads `Ordering.edge`.
     split_over: tuple[Any, ...] = static(default=())  # As in `Edges`.
 
     @property
@@ -242,7 +242,8 @@ class Edges:
     # so a kernel that can do without should.
     prepared: bool = static()
     promised: bool = static(default=False)  # Whether an ordering rests on `sorted=True`.
-    # Whether only the orderings say what an index out of range does, so that every sum must read them.
+    # `x[i]` clips a bad index, but its gradient drops it. Where `fuse` has recorded that in the orderings
+    # alone, every sum must read them.
     must_read_orderings: bool = static(default=False)
     # The mesh axes over which other devices hold more edges of this graph. The arrays above ignore those.
     split_over: tuple[Any, ...] = static(default=())
@@ -265,7 +266,7 @@ class Edges:
         )
 
     def voided(self, array: Array) -> Array:
-        """`array`, or NaN if it holds floats and the rows are marked, as after a list's overflow."""
+        """`array`, or NaN for floats after a false `sorted=True` or the overflow of a neighbour list."""
         if not (self.promised and self.prepared and jax.numpy.issubdtype(array.dtype, jax.numpy.floating)):
             return array
         return array * nan_where((self.in_degree[:1] < 0).any(), array.dtype)
@@ -292,7 +293,7 @@ class Edges:
 
     @property
     def has_short_rows(self) -> bool:
-        """With 6 edges for each node, a GPU's kernel gained nothing from running SchNet's narrow product."""
+        """Whether a node has under 8 edges on average. At 6, fusing SchNet's product gained a GPU nothing."""
         return any(exceeds(8 * rows, self.num_edges) for rows in (self.num_sources, self.num_destinations))
 
     @property
@@ -301,9 +302,9 @@ class Edges:
         return not (self.ascends or self.promised or self.must_read_orderings)
 
     def walk(self) -> tuple[Array | None, Array, Array | None]:
-        """Sources, destinations and caller's places in the cheapest order for a kernel with no rows.
+        """Sources, destinations and edge ids, in the cheapest order for a kernel that needs no rows.
 
-        An edge is padding if either end is out of range. Places are None where nothing is reordered.
+        An edge is padding if either end is out of range. The ids are None where nothing is reordered.
         """
         if self.ordering is not None and self.ascends:
             return self.ordering.source, self.ordering.row, self.ordering.edge

@@ -54,7 +54,7 @@ def default_plan(sources: np.ndarray, destinations: np.ndarray, num_nodes: int, 
     Ranges have small halos where the numbering has locality. They are very uneven where the edges end in one
     part of the numbering, as those from users to items do.
     """
-    plan_for = functools.partial(Plan, sources, destinations, num_nodes, num_shards)
+    plan_for = functools.partial(Plan, sources, destinations, num_shards)
     round_robin = np.resize(np.arange(num_shards, dtype=np.min_scalar_type(num_shards)), num_nodes)
     # A plan takes memory in proportion to the edges, so only one is held at a time.
     limit = plan_for(round_robin).rows_held
@@ -76,13 +76,9 @@ class Plan:
     """
 
     def __init__(
-        self,
-        sources: np.ndarray,
-        destinations: np.ndarray,
-        num_nodes: int,
-        num_shards: int,
-        owners: np.ndarray,
+        self, sources: np.ndarray, destinations: np.ndarray, num_shards: int, owners: np.ndarray
     ) -> None:
+        num_nodes = len(owners)
         exists = _exists(sources, destinations, num_nodes)
         # The narrowest type is the fastest, since NumPy uses a radix sort for up to 16 bits.
         owners = owners.astype(np.min_scalar_type(num_shards))
@@ -105,9 +101,9 @@ class Plan:
         lengths = np.diff(self._starts, axis=1)  # [receiving shard, distance]
         self._round_starts = self.nodes.length + np.concatenate([[0], np.cumsum(lengths.max(axis=0))])
         self.rounds = tuple(
-            Round(distance, int(own.max()), tuple(((np.flatnonzero(own) - distance) % num_shards).tolist()))
-            for distance, own in enumerate(lengths.T)
-            if own.any()
+            Round(distance, int(rows.max()), tuple(((np.flatnonzero(rows) - distance) % num_shards).tolist()))
+            for distance, rows in enumerate(lengths.T)
+            if rows.any()
         )
         self.halo_rows = sum(one.rows for one in self.rounds)
         self.rows_held = self.nodes.length + self.halo_rows  # by each device during an aggregation
@@ -128,7 +124,7 @@ class Plan:
         members, keys = self.edges.members(shard), self._keys(shard)
         sources = self._rows[self._sources[members]]
         remote = keys >= self._num_nodes
-        distances = keys[remote] // max(self._num_nodes, 1)
+        distances = keys[remote] // self._num_nodes
         in_message = np.searchsorted(self._needed[shard], keys[remote]) - self._starts[shard, distances]
         sources[remote] = self._round_starts[distances] + in_message
         return np.stack(

@@ -179,11 +179,11 @@ class PartitionedGraph(Partitioned):
             return jax.tree.map(self.unshard_edges if name == "none" else self.unshard_nodes, results)
 
         pairs = zip(("source", "destination", "edge"), operands, strict=True)
-        own = [
+        sharded = [
             jax.tree.map_with_path(functools.partial(in_shard_order, place), operand)
             for place, operand in pairs
         ]
-        given = self._local, self._sent, *own
+        given = self._local, self._sent, *sharded
         specs = [jax.P()] * len(shared), *jax.tree.map(lambda _: jax.P(self._axes), given)
         out = transfers.map_shards(on_shard, (shared, *given), specs, jax.P(self._axes), self._axes)
         return jax.tree.map(in_callers_order, reduce, out) if unshards else out
@@ -220,11 +220,11 @@ class PartitionedGraph(Partitioned):
         """Each edge's destination in the caller's numbering, whether it is a loop, and its weight."""
         local = Graph(self._local)
         sources, destinations, edge_ids = map(np.asarray, (local.senders, local.receivers, self.edge_ids))
-        [places] = np.nonzero(edge_ids >= 0)
-        shards = places // (self.num_edges // self.num_shards)
-        nodes = np.asarray(self.node_ids).reshape(self.num_shards, -1)[shards, destinations[places]]
-        weight = weight[places if len(weight) == self.num_edges else edge_ids[places]]
-        return nodes, (sources == destinations)[places], weight
+        [real] = np.nonzero(edge_ids >= 0)
+        shards = real // (self.num_edges // self.num_shards)
+        nodes = np.asarray(self.node_ids).reshape(self.num_shards, -1)[shards, destinations[real]]
+        weight = weight[real if len(weight) == self.num_edges else edge_ids[real]]
+        return nodes, (sources == destinations)[real], weight
 
     def _unordered(self) -> PartitionedGraph:
         """The same graph without its sorted edge lists, so that aggregations use atomic scatter."""
@@ -259,7 +259,7 @@ def _aggregate(
     weight_spec = None
     if weight is not None:
         aligned = zip(features, x.shape[1:], weight.shape[1:], strict=False)
-        weight_spec = mesh.spec([axes, *(split if own == full else () for split, full, own in aligned)])
+        weight_spec = mesh.spec([axes, *(split if size == full else () for split, full, size in aligned)])
     edges = graph._local, graph._sent
     rows_spec = mesh.spec([axes, *features])
     specs = (*jax.tree.map(lambda _: jax.P(axes), edges), rows_spec, weight_spec)

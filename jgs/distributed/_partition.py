@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,8 @@ from jax.typing import ArrayLike
 from jgs._graph import EdgeIndex, Graph
 from jgs._graph.build import build
 from jgs._graph.indices import as_count, as_ends, as_indices, is_concrete, narrow, warn_of_lost_ids
-from jgs._sharding.mesh import Axes, as_axes, per_shard
+from jgs._sharding import combine, explicit
+from jgs._sharding.mesh import Axes, as_axes
 from jgs._structure import Edges, RawEdges
 from jgs.distributed._exchange import Plan, default_plan
 from jgs.distributed._graph import PartitionedGraph
@@ -58,11 +58,11 @@ def partition(
     axes = _read_axes(mesh, axis_name)
     num_shards = int(np.prod([mesh.shape[axis] for axis in axes]))
     owners = None if assignment is None else _read_assignment(assignment, num_nodes, num_shards)
-    graph = (*_read_ends(edge_index, num_nodes), num_nodes, num_shards)
-    plan = default_plan(*graph) if owners is None else Plan(*graph, owners)
+    ends = _read_ends(edge_index, num_nodes)
+    plan = default_plan(*ends, num_nodes, num_shards) if owners is None else Plan(*ends, num_shards, owners)
     rows, edges = plan.nodes.length, plan.edges.length
 
-    def place(part: Callable[[int], np.ndarray], *shape: int) -> Array:
+    def distribute(part: Callable[[int], np.ndarray], *shape: int) -> Array:
         """Puts `part(shard)`, which has `shape`, on each shard's device. They join on the last axis."""
         *leading, length = shape
 
@@ -76,15 +76,13 @@ def partition(
         )
 
     with jax.set_mesh(mesh):
-        ends = place(plan.local_ends, 2, edges)
-        local = _sort(RawEdges(ends, rows + plan.halo_rows, rows, sorted=False, ordered=True), axes)
+        local = _sort(distribute(plan.local_ends, 2, edges), rows + plan.halo_rows, rows, axes)
         sent = None
         if plan.rounds:
-            ids = place(plan.sent_rows, plan.halo_rows)
-            sent = _sort(RawEdges((None, ids), 0, rows, sorted=False, ordered=True), axes)
+            sent = _sort((None, distribute(plan.sent_rows, plan.halo_rows)), 0, rows, axes)
         return PartitionedGraph(
-            node_ids=place(plan.node_ids, rows),
-            edge_ids=place(plan.edge_ids, edges),
+            node_ids=distribute(plan.node_ids, rows),
+            edge_ids=distribute(plan.edge_ids, edges),
             _local=local,
             _sent=sent,
             num_nodes=num_nodes,
@@ -95,13 +93,11 @@ def partition(
         )
 
 
-@functools.partial(jax.jit, static_argnames="axes")
-def _sort(raw: RawEdges, axes: Axes) -> Edges:
-    def sort(raw: RawEdges) -> Edges:
-        return build(dataclasses.replace(raw, prepared=True))
-
-    specs = jax.tree.map(lambda ends: jax.P(*[None] * (ends.ndim - 1), axes), raw)
-    return per_shard(sort, [raw], [specs], jax.P(axes))
+@functools.partial(jax.jit, static_argnames=("num_sources", "num_destinations", "axes"))
+def _sort(ends: Any, num_sources: int, num_destinations: int, axes: Axes) -> Edges:
+    """Sorts each shard's edges. A shard has all edges of its rows, so it needs no all-reduce."""
+    raw = RawEdges(ends, num_sources, num_destinations, sorted=False, ordered=True, prepared=True)
+    return explicit.per_shard(lambda part: combine.local(build(part)), raw, axes, [], [], jax.P(axes))
 
 
 def _read_axes(mesh: Mesh, axis_name: Any) -> Axes:

@@ -46,8 +46,8 @@ def take_rows(array: Array, ids: Array, axes: Axes) -> Array:
 def put_rows_back(array: Array, ids: Array, axes: Axes, count: int) -> Array:
     def put(array: Array, ids: Array) -> Array:
         blank = jnp.zeros((count, *array.shape[1:]), array.dtype)
-        own = blank.at[ids].set(array, mode="drop", wrap_negative_indices=False)
-        return lax.psum(own, axes).astype(array.dtype)
+        filled = blank.at[ids].set(array, mode="drop", wrap_negative_indices=False)
+        return lax.psum(filled, axes).astype(array.dtype)
 
     features = feature_axes(array, axes)
     specs = mesh.spec([axes, *features]), jax.P(axes)
@@ -55,14 +55,14 @@ def put_rows_back(array: Array, ids: Array, axes: Axes, count: int) -> Array:
 
 
 def take_rows_on_host(array: np.ndarray, ids: Array) -> Array:
-    own_ids = {shard.index[0].start: np.asarray(shard.data) for shard in ids.addressable_shards}
+    """`take_rows` that reads only the rows of this process's devices."""
+    ids_by_start = {shard.index[0].start: np.asarray(shard.data) for shard in ids.addressable_shards}
 
     def rows(index: Any) -> np.ndarray:
-        own = own_ids[index[0].start]
-        taken = np.zeros((len(own), *array.shape[1:]), array.dtype)
-        exists = own >= 0
-        ids = own[exists]
-        taken[exists] = array[ids]
+        wanted = ids_by_start[index[0].start]
+        taken = np.zeros((len(wanted), *array.shape[1:]), array.dtype)
+        exists = wanted >= 0
+        taken[exists] = array[wanted[exists]]
         return taken
 
     return jax.make_array_from_callback((len(ids), *array.shape[1:]), ids.sharding, rows)

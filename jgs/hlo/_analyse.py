@@ -11,7 +11,7 @@ from jgs.hlo._parse import Computation, Frame, Instruction, Module
 from jgs.hlo._report import AllGather, Intermediate, Report, Scatter, Sort
 
 _PACKAGE = Path(__file__).parents[1]
-_OWN_FOLDERS = (_PACKAGE, _PACKAGE.parent / "pallas_kernels")
+_JGS_FOLDERS = (_PACKAGE, _PACKAGE.parent / "pallas_kernels")
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 # These opcodes write no memory of their own.
 _VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "opt-barrier"}
@@ -21,7 +21,7 @@ _RADIX_SORT = "jgs_sort_count0"  # The first launch of jgs's sort on a GPU.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class _Site:
     """An instruction, with its computation and the calls that lead there, innermost first."""
 
     instruction: Instruction
@@ -35,29 +35,29 @@ class _Place:
 
 def report_on(program: Program) -> Report:
     module = Module(program.text)
-    places = list(_walk(module, module.entry, ()))
+    sites = list(_walk(module, module.entry, ()))
     return Report(
         platform=program.platform,
         compiled=program.compiled,
         note=program.note,
-        scatters=tuple(filter(None, (_scatter(module, place, program.platform) for place in places))),
-        sorts=tuple(filter(None, (_sort(module, place) for place in places))),
+        scatters=tuple(filter(None, (_scatter(module, each, program.platform) for each in sites))),
+        sorts=tuple(filter(None, (_sort(module, each) for each in sites))),
         custom_calls=tuple(
-            _call_name(place.instruction) for place in places if place.instruction.opcode == "custom-call"
+            _call_name(each.instruction) for each in sites if each.instruction.opcode == "custom-call"
         ),
         temp_bytes=program.temp_bytes,
-        intermediates=tuple(sorted(_intermediates(module, places), key=lambda array: -array.bytes)),
+        intermediates=tuple(sorted(_intermediates(module, sites), key=lambda array: -array.bytes)),
         text=program.text,
-        all_gathers=() if _is_explicit(program) else tuple(_all_gathers(module, places)),
+        all_gathers=() if _is_explicit(program) else tuple(_all_gathers(module, sites)),
     )
 
 
-def _walk(module: Module, computation: Computation, callers: tuple[Instruction, ...]) -> Iterator[_Place]:
+def _walk(module: Module, computation: Computation, callers: tuple[Instruction, ...]) -> Iterator[_Site]:
     """Every instruction that runs. A lowered program still holds others, whose results nothing reads."""
     effects = [name for name, each in computation.instructions.items() if _has_effect(module, each)]
     live = computation.ancestors([computation.root, *effects])
     for instruction in live:
-        yield _Place(instruction, computation, callers)
+        yield _Site(instruction, computation, callers)
         for name in instruction.callees:
             yield from _walk(module, module.computations[name], (instruction, *callers))
 
@@ -70,28 +70,28 @@ def _has_effect(module: Module, instruction: Instruction) -> bool:
     )
 
 
-def _scatter(module: Module, place: _Place, platform: str) -> Scatter | None:
-    instruction = place.instruction
+def _scatter(module: Module, site: _Site, platform: str) -> Scatter | None:
+    instruction = site.instruction
     if instruction.opcode == "while" and _operation(instruction).startswith("scatter"):
         # XLA has turned it into a loop over the updates, which carries a counter and then the target.
         dtype, shape = instruction.results[1]
-        return Scatter(shape, dtype, False, False, False, _source(module, place))
+        return Scatter(shape, dtype, False, False, False, _source(module, site))
     if instruction.opcode != "scatter":
         return None
     dtype, shape = instruction.results[0]
-    updates = place.computation.ancestors(instruction.operands[len(instruction.results) + 1 :])
+    updates = site.computation.ancestors(instruction.operands[len(instruction.results) + 1 :])
     return Scatter(
         shape,
         dtype,
         sorted=instruction.attribute("indices_are_sorted") == "true",
         atomic=platform in ("cuda", "rocm") and instruction.attribute("unique_indices") != "true",
-        fused_gather=place.is_fused and any(each.opcode == "gather" for each in updates),
-        source=_source(module, place),
+        fused_gather=site.is_fused and any(each.opcode == "gather" for each in updates),
+        source=_source(module, site),
     )
 
 
-def _sort(module: Module, place: _Place) -> Sort | None:
-    instruction = place.instruction
+def _sort(module: Module, site: _Site) -> Sort | None:
+    instruction = site.instruction
     target = instruction.attribute("custom_call_target") if instruction.opcode == "custom-call" else ""
     if instruction.opcode == "sort":
         kind, keys = "xla", 0
@@ -104,7 +104,7 @@ def _sort(module: Module, place: _Place) -> Sort | None:
     else:
         return None
     dtype, shape = instruction.results[keys]
-    return Sort(shape, dtype, kind, _source(module, place))
+    return Sort(shape, dtype, kind, _source(module, site))
 
 
 def _call_name(instruction: Instruction) -> str:
@@ -124,42 +124,42 @@ def _is_explicit(program: Program) -> bool:
     return any(mesh.explicit_axes for mesh in meshes) and not any(mesh.auto_axes for mesh in meshes)
 
 
-def _all_gathers(module: Module, places: list[_Place]) -> Iterator[AllGather]:
+def _all_gathers(module: Module, sites: list[_Site]) -> Iterator[AllGather]:
     """The all-gathers that XLA has put before jgs's kernels, each with the first kernel that reads it."""
     seen: set[str] = set()
-    for place in places:
-        call = place.instruction
+    for site in sites:
+        call = site.instruction
         if call.opcode != "custom-call" or not _call_name(call).startswith("jgs_"):
             continue
         pending = [] if "shard_map" in call.attribute("op_name") else list(call.operands)
         while pending:
-            step = place.computation.instructions[pending.pop()]
+            step = site.computation.instructions[pending.pop()]
             if step.name in seen or step.opcode in ("custom-call", "dot") or not step.results:
                 continue
             seen.add(step.name)
             if not step.opcode.startswith("all-gather"):
                 # A copy, a transpose or a mask may stand between the two, and keeps the number of elements.
-                inputs = (place.computation.instructions[name] for name in step.operands)
+                inputs = (site.computation.instructions[name] for name in step.operands)
                 pending += [each.name for each in inputs if _sizes(each) & _sizes(step)]
             else:
                 for dtype, shape in step.results:
-                    yield AllGather(shape, dtype, _call_name(call), _source(module, place))
+                    yield AllGather(shape, dtype, _call_name(call), _source(module, site))
 
 
 def _sizes(instruction: Instruction) -> set[int]:
     return {math.prod(array.shape) for array in instruction.results}
 
 
-def _intermediates(module: Module, places: list[_Place]) -> Iterator[Intermediate]:
+def _intermediates(module: Module, sites: list[_Site]) -> Iterator[Intermediate]:
     returned = set(_returned(module.entry, module.entry.root))
-    for place in places:
-        instruction = place.instruction
+    for site in sites:
+        instruction = site.instruction
         only_calls = instruction.callees and instruction.opcode != "fusion"
-        if place.is_fused or only_calls or instruction.opcode in _VIEWS:
+        if site.is_fused or only_calls or instruction.opcode in _VIEWS:
             continue
         named = _named(module, instruction)
         operation = _call_name(named) if named.opcode == "custom-call" else _operation(named)
-        source = _source(module, dataclasses.replace(place, instruction=named))
+        source = _source(module, dataclasses.replace(site, instruction=named))
         for index, array in enumerate(instruction.results):
             if array.bytes and (instruction.name, index) not in returned:
                 yield Intermediate(array.shape, array.dtype, array.bytes, operation, source)
@@ -172,7 +172,7 @@ def _named(module: Module, instruction: Instruction) -> Instruction:
 
 
 def _returned(computation: Computation, name: str) -> list[tuple[str, int]]:
-    """For each array in an instruction's result, the instruction that wrote it and its place there."""
+    """For each array in an instruction's result, the instruction that wrote it and its index there."""
     instruction = computation.instructions[name]
     if instruction.opcode not in _VIEWS or not instruction.operands:
         return [(name, index) for index in range(len(instruction.results))]
@@ -187,15 +187,15 @@ def _operation(instruction: Instruction) -> str:
     return instruction.attribute("op_name").rpartition("/")[2] or instruction.opcode
 
 
-def _source(module: Module, place: _Place) -> str:
+def _source(module: Module, site: _Site) -> str:
     """The innermost line of the user's own code. Failing that, one of another package, and then of jgs."""
 
     def distance(frame: Frame) -> int:
         path = Path(frame.file)
-        if any(path.is_relative_to(folder) for folder in _OWN_FOLDERS):
+        if any(path.is_relative_to(folder) for folder in _JGS_FOLDERS):
             return 2
         return int(frame.file.startswith("<frozen") or not _LIBRARY_FOLDERS.isdisjoint(path.parts))
 
-    frames = [frame for each in (place.instruction, *place.callers) for frame in module.frames(each)]
+    frames = [frame for each in (site.instruction, *site.callers) for frame in module.frames(each)]
     nearest = min(frames, key=distance, default=None)
     return "" if nearest is None else f"{nearest.file}:{nearest.line}"

@@ -158,4 +158,4 @@ def _section(title: str, rows: Sequence[tuple[str, str, str]]) -> list[tuple[str
     merged = [(times(first, count), *rest) for (first, *rest), count in collections.Counter(rows).items()]
     if len(merged) > _PRINTED_ROWS:
         merged[_PRINTED_ROWS:] = [(f"and {len(merged) - _PRINTED_ROWS} more", "", "")]
-    return [("" if place else title, *row) for place, row in enumerate(merged or [("none", "", "")])]
+    return [("" if index else title, *row) for index, row in enumerate(merged or [("none", "", "")])]
