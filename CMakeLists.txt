@@ -23,9 +23,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG") # the kernels are vectorised by hand; -O3 only compiles slower
 add_compile_options(-ffp-contract=off -fwrapv)
 
-add_library(jgs_cpu MODULE csrc/library.cc csrc/parallel.cc csrc/order.cc csrc/product_handlers.cc
-                           csrc/softmax_handler.cc csrc/message_handler.cc csrc/unsorted.cc
-                           csrc/printed.cc csrc/launch_handler.cc)
+add_library(jgs_cpu MODULE csrc/library.cc csrc/parallel.cc csrc/order.cc csrc/kernel_handlers.cc
+                           csrc/message_handler.cc csrc/unsorted.cc csrc/printed.cc csrc/launch_handler.cc)
 target_link_libraries(jgs_cpu PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(jgs_cpu PROPERTIES SUFFIX ".so")
 target_include_directories(jgs_cpu SYSTEM PRIVATE "${jaxlib_directory}/include")

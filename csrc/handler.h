@@ -21,9 +21,10 @@
   JGS_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jgs::Guarded<function>::Call, __VA_ARGS__)
 
-// The same for a CPU kernel. The binding continues after the thread pool, which is its first argument.
-#define JGS_HANDLER(symbol, function, binding) \
-  JGS_BOUND(symbol, function, xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>() binding)
+// The same for a CPU kernel, whose `function` takes a `Call`.
+#define JGS_HANDLER(symbol, function)          \
+  JGS_BOUND(symbol, jgs::Call::Into<function>, \
+            xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
 
 namespace jgs {
 
@@ -60,40 +61,63 @@ inline void Require(bool condition, const char* name) {
                               name);
 }
 
-// A call's operands and results, taken in order.
-class Buffers {
- public:
-  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) : operands_(operands), results_(results) {}
+inline void RequireCount(int64_t count, const char* name) { Require(0 <= count && count <= INT32_MAX, name); }
+
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, const char* name) {
+  const auto value = attributes.get<T>(name);
+  Require(value.has_value(), name);
+  return *value;
+}
+
+// A large result is freshly mapped on every call, and faulting it in by small pages can take longer than the
+// kernel does.
+inline void AskForHugePages([[maybe_unused]] const Buffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t data = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+  const uintptr_t begin = (data + kHugePage - 1) & -kHugePage,
+                  end = (data + buffer.size_bytes()) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// The arguments of a CPU kernel. Operands and results are taken in order, and attributes by name.
+struct Call {
+  template <ffi::Future (*kHandler)(Call&)>
+  static ffi::Future Into(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                          ffi::Dictionary attributes) {
+    Call call{pool, operands, results, attributes};
+    return kHandler(call);
+  }
 
   Buffer Operand() {
-    auto buffer = operands_.get<Buffer>(next_operand_++);
+    auto buffer = operands.get<Buffer>(next_operand++);
     Require(buffer.has_value(), "the number of operands");
     return *buffer;
   }
 
   Buffer Result() {
-    auto result = results_.get<Buffer>(next_result_++);
+    auto result = results.get<Buffer>(next_result++);
     Require(result.has_value(), "the number of results");
     AskForHugePages(**result);
     return **result;
   }
 
- private:
-  // A large result is freshly mapped on every call, and faulting it in by small pages can take longer than
-  // the kernel does.
-  static void AskForHugePages([[maybe_unused]] const Buffer& buffer) {
-#ifdef MADV_HUGEPAGE
-    constexpr uintptr_t kHugePage = 2 << 20;
-    const uintptr_t data = reinterpret_cast<uintptr_t>(buffer.untyped_data());
-    const uintptr_t begin = (data + kHugePage - 1) & -kHugePage,
-                    end = (data + buffer.size_bytes()) & -kHugePage;
-    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
+  int64_t Number(const char* name) const { return Attribute<int64_t>(attributes, name); }
+
+  // A number that must be from 0 to INT32_MAX.
+  int64_t Count(const char* name) const {
+    const int64_t count = Number(name);
+    RequireCount(count, name);
+    return count;
   }
 
-  ffi::RemainingArgs operands_;
-  ffi::RemainingRets results_;
-  size_t next_operand_ = 0, next_result_ = 0;
+  ffi::ThreadPool pool;
+  ffi::RemainingArgs operands;
+  ffi::RemainingRets results;
+  ffi::Dictionary attributes;
+  size_t next_operand = 0, next_result = 0;
 };
 
 inline int64_t Size(const Buffer& buffer) { return buffer.element_count(); }
@@ -143,18 +167,15 @@ inline Array OptionalArray(const Buffer& buffer, Type type, int64_t size, const 
   return ReadArray(buffer, type, Size(buffer) == 0 ? 0 : size, name);
 }
 
-inline void RequireCount(int64_t count, const char* name) { Require(0 <= count && count <= INT32_MAX, name); }
-
-// Takes a layout, and then the operands start, stop, source, edge and place. Each of those may be part of a
+// Takes a layout, and then the operands start, stop, source, edge and node. Each of those may be part of a
 // longer array. The layout has the number of rows, and then where each part begins.
-inline Rows ReadRows(Buffers& buffers, int64_t num_sources, int64_t num_edges) {
-  const int32_t* layout = Data<int32_t>(buffers.Operand(), Type::kS32, 6, "the layout of the rows");
+inline Rows ReadRows(Call& call, int64_t num_sources, int64_t num_edges) {
+  const int32_t* layout = Data<int32_t>(call.Operand(), Type::kS32, 6, "the layout of the rows");
   const int64_t num_rows = *layout++;
   RequireCount(num_rows, "the number of rows");
-  RequireCount(num_sources, "the number of sources");
   RequireCount(num_edges, "the number of edges");
   const auto part = [&](int64_t size, bool is_optional, const char* name) -> const int32_t* {
-    const Buffer whole = buffers.Operand();
+    const Buffer whole = call.Operand();
     const int64_t offset = *layout++;
     if (is_optional && Size(whole) == 0) return nullptr;
     Require(0 <= offset && offset + size <= Size(whole), name);
@@ -164,7 +185,7 @@ inline Rows ReadRows(Buffers& buffers, int64_t num_sources, int64_t num_edges) {
           part(num_rows, false, "stop"),
           part(num_edges, true, "source"),
           part(num_edges, true, "edge"),
-          part(num_rows, true, "place"),
+          part(num_rows, true, "node"),
           num_rows,
           num_sources,
           num_edges};

@@ -122,11 +122,7 @@ const std::vector<Kernel>& LoadKernels(const InContext& current, std::string_vie
 // Runs before a program starts. Loading a kernel later could wait for a collective that waits for this
 // device.
 ffi::Error Initialize(void* stream, ffi::Dictionary attributes) {
-  const auto text = [&](const char* name) {
-    const auto value = attributes.get<std::string_view>(name);
-    Require(value.has_value(), name);
-    return *value;
-  };
+  const auto text = [&](const char* name) { return Attribute<std::string_view>(attributes, name); };
   LoadKernels(InContext(stream), text("key"), text("source"), text("names"));
   return ffi::Error::Success();
 }
@@ -177,8 +173,7 @@ ffi::Future LaunchOnCpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
   using Entry = void (*)(const void* arguments, int64_t task);
   const auto entry = reinterpret_cast<Entry>(const_cast<void*>(FindPrinted(key, source, kForHost)));
   Require(grids.size() == 2, "the grids");
-  Buffers buffers(operands, results);
-  for (size_t index = 0; index < results.size(); ++index) buffers.Result();  // asks for huge pages
+  for (size_t index = 0; index < results.size(); ++index) AskForHugePages(**results.get<Buffer>(index));
   const std::vector<uint64_t> words = PackArguments(operands, results, offsets, sizes);
   return RunTasks(pool, CountWorkers(pool, grids[0], grids[1]), grids[0], 0,
                   [=](int64_t task, void*) { entry(words.data(), task); });
@@ -203,4 +198,5 @@ JGS_BOUND(jgs_cuda_launch, jgs::LaunchOnGpu,
           xla::ffi::Ffi::Bind().Ctx<xla::ffi::PlatformStream<void*>>().JGS_LAUNCH_ARGUMENTS,
           {xla::ffi::Traits::kCmdBufferCompatible});
 JGS_BOUND(jgs_host_launch, jgs::LaunchOnHost, xla::ffi::Ffi::Bind().JGS_LAUNCH_ARGUMENTS);
-JGS_HANDLER(jgs_cpu_launch, jgs::LaunchOnCpu, .JGS_LAUNCH_ARGUMENTS);
+JGS_BOUND(jgs_cpu_launch, jgs::LaunchOnCpu,
+          xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().JGS_LAUNCH_ARGUMENTS);

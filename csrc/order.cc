@@ -24,16 +24,16 @@ constexpr int64_t kRecordFields = 3;
 
 // The operands rows and sources, [batch, E], and their split into buckets of 2^shift rows.
 struct Lists {
-  Lists(Buffers& buffers, int64_t num_rows, int64_t shift) : num_rows(num_rows), shift(shift) {
-    const Buffer buffer = buffers.Operand();
+  explicit Lists(Call& call) : num_rows(call.Count("num_rows")), shift(call.Count("shift")) {
+    const Buffer buffer = call.Operand();
     batch = Extent(buffer, 0);
     num_edges = Extent(buffer, 1);
-    RequireCount(num_rows, "the number of rows");
     RequireCount(num_edges, "the number of edges");
-    Require(0 <= shift && shift <= 31 && num_rows > 0 && num_edges > 0, "the buckets");
+    Require(shift <= 31 && num_rows > 0 && num_edges > 0, "the buckets");
     rows = Data<int32_t>(buffer, Type::kS32, batch * num_edges, "rows");
-    sources = OptionalData<int32_t>(buffers.Operand(), Type::kS32, batch * num_edges, "sources");
+    sources = OptionalData<int32_t>(call.Operand(), Type::kS32, batch * num_edges, "sources");
     buckets = CeilDiv(num_rows, int64_t{1} << shift) + 1;
+    workers = CountWorkers(call.pool, batch * (num_edges + num_rows), kBytesPerEdge);
   }
 
   int64_t Bucket(int32_t row) const { return uint32_t(row) < num_rows ? row >> shift : buckets - 1; }
@@ -45,23 +45,17 @@ struct Lists {
 
   int64_t ChunkStart(int64_t chunk, int64_t chunks) const { return num_edges * chunk / chunks; }
 
-  int64_t Workers(const ffi::ThreadPool& pool) const {
-    return CountWorkers(pool, batch * (num_edges + num_rows), kBytesPerEdge);
-  }
-
   const int32_t *rows, *sources;
-  int64_t batch, num_edges, num_rows, shift, buckets;
+  int64_t batch, num_edges, num_rows, shift, buckets, workers;
 };
 
-ffi::Future HandleCount(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                        int64_t num_rows, int64_t shift) {
-  Buffers buffers(operands, results);
-  const Lists shared(buffers, num_rows, shift);
-  const Buffer result = buffers.Result();
+ffi::Future HandleCount(Call& call) {
+  const Lists shared(call);
+  const Buffer result = call.Result();
   const int64_t chunks = Extent(result, 1);
   int32_t* counts = Data<int32_t>(result, Type::kS32, shared.batch * chunks * shared.buckets, "counts");
-  return RunTasks(pool, shared.Workers(pool), shared.batch * chunks, 0, [=](int64_t task, void*) {
-    const Lists lists = shared;
+  return RunTasks(call.pool, shared.workers, shared.batch * chunks, 0, [=](int64_t task, void*) {
+    const Lists lists = shared;  // a copy, which no store can alias
     const int64_t chunk = task % chunks, end = lists.ChunkStart(chunk + 1, chunks);
     const int32_t* rows = lists.rows + task / chunks * lists.num_edges;
     int32_t* count = counts + task * lists.buckets;
@@ -71,37 +65,35 @@ ffi::Future HandleCount(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
   });
 }
 
-ffi::Future HandleFill(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       int64_t num_rows, int64_t shift) {
-  Buffers buffers(operands, results);
-  const Lists shared(buffers, num_rows, shift);
-  const Buffer operand = buffers.Operand();
+ffi::Future HandleFill(Call& call) {
+  const Lists shared(call);
+  const Buffer operand = call.Operand();
   const int64_t batch = shared.batch, chunks = Extent(operand, 1), buckets = shared.buckets;
   const int32_t* counts = Data<int32_t>(operand, Type::kS32, batch * chunks * buckets, "counts");
   Record* records =
-      Data<Record>(buffers.Result(), Type::kS32, batch * shared.num_edges * kRecordFields, "records");
-  int32_t* starts = Data<int32_t>(buffers.Result(), Type::kS32, batch * buckets, "bucket starts");
-  return RunTasks(pool, shared.Workers(pool), batch * chunks, buckets * sizeof(uint32_t),
-                  [=](int64_t task, void* scratch) {
-                    const Lists lists = shared;
-                    const int64_t list = task / chunks, chunk = task % chunks;
-                    uint32_t* cursor = static_cast<uint32_t*>(scratch);
-                    uint32_t total = 0;
-                    for (int64_t bucket = 0; bucket < buckets; ++bucket) {
-                      for (int64_t other = 0; other < chunks; ++other) {
-                        if (other == chunk) cursor[bucket] = total;
-                        total += counts[(list * chunks + other) * buckets + bucket];
-                      }
-                    }
-                    if (chunk == 0) std::copy_n(cursor, buckets, starts + list * buckets);
-                    Record* out = records + list * lists.num_edges;
-                    const int64_t end = lists.ChunkStart(chunk + 1, chunks);
-                    for (int64_t edge = lists.ChunkStart(chunk, chunks); edge < end; ++edge) {
-                      const Record record = lists.Read(list, edge);
-                      const uint32_t position = cursor[lists.Bucket(record.row)]++;
-                      if (position < lists.num_edges) out[position] = record;
-                    }
-                  });
+      Data<Record>(call.Result(), Type::kS32, batch * shared.num_edges * kRecordFields, "records");
+  int32_t* starts = Data<int32_t>(call.Result(), Type::kS32, batch * buckets, "bucket starts");
+  const auto fill = [=](int64_t task, void* scratch) {
+    const Lists lists = shared;
+    const int64_t list = task / chunks, chunk = task % chunks;
+    uint32_t* cursor = static_cast<uint32_t*>(scratch);
+    uint32_t total = 0;
+    for (int64_t bucket = 0; bucket < buckets; ++bucket) {
+      for (int64_t other = 0; other < chunks; ++other) {
+        if (other == chunk) cursor[bucket] = total;
+        total += counts[(list * chunks + other) * buckets + bucket];
+      }
+    }
+    if (chunk == 0) std::copy_n(cursor, buckets, starts + list * buckets);
+    Record* out = records + list * lists.num_edges;
+    const int64_t end = lists.ChunkStart(chunk + 1, chunks);
+    for (int64_t edge = lists.ChunkStart(chunk, chunks); edge < end; ++edge) {
+      const Record record = lists.Read(list, edge);
+      const uint32_t position = cursor[lists.Bucket(record.row)]++;
+      if (position < lists.num_edges) out[position] = record;
+    }
+  };
+  return RunTasks(call.pool, shared.workers, batch * chunks, buckets * sizeof(uint32_t), fill);
 }
 
 struct Ordering {
@@ -147,32 +139,31 @@ void Sort(Read read, int64_t begin, int64_t end, int64_t first_row, int64_t last
   }
 }
 
-ffi::Future HandleOrder(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                        int64_t num_rows, int64_t shift) {
-  Buffers buffers(operands, results);
-  const Lists lists(buffers, num_rows, shift);
-  const int64_t batch = lists.batch, num_edges = lists.num_edges, buckets = lists.buckets;
+ffi::Future HandleOrder(Call& call) {
+  const Lists lists(call);
+  const int64_t batch = lists.batch, num_edges = lists.num_edges, num_rows = lists.num_rows;
+  const int64_t buckets = lists.buckets, shift = lists.shift;
   const auto* records =
-      OptionalData<Record>(buffers.Operand(), Type::kS32, batch * num_edges * kRecordFields, "records");
+      OptionalData<Record>(call.Operand(), Type::kS32, batch * num_edges * kRecordFields, "records");
   const auto* starts =
-      Data<int32_t>(buffers.Operand(), Type::kS32, records ? batch * buckets : 0, "bucket starts");
+      Data<int32_t>(call.Operand(), Type::kS32, records ? batch * buckets : 0, "bucket starts");
   const auto result = [&](int64_t size) {
-    return Data<int32_t>(buffers.Result(), Type::kS32, batch * size, "the ordering");
+    return Data<int32_t>(call.Result(), Type::kS32, batch * size, "the ordering");
   };
   const Ordering out{result(num_rows), result(num_rows), result(num_edges),
                      result(lists.sources ? num_edges : 0), result(num_edges)};
   if (!records) {
-    return RunTasks(pool, lists.Workers(pool), batch, 0, [=](int64_t list, void*) {
+    return RunTasks(call.pool, lists.workers, batch, 0, [=](int64_t list, void*) {
       const auto read = [lists, list](int64_t edge) { return lists.Read(list, edge); };
       Sort(read, 0, num_edges, 0, num_rows, int32_t(num_rows), out.Of(lists, list));
     });
   }
-  return RunTasks(pool, lists.Workers(pool), batch * buckets, 0, [=](int64_t task, void*) {
+  return RunTasks(call.pool, lists.workers, batch * buckets, 0, [=](int64_t task, void*) {
     const int64_t list = task / buckets, bucket = task % buckets;
     const int64_t begin = std::clamp<int64_t>(starts[task], 0, num_edges);
     const int64_t end =
         bucket + 1 < buckets ? std::clamp<int64_t>(starts[task + 1], begin, num_edges) : num_edges;
-    const auto read = [own = records + list * num_edges](int64_t position) { return own[position]; };
+    const auto read = [first = records + list * num_edges](int64_t position) { return first[position]; };
     Sort(read, begin, end, std::min(bucket << shift, num_rows), std::min((bucket + 1) << shift, num_rows),
          int32_t(num_rows), out.Of(lists, list));
   });
@@ -180,14 +171,12 @@ ffi::Future HandleOrder(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::
 
 // Each bucket searches for its first row and scans from there. Where a stretch of rows does not ascend
 // after all, the bounds of those rows mean nothing but still lie within the list.
-ffi::Future HandleBounds(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                         int64_t num_rows, int64_t shift) {
-  Buffers buffers(operands, results);
-  const Lists lists(buffers, num_rows, shift);
-  int32_t* start = Data<int32_t>(buffers.Result(), Type::kS32, lists.batch * num_rows, "start");
-  int32_t* stop = Data<int32_t>(buffers.Result(), Type::kS32, lists.batch * num_rows, "stop");
-  const int64_t buckets = lists.buckets - 1;
-  return RunTasks(pool, lists.Workers(pool), lists.batch * buckets, 0, [=](int64_t task, void*) {
+ffi::Future HandleBounds(Call& call) {
+  const Lists lists(call);
+  const int64_t num_rows = lists.num_rows, shift = lists.shift, buckets = lists.buckets - 1;
+  int32_t* start = Data<int32_t>(call.Result(), Type::kS32, lists.batch * num_rows, "start");
+  int32_t* stop = Data<int32_t>(call.Result(), Type::kS32, lists.batch * num_rows, "stop");
+  return RunTasks(call.pool, lists.workers, lists.batch * buckets, 0, [=](int64_t task, void*) {
     const int64_t list = task / buckets, first_row = task % buckets << shift;
     const int64_t last_row = std::min(first_row + (int64_t{1} << shift), num_rows);
     const int32_t* rows = lists.rows + list * lists.num_edges;
@@ -206,8 +195,7 @@ ffi::Future HandleBounds(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi:
 }  // namespace
 }  // namespace jgs
 
-#define JGS_SORT_BINDING .RemainingArgs().RemainingRets().Attr<int64_t>("num_rows").Attr<int64_t>("shift")
-JGS_HANDLER(jgs_cpu_bucket_count, jgs::HandleCount, JGS_SORT_BINDING);
-JGS_HANDLER(jgs_cpu_bucket_fill, jgs::HandleFill, JGS_SORT_BINDING);
-JGS_HANDLER(jgs_cpu_order, jgs::HandleOrder, JGS_SORT_BINDING);
-JGS_HANDLER(jgs_cpu_row_bounds, jgs::HandleBounds, JGS_SORT_BINDING);
+JGS_HANDLER(jgs_cpu_bucket_count, jgs::HandleCount);
+JGS_HANDLER(jgs_cpu_bucket_fill, jgs::HandleFill);
+JGS_HANDLER(jgs_cpu_order, jgs::HandleOrder);
+JGS_HANDLER(jgs_cpu_row_bounds, jgs::HandleBounds);

@@ -29,24 +29,23 @@ struct alignas(uint64_t) Range {
   uint32_t size() const { return end - next; }
 };
 
-// A worker takes tasks from the front of its own stretch, and refills it with the back half of the longest
+// A worker takes tasks from the front of its own queue, and refills it with the back half of the longest
 // other one. Workers on neighbouring tasks would fault on the same fresh huge page, each zeroing a copy.
-struct alignas(kCacheLine) Stretch {
+struct alignas(kCacheLine) Queue {
   std::atomic<Range> range;
 };
 
 class Job {
  public:
   Job(int64_t workers, int64_t tasks, int64_t scratch_bytes, std::function<void(int64_t, void*)> run)
-      : stretches_(workers),
+      : queues_(workers),
         scratch_lines_(CeilDiv(scratch_bytes, kCacheLine)),
         scratch_(new Line[workers * scratch_lines_]),
         run_(std::move(run)),
         remaining_(tasks),
         unfinished_(tasks) {
     for (int64_t worker = 0; worker < workers; ++worker) {
-      stretches_[worker].range = {uint32_t(tasks * worker / workers),
-                                  uint32_t(tasks * (worker + 1) / workers)};
+      queues_[worker].range = {uint32_t(tasks * worker / workers), uint32_t(tasks * (worker + 1) / workers)};
     }
   }
 
@@ -54,17 +53,17 @@ class Job {
 
   // Tasks are counted rather than workers, so a thread that wakes after the end delays nothing.
   void Work(size_t worker) {
-    std::atomic<Range>& own = stretches_[worker].range;
+    std::atomic<Range>& queue = queues_[worker].range;
     int64_t done = 0;
     do {
-      for (Range range; (range = own.load()).size();) {
-        if (!own.compare_exchange_weak(range, {range.next + 1, range.end})) continue;
+      for (Range range; (range = queue.load()).size();) {
+        if (!queue.compare_exchange_weak(range, {range.next + 1, range.end})) continue;
         Line* const scratch = scratch_.get() + worker * scratch_lines_;
         if (done == 0) std::fill_n(scratch, scratch_lines_, Line{});
         run_(range.next, scratch);
         ++done;
       }
-    } while (Refill(own));
+    } while (Refill(queue));
     if (done == 0) return;
     remaining_.CountDown(done);
     unfinished_ -= done;
@@ -77,26 +76,26 @@ class Job {
   }
 
  private:
-  bool Refill(std::atomic<Range>& own) {
+  bool Refill(std::atomic<Range>& queue) {
     while (true) {
-      Stretch* victim = nullptr;
+      Queue* victim = nullptr;
       Range longest{0, 0};
-      for (Stretch& stretch : stretches_) {
-        if (const Range range = stretch.range.load(); range.size() > longest.size()) {
-          victim = &stretch;
+      for (Queue& other : queues_) {
+        if (const Range range = other.range.load(); range.size() > longest.size()) {
+          victim = &other;
           longest = range;
         }
       }
       if (!victim) return false;
       const uint32_t middle = longest.next + longest.size() / 2;
       if (victim->range.compare_exchange_weak(longest, {longest.next, middle})) {
-        own = {middle, longest.end};
+        queue = {middle, longest.end};
         return true;
       }
     }
   }
 
-  std::vector<Stretch> stretches_;
+  std::vector<Queue> queues_;
   int64_t scratch_lines_;
   std::unique_ptr<Line[]> scratch_;  // each worker zeroes its own, which can take megabytes
   std::function<void(int64_t, void*)> run_;

@@ -6,8 +6,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "handler.h"
-
 namespace jgs {
 namespace {
 
@@ -18,10 +16,7 @@ std::atomic<Builder> builder;
 // Runs while XLA compiles or loads a program, so that the wait and any error do not come with its first call.
 template <int kTarget>
 ffi::Error Instantiate(ffi::Dictionary attributes) {
-  const auto key = attributes.get<std::string_view>("key"),
-             source = attributes.get<std::string_view>("source");
-  Require(key.has_value() && source.has_value(), "the source");
-  FindPrinted(*key, *source, kTarget);
+  FindPrinted(attributes, kTarget);
   return ffi::Error::Success();
 }
 

@@ -6,6 +6,8 @@
 
 #include <string_view>
 
+#include "handler.h"
+
 namespace jgs {
 
 // What to compile for, besides a GPU's compute capability such as 90. jgs/_compiler/build.py has the same.
@@ -14,5 +16,10 @@ constexpr int kForHost = 0, kForFirstGpu = 1;
 // The address of `jgs_entry` for the host, and of a cubin for a GPU. `key` stands for `source`. It throws if
 // the source cannot be compiled.
 const void* FindPrinted(std::string_view key, std::string_view source, int target);
+
+inline const void* FindPrinted(const ffi::Dictionary& attributes, int target) {
+  return FindPrinted(Attribute<std::string_view>(attributes, "key"),
+                     Attribute<std::string_view>(attributes, "source"), target);
+}
 
 }  // namespace jgs

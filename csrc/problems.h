@@ -10,7 +10,6 @@ namespace jgs {
 
 enum class Type { kF16, kBF16, kF32, kF64, kS32, kS64, kU32, kU64 };
 enum class Reduce { kSum, kMean, kMax, kMin };  // in the order of REDUCTIONS in cpu/backend.py
-enum class Place { kSource, kEdge };
 
 // A row-major operand; `data` is null if it is absent.
 struct Array {
@@ -26,25 +25,18 @@ struct Rows {
   const int32_t* stop;
   const int32_t* source;  // null for segment ids
   const int32_t* edge;    // null if positions are in the caller's order
-  // Where each row's result goes, for aggregate alone. It is null if that is the row's number.
-  const int32_t* place;
+  const int32_t* node;    // whose edges each row holds; null if that is the row's number
   int64_t num_rows, num_sources, num_edges;
-};
-
-// values[place, head, d] * factor[edge, head], where `factor` is optional.
-struct Product {
-  Array values;
-  Place place;
-  Array factor;
 };
 
 // Columns in each panel of the matrix that follows an aggregation; PANEL_WIDTH in cpu/backend.py.
 constexpr int64_t kPanelWidth = 32;
 
-// SpMM: reduces each row's terms.
+// SpMM: reduces each row's terms, values[source or edge, head, d] * weights[edge, head].
 struct Aggregate {
   Rows rows;
-  Product term;
+  Array values, weights;  // `weights` is optional
+  bool gathers;           // whether `values` has a row for each source, and not for each edge
   int64_t heads, width;
   Reduce reduce;
   Type accumulator, out_type;

@@ -52,8 +52,8 @@ class RowSchedule {
 
   template <class Problem>
   void Run(const RowKernel<Problem>& kernel, const Problem& problem, int64_t index, void* scratch) {
-    auto [task, hub, piece] = tasks_[index];
-    if (!hub) {
+    auto [task, cut, piece] = tasks_[index];
+    if (!cut) {
       for (const int64_t last = task.last_row; task.first_row < last; task.first_row += kRowsAtOnce) {
         task.last_row = std::min(task.first_row + kRowsAtOnce, last);
         kernel.walk(problem, task, scratch);
@@ -62,20 +62,20 @@ class RowSchedule {
     }
     task.carry = Carry(piece);
     kernel.walk(problem, task, scratch);
-    if (hub->finished.fetch_add(1, std::memory_order_acq_rel) == hub->pieces - 1) {
-      kernel.merge(problem, task.first_row, Carry(hub->first_piece), hub->pieces, scratch);
+    if (cut->finished.fetch_add(1, std::memory_order_acq_rel) == cut->pieces - 1) {
+      kernel.merge(problem, task.first_row, Carry(cut->first_piece), cut->pieces, scratch);
     }
   }
 
  private:
-  struct Hub {
+  struct CutRow {
     int64_t first_piece, pieces;
     std::atomic<int64_t> finished{0};
   };
 
   struct Entry {
     RowTask task;
-    Hub* hub;
+    CutRow* cut;
     int64_t piece;
   };
 
@@ -99,19 +99,19 @@ class RowSchedule {
   }
 
   void Cut(int64_t row, int64_t begin, int64_t end) {
-    Hub& hub = hubs_.emplace_back();
-    hub.first_piece = pieces_;
-    hub.pieces = CeilDiv(end - begin, piece_edges_);
+    CutRow& cut = cut_rows_.emplace_back();
+    cut.first_piece = pieces_;
+    cut.pieces = CeilDiv(end - begin, piece_edges_);
     for (; begin < end; begin += piece_edges_) {
       tasks_.push_back(
-          {{row, row + 1, begin, std::min(begin + piece_edges_, end), nullptr}, &hub, pieces_++});
+          {{row, row + 1, begin, std::min(begin + piece_edges_, end), nullptr}, &cut, pieces_++});
     }
   }
 
   char* Carry(int64_t piece) { return carries_.get() + piece * carry_bytes_; }
 
   std::vector<Entry> tasks_;
-  std::deque<Hub> hubs_;
+  std::deque<CutRow> cut_rows_;
   int64_t pieces_ = 0;
   int64_t carry_bytes_, piece_edges_;
   std::unique_ptr<char[]> carries_;

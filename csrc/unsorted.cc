@@ -2,8 +2,7 @@
 //
 // One running sum loses accuracy on a very long row, which the row kernels therefore cut into pieces.
 // Counting each row's terms here would double the time. So a second task finds the long rows in a sample of
-// the ids, and adds those up again in the same pieces. The result then has the bits of the row kernels'
-// result.
+// the ids, and adds those up again in the same pieces. The result then has the row kernels' bits.
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -82,12 +81,12 @@ class Adder {
     }
   }
 
-  // A row's mark counts its samples, and becomes the complement of its place in `long_rows_` once it has
+  // A row's mark counts its samples, and becomes the complement of its index in `long_rows_` once it has
   // enough.
   void FindLongRows() {
     int32_t* marks = marks_.get();
     for (int64_t first = 0; first + kStride <= problem_.num_edges; first += kStride) {
-      const uint64_t mixed = uint64_t(first) * 0x9E3779B97F4A7C15;  // A fixed place would miss periodic ids.
+      const uint64_t mixed = uint64_t(first) * 0x9E3779B97F4A7C15;  // A fixed offset would miss periodic ids.
       const int64_t row =
           uint32_t(problem_.destination[first + ((mixed ^ mixed >> 29) * mixed >> 32) % kStride]);
       if (row >= problem_.num_destinations || marks[row] < 0 || ++marks[row] < kSamplesOfLongRow) continue;
@@ -113,18 +112,19 @@ class Adder {
       }
       for (int64_t at = 0; at < count; ++at) {
         AtEdge(problem, first + picked[at], [&](int64_t row, const Row& term) {
-          LongRow& own = long_rows_[~marks[row]];
-          Add(own.piece, term);
-          if (++own.terms % RowSchedule::kPieceEdges == 0) Add(own.total, std::exchange(own.piece, {}));
+          LongRow& long_row = long_rows_[~marks[row]];
+          Add(long_row.piece, term);
+          if (++long_row.terms % RowSchedule::kPieceEdges == 0)
+            Add(long_row.total, std::exchange(long_row.piece, {}));
         });
       }
     }
   }
 
   void StoreLongRows() {
-    for (LongRow& own : long_rows_) {
-      Add(own.total, own.piece);
-      static_cast<Row*>(problem_.out)[own.row] = own.total;
+    for (LongRow& long_row : long_rows_) {
+      Add(long_row.total, long_row.piece);
+      static_cast<Row*>(problem_.out)[long_row.row] = long_row.total;
     }
   }
 
@@ -142,33 +142,29 @@ auto Choose(int64_t width, bool gathers) -> ffi::Future (*)(ffi::ThreadPool&, co
   return gathers ? Adder<T, kWidth, true>::Run : Adder<T, kWidth, false>::Run;
 }
 
-ffi::Future HandleUnsorted(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                           int64_t num_sources, int64_t width) {
-  Buffers buffers(operands, results);
-  const Buffer out = buffers.Result(), destinations = buffers.Operand();
+ffi::Future HandleUnsorted(Call& call) {
+  const Buffer out = call.Result(), destinations = call.Operand();
   const int64_t num_rows = Extent(out, 0), num_edges = Size(destinations);
   const Type type = TypeOf(out);
-  RequireCount(num_sources, "the number of sources");
+  const int64_t num_sources = call.Count("num_sources"), width = call.Count("width");
   Require(0 < width && width <= kWidest && AccumulatorOf(type) == type && num_rows > 0, "the result");
-  const int32_t* source = OptionalData<int32_t>(buffers.Operand(), Type::kS32, num_edges, "source");
-  const Unsorted problem{
-      source,
-      Data<int32_t>(destinations, Type::kS32, num_edges, "destination"),
-      Data(buffers.Operand(), type, (source ? num_sources : num_edges) * width, "the terms"),
-      Data(out, type, num_rows * width, "the result"),
-      num_sources,
-      num_rows,
-      num_edges};
+  const int32_t* source = OptionalData<int32_t>(call.Operand(), Type::kS32, num_edges, "source");
+  const Unsorted problem{source,
+                         Data<int32_t>(destinations, Type::kS32, num_edges, "destination"),
+                         Data(call.Operand(), type, (source ? num_sources : num_edges) * width, "the terms"),
+                         Data(out, type, num_rows * width, "the result"),
+                         num_sources,
+                         num_rows,
+                         num_edges};
   // Signed and unsigned integers wrap around alike.
   const auto add = type == Type::kF32       ? Choose<float>(width, source)
                    : type == Type::kF64     ? Choose<double>(width, source)
                    : ElementBytes(out) == 4 ? Choose<uint32_t>(width, source)
                                             : Choose<uint64_t>(width, source);
-  return add(pool, problem);
+  return add(call.pool, problem);
 }
 
 }  // namespace
 }  // namespace jgs
 
-JGS_HANDLER(jgs_cpu_sum_unsorted, jgs::HandleUnsorted,
-            .RemainingArgs().RemainingRets().Attr<int64_t>("num_sources").Attr<int64_t>("width"));
+JGS_HANDLER(jgs_cpu_sum_unsorted, jgs::HandleUnsorted);

@@ -17,9 +17,9 @@ namespace {
 // without prefetching.
 constexpr int64_t kCachedBytes = 3 << 20;
 
-// The row of the result that belongs to `row`. They differ where `optimize` has reordered the rows.
-JGS_INLINE int64_t PlaceOf(const Rows& rows, int64_t row) {
-  return rows.place ? Min(ReadIndex(rows.place, row), rows.num_rows - 1) : row;
+// The node whose edges are in `row`. They differ where `optimize` has reordered the rows.
+JGS_INLINE int64_t NodeOf(const Rows& rows, int64_t row) {
+  return rows.node ? Min(ReadIndex(rows.node, row), rows.num_rows - 1) : row;
 }
 
 // Where the result of a task's first row goes. For a piece of a long row, `count` receives its number of
@@ -28,12 +28,12 @@ template <class T>
 struct Target {
   T *values, *ties;
   int64_t* count;
-  bool follows_places = false;  // If not, the rows lie one after the other.
+  bool is_scattered = false;  // Whether each row goes to its node. If not, they lie one after the other.
 
   // How many rows from the first row's result that of `row` is.
   JGS_INLINE int64_t Distance(const Rows& rows, int64_t first_row, int64_t row) const {
-    return follows_places ? PlaceOf(rows, Min(row, rows.num_rows - 1)) - PlaceOf(rows, first_row)
-                          : row - first_row;
+    return is_scattered ? NodeOf(rows, Min(row, rows.num_rows - 1)) - NodeOf(rows, first_row)
+                        : row - first_row;
   }
 };
 
@@ -52,7 +52,7 @@ Target<T> CarryTarget(const Aggregate& problem, const void* carry) {
 
 template <class T>
 JGS_INLINE T EmptyValue(const Aggregate& problem, int64_t row) {
-  return IsBroken(problem.rows, row) ? kNan<T> : *static_cast<const T*>(problem.empty_value);
+  return IsVoid(problem.rows, row) ? kNan<T> : *static_cast<const T*>(problem.empty_value);
 }
 
 template <class Tile, class Reduction, class State>
@@ -96,18 +96,18 @@ void WalkTile(const Aggregate& problem, RowTask task, Strip strip, Target<typena
       PrefetchLines<Tile::kWidth * sizeof *target.values>(
           Address(target.values, ahead * row_size + strip.offset));
     }
-    const Span span(problem.rows, task, row);
-    int64_t count = span.end - span.begin;
+    const Positions positions(problem.rows, task, row);
+    int64_t count = positions.end - positions.begin;
     typename Reduction::template State<typename Tile::V> states[Tile::kVectors];
     JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Reset();
     if (std::is_same_v<Term, SourceTerm<float, false>> && Reduction::kIsSum && is_cached) {
-      _Pragma("GCC unroll 4") for (int64_t position = span.begin; position < span.end; ++position) {
-        if (JGS_UNLIKELY(!term.AddTo(states, row, position))) --count;
+      _Pragma("GCC unroll 4") for (int64_t position = positions.begin; position < positions.end; ++position) {
+        if (JGS_UNLIKELY(!term.AddTo(states, position))) --count;
       }
     } else {
-      for (int64_t position = span.begin; position < span.end; ++position) {
+      for (int64_t position = positions.begin; position < positions.end; ++position) {
         term.Prefetch(Min(position + Tile::kAhead, last_position));
-        if (JGS_UNLIKELY(!term.AddTo(states, row, position))) --count;
+        if (JGS_UNLIKELY(!term.AddTo(states, position))) --count;
       }
     }
     StoreRow<Tile, Reduction>(problem, states, row, count, target, offset, strip.count);
@@ -123,7 +123,7 @@ void WalkTiles(const Aggregate& problem, const RowTask& task, const Target<T>& t
   } kTiles[] = {{kNarrowBytes / sizeof(T), WalkTile<Tile<T, kNarrowBytes>, Term, Reduction>},
                 {kWideBytes / sizeof(T), WalkTile<Tile<T, kWideBytes>, Term, Reduction>}...};
   // A tile cannot cross from one head to the next if each has its own weight.
-  const bool by_head = problem.width > 1 && problem.term.factor.data;
+  const bool by_head = problem.width > 1 && problem.weights.data;
   const int64_t groups = by_head ? problem.heads : 1, row_size = problem.heads * problem.width / groups;
   for (int64_t group = 0; group < groups; ++group) {
     for (int64_t done = 0; done < row_size;) {
@@ -159,12 +159,12 @@ void WalkWidths(const Aggregate& problem, const RowTask& task, const Target<T>& 
 // The plain sum of one number for each source. On short rows, setting up a tile would take most of the time.
 void SumScalars(const Aggregate& problem, RowTask task, float* out) {
   const Rows rows = problem.rows;
-  const float* x = As<float>(problem.term.values);
+  const float* x = As<float>(problem.values);
   for (int64_t row = task.first_row; row < task.last_row; ++row) {
-    const Span span(rows, task, row);
-    int64_t count = span.end - span.begin;
+    const Positions positions(rows, task, row);
+    int64_t count = positions.end - positions.begin;
     float sum = 0;
-    for (int64_t position = span.begin; position < span.end; ++position) {
+    for (int64_t position = positions.begin; position < positions.end; ++position) {
       const int64_t source = ReadIndex(rows.source, position);
       if (JGS_UNLIKELY(source >= rows.num_sources)) {
         --count;
@@ -178,9 +178,8 @@ void SumScalars(const Aggregate& problem, RowTask task, float* out) {
 
 template <class Stored>
 void WalkFloatSum(const Aggregate& problem, const RowTask& task, const Target<float>& target) {
-  const Product& term = problem.term;
-  if (term.place == Place::kEdge) return WalkWidths<float, EdgeTerm<Stored>, Sum>(problem, task, target);
-  if (!term.factor.data) return WalkWidths<float, SourceTerm<Stored, false>, Sum>(problem, task, target);
+  if (!problem.gathers) return WalkWidths<float, EdgeTerm<Stored>, Sum>(problem, task, target);
+  if (!problem.weights.data) return WalkWidths<float, SourceTerm<Stored, false>, Sum>(problem, task, target);
   WalkWidths<float, SourceTerm<Stored, true>, Sum>(problem, task, target);
 }
 
@@ -188,16 +187,15 @@ void WalkFloatSum(const Aggregate& problem, const RowTask& task, const Target<fl
 template <class T, class Reduction>
 void WalkTerms(const Aggregate& problem, const RowTask& task, const Target<T>& target) {
   if constexpr (std::is_same_v<T, float>) {
-    const Product& term = problem.term;
-    const bool is_plain = term.place == Place::kSource && !term.factor.data && term.values.type == Type::kF32;
+    const bool is_plain = problem.gathers && !problem.weights.data && problem.values.type == Type::kF32;
     if constexpr (!Reduction::kIsSum) {
       if (is_plain) return WalkWidths<T, SourceTerm<float, false>, Reduction>(problem, task, target);
     } else if (is_plain && problem.heads * problem.width == 1 && problem.reduce == Reduce::kSum &&
-               !task.carry && !target.follows_places) {
+               !task.carry && !target.is_scattered) {
       return SumScalars(problem, task, target.values);
-    } else if (!term.factor.data || problem.width > 1 || problem.heads == 1) {
-      if (term.values.type == Type::kBF16) return WalkFloatSum<BFloat16>(problem, task, target);
-      if (term.values.type == Type::kF16) return WalkFloatSum<Float16>(problem, task, target);
+    } else if (!problem.weights.data || problem.width > 1 || problem.heads == 1) {
+      if (problem.values.type == Type::kBF16) return WalkFloatSum<BFloat16>(problem, task, target);
+      if (problem.values.type == Type::kF16) return WalkFloatSum<Float16>(problem, task, target);
       return WalkFloatSum<float>(problem, task, target);
     }
   }
@@ -226,10 +224,10 @@ struct Aggregator {
   }
 
   static Target<T> RowTarget(const Aggregate& problem, int64_t row, void* scratch) {
-    const int64_t offset = PlaceOf(problem.rows, row) * problem.heads * problem.width;
+    const int64_t offset = NodeOf(problem.rows, row) * problem.heads * problem.width;
     return {HasEpilogue(problem) ? static_cast<T*>(scratch) : static_cast<T*>(problem.out) + offset,
             problem.ties ? static_cast<T*>(problem.ties) + offset : nullptr, nullptr,
-            problem.rows.place && !HasEpilogue(problem)};
+            problem.rows.node && !HasEpilogue(problem)};
   }
 
   static void Epilogue(const Aggregate& problem, int64_t row, int64_t rows, const T* tile) {
@@ -242,10 +240,10 @@ struct Aggregator {
     }
     if constexpr (std::is_same_v<T, float>) {
       if (problem.out_type == Type::kF32) return;
-      const int64_t step = problem.rows.place ? 1 : rows;
+      const int64_t step = problem.rows.node ? 1 : rows;
       for (int64_t done = 0; done < rows; done += step) {
         RoundToHalf(tile + done * row_size, step * row_size, problem.out_type,
-                    static_cast<uint16_t*>(problem.out) + PlaceOf(problem.rows, row + done) * row_size);
+                    static_cast<uint16_t*>(problem.out) + NodeOf(problem.rows, row + done) * row_size);
       }
     }
   }

@@ -7,7 +7,12 @@
 namespace jgs {
 namespace {
 
-// Calls `compute(link, out)` for the edges that exist, and zeroes the results of the others.
+// An edge's two nodes, and its number in the caller's order.
+struct Ends {
+  int64_t source, destination, edge;
+};
+
+// Calls `compute(ends, out)` for the edges that exist, and zeroes the results of the others.
 template <class Compute>
 JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, Compute compute) {
   const int64_t row_bytes = problem.heads * problem.width * problem.element_bytes;
@@ -15,12 +20,12 @@ JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, 
   // As in the aggregation, about 50 cache lines are in flight.
   const int64_t ahead = row_bytes >= 512 ? 8 : row_bytes >= 256 ? 12 : 24;
   const auto read = [&](int64_t position) JGS_LAMBDA {
-    return Link{problem.source ? ReadIndex(problem.source, position) : 0,
+    return Ends{problem.source ? ReadIndex(problem.source, position) : 0,
                 ReadIndex(problem.destination, position), ReadEdge(problem.edge, position)};
   };
   char* out = static_cast<char*>(problem.out);
   for (int64_t position = begin; position < end; ++position) {
-    const Link next = read(Min(position + ahead, end - 1));
+    const Ends next = read(Min(position + ahead, end - 1));
     const auto prefetch = [&](const Array& array, int64_t row) JGS_LAMBDA {
       if (array.data) PrefetchRow(Address(As<char>(array), row * row_bytes), row_bytes);
     };
@@ -31,13 +36,13 @@ JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, 
     } else {
       prefetch(problem.b, next.destination);
     }
-    const Link link = read(position);
-    if (JGS_UNLIKELY(link.edge >= problem.num_edges)) continue;
-    if (JGS_UNLIKELY(link.destination >= problem.num_destinations ||
-                     (problem.source && link.source >= problem.num_sources))) {
-      std::memset(out + link.edge * out_bytes, 0, out_bytes);
+    const Ends ends = read(position);
+    if (JGS_UNLIKELY(ends.edge >= problem.num_edges)) continue;
+    if (JGS_UNLIKELY(ends.destination >= problem.num_destinations ||
+                     (problem.source && ends.source >= problem.num_sources))) {
+      std::memset(out + ends.edge * out_bytes, 0, out_bytes);
     } else {
-      compute(link, out + link.edge * out_bytes);
+      compute(ends, out + ends.edge * out_bytes);
     }
   }
 }
@@ -45,9 +50,9 @@ JGS_INLINE void ForEachEdge(const EdgeDot& problem, int64_t begin, int64_t end, 
 template <int kUnitBytes>
 void GatherInUnits(const EdgeDot problem, int64_t begin, int64_t end) {
   const int64_t bytes = problem.heads * problem.element_bytes, last = bytes - kUnitBytes;
-  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+  ForEachEdge(problem, begin, end, [&](const Ends& ends, char* to) JGS_LAMBDA {
     using Unit = Vector<char, kUnitBytes>;
-    const char* from = As<char>(problem.b) + link.destination * bytes;
+    const char* from = As<char>(problem.b) + ends.destination * bytes;
     for (int64_t byte = 0; byte < last; byte += kUnitBytes) Store(to + byte, Load<Unit>(from + byte));
     Store(to + last, Load<Unit>(from + last));
   });
@@ -69,24 +74,24 @@ void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
   const auto in_tail = lane < Splat<Integers<V>>(width % kStep);
 
   // One vector of a[source] * b[destination]. If it is not `whole`, the arrays may end inside it.
-  const auto products = [&](const Link& link, int64_t offset, bool whole) JGS_LAMBDA {
+  const auto products = [&](const Ends& ends, int64_t offset, bool whole) JGS_LAMBDA {
     const auto read = [&](const Array& array, int64_t index) JGS_LAMBDA {
       const T* from = As<T>(array) + index * row_size + offset;
       return whole ? Load<V>(from) : LoadWithin<V>(from, array.end);
     };
-    return read(problem.b, link.destination) * read(problem.a, link.source);
+    return read(problem.b, ends.destination) * read(problem.a, ends.source);
   };
 
   if (width == 1) {
-    return ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+    return ForEachEdge(problem, begin, end, [&](const Ends& ends, char* to) JGS_LAMBDA {
       for (int64_t head = 0; head < heads; head += kStep) {
-        StoreFirst(reinterpret_cast<T*>(to) + head, products(link, head, false), heads - head);
+        StoreFirst(reinterpret_cast<T*>(to) + head, products(ends, head, false), heads - head);
       }
     });
   }
-  ForEachEdge(problem, begin, end, [&](const Link& link, char* to) JGS_LAMBDA {
+  ForEachEdge(problem, begin, end, [&](const Ends& ends, char* to) JGS_LAMBDA {
     for (int64_t head = 0; head < heads; ++head) {
-      const auto at = [&](int64_t offset) JGS_LAMBDA { return products(link, offset, true); };
+      const auto at = [&](int64_t offset) JGS_LAMBDA { return products(ends, offset, true); };
       const int64_t stop = (head + 1) * width;
       int64_t offset = head * width;
       V sum{};
@@ -94,7 +99,7 @@ void Dot(const EdgeDot problem, int64_t begin, int64_t end) {
         sum += (at(offset) + at(offset + kStep)) + (at(offset + 2 * kStep) + at(offset + 3 * kStep));
       }
       for (; offset + kStep <= stop; offset += kStep) sum += at(offset);
-      if (offset < stop) sum += in_tail ? products(link, offset, false) : V{};
+      if (offset < stop) sum += in_tail ? products(ends, offset, false) : V{};
       reinterpret_cast<T*>(to)[head] = SumLanes(sum);
     }
   });

@@ -14,15 +14,13 @@ JGS_INLINE int64_t ReadEdge(const int32_t* edges, int64_t position) {
   return edges ? ReadIndex(edges, position) : position;
 }
 
-// One edge: its two nodes, and its number in the caller's order.
+// The edge at a position of a row: its source, and its number in the caller's order.
 struct Link {
-  int64_t source, destination, edge;
-
-  JGS_INLINE int64_t At(Place place) const { return place == Place::kSource ? source : edge; }
+  int64_t source, edge;
 };
 
-JGS_INLINE Link ReadLink(const Rows& rows, int64_t row, int64_t position) {
-  return {rows.source ? ReadIndex(rows.source, position) : 0, row, ReadEdge(rows.edge, position)};
+JGS_INLINE Link ReadLink(const Rows& rows, int64_t position) {
+  return {rows.source ? ReadIndex(rows.source, position) : 0, ReadEdge(rows.edge, position)};
 }
 
 // False for padding.
@@ -31,8 +29,8 @@ JGS_INLINE bool Exists(const Rows& rows, const Link& link) {
 }
 
 // The positions of a row that a task covers.
-struct Span {
-  JGS_INLINE Span(const Rows& rows, const RowTask& task, int64_t row)
+struct Positions {
+  JGS_INLINE Positions(const Rows& rows, const RowTask& task, int64_t row)
       : begin(Max<int64_t>(rows.start[row], task.begin)),
         end(Max(begin, Min<int64_t>(rows.stop[row], task.end))) {}
 
@@ -41,7 +39,7 @@ struct Span {
 
 // If `sorted=True` was passed under jit for edges that are not sorted, each row ends before it starts, and
 // gives NaN.
-JGS_INLINE bool IsBroken(const Rows& rows, int64_t row) { return rows.stop[row] < rows.start[row]; }
+JGS_INLINE bool IsVoid(const Rows& rows, int64_t row) { return rows.stop[row] < rows.start[row]; }
 
 template <class T>
 JGS_INLINE const T* As(const Array& array) {

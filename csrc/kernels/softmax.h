@@ -14,7 +14,7 @@ namespace {
 
 // Up to one vector of every edge's features, and the positions `begin <= k < end` of the ordering.
 template <class T>
-struct Stripe {
+struct Slice {
   using V = Narrow<T>;
   // About as many cache lines in flight as cover the latency of memory.
   static constexpr int64_t kAhead = 24;
@@ -38,7 +38,7 @@ struct Stripe {
         Prefetch(Address(static_cast<T*>(problem.out), index));
         if (problem.tangent.data) Prefetch(Address(As<T>(problem.tangent), index));
       }
-      if (const Link link = ReadLink(rows, 0, position); Exists(rows, link)) visit(link.edge);
+      if (const Link link = ReadLink(rows, position); Exists(rows, link)) visit(link.edge);
     }
   }
 
@@ -46,7 +46,7 @@ struct Stripe {
   template <class Value>
   JGS_INLINE void Write(Value value) const {
     for (int64_t position = begin; position < end; ++position) {
-      const Link link = ReadLink(problem.rows, 0, position);
+      const Link link = ReadLink(problem.rows, position);
       if (JGS_UNLIKELY(link.edge >= problem.rows.num_edges)) continue;
       T* to = static_cast<T*>(problem.out) + link.edge * problem.row_size + offset;
       StoreFirst(to, Exists(problem.rows, link) ? value(link.edge) : V{}, problem.row_size - offset);
@@ -62,12 +62,12 @@ struct Probabilities {
 
   static JGS_INLINE V Shift(V top) { return top == -kInfinity<T> ? V{} : top; }
 
-  static JGS_INLINE Probabilities Of(const Stripe<T>& stripe) {
-    const Array& scores = stripe.problem.values;
+  static JGS_INLINE Probabilities Of(const Slice<T>& slice) {
+    const Array& scores = slice.problem.values;
     V top = Splat<V>(-kInfinity<T>), total{};
-    stripe.template ForEach<true>([&](int64_t edge) { top = Better<true>(stripe.Read(scores, edge), top); });
+    slice.template ForEach<true>([&](int64_t edge) { top = Better<true>(slice.Read(scores, edge), top); });
     const V shift = Shift(top);
-    stripe.template ForEach<false>([&](int64_t edge) { total += Exp(stripe.Read(scores, edge) - shift); });
+    slice.template ForEach<false>([&](int64_t edge) { total += Exp(slice.Read(scores, edge) - shift); });
     return {top, total};
   }
 
@@ -77,9 +77,9 @@ struct Probabilities {
     top = both;
   }
 
-  JGS_INLINE void Write(const Stripe<T>& stripe) const {
+  JGS_INLINE void Write(const Slice<T>& slice) const {
     const V shift = Shift(top), scale = T(1) / (total == 0 ? Splat<V>(1) : total);
-    stripe.Write([&](int64_t edge) { return Exp(stripe.Read(stripe.problem.values, edge) - shift) * scale; });
+    slice.Write([&](int64_t edge) { return Exp(slice.Read(slice.problem.values, edge) - shift) * scale; });
   }
 };
 
@@ -89,20 +89,20 @@ struct Derivative {
   using V = Narrow<T>;
   V expected;
 
-  static JGS_INLINE Derivative Of(const Stripe<T>& stripe) {
-    const SegmentSoftmax& problem = stripe.problem;
+  static JGS_INLINE Derivative Of(const Slice<T>& slice) {
+    const SegmentSoftmax& problem = slice.problem;
     V sum{};
-    stripe.template ForEach<true>(
-        [&](int64_t edge) { sum += stripe.Read(problem.values, edge) * stripe.Read(problem.tangent, edge); });
+    slice.template ForEach<true>(
+        [&](int64_t edge) { sum += slice.Read(problem.values, edge) * slice.Read(problem.tangent, edge); });
     return {sum};
   }
 
   JGS_INLINE void Add(const Derivative& other) { expected += other.expected; }
 
-  JGS_INLINE void Write(const Stripe<T>& stripe) const {
-    const SegmentSoftmax& problem = stripe.problem;
-    stripe.Write([&](int64_t edge) {
-      return stripe.Read(problem.values, edge) * (stripe.Read(problem.tangent, edge) - expected);
+  JGS_INLINE void Write(const Slice<T>& slice) const {
+    const SegmentSoftmax& problem = slice.problem;
+    slice.Write([&](int64_t edge) {
+      return slice.Read(problem.values, edge) * (slice.Read(problem.tangent, edge) - expected);
     });
   }
 };
@@ -123,24 +123,24 @@ struct SoftmaxRows {
   static void Walk(const SegmentSoftmax& given, const RowTask& task, void*) {
     const SegmentSoftmax problem = given;  // a copy, which no store can alias
     for (int64_t row = task.first_row; row < task.last_row; ++row) {
-      const Span span(problem.rows, task, row);
+      const Positions positions(problem.rows, task, row);
       for (int64_t offset = 0; offset < problem.row_size; offset += kStep) {
-        const Stripe<T> stripe{problem, span.begin, span.end, offset};
-        const Summary summary = Summary::Of(stripe);
+        const Slice<T> slice{problem, positions.begin, positions.end, offset};
+        const Summary summary = Summary::Of(slice);
         if (task.carry) {
           std::memcpy(static_cast<char*>(task.carry) + offset / kStep * sizeof summary, &summary,
                       sizeof summary);
         } else {
-          summary.Write(stripe);
+          summary.Write(slice);
         }
       }
-      if (!task.carry) FillAround(problem, row, span);
+      if (!task.carry) FillAround(problem, row, positions);
     }
   }
 
   static void Merge(const SegmentSoftmax& given, int64_t row, const char* carries, int64_t pieces, void*) {
     const SegmentSoftmax problem = given;
-    const Span span(problem.rows, {row, row + 1, 0, problem.rows.num_edges, nullptr}, row);
+    const Positions positions(problem.rows, {row, row + 1, 0, problem.rows.num_edges, nullptr}, row);
     for (int64_t offset = 0; offset < problem.row_size; offset += kStep) {
       const auto carry = [&](int64_t piece) {
         Summary summary;
@@ -150,16 +150,16 @@ struct SoftmaxRows {
       };
       Summary summary = carry(0);
       for (int64_t piece = 1; piece < pieces; ++piece) summary.Add(carry(piece));
-      summary.Write({problem, span.begin, span.end, offset});
+      summary.Write({problem, positions.begin, positions.end, offset});
     }
-    FillAround(problem, row, span);
+    FillAround(problem, row, positions);
   }
 
-  static JGS_INLINE void FillAround(const SegmentSoftmax& problem, int64_t row, const Span& span) {
+  static JGS_INLINE void FillAround(const SegmentSoftmax& problem, int64_t row, const Positions& positions) {
     const Rows& rows = problem.rows;
     const int64_t next = row + 1 < rows.num_rows ? rows.start[row + 1] : rows.num_edges;
-    if (row == 0) Fill(problem, 0, span.begin);
-    if (JGS_UNLIKELY(span.end < next)) Fill(problem, span.end, next);
+    if (row == 0) Fill(problem, 0, positions.begin);
+    if (JGS_UNLIKELY(positions.end < next)) Fill(problem, positions.end, next);
   }
 
   // Writes the positions that belong to no row. Padding gets 0. If `sorted=True` was passed for edges that

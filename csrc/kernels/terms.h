@@ -2,8 +2,8 @@
 //
 // GeneralTerm decides everything at run time and covers every case. The others are the common cases with
 // those decisions made at compile time. Each has:
-//   Prefetch(position)            starts loading what AddTo will read there
-//   AddTo(states, row, position)  adds the term to one reduction state per vector; false for padding
+//   Prefetch(position)       starts loading what AddTo will read there
+//   AddTo(states, position)  adds the term to one reduction state per vector; false for padding
 #pragma once
 
 #include "indices.h"
@@ -43,11 +43,11 @@ struct Tile {
   }
 };
 
-// The strip of an operand with `row_size` elements in a row.
+// Reads a strip of an operand with `row_size` elements in a row.
 template <class Tile, class Stored>
-class Window {
+class StripReader {
  public:
-  JGS_INLINE Window(const Array& array, int64_t row_size, const Strip& strip)
+  JGS_INLINE StripReader(const Array& array, int64_t row_size, const Strip& strip)
       : first_(As<Stored>(array) + strip.offset),
         end_(array.end),
         row_size_(row_size),
@@ -81,8 +81,8 @@ struct SourceTerm {
 
     JGS_INLINE For(const Aggregate& problem, const Strip& strip)
         : rows(problem.rows),
-          x(problem.term.values, problem.heads * problem.width, strip),
-          weights(kWeighted ? As<T>(problem.term.factor) + strip.head : nullptr),
+          x(problem.values, problem.heads * problem.width, strip),
+          weights(kWeighted ? As<T>(problem.weights) + strip.head : nullptr),
           heads(problem.heads) {}
 
     JGS_INLINE void Prefetch(int64_t position) const {
@@ -91,7 +91,7 @@ struct SourceTerm {
     }
 
     template <class State>
-    JGS_INLINE bool AddTo(State* states, int64_t, int64_t position) const {
+    JGS_INLINE bool AddTo(State* states, int64_t position) const {
       const int64_t source = ReadIndex(rows.source, position);
       if (JGS_UNLIKELY(source >= rows.num_sources)) return false;
       if constexpr (kWeighted) {
@@ -106,7 +106,7 @@ struct SourceTerm {
     }
 
     Rows rows;
-    Window<Tile, Stored> x;
+    StripReader<Tile, Stored> x;
     const T* weights;
     int64_t heads;
   };
@@ -119,7 +119,7 @@ struct EdgeTerm {
   struct For {
     JGS_INLINE For(const Aggregate& problem, const Strip& strip)
         : rows(problem.rows),
-          data(problem.term.values, problem.heads, strip),
+          data(problem.values, problem.heads, strip),
           streams(!rows.edge && strip.count == problem.heads && Tile::kWidth * sizeof(Stored) >= 512) {}
 
     JGS_INLINE void Prefetch(int64_t position) const {
@@ -127,15 +127,15 @@ struct EdgeTerm {
     }
 
     template <class State>
-    JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
-      const Link link = ReadLink(rows, row, position);
+    JGS_INLINE bool AddTo(State* states, int64_t position) const {
+      const Link link = ReadLink(rows, position);
       if (JGS_UNLIKELY(!Exists(rows, link))) return false;
       JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Add(data.Read(link.edge, v));
       return true;
     }
 
     Rows rows;
-    Window<Tile, Stored> data;
+    StripReader<Tile, Stored> data;
     bool streams;  // long rows, read whole and in order: the processor's own prefetcher is a quarter faster
   };
 };
@@ -151,20 +151,23 @@ struct GeneralTerm {
         : problem(problem),
           strip(strip),
           row_size(problem.heads * problem.width),
-          is_half(problem.term.values.type != problem.accumulator) {}
+          is_half(problem.values.type != problem.accumulator) {}
 
     JGS_INLINE void Prefetch(int64_t position) const {
-      const Link link = ReadLink(problem.rows, 0, position);
-      PrefetchProduct(problem.term, link, is_half ? 2 : sizeof(T));
+      const Link link = ReadLink(problem.rows, position);
+      PrefetchStrip(problem.values, problem.gathers ? link.source : link.edge, is_half ? 2 : sizeof(T));
+      if (!problem.weights.data) return;
+      if (problem.width == 1) return PrefetchStrip(problem.weights, link.edge, sizeof(T));
+      jgs::Prefetch(Address(As<T>(problem.weights), link.edge * problem.heads + strip.head));
     }
 
     template <class State>
-    JGS_INLINE bool AddTo(State* states, int64_t row, int64_t position) const {
-      const Link link = ReadLink(problem.rows, row, position);
+    JGS_INLINE bool AddTo(State* states, int64_t position) const {
+      const Link link = ReadLink(problem.rows, position);
       if (JGS_UNLIKELY(!Exists(problem.rows, link))) return false;
       Vectors terms;
-      ReadValues(terms, link.At(problem.term.place));
-      Weigh(terms, problem.term.factor, link.edge);
+      ReadValues(terms, problem.gathers ? link.source : link.edge);
+      if (problem.weights.data) Weigh(terms, link.edge);
       JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) states[v].Add(terms[v]);
       return true;
     }
@@ -176,7 +179,7 @@ struct GeneralTerm {
     }
 
     JGS_INLINE void ReadValues(Vectors& to, int64_t index) const {
-      const Array& values = problem.term.values;
+      const Array& values = problem.values;
       if constexpr (std::is_same_v<T, float>) {
         if (values.type == Type::kBF16) return Read<BFloat16>(to, values, index);
         if (values.type == Type::kF16) return Read<Float16>(to, values, index);
@@ -184,27 +187,19 @@ struct GeneralTerm {
       Read(to, values, index);
     }
 
-    JGS_INLINE void Weigh(Vectors& terms, const Array& factor, int64_t edge) const {
-      if (!factor.data) return;
+    JGS_INLINE void Weigh(Vectors& terms, int64_t edge) const {
       if (problem.width == 1) {
         Vectors weights;
-        Read(weights, factor, edge);
+        Read(weights, problem.weights, edge);
         JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] *= weights[v];
       } else {
-        const T weight = As<T>(factor)[edge * problem.heads + strip.head];
+        const T weight = As<T>(problem.weights)[edge * problem.heads + strip.head];
         JGS_UNROLL for (int v = 0; v < Tile::kVectors; ++v) terms[v] *= weight;
       }
     }
 
     JGS_INLINE void PrefetchStrip(const Array& array, int64_t index, int64_t bytes) const {
       PrefetchRow(Address(As<char>(array), (index * row_size + strip.offset) * bytes), strip.count * bytes);
-    }
-
-    JGS_INLINE void PrefetchProduct(const Product& product, const Link& link, int64_t bytes) const {
-      PrefetchStrip(product.values, link.At(product.place), bytes);
-      if (!product.factor.data) return;
-      if (problem.width == 1) return PrefetchStrip(product.factor, link.edge, sizeof(T));
-      jgs::Prefetch(Address(As<T>(product.factor), link.edge * problem.heads + strip.head));
     }
 
     const Aggregate& problem;
