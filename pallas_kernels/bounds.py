@@ -20,7 +20,7 @@ def row_bounds(sorted_rows: Array, num_rows: int, *, route: Route) -> tuple[Arra
     size = len(sorted_rows)
 
     def body(tile: Tile, rows: Any, outputs: Any) -> None:
-        row, steps = tile.own(num_rows + 1), divide_up(size.bit_length(), _BITS)
+        row, steps = tile.assigned(num_rows + 1), divide_up(size.bit_length(), _BITS)
 
         def advance(number: Array, passed: Array) -> Array:
             stride, reached = jnp.int32(1 << (steps - 1) * _BITS) >> number * _BITS, passed
@@ -31,8 +31,8 @@ def row_bounds(sorted_rows: Array, num_rows: int, *, route: Route) -> tuple[Arra
             return reached
 
         below = lax.fori_loop(jnp.int32(0), jnp.int32(steps), advance, jnp.zeros_like(row.at))
-        for output, own in zip(outputs, (row.at, row.at - 1), strict=True):
-            Index(own, row.live).within(num_rows).write(output, below)
+        for output, at in zip(outputs, (row.at, row.at - 1), strict=True):
+            Index(at, row.live).within(num_rows).write(output, below)
 
     start, stop = launch(
         "jgs_row_bounds",

@@ -16,7 +16,7 @@ from pathlib import Path
 VARIABLE = "JGS_KERNEL_CACHE"
 # Beyond this, the files that were used longest ago are removed. Nothing else in the folder is.
 MOST_BYTES = 256 << 20
-_OWN_FILE = re.compile(r"\.?jgs_\w*-[0-9a-f]{16,}(\.\w+)*")
+_CACHE_FILE = re.compile(r"\.?jgs_\w*-[0-9a-f]{16,}(\.\w+)*")
 # The folder is measured at a process's first write, and this often while it writes as much as the bound.
 _CHECKS = 16
 _written: dict[Path, int] = {}
@@ -80,7 +80,7 @@ def write(name: str, content: bytes) -> None:
 def _trim(folder: Path) -> None:
     files = []
     for entry in os.scandir(folder):
-        if _OWN_FILE.fullmatch(entry.name):
+        if _CACHE_FILE.fullmatch(entry.name):
             with contextlib.suppress(OSError):  # Another process may have removed it.
                 files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     room = MOST_BYTES - MOST_BYTES // _CHECKS

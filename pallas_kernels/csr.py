@@ -25,3 +25,8 @@ class Csr:
     num_edges: int = dataclasses.field(metadata=_STATIC)
     # Whether a run can have a negative count, which marks a false `sorted=True` and makes its row NaN.
     promised: bool = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def num_slots(self) -> int:
+        """How many carries a kernel needs room for. It is at least 1, since a kernel takes no empty array."""
+        return 1 if self.schedule.slot_row is None else len(self.schedule.slot_row)

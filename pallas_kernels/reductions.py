@@ -20,7 +20,9 @@ State = tuple[Array, ...]
 
 class Fold(NamedTuple):
     sum: Callable[[Sequence[Array]], Array]
-    extreme: Callable[[Sequence[Array], Extreme], Array]  # NaN wins, which Triton's own max does not promise
+    extreme: Callable[
+        [Sequence[Array], Extreme], Array
+    ]  # NaN wins, which Triton's part_top max does not promise
 
 
 def elementwise(route: Route) -> Fold:
@@ -50,17 +52,12 @@ class Reduction(Protocol):
     def merge(self, parts: Sequence[State], fold: Fold) -> State: ...
 
 
-@dataclasses.dataclass(frozen=True)
 class Sum:
-    """Sums `count` arrays side by side."""
-
-    count: int = 1
-
     def identity(self) -> Sequence[float]:
-        return (0,) * self.count
+        return (0,)
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State:
-        return tuple(fold.sum(terms) for terms in zip(*parts, strict=True))
+        return (fold.sum([part[0] for part in parts]),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +78,6 @@ class Extremum:
         return best, fold.sum([jnp.where(value == best, ties, 0) for value, ties in parts])
 
 
-@dataclasses.dataclass(frozen=True)
 class SoftmaxSum:
     """An online softmax: the top score, and the total of the weights `exp(score - top)`."""
 
@@ -89,6 +85,6 @@ class SoftmaxSum:
         return -np.inf, 0
 
     def merge(self, parts: Sequence[State], fold: Fold) -> State:
-        top = fold.extreme([own for own, _ in parts], "max")
+        top = fold.extreme([part_top for part_top, _ in parts], "max")
         shift = jnp.where(top == -np.inf, 0, top)
-        return top, fold.sum([total * jnp.exp(own - shift) for own, total in parts])
+        return top, fold.sum([total * jnp.exp(part_top - shift) for part_top, total in parts])

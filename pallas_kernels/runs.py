@@ -52,27 +52,17 @@ def steps(count: Any, target: Any, xp: ModuleType = jnp) -> Array:
     return xp.where(target == -1, -1, _divide_up(xp.maximum(count, 0), LENGTH_STEP, xp))
 
 
-# Every kernel of a model asks for one, and tracing and lowering each took half of its time to lower.
+# Every kernel of a model asks for a schedule, which took half its time to lower. With `jit` they share it.
 @functools.partial(jax.jit, static_argnames=("limit", "hub_pieces", "sorts", "route"))
 def schedule(
-    start: Array,
-    stop: Array,
-    rows: Array,
-    *,
-    limit: int,
-    hub_pieces: int,
-    sorts: bool,
-    route: Route,
+    start: Array, stop: Array, rows: Array, *, limit: int, hub_pieces: int, sorts: bool, route: Route
 ) -> list[Any]:
     """The `first`, `count`, `target`, `slot_row`, `cut_slot` and `pieces` of a schedule.
 
     Without `sorts`, the runs keep the order of their slots and rows.
     """
-    size, num_rows, num_slots = (
-        _TILING.lanes,
-        len(start),
-        divide_up(len(rows), limit // 2) * (len(rows) > limit),
-    )
+    size, num_rows = _TILING.lanes, len(start)
+    num_slots = divide_up(len(rows), limit // 2) if len(rows) > limit else 0
     slot_programs = divide_up(num_slots, size)
     programs = slot_programs + divide_up(num_rows, size)
     # A cut row covers at least two slots.
@@ -80,7 +70,7 @@ def schedule(
 
     def body(tile: Tile, refs: Any, outputs: Any) -> None:
         start, stop, rows = refs
-        item = tile.own(num_runs)
+        item = tile.assigned(num_runs)
         is_slot = item.at < slot_programs * size
         row = Index(item.at - slot_programs * size, ~is_slot).within(num_rows)
         is_run = row.live | (item.at < num_slots)
@@ -93,9 +83,9 @@ def schedule(
         # What lies past the last row counts as a slot in an empty row, which is no run.
         *found, pieces = describe(item.at, is_slot | ~is_run, row.at, begin, row.read(stop) - begin, limit)
 
-        def store(refs: Any, arrays: Any, place: Index) -> None:
+        def store(refs: Any, arrays: Any, entry: Index) -> None:
             for ref, array in zip(refs, arrays, strict=True):
-                place.write(ref, array)
+                entry.write(ref, array)
 
         def banded(rank: Array, band: int, programs: int, count: int) -> Index:
             number, within = _divmod(rank, band, jnp)
@@ -110,8 +100,8 @@ def schedule(
             rank = jnp.where(rank < hubs, rank * hub_pieces, beside)
             store(outputs[4:], (item.at, pieces), banded(rank, hub_pieces, slot_programs, size // 2))
 
-        place = banded(_rank(steps(found[1], found[2]), tile.lanes), _BAND, programs, size) if sorts else item
-        store(outputs[:3], found, place)
+        entry = banded(_rank(steps(found[1], found[2]), tile.lanes), _BAND, programs, size) if sorts else item
+        store(outputs[:3], found, entry)
         if num_slots:
             when(tile.program < slot_programs, list_cuts)
 
@@ -130,7 +120,7 @@ def schedule(
 
 
 def _rank(keys: Array, lanes: Array) -> Array:
-    """Each lane's place if the lanes were sorted by falling key, and stably."""
+    """Each lane's index if the lanes were sorted by falling key, and stably."""
     distinct = keys * len(lanes) - lanes
     return (distinct[:, None] > distinct[None, :]).sum(0, dtype=jnp.int32)
 

@@ -20,7 +20,7 @@ from pallas_kernels.tiling import Tiling, divide_up
 def sddmm(
     sources: Array,
     rows: Array,
-    places: Array | None,
+    edges: Array | None,
     a: Array,
     b: Array,
     *,
@@ -29,13 +29,13 @@ def sddmm(
     tiling: Tiling,
     route: Route,
 ) -> Array:
-    """`out[places[k], h] = sum(a[sources[k], h] * b[rows[k], h])`, and 0 if either index is out of range."""
+    """`out[edges[k], h] = sum(a[sources[k], h] * b[rows[k], h])`, and 0 if either index is out of range."""
     num_edges, (_, heads, width) = len(rows), a.shape
 
     def body(tile: Tile, refs: Any, out: Any) -> None:
-        sources, rows, places, a, b = refs
-        position = tile.own(num_edges)
-        edge = position if places is None else position.follow(places, num_edges)
+        sources, rows, edges, a, b = refs
+        position = tile.assigned(num_edges)
+        edge = position if edges is None else position.follow(edges, num_edges)
         source = position.follow(sources, a.shape[0])
         row = position.follow(rows, b.shape[0]).where(source.live & edge.live)
         source = source.where(row.live)
@@ -62,7 +62,7 @@ def sddmm(
     return launch(
         "jgs_sddmm",
         body,
-        (sources, rows, places, a, b),
+        (sources, rows, edges, a, b),
         jax.ShapeDtypeStruct((num_edges, heads, 1), dtype),
         programs=divide_up(num_edges, tiling.lanes),
         shape=(heads, 1),

@@ -6,6 +6,7 @@ features. Three bfloat16 parts add up to a float32 exactly, so the product loses
 into the carries of `pallas_kernels.rows`, whose merge launch adds them to those of the other edges.
 """
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,11 +14,12 @@ from jax import Array, lax
 
 from pallas_kernels.routes.base import Ref, Route
 from pallas_kernels.tile import Index, Tile, full, launch, per_lane
-from pallas_kernels.tiling import Tiling
+from pallas_kernels.tiling import for_shared
 
 
-def add_shared(shared: Any, x: Array, carries: Array, *, tiling: Tiling, route: Route) -> Array:
+def add_shared(shared: Any, x: Array, carries: Array, *, route: Route) -> Array:
     """Fills in the slots of the float32 `carries` that belong to the columns. `x` is `[sources, 1, D]`."""
+    tiling = for_shared(shared.GROUP, x.shape[2])
     size, shape = tiling.lanes, (tiling.lanes, tiling.width)
 
     def body(tile: Tile, inputs: Any, out: Ref) -> None:
@@ -59,12 +61,14 @@ def add_shared(shared: Any, x: Array, carries: Array, *, tiling: Tiling, route: 
         # Zero times infinity is NaN, so a product spreads such a value to rows that do not have it.
         is_finite = (jnp.abs(total) < jnp.inf).astype(jnp.int32).min(1).min() > 0
         total = lax.cond(is_finite, lambda total: total, add_one_by_one, total.reshape(tile.shape_of(x)))
-        tile.store(out, tile.own(shared.slot.shape[0]).follow(shared.slot, out.shape[0]), total, reread=True)
+        tile.store(
+            out, tile.assigned(shared.slot.shape[0]).follow(shared.slot, out.shape[0]), total, reread=True
+        )
 
     return launch(
         "jgs_shared_sources",
         body,
-        (shared, x),
+        (dataclasses.replace(shared, source=None, schedule=None), x),
         carries,
         programs=len(shared.first),
         shape=x.shape[1:],  # type: ignore[arg-type]

@@ -21,7 +21,7 @@ from jax import Array, lax
 from pallas_kernels.csr import Csr
 from pallas_kernels.reductions import Reduction, SoftmaxSum, State, Sum, across, elementwise
 from pallas_kernels.routes.base import Ref, Route
-from pallas_kernels.rows import count_steps, ends_at, merge_rows, read_runs, store_carries
+from pallas_kernels.rows import count_steps, end_runs, ends_at, merge_rows, read_runs
 from pallas_kernels.tile import Index, Tile, full, launch, per_lane, when
 from pallas_kernels.tiling import SECTOR, RowTiling, Tiling, divide_up
 
@@ -70,7 +70,6 @@ def normalize(
 ) -> Array:
     """The operands and the result are `[E, 1, H]`. `destinations` is in their order, with -1 for padding."""
     shape, dtype, parts = operands[0].shape[1:], operands[0].dtype, len(how.reduction.identity())
-    num_slots = 1 if csr.schedule.slot_row is None else len(csr.schedule.slot_row)
     options: dict[str, Any] = {"shape": shape, "route": route}
 
     def arrays(length: int) -> list[jax.ShapeDtypeStruct]:
@@ -86,7 +85,7 @@ def normalize(
         (
             jax.ShapeDtypeStruct(operands[0].shape, dtype),
             _Rows(jax.ShapeDtypeStruct((csr.num_rows,), jnp.int32), arrays(csr.num_rows)),
-            arrays(num_slots),
+            arrays(csr.num_slots),
         ),
         programs=divide_up(len(csr.schedule.first), tiling.walk.lanes),
         tiling=tiling.walk,
@@ -116,14 +115,14 @@ def _walk(
     carries: Sequence[Ref],
 ) -> None:
     """The tile's middle axis holds consecutive edges."""
-    run, together = read_runs(tile, csr), tile.tiling.heads
+    runs, together = read_runs(tile, csr), tile.tiling.heads
     stride = together * tile.unroll
 
     def load(number: Array, count: Array) -> list[tuple[Index, list[Array]]]:
         found = []
         for offset in range(0, stride, together):
             within = number * stride + offset + lax.iota(jnp.int32, together)[None, :]
-            position = Index(run.first[:, None] + within, within < count[:, None])
+            position = Index(runs.first[:, None] + within, within < count[:, None])
             _, edge = ends_at(csr, position)
             if csr.edge is None and csr.source is not None:
                 # This way the loads need not wait for the source, which says whether the edge is padding.
@@ -134,24 +133,21 @@ def _walk(
         return found
 
     def add(number: Array, state: State) -> State:
-        terms = [how.term(*values) for _, values in load(number, run.length)]
+        terms = [how.term(*values) for _, values in load(number, runs.length)]
         return how.reduction.merge([state, *terms], elementwise(tile.route))
 
     shape = tile.tiling.lanes, together, tile.shape_of(out)[2]
     state = tuple(full(shape, none, out.dtype) for none in how.reduction.identity())
-    state = lax.fori_loop(jnp.int32(0), count_steps(run.length.max(), stride), add, state)
+    state = lax.fori_loop(jnp.int32(0), count_steps(runs.length.max(), stride), add, state)
     if together > 1:
         state = how.reduction.merge([state], across(1))
-    if csr.promised:
-        state = tuple(jnp.where(per_lane(run.is_void), jnp.nan, part) for part in state)
-    if run.slot is not None:
-        store_carries(tile, carries, run.slot, state)
+    state = end_runs(tile, csr, runs, carries, state)
 
     # Stores that are scattered are slow if they fill only a part of a sector.
     finishes = csr.edge is None or out.shape[2] * out.dtype.itemsize >= SECTOR
-    summary, is_open = how.summarize(*state), run.is_void if finishes else run.whole.live
-    _store_rows(tile, rows, run.whole, is_open, summary)
-    count = jnp.where(run.whole.live, run.length, 0)
+    summary, is_open = how.summarize(*state), runs.is_void if finishes else runs.whole.live
+    _store_rows(tile, rows, runs.whole, is_open, summary)
+    count = jnp.where(runs.whole.live, runs.length, 0)
 
     def finish(number: Array, _: None) -> None:
         for edge, values in load(number, count):
@@ -170,7 +166,7 @@ def _store_rows(tile: Tile, rows: _Rows, row: Index, is_open: Array, summary: St
 def _finish_open_rows(
     how: Normalization, tile: Tile, destinations: Ref, operands: Sequence[Ref], rows: _Rows, *, out: Ref
 ) -> None:
-    edge = tile.own(out.shape[0])
+    edge = tile.assigned(out.shape[0])
     row = edge.follow(destinations, rows.is_open.shape[0])
     is_open = row.read(rows.is_open) != 0
     unwritten = edge.where(is_open | ~row.live)

@@ -76,7 +76,7 @@ class Tile:
         self._first = program * tiling.lanes
         self.lanes = lax.iota(jnp.int32, tiling.lanes)
         self._heads = (head_block * tiling.heads + lax.iota(jnp.int32, tiling.heads))[None, :, None]
-        self.features = self._features_of(width_block)
+        self._features = self._features_of(width_block)
 
     def at_lane_block(self, block: Array) -> "Tile":
         moved = copy.copy(self)
@@ -85,13 +85,13 @@ class Tile:
 
     def at_width_block(self, block: Array | int) -> "Tile":
         moved = copy.copy(self)
-        moved.features = self._features_of(block)
+        moved._features = self._features_of(block)
         return moved
 
     def _features_of(self, block: Array | int) -> Array:
         return (block * self.tiling.width + lax.iota(jnp.int32, self.tiling.width))[None, None, :]
 
-    def own(self, count: int) -> Index:
+    def assigned(self, count: int) -> Index:
         """This program's share of `count` things, one for each lane."""
         at = self._first + self.lanes
         return Index(at, at < count)
@@ -107,16 +107,7 @@ class Tile:
         indices, mask = self.address(ref, index)
         return ref.load(indices, mask, full(mask.shape, other, ref.dtype))
 
-    def store(
-        self,
-        ref: Ref | None,
-        index: Index,
-        value: Array | None,
-        *,
-        reread: bool = False,
-    ) -> None:
-        if ref is None or value is None:
-            return
+    def store(self, ref: Ref, index: Index, value: Array, *, reread: bool = False) -> None:
         indices, mask = self.address(ref, index)
         ref.store(indices, jnp.broadcast_to(value.astype(ref.dtype), mask.shape), mask, reread=reread)
 
@@ -124,19 +115,17 @@ class Tile:
         """The three index arrays of the tile in `ref`, and the mask of the elements that exist."""
         _, heads, width = ref.shape
         mask, indices = per_lane(index.live), [per_lane(index.at)]
-        for places, size, block in (
+        for at, size, block in (
             (self._heads, heads, self.tiling.heads),
-            (self.features, width, self.tiling.width),
+            (self._features, width, self.tiling.width),
         ):
             if size == 1:
                 indices.append(jnp.zeros((1, 1, 1), jnp.int32))
                 continue
-            indices.append(places)
+            indices.append(at)
             if size % block:
-                mask &= places < size
-        return tuple(indices), jnp.broadcast_to(
-            mask, jnp.broadcast_shapes(*(places.shape for places in indices))
-        )
+                mask &= at < size
+        return tuple(indices), jnp.broadcast_to(mask, jnp.broadcast_shapes(*(at.shape for at in indices)))
 
 
 def launch(

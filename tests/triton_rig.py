@@ -20,7 +20,6 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 
 import triton.language as tl  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.language.extra import libdevice  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
 from jgs._backends.gpu.triton import Triton  # noqa: E402
@@ -163,17 +162,12 @@ def _interpret(kernel, grid, arrays, constants):
 
         return original(as_read(left), as_read(right), total, precision, *rest)
 
-    def in_numpy(name):
-        """The interpreter has none of the functions of CUDA's library."""
-        return lambda x: tl.tensor(builder.unary_op(x.handle, getattr(np, name)), x.type)
-
     with (
         mock.patch.object(triton.JITFunction, "__call__", lambda self, *a, **k: _as_python(self.fn)(*a, **k)),
         mock.patch.object(builder, "create_masked_load", checked(builder.create_masked_load, 0)),
         mock.patch.object(builder, "create_masked_store", checked(builder.create_masked_store, 1)),
         mock.patch.object(builder, "cast_impl", cast),
         mock.patch.object(builder, "create_dot", dot),
-        mock.patch.multiple(libdevice, **{name: in_numpy(name) for name in ("expm1", "log1p", "tanh")}),
     ):
         patches = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         try:

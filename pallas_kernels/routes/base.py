@@ -37,12 +37,12 @@ class Ref(abc.ABC):
         """Combines `value` into the indexed elements atomically."""
 
 
-# A kernel gets a function from a grid axis to the program's place on it, and a ref for each array.
+# A kernel gets a function from a grid axis to the program's index on it, and a ref for each array.
 Kernel = Callable[[Callable[[int], Array], Sequence[Ref]], None]
 
 
 class Launch(NamedTuple):
-    """One call of a kernel, whose refs are the inputs, then the updated arrays, then the outputs."""
+    """One call of a kernel, whose refs are the inputs, and then either updated arrays or outputs."""
 
     name: str
     grid: tuple[int, ...]
@@ -72,7 +72,7 @@ class Route(abc.ABC):
 
     @abc.abstractmethod
     def run(self, kernel: Kernel, launch: Launch) -> Sequence[Array]:
-        """The updated arrays, then the outputs."""
+        """The updated arrays, or the outputs."""
 
     def extreme(self, held: Array, new: Array, which: Extreme) -> Array:
         """The elementwise max or min, in which NaN wins."""

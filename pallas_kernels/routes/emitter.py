@@ -51,11 +51,8 @@ def source_of(kernel: Kernel, name: str, arrays: Sequence[jax.ShapeDtypeStruct])
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr = jax.make_jaxpr(trace)(*(jax.ShapeDtypeStruct((2,), array.dtype) for array in arrays))
-    printer, pointers = Printer(), [f"array{place}" for place in range(len(arrays))]
-    printer.say(
-        "import triton\nimport triton.language as tl\n"
-        "from triton.language.extra import libdevice\n\n\n@triton.jit"
-    )
+    printer, pointers = Printer(), [f"array{index}" for index in range(len(arrays))]
+    printer.say("import triton\nimport triton.language as tl\n\n\n@triton.jit")
     with printer.block(f"def {name}({', '.join(pointers)}):"):
         for pointer, array in zip(pointers, arrays, strict=True):
             printer.say(f"# {pointer} is {array.dtype}{list(array.shape)}.")
@@ -279,36 +276,17 @@ def _while(printer: Printer, equation: Any, *operands: str) -> list[str]:
     raise _unsupported("a while_loop other than that of a fori_loop")
 
 
-_OPERATORS = {
-    "add": "+",
-    "add_any": "+",
-    "sub": "-",
-    "mul": "*",
-    "rem": "%",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-}
-_OPERATORS |= {
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-    "shift_right_arithmetic": ">>",
-}
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "rem": "%"}
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "shift_right_arithmetic": ">>"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 # A template gets the operands by position, the equation's parameters by name, and the result's `type`.
 RULES: dict[str, str | Callable[..., Sequence[Any]]] = {
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()},
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in (_ARITHMETIC | _BITWISE | _COMPARISONS).items()},
     "neg": "-{0}",
     "not": "~{0}",
-    **{
-        name: f"tl.{name}({{0}})"
-        for name in ["abs", "floor", "ceil", "exp", "exp2", "log", "erf", "sqrt", "sin", "cos"]
-    },
-    **{name: f"libdevice.{name}({{0}})" for name in ("expm1", "log1p", "tanh")},
+    "abs": "tl.abs({0})",
+    "exp": "tl.exp({0})",
     "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "convert_element_type": "{0}.to({type})",

@@ -23,7 +23,7 @@ def pallas_call(kernel: Kernel, launch: Launch, ref_type: type[Ref], **options: 
         body,
         launch.arrays[inputs:],
         grid=launch.grid,
-        input_output_aliases={inputs + place: place for place in range(updated)},
+        input_output_aliases={inputs + index: index for index in range(updated)},
         name=launch.name,
         **options,
     )(*launch.inputs, *launch.updated)

@@ -30,7 +30,7 @@ class _PallasRef(Ref):
         (rows, *others), (num_rows, *sizes) = indices, self.shape
         spare_rows = lax.rem(lax.broadcasted_iota(jnp.int32, rows.shape, 0), jnp.int32(num_rows))
         rows = jnp.where((rows >= 0) & (rows < num_rows), rows, spare_rows)
-        others = [jnp.minimum(places, size - 1) for places, size in zip(others, sizes, strict=True)]
+        others = [jnp.minimum(at, size - 1) for at, size in zip(others, sizes, strict=True)]
         jax.ref.addupdate(self.memory, (rows, *others), jnp.where(mask, value, 0))
 
 

@@ -30,7 +30,7 @@ PTX_VERSIONS = {80: 85, 86: 85, 87: 85, 89: 85, 90: 85, 100: 87, 103: 88, 110: 9
 
 
 def call(kernel: Any, launch: Launch, **constants: Any) -> Sequence[Array]:
-    """Runs a `triton.jit` function, and returns the updated arrays and then the outputs.
+    """Runs a `triton.jit` function, and returns the updated arrays or the outputs.
 
     Its parameters are a pointer for each of `launch.arrays`, and then the `constants`.
     """
@@ -47,10 +47,9 @@ def call(kernel: Any, launch: Launch, **constants: Any) -> Sequence[Array]:
     except zlib.error:  # The file is missing or damaged.
         cache.write(file_name, payload := _compile(kernel, launch, constants, capability))
 
-    # The kernel takes each updated array once, as an operand. As results they come last, past its parameters.
-    inputs, outputs = len(launch.inputs), len(launch.outputs)
-    results = [*launch.outputs, *launch.arrays[inputs:][: len(launch.updated)]]
-    aliases = {inputs + place: outputs + place for place in range(len(launch.updated))}
+    # The kernel takes an updated array once, as an operand. Its result's pointer lies past the parameters.
+    results = launch.arrays[len(launch.inputs) :]
+    aliases = {len(launch.inputs) + index: index for index in range(len(launch.updated))}
     if jax_triton.__version_info__ < (0, 4):
         legacy: dict[str, Any] = {"custom_call_api_version": 2, "legacy_backend_config": payload}
         target, attributes = "triton_kernel_call", {}
@@ -58,8 +57,7 @@ def call(kernel: Any, launch: Launch, **constants: Any) -> Sequence[Array]:
         legacy, target, attributes = {}, jax_triton.CUSTOM_CALL_TARGET_NAME, {"opaque": payload}
     with jax.named_scope(launch.name):
         custom_call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases, **legacy)
-        found = custom_call(*launch.inputs, *launch.updated, **attributes)
-    return [*found[outputs:], *found[:outputs]]
+        return custom_call(*launch.inputs, *launch.updated, **attributes)
 
 
 def compute_capability() -> int:

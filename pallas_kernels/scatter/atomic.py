@@ -59,8 +59,8 @@ def scatter(
 
     def body(tile: Tile, refs: Any, out: Ref) -> None:
         first = tile.program * (tiling.unroll * tiling.lanes)
-        places = [first + step * tiling.lanes + tile.lanes for step in range(tiling.unroll)]
-        for row, term, wanted in [fetch(tile, refs, out, Index(at, at < num_edges)) for at in places]:
+        edges = [first + step * tiling.lanes + tile.lanes for step in range(tiling.unroll)]
+        for row, term, wanted in [fetch(tile, refs, out, Index(at, at < num_edges)) for at in edges]:
             indices, mask = tile.address(out, row)
             out.update(indices, jnp.broadcast_to(term, mask.shape), mask & wanted, combine)
 

@@ -20,18 +20,18 @@ def take(x: Array, indices: Array, *, route: Route) -> Array:
 
     def body(tile: Tile, refs: Any, out: Ref) -> None:
         x, indices = refs
-        own = tile.own(outer)
+        row = tile.assigned(outer)
 
         def rows_of(ref: Ref) -> Index:
-            return own if ref.shape[0] > 1 else Index(jnp.zeros_like(own.at), own.live)
+            return row if ref.shape[0] > 1 else Index(jnp.zeros_like(row.at), row.live)
 
-        places = tile.load(indices, rows_of(indices))
-        places = jnp.where(places < 0, places + length, places)
+        index = tile.load(indices, rows_of(indices))
+        index = jnp.where(index < 0, index + length, index)
         (rows, _, features), mask = tile.address(out, rows_of(x))
         features = features if x.shape[2] > 1 else jnp.zeros_like(features)
-        mask &= (places >= 0) & (places < length)
-        value = x.load((rows, places, features), mask, full(mask.shape, 0, x.dtype))
-        tile.store(out, own, value)
+        mask &= (index >= 0) & (index < length)
+        value = x.load((rows, index, features), mask, full(mask.shape, 0, x.dtype))
+        tile.store(out, row, value)
 
     return launch(
         "jgs_take",

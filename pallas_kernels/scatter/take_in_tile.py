@@ -35,7 +35,7 @@ def take(x: Array, indices: Array, tile: Tiling) -> Array:
 
 
 @triton.jit
-def _places(
+def _flat(
     outer: tl.tensor,
     middle: tl.tensor,
     inner: tl.tensor,
@@ -74,10 +74,10 @@ def jgs_triton_take_in_tile(
     live = beside & (taken < TAKEN)
 
     axis = tl.arange(0, TILE_TAKEN)[None, :, None]
-    held = tl.load(x + _places(outer, axis, inner, X_HAS_OUTER, LENGTH, X_INNER), beside & (axis < LENGTH), 0)
-    index = tl.load(indices + _places(outer, taken, inner, INDICES_HAVE_OUTER, TAKEN, INNER), live, 0)
+    held = tl.load(x + _flat(outer, axis, inner, X_HAS_OUTER, LENGTH, X_INNER), beside & (axis < LENGTH), 0)
+    index = tl.load(indices + _flat(outer, taken, inner, INDICES_HAVE_OUTER, TAKEN, INNER), live, 0)
     index = tl.where(index < 0, index + LENGTH, index)
     inside = (index >= 0) & (index < LENGTH)
     value = tl.gather(held, tl.where(inside, index, 0), 1)
     value = tl.where(inside, value, tl.zeros_like(value))
-    tl.store(out + _places(outer, taken, inner, True, TAKEN, INNER), value, live)
+    tl.store(out + _flat(outer, taken, inner, True, TAKEN, INNER), value, live)

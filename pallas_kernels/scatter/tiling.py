@@ -36,9 +36,9 @@ def for_atomics(
 def for_take(outer: int, taken: int, inner: int) -> Tiling:
     """The tile of a result `[outer, taken, inner]` whose elements are loaded one by one."""
     width = min(next_power_of_two(inner), _WARPS * WARP)
-    places = min(next_power_of_two(taken), _TAKE_ELEMENTS // width)
-    lanes = min(next_power_of_two(outer), _TAKE_ELEMENTS // (places * width))
-    return Tiling(lanes, places, width, _WARPS, unroll=1)
+    tile_taken = min(next_power_of_two(taken), _TAKE_ELEMENTS // width)
+    lanes = min(next_power_of_two(outer), _TAKE_ELEMENTS // (tile_taken * width))
+    return Tiling(lanes, tile_taken, width, _WARPS, unroll=1)
 
 
 def for_take_in_tile(length: int, taken: int, inner: int) -> Tiling | None:
