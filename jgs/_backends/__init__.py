@@ -1,7 +1,5 @@
 """The registry of back ends, and the rule by which `auto` picks one."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import warnings
@@ -30,7 +28,7 @@ _PREFERRED = {"cpu": ("cpu",), "cuda": ("pallas", "triton")}
 _PREFERRED_UNORDERED: dict[str, tuple[str, ...]] = {
     "gather_scatter": (),
     "scatter_add": (),
-    "scatter": (),  # finds each place's last update, which is then read by "take_along_axis"
+    "scatter": (),  # finds each element's last update, which is then read by "take_along_axis"
     "take_along_axis": ("triton",),  # on the shapes that `along_axis.take_pays` names
 }
 

@@ -8,15 +8,15 @@ from jax import Array, lax
 
 Shape = tuple[int, ...]
 
-# On an H100, gathering within a tile is 1.5 to 1.8 times as fast as XLA for such an axis with such rows after
-# it. On shorter axes and on the last one, XLA already runs at the speed of a copy.
+# On an H100, gathering within a tile is 1.5 to 1.8 times as fast as XLA on an axis of these lengths, with at
+# least this many elements after it. On shorter axes and on the last one, XLA is as fast as a copy.
 _PAYING_LENGTHS, _PAYING_INNER = range(64, 129), 64
 
 
 def taken_shape(source: Shape, indices: Shape, axis: int) -> Shape:
     return tuple(
-        own if place == axis or other == 1 else other
-        for place, (other, own) in enumerate(zip(source, indices, strict=True))
+        of_indices if each == axis or of_source == 1 else of_source
+        for each, (of_source, of_indices) in enumerate(zip(source, indices, strict=True))
     )
 
 
@@ -33,13 +33,13 @@ def scatter(
     operation: Callable[..., Array], operand: Array, indices: Array, updates: Array, axis: int
 ) -> Array:
     """One of `lax.scatter_*` along an axis. Axes on which the indices do not vary move as whole windows."""
-    others = [place for place in range(operand.ndim) if place != axis]
-    windows = tuple(place for place in others if indices.shape[place] == 1)
-    indexed = [place for place in range(operand.ndim) if place not in windows]
-    batch = tuple(place for place in indexed if place != axis and operand.shape[place] > 1)
+    others = [each for each in range(operand.ndim) if each != axis]
+    windows = tuple(each for each in others if indices.shape[each] == 1)
+    indexed = [each for each in range(operand.ndim) if each not in windows]
+    batch = tuple(each for each in indexed if each != axis and operand.shape[each] > 1)
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=windows,
-        inserted_window_dims=tuple(place for place in indexed if place not in batch),
+        inserted_window_dims=tuple(each for each in indexed if each not in batch),
         scatter_dims_to_operand_dims=(axis,),
         operand_batching_dims=batch,
         scatter_indices_batching_dims=tuple(map(indexed.index, batch)),

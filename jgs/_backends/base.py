@@ -64,10 +64,9 @@ class Backend(abc.ABC):
     ) -> list[Array]:
         """SpMM: reduces `x[source, h, d] * weight[edge, h]` to `[destinations, H, D]` of `dtype`.
 
-        A factor that is None is 1; without `x`, D is 1. A row without edges is `empty_value`. A mean
-        is always of floats. With `count_ties`, for a
-        floating-point max or min, a second result counts in the accumulator's type the terms that equal
-        the first; its value is free for rows that are empty or NaN.
+        A factor that is None is 1; without `x`, D is 1. A row without edges is `empty_value`. A mean is
+        always of floats. With `count_ties`, for a floating-point max or min, a second result counts the terms
+        that equal the first, in the accumulator's type. That count is unspecified for empty and NaN rows.
         """
 
     @abc.abstractmethod
@@ -90,7 +89,7 @@ class Backend(abc.ABC):
         return reshape(spread, edges.num_edges, *rows.shape[1:])
 
     def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
-        """Whether this back end's own `aggregate_matmul` beats the default, judged by shapes and types."""
+        """Whether this back end's `aggregate_matmul` beats the default, judged by shapes and types."""
         return False
 
     def aggregate_matmul(
@@ -131,9 +130,9 @@ class Backend(abc.ABC):
         """
         assert edges.sources is not None
         plan = self.plan(message, edges) if edges.ordering and edges.reverse_ordering else None
-        summing, clear = totals.Summing(self._add_rows), None
+        summing, clear = totals.Summing(self.sum_by_ids), None
         if plan and self.target:
-            summing = totals.Summing(self._add_rows, functools.partial(products.add_outer, self.target))
+            summing = totals.Summing(self.sum_by_ids, functools.partial(products.add_outer, self.target))
             clear = functools.partial(products.clear_padding, self.target)
         analysis = plan.analysis if plan else Analysis(message)
         batch = Batch(analysis, arrays, edges.sources, edges.destinations, clear)
@@ -150,19 +149,19 @@ class Backend(abc.ABC):
                 return totals.total(batch, value, summing)
             if place == "edge":
                 return batch.per_edge(value) if plan else edges.voided(batch.per_edge(value))
-            terms, own = batch.unmasked(value), edges.T if place == "source" else edges
+            terms, oriented = batch.unmasked(value), edges.T if place == "source" else edges
             if message.join == "max":
-                return self.reduce_edges(own, terms, "max")
+                return self.reduce_edges(oriented, terms, "max")
             if jnp.iscomplexobj(terms):
-                return lax.complex(self.reduce_edges(own, terms.real), self.reduce_edges(own, terms.imag))
-            return self.reduce_edges(
-                own, terms if is_float(terms.dtype) else terms.astype(accumulator(terms.dtype))
-            )
+                return lax.complex(*(self.reduce_edges(oriented, part) for part in (terms.real, terms.imag)))
+            dtype = terms.dtype if is_float(terms.dtype) else accumulator(terms.dtype)
+            return self.reduce_edges(oriented, terms.astype(dtype))
 
         pairs = zip(batch.analysis.outputs, message.result_shapes(edges), strict=True)
         return [output(*key).astype(dtype) for key, (_, dtype) in pairs]
 
     def _softmax_of_stored(self, edges: Edges, scores: Array, _: Array, *values: Array) -> list[Array]:
+        """A softmax message's results, from scores and values that XLA has computed for every edge."""
         top = jnp.maximum(self.reduce_edges(edges, scores, "max"), softmax.first_top(scores.dtype))
         tops = self.gather(edges, top)
         weights = softmax.weight_of(scores, tops, jnp.ones_like(tops))
@@ -173,15 +172,14 @@ class Backend(abc.ABC):
         sums = (self.reduce_edges(edges, softmax.per_node(weights, each) * each) for each in values)
         return [top, total, *(each / softmax.per_node(divisor, each) for each in sums)]
 
-    def _add_rows(self, terms: Array, rows: Array, num_rows: int) -> Array:
+    def sum_by_ids(self, terms: Array, rows: Array, num_rows: int) -> Array:
         """A segment sum by ids that a message has computed."""
         if jnp.iscomplexobj(terms):
             return jax.ops.segment_sum(terms, rows, num_rows)
         ordering = self.order(rows, None, num_rows)
         degree = ordering.stop - ordering.start
-        return self.reduce_edges(
-            Edges(None, rows, degree, None, ordering, None, 0, num_rows, prepared=False), terms
-        )
+        edges = Edges(None, rows, degree, None, ordering, None, 0, num_rows, prepared=False)
+        return self.reduce_edges(edges, terms)
 
     # The softmax over each destination's edges, of `[E, H]` scores in an accumulator's type.
 
@@ -204,13 +202,13 @@ class Backend(abc.ABC):
 
     # Sorting. The leading axes of `[..., E]` hold a batch of edge lists.
 
-    def order(self, rows: Array, sources: Array | None, num_rows: int, needs_places: bool = True) -> Ordering:
+    def order(self, rows: Array, sources: Array | None, num_rows: int, reads_edge: bool = True) -> Ordering:
         """Stably sorts int32 edges by their row. Padding is -1 in both arrays, and goes last.
 
-        Without `needs_places`, the result is the same, but is cheaper if its `edge` is never read.
+        `reads_edge` says whether the result's `edge` will be read. It changes only the cost.
         """
         keys, edge = self.sort_by_row(rows, None, num_rows)
-        if sources is not None and not needs_places:
+        if sources is not None and not reads_edge:
             keys, sources = self.sort_by_row(rows, sources, num_rows)
         elif sources is not None and sources.size:
             sources = jnp.take_along_axis(sources, edge.astype(jnp.uint32), -1, mode="promise_in_bounds")
@@ -231,8 +229,8 @@ class Backend(abc.ABC):
         if sorted_rows.ndim > 1:
             return jax.vmap(lambda rows: Backend.row_bounds(self, rows, num_rows))(sorted_rows)
         if is_symbolic(*sorted_rows.shape):  # a binary search needs a known number of steps
-            places = jnp.clip(sorted_rows.astype(jnp.int32), -1, num_rows) + 1
-            bounds = jnp.cumsum(jnp.zeros(num_rows + 2, jnp.int32).at[places].add(1), dtype=jnp.int32)
+            bins = jnp.clip(sorted_rows.astype(jnp.int32), -1, num_rows) + 1
+            bounds = jnp.cumsum(jnp.zeros(num_rows + 2, jnp.int32).at[bins].add(1), dtype=jnp.int32)
             return bounds[:-2], bounds[1:-1]
         rows = jnp.arange(num_rows + 1, dtype=sorted_rows.dtype)
         bounds = jnp.searchsorted(sorted_rows, rows, method="scan_unrolled").astype(jnp.int32)
@@ -249,7 +247,7 @@ class Backend(abc.ABC):
         return along_axis.scatter(lax.scatter_add, operand, indices, updates, axis)
 
     def last_writer(self, indices: Array, shape: tuple[int, ...], axis: int) -> Array:
-        """For each place in an array of `shape`, the last position along `axis` that names it, or -1."""
+        """For each element of an array of `shape`, the last position along `axis` that names it, or -1."""
         # Unlike an overwrite, an integer max has one result in any order.
         positions = lax.broadcasted_iota(jnp.int32, indices.shape, axis)
         return along_axis.scatter(lax.scatter_max, jnp.full(shape, -1, jnp.int32), indices, positions, axis)

@@ -1,8 +1,8 @@
 """What `jax.export` needs to be told about jgs's kernels."""
 
-from __future__ import annotations
-
 import jax
+
+from jgs._backends.library import PRINTED_TARGETS, TARGETS
 
 # The custom calls through which Pallas and jax-triton launch GPU kernels.
 _GPU_TARGETS = ("__gpu$xla.gpu.triton", "triton_kernel_call", "triton_kernel_call_ffi")
@@ -28,8 +28,6 @@ def export_safety_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> exported.call(jnp.ones(2)).tolist()
     [2.0]
     """
-    from jgs._backends.library import PRINTED_TARGETS, TARGETS
-
     return [
         jax.export.DisabledSafetyCheck.custom_call(target)
         for target in (*TARGETS, *PRINTED_TARGETS, *_GPU_TARGETS)

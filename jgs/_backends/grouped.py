@@ -59,7 +59,7 @@ def multiply(
     """`kinds` is -1 for padding. An edge that is not `inside` adds nothing to the matrices' gradient."""
     shapes = Factors(*(getattr(each, "shape", ()) for each in factors))._replace(**{form.result: form.shape})
     places = {"x": form.places[0], "y": form.places[1], "scale": "edge"}
-    labels = {name: [0, *[1] * (name in places), *own] for name, own in form.labels._asdict().items()}
+    labels = {name: [0, *[1] * (name in places), *axes] for name, axes in form.labels._asdict().items()}
     wide, is_sum = accumulator(form.dtype), places.get(form.result) != "edge"
     # A GPU's scatter adds in a new order on each run. A sorted sum passes over the result in each round.
     sorts = is_sum and backend.target in ("cuda", "host")
@@ -96,7 +96,7 @@ def multiply(
         ids = ids_of(form.result, tiles).ravel()
         terms = product(tiles).reshape(ids.shape[0], -1).astype(total.dtype)
         if sorts:
-            return total + backend._add_rows(terms, ids, total.shape[0]), None
+            return total + backend.sum_by_ids(terms, ids, total.shape[0]), None
         change = total.at[ids].add if is_sum else total.at[ids].set
         return change(terms, mode="drop", wrap_negative_indices=False, unique_indices=not is_sum), None
 

@@ -17,6 +17,26 @@ Target = Literal["cuda", "host", "cpu"]
 _ABSENT = np.zeros(0, np.int32)
 
 
+def source_of(
+    target: Target, title: str, header: str, arguments: str | None, calls: Mapping[str, str], bounds: object
+) -> str:
+    """A source in which each named kernel calls one function of a header in `jgs/_compiler/include`.
+
+    `arguments` is their struct, unless the header names it `Arguments`. `bounds` is CUDA's launch bounds.
+    """
+    includes = "cpu.h" if target == "cpu" else "cuda.h", header
+    lines = [f"// {title}. jgs has printed it.", *(f'#include "{each}"' for each in includes)]
+    if arguments:
+        lines.append(f"using Arguments = {arguments};")
+    if target == "cpu":
+        [call] = calls.values()
+        lines.append(f'extern "C" void jgs_entry(const Arguments& a, int64 task) {{ {call}(a, task); }}')
+    else:
+        lines += [f"JGS_KERNEL({name}, {bounds}) {{ {call}(a); }}" for name, call in calls.items()]
+        lines.append(f"JGS_EXPORT({', '.join(calls)})")
+    return "\n".join(lines) + "\n"
+
+
 def launch(
     target: Target,
     source: str,
@@ -39,7 +59,7 @@ def launch(
     aliases = dict(aliases or {})
     # XLA lets a custom call read and write slices where they lie, but then forgets what it should alias.
     buffers = [
-        lax.optimization_barrier(each) if place in aliases else each for place, each in enumerate(buffers)
+        lax.optimization_barrier(each) if index in aliases else each for index, each in enumerate(buffers)
     ]
     found = jax.ffi.ffi_call(f"jgs_{target}_launch", list(results), input_output_aliases=aliases)(
         *buffers,

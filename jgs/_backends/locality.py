@@ -21,7 +21,7 @@ _CHUNK = 1 << 13
 _DENSEST_MESH = 48
 # An order is judged on up to this many stretches of this many rows.
 _STRETCHES, _STRETCH_ROWS = 64, 1024
-# A new order scatters the rows of the result. It must cut the rows that are moved to this share.
+# A new order scatters the rows of the result. It must reduce the rows read and written to this share.
 _WORTHWHILE = 0.6
 
 
@@ -85,10 +85,10 @@ def _voters(matrix: Any) -> list[np.ndarray]:
     """For each chunk of rows, `[_VOTERS, rows]` sources that are spread evenly over each row, or -1."""
     start, length, chunks = matrix.indptr[:-1], np.diff(matrix.indptr), []
     for first in range(0, len(start), _CHUNK):
-        own = slice(first, first + _CHUNK)
-        offsets = np.arange(_VOTERS)[:, None] * np.maximum(length[own], _VOTERS) // _VOTERS
-        sources = matrix.indices.take(start[own] + offsets, mode="clip")
-        chunks.append(np.where(offsets < length[own], sources, -1))
+        rows = slice(first, first + _CHUNK)
+        offsets = np.arange(_VOTERS)[:, None] * np.maximum(length[rows], _VOTERS) // _VOTERS
+        sources = matrix.indices.take(start[rows] + offsets, mode="clip")
+        chunks.append(np.where(offsets < length[rows], sources, -1))
     return chunks
 
 

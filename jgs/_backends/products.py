@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jgs._backends.launch import Target, launch
+from jgs._backends.launch import Target, launch, source_of
 from jgs._compiler.cuda_layout import WARP
 from jgs._compiler.operations import is_kernel_type
 from jgs._compiler.printing import stored_type
@@ -23,15 +23,16 @@ _LARGEST_GPU_SIDE = 256
 def clear_padding(target: Target, destinations: Array, rows: Array) -> Array:
     """Sets the padding's rows to 0 in place, and touches no other."""
     num_edges, share = len(rows), _CLEARED_EDGES[target]
-    call = f"ClearPadding<{rows.size // num_edges * rows.dtype.itemsize}, {share}>"
-    source = _source(
-        target, "Zeroes the padding's rows", "padding.h", "PaddingArguments", "clear", call, share
+    name, call = (
+        "jgs_propagate_clear",
+        f"ClearPadding<{rows.size // num_edges * rows.dtype.itemsize}, {share}>",
+    )
+    source = source_of(
+        target, "Zeroes the padding's rows", "padding.h", "PaddingArguments", {name: call}, share
     )
     grid = _divide_up(num_edges, share), 4 * share if target == "cpu" else share
     result = ShapeDtypeStruct(rows.shape, rows.dtype)
-    return launch(
-        target, source, {"jgs_propagate_clear": grid}, [destinations, rows], [result], [num_edges], {1: 0}
-    )[0]
+    return launch(target, source, {name: grid}, [destinations, rows], [result], [num_edges], {1: 0})[0]
 
 
 def add_outer(target: Target, destinations: Array, left: Array, right: Array, precision: Any) -> Array | None:
@@ -47,13 +48,12 @@ def add_outer(target: Target, destinations: Array, left: Array, right: Array, pr
         if not fits or min(rows, columns) > _LARGEST_GPU_SIDE:
             return None
     wide = np.promote_types(accumulator(left.dtype), accumulator(right.dtype))
-    source = _source(
+    source = source_of(
         target,
         f"The gradient of a [{rows}, {columns}] matrix",
         f"outer_sum_{'cpu' if target == 'cpu' else 'cuda'}.h",
         f"OuterSumArguments<{', '.join(map(stored_type, (left.dtype, right.dtype, wide)))}>",
-        "outer_sum",
-        f"OuterSum<{rows}, {columns}, {per_edge}>",
+        {"jgs_propagate_outer_sum": f"OuterSum<{rows}, {columns}, {per_edge}>"},
         _GPU_THREADS,
     )
     tile, tasks = (_CPU_TILE, _CPU_TASKS) if target == "cpu" else (_GPU_TILE, _GPU_TASKS)
@@ -76,23 +76,6 @@ def add_outer(target: Target, destinations: Array, left: Array, right: Array, pr
         [count, per_chunk],
     )
     return partial.sum(0)
-
-
-def _source(
-    target: Target, title: str, header: str, arguments: str, name: str, call: str, threads: int
-) -> str:
-    start = f"""// {title}. jgs has printed it.
-#include "{"cpu.h" if target == "cpu" else "cuda.h"}"
-#include "{header}"
-
-using Arguments = {arguments};
-"""
-    if target == "cpu":
-        return start + f'extern "C" void jgs_entry(const Arguments& a, int64 task) {{ {call}(a, task); }}\n'
-    return (
-        start
-        + f"JGS_KERNEL(jgs_propagate_{name}, {threads}) {{ {call}(a); }}\nJGS_EXPORT(jgs_propagate_{name})\n"
-    )
 
 
 def _divide_up(count: int, size: int) -> int:

@@ -22,14 +22,14 @@ def _take(array: Array, indices: Array) -> Array:
     return array.at[indices].get(mode="clip", wrap_negative_indices=False).astype(accumulator(array.dtype))
 
 
-def _terms(x: Array | None, weight: Array | None, nodes: Array | None, places: Array | None) -> Array:
-    """`x[nodes] * weight[places]` as `[E, H, D]`."""
+def _terms(x: Array | None, weight: Array | None, nodes: Array | None, edge: Array | None) -> Array:
+    """`x[nodes] * weight[edge]` as `[E, H, D]`."""
     factors = []
     if x is not None:
         assert nodes is not None
         factors.append(_take(x, nodes))
     if weight is not None:
-        factors.append((weight if places is None else _take(weight, places))[..., None])
+        factors.append((weight if edge is None else _take(weight, edge))[..., None])
     first, *rest = (factor.astype(accumulator(factor.dtype)) for factor in factors)
     return first * rest[0] if rest else first
 
@@ -52,7 +52,7 @@ class Xla(Backend):
         empty_value: float = 0,
         count_ties: bool = False,
     ) -> list[Array]:
-        sources, destinations, places = edges.walk()
+        sources, destinations, edge = edges.walk()
         is_sorted = edges.ascends
 
         def reduce_rows(values: Array, how: str) -> Array:
@@ -62,7 +62,7 @@ class Xla(Backend):
                 values, destinations, edges.num_destinations, indices_are_sorted=is_sorted
             )
 
-        terms = _terms(x, weight, sources, places)
+        terms = _terms(x, weight, sources, edge)
         out = reduce_rows(terms, "sum" if reduce == "mean" else reduce)
         ties = (
             [reduce_rows((terms == _take(out, destinations)).astype(out.dtype), "sum")] if count_ties else []

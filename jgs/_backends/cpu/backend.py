@@ -50,21 +50,14 @@ class Cpu(Backend):
         empty_value: float = 0,
         count_ties: bool = False,
     ) -> list[Array]:
-        heads, width = _heads_and_width(x, weight)
-        shape = (edges.num_destinations, heads, width)
-        wide = accumulator(dtype)
         if reduce == "sum" and empty_value == 0 and unsorted.pays(edges, x, weight, dtype):
             return [unsorted.add_up(edges, x, weight).astype(dtype)]
-        out, ties = _aggregate(
-            edges,
-            x,
-            weight,
-            None,
-            [ShapeDtypeStruct(shape, dtype), ShapeDtypeStruct(shape, wide) if count_ties else None],
-            reduce,
-            empty_value,
+        shape = (edges.num_destinations, *_heads_and_width(x, weight))
+        ties = ShapeDtypeStruct(shape, accumulator(dtype)) if count_ties else None
+        results = _aggregate(
+            edges, x, weight, None, [ShapeDtypeStruct(shape, dtype), ties], reduce, empty_value
         )
-        return [out, ties] if count_ties else [out]
+        return results[: 1 + count_ties]
 
     def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
         wide = accumulator(x.dtype)
@@ -94,7 +87,7 @@ class Cpu(Backend):
         return out.astype(x.dtype)
 
     def edge_dot(self, edges: Edges, a: Array | None, b: Array, *, dtype: np.dtype) -> Array:
-        sources, destinations, places = (None, edges.destinations, None) if a is None else edges.walk()
+        sources, destinations, edge = (None, edges.destinations, None) if a is None else edges.walk()
         # A plain gather only copies, so it can do that in the result's type.
         computed = np.dtype(dtype) if a is None else accumulator(dtype)
 
@@ -104,13 +97,13 @@ class Cpu(Backend):
             assert ids is not None
             if is_tall(count, len(ids)):  # Only the rows that the edges read are converted.
                 rows = _edge_dot((None, ids, None), (0, count), None, table.reshape(count, -1, 1))
-                own = jnp.where((ids >= 0) & (ids < count), jnp.arange(len(ids), dtype=ids.dtype), -1)
-                ids, count, table = own, len(ids), rows.reshape(len(ids), *table.shape[1:])
+                renumbered = jnp.where((ids >= 0) & (ids < count), jnp.arange(len(ids), dtype=ids.dtype), -1)
+                ids, count, table = renumbered, len(ids), rows.reshape(len(ids), *table.shape[1:])
             return ids, count, table.astype(computed)
 
         sources, num_sources, a = convert(sources, edges.num_sources, a)
         rows, num_rows, b = convert(destinations, edges.num_destinations, b)
-        return _edge_dot((sources, rows, places), (num_sources, num_rows), a, b).astype(dtype)
+        return _edge_dot((sources, rows, edge), (num_sources, num_rows), a, b).astype(dtype)
 
     def softmax(self, edges: Edges, scores: Array) -> Array:
         return _softmax(edges, scores, None)
@@ -147,20 +140,16 @@ def _aggregate(
     reduce: Reduce,
     empty_value: float,
 ) -> list[Any]:
+    """`results` has the shapes of the rows and of the ties. `panels` is a matrix to multiply the rows by."""
     wide = accumulator(results[0].dtype)
     heads, width = _heads_and_width(x, weight)
     if x is not None and weight is not None:
         weight = weight.astype(wide)
+    rows = row_operands(edges.ordering, weight is not None, visits=panels is None and not results[1])
     return call(
         "aggregate",
         results,
-        [
-            *row_operands(edges.ordering, weight is not None, visits=panels is None and not results[1]),
-            x,
-            weight,
-            np.array([empty_value], wide),
-            panels,
-        ],
+        [*rows, x, weight, np.array([empty_value], wide), panels],
         num_sources=edges.num_sources,
         num_edges=edges.num_edges,
         heads=heads,
@@ -180,17 +169,12 @@ def _edge_dot(ends: Sequence[Any], counts: tuple[int, int], a: Array | None, b: 
     """On operands of one type. `ends` are as from `Edges.walk`."""
     _, heads, width = b.shape
     result = ShapeDtypeStruct((len(ends[1]), heads), b.dtype)
-    sizes: dict[str, Any] = {
-        "num_sources": counts[0],
-        "num_destinations": counts[1],
-        "heads": heads,
-        "width": width,
-    }
-    return call("edge_dot", [result], [*ends, a, b], **sizes)[0]
+    sizes: dict[str, Any] = {"num_sources": counts[0], "num_destinations": counts[1]}
+    return call("edge_dot", [result], [*ends, a, b], heads=heads, width=width, **sizes)[0]
 
 
 def _softmax(edges: Edges, values: Array, tangent: Array | None) -> Array:
     """With `tangent`, this is the derivative of the softmax that gave `values`."""
-    operands = [*row_operands(edges.ordering, reads_edges=True), edges.destinations, values, tangent]
+    operands = [*row_operands(edges.ordering, reads_edge=True), edges.destinations, values, tangent]
     result = ShapeDtypeStruct(values.shape, values.dtype)
     return call("softmax", [result], operands, num_sources=edges.num_sources)[0]

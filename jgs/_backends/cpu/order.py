@@ -29,10 +29,10 @@ def row_bounds(sorted_rows: Array, num_rows: int) -> tuple[Array, Array]:
     return start, stop
 
 
-def order(rows: Array, sources: Array | None, num_rows: int, needs_places: bool = True) -> Ordering:
+def order(rows: Array, sources: Array | None, num_rows: int, reads_edge: bool = True) -> Ordering:
     """Stably sorts int32 edges `[..., E]` by row. Those whose row is out of range go last, as padding.
 
-    This sort always yields `edge`, so `needs_places` makes no difference to it.
+    This sort always yields `edge`, so `reads_edge` makes no difference to it.
     """
     *batch_shape, num_edges = rows.shape
     batch = math.prod(batch_shape)

@@ -43,33 +43,38 @@ _SUMMING = totals.Summing(jax.ops.segment_sum, functools.partial(products.add_ou
 
 
 def count_tiles(message: Message, plan: Plan, num_edges: int) -> int:
-    own = (*plan.analysis.inputs.items(), *plan.analysis.outputs)
+    placed = (*plan.analysis.inputs.items(), *plan.analysis.outputs)
     if message.join == "softmax" and not any(kernel.sums for kernel in plan.kernels):
         return 1
-    if plan.traffic <= _TRAFFIC_PER_HELD * sum(value.aval.size for value, place in own if place == "edge"):
+    if plan.traffic <= _TRAFFIC_PER_HELD * sum(value.aval.size for value, place in placed if place == "edge"):
         return 1
     return -(-num_edges // min(max(_TILE_BYTES // (4 * plan.traffic), _FEWEST_EDGES), _MOST_EDGES))
 
 
 def run_kernel(kernel: Kernel, batch: Batch, edges: Edges) -> None:
     """On all edges. A kernel that sums nothing is not worth a sort."""
-    own = edges.T if kernel.end == "source" else edges
-    reads_edges = bool(kernel.stores) or "edge" in kernel.places.values()
-    rows = row_operands(own.ordering, reads_edges) if kernel.sums or own.ascends else None
-    _call(kernel, batch, own.destinations, rows or [own.sources], own, None if rows else [])
+    walked = edges.T if kernel.end == "source" else edges
+    reads_edge = bool(kernel.stores) or "edge" in kernel.places.values()
+    if kernel.sums or walked.ascends:
+        _call(kernel, batch, walked.destinations, row_operands(walked.ordering, reads_edge), walked, None)
+    else:
+        _call(kernel, batch, walked.destinations, [walked.sources], walked, [])
 
 
 def _call(
-    kernel: Kernel, batch: Batch, own_end: Array, rows: list[Any], sizes: Edges, before: list[Array] | None
+    kernel: Kernel, batch: Batch, row_end: Array, rows: list[Any], sizes: Edges, before: list[Array] | None
 ) -> None:
-    """`rows` are an ordering's. With sums to add to, `before`, they are only the other end of each edge."""
+    """`row_end` has each edge's node at the end that the kernel walks, and `rows` is from `row_operands`.
+
+    Unless `before` is None, the kernel adds to those sums. `rows` then holds only each edge's other end.
+    """
     sums = [
         ShapeDtypeStruct((sizes.num_destinations, each.value.aval.size), each.value.aval.dtype)
         for each in kernel.sums
     ]
-    stores = [ShapeDtypeStruct((len(own_end), each.value.aval.size), each.dtype) for each in kernel.stores]
+    stores = [ShapeDtypeStruct((len(row_end), each.value.aval.size), each.dtype) for each in kernel.stores]
     most = _MOST_LARGE_CHUNKS if count_terms([], kernel.outer_sums) > _LARGE_ELEMENTS else _MOST_CHUNKS
-    chunks = min(-(-len(own_end) // _EDGES_PER_CHUNK), most) if kernel.outer_sums else 0
+    chunks = min(-(-len(row_end) // _EDGES_PER_CHUNK), most) if kernel.outer_sums else 0
     outer_sums = [ShapeDtypeStruct((chunks, *each.shape), each.dtype) for each in kernel.outer_sums]
     inputs = batch.operands_of(kernel) + [
         each.padded(batch[each.matrix], each.row.aval.size, pitch(each.result)) for each in kernel.products
@@ -77,8 +82,8 @@ def _call(
     results = call(
         "propagate",
         sums + stores + outer_sums,
-        [own_end, *rows, *inputs],
-        dict(enumerate(before or ())),
+        [row_end, *rows, *inputs],
+        before or (),
         **build.start(cpp.source_of(kernel), build.HOST, library.instruction_set())._asdict(),
         num_nodes=sizes.num_destinations,
         num_others=sizes.num_sources,
@@ -97,38 +102,30 @@ def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array]
     shapes = dict(zip(analysis.outputs, message.result_shapes(edges), strict=True))
     summed = {(each.value, kernel.end) for kernel in plan.kernels for each in kernel.sums}
     # The loop sees flat rows. XLA may lay out an array of more axes differently, and copy it for each tile.
-    flat = [_flatten(array) for array in arrays]
+    flat = [lax.collapse(array, 1) if array.ndim > 2 else array for array in arrays]
 
     def step(number: Array, held: list[Array]) -> list[Array]:
         # The last tile ends with the last edge, so the first may overlap the second. It takes those edges for
         # padding, and its zeros for them are then overwritten.
         stop = num_edges - (tiles - 1 - number) * size
         start = jnp.maximum(stop - size, 0)
-        is_own = lax.iota(jnp.int32, size) < stop - start
+        is_new = lax.iota(jnp.int32, size) < stop - start
         ends = {
-            end: jnp.where(is_own, lax.dynamic_slice_in_dim(each, start, size), -1)  # type: ignore[arg-type]
+            end: jnp.where(is_new, lax.dynamic_slice_in_dim(each, start, size), -1)  # type: ignore[arg-type]
             for end, each in zip(ENDS, (edges.sources, edges.destinations), strict=True)
         }
-        own_arrays = [
+        tile_arrays = [
             lax.dynamic_slice_in_dim(rows, start, size).reshape(size, *array.shape[1:])
             if place == "edge"
             else rows.reshape(array.shape)
             for place, array, rows in zip(message.inputs.values(), arrays, flat, strict=True)
         ]
-        batch, found = (
-            Batch(analysis, own_arrays, ends["source"], ends["destination"]),
-            dict(zip(shapes, held, strict=True)),
-        )
+        batch = Batch(analysis, tile_arrays, ends["source"], ends["destination"])
+        found = dict(zip(shapes, held, strict=True))
         for kernel in plan.kernels:
-            own, other = (edges.T, ENDS[1]) if kernel.end == "source" else (edges, ENDS[0])
-            _call(
-                kernel,
-                batch,
-                ends[kernel.end],
-                [ends[other]],
-                own,
-                [found[each.value, kernel.end] for each in kernel.sums],
-            )
+            walked, other = (edges.T, ENDS[1]) if kernel.end == "source" else (edges, ENDS[0])
+            before = [found[each.value, kernel.end] for each in kernel.sums]
+            _call(kernel, batch, ends[kernel.end], [ends[other]], walked, before)
         sums, batch.sums = batch.sums, {}  # These hold earlier tiles too, so no total may start from them.
         for (value, place), total in found.items():
             if (value, place) in sums:
@@ -160,7 +157,3 @@ def in_tiles(edges: Edges, message: Message, plan: Plan, arrays: Sequence[Array]
     results = dict(zip(shapes, held, strict=True))
     pairs = zip(analysis.outputs, message.result_shapes(edges), strict=True)
     return [results[key].reshape(shape).astype(dtype) for key, (shape, dtype) in pairs]
-
-
-def _flatten(array: Array) -> Array:
-    return lax.collapse(array, 1) if array.ndim > 2 else array

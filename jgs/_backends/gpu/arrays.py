@@ -30,39 +30,39 @@ def take(kernel: Callable[[Array, Array], Array], x: Array, indices: Array, axis
 
 def add(route: Route, operand: Array, indices: Array, updates: Array, axis: int) -> Array:
     # The last axes, on which the indices do not vary, are the features of a row.
-    rank = max(place + 1 for place, size in enumerate(indices.shape) if size > 1 or place == axis)
+    rank = max(each + 1 for each, size in enumerate(indices.shape) if size > 1 or each == axis)
     indices = jnp.broadcast_to(indices.reshape(indices.shape[:rank]), updates.shape[:rank])
-    rows, width = _flat_places(operand.shape[:rank], indices, axis), _counted(operand.shape[rank:])
+    rows, width = _flat_indices(operand.shape[:rank], indices, axis), _counted(operand.shape[rank:])
     start, terms = operand.reshape(-1, 1, width), updates.reshape(-1, 1, width)
     total = atomic.scatter(start, None, rows, None, terms, accumulator=operand.dtype, route=route)
     return total.reshape(operand.shape)
 
 
 def last_writer(order: Callable[..., Ordering], indices: Array, shape: Shape, axis: int) -> Array:
-    # The sort is stable, so the last update of a place ends its row.
-    places = order(_flat_places(shape, indices, axis), None, math.prod(shape))
-    assert places.edge is not None
-    last = places.edge.at[places.stop - 1].get(mode="clip", wrap_negative_indices=False)
+    # The sort is stable, so the last update of an element ends its row.
+    ordering = order(_flat_indices(shape, indices, axis), None, math.prod(shape))
+    assert ordering.edge is not None
+    last = ordering.edge.at[ordering.stop - 1].get(mode="clip", wrap_negative_indices=False)
     position = last // math.prod(shape[axis + 1 :]) % indices.shape[axis]
-    return jnp.where(places.stop > places.start, position, -1).reshape(shape)
+    return jnp.where(ordering.stop > ordering.start, position, -1).reshape(shape)
 
 
-def _flat_places(shape: Shape, indices: Array, axis: int) -> Array:
+def _flat_indices(shape: Shape, indices: Array, axis: int) -> Array:
     """Where each index points in a flattened array of `shape`; -1 if it is out of range."""
     _counted(shape), _counted(indices.shape)
     indices = wrap(indices, shape[axis])
-    places = jnp.zeros_like(indices)
-    for place, size in enumerate(shape):
+    flat = jnp.zeros_like(indices)
+    for each, size in enumerate(shape):
         if size > 1:
-            coordinate = indices if place == axis else lax.broadcasted_iota(jnp.int32, indices.shape, place)
-            places = places * size + coordinate
-    return jnp.where((indices >= 0) & (indices < shape[axis]), places, -1).ravel()
+            coordinate = indices if each == axis else lax.broadcasted_iota(jnp.int32, indices.shape, each)
+            flat = flat * size + coordinate
+    return jnp.where((indices >= 0) & (indices < shape[axis]), flat, -1).ravel()
 
 
 def _counted(shape: Shape) -> int:
     if math.prod(shape) > MAX_COUNT:
         raise ValueError(
-            f"Axes of sizes {shape} hold more than the 2**31 - 1 places that the GPU kernels can number. "
+            f"Axes of sizes {shape} hold more than the 2**31 - 1 elements that the GPU kernels can number. "
             "Use backend='xla', or split the arrays."
         )
     return math.prod(shape)

@@ -37,11 +37,9 @@ def aggregate(
     else:
         worst = keys.worst(wide, reduce)
         found = scatter(jnp.full(shape, worst), *ends, *factors, combine=reduce)
+        total = keys.decode(found, wide)
         # A float's key shows whether its row is empty, which saves counting the degrees.
-        total, count = (
-            keys.decode(found, wide),
-            (found != worst).astype(np.int32) if is_float(wide) else degree,
-        )
+        count = (found != worst).astype(np.int32) if is_float(wide) else degree
     out = finish(reduce, total, count, np.asarray(empty_value, wide))
     ties = [count_winners(edges, x, weight, view.restore(out))] if count_ties else []
     if edges.promised and is_float(wide):

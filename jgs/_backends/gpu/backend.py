@@ -49,44 +49,32 @@ class Gpu(Backend):
     def route(self) -> Route:
         """It is imported late, so that a machine that lacks what it needs gets a reason and a fallback."""
 
-    def csr(self, edges: Edges, needs_places: bool = True) -> Csr:
+    def csr(self, edges: Edges, reads_edge: bool = True) -> Csr:
         """Edges that were not prepared get their schedule here.
 
-        The places are each position's index into per-edge operands. XLA computes whatever is passed to a
-        kernel, and these can take a sort, so a kernel that has no such operand should go without them.
+        Without `reads_edge`, `Csr.edge` is left out. XLA computes whatever is passed to a kernel, and that
+        array can take a sort, so a kernel without per-edge operands should go without it.
         """
         ordering = edges.ordering
         assert ordering is not None
         runs = ordering.schedule or schedule.for_one_call(ordering, self.order, self.route)
         sizes = edges.num_destinations, edges.num_sources, edges.num_edges
-        return Csr(runs, ordering.source, ordering.edge if needs_places else None, *sizes, edges.promised)
+        return Csr(runs, ordering.source, ordering.edge if reads_edge else None, *sizes, edges.promised)
 
-    def aggregate(
-        self,
-        edges: Edges,
-        x: Array | None,
-        weight: Array | None,
-        **options: Any,
-    ) -> list[Array]:
+    def aggregate(self, edges: Edges, x: Array | None, weight: Array | None, **options: Any) -> list[Array]:
         if edges.ordering is None:
             return atomic.aggregate(self.route, edges, x, weight, **options)
-        view, spec = View(x, weight), _spec(**options)
+        view, spec, dtype = View(x, weight), _spec(**options), options["dtype"]
         terms = x if weight is None else weight[..., None] if x is None else None
         is_sum = spec.reduce == "sum" and spec.empty_value == 0
-        if (
-            is_sum
-            and terms is not None
-            and unsorted.pays(edges, terms, options["dtype"])
-            and not self.cannot_print()
-        ):
+        if is_sum and terms is not None and unsorted.pays(edges, terms, dtype) and not self.cannot_print():
             return [unsorted.add_up(self.target, edges, terms, on_sources=x is not None)]
         csr = self.csr(edges, view.is_weighted)
         is_plain = not view.is_weighted and spec.reduce in ("sum", "mean")
         shared = edges.ordering.shared if is_plain and _sharing_pays(edges, view, spec) else None
         if shared:
-            csr = Csr(
-                shared.schedule, shared.source, None, csr.num_rows, csr.num_sources, len(shared.source), False
-            )
+            sizes = csr.num_rows, csr.num_sources, len(shared.source)
+            csr = Csr(shared.schedule, shared.source, None, *sizes, promised=False)
         tiles = tiling.for_spmm(csr, *view.shape, view.itemsize, gathers=x is not None, heavy=spec.count_ties)
         weight = view.edges(weight)
         if x is not None and view.shape[0] == 1 and view.shape[1] > tiles.walk.width:
@@ -94,19 +82,17 @@ class Gpu(Backend):
             csr, weight = with_sorted_weights(csr, weight)
         degree = None if spec.reduce == "sum" else edges.in_degree
         operands = spmm.Operands(view.nodes(x), weight, degree)
-        results = spmm.spmm(
-            csr, operands, spec, options["dtype"], shared=shared, tiling=tiles, route=self.route
-        )
+        results = spmm.spmm(csr, operands, spec, dtype, shared, tiling=tiles, route=self.route)
         return [view.restore(result) for result in results]
 
     def edge_dot(self, edges: Edges, a: Array | None, b: Array, *, dtype: np.dtype) -> Array:
         if a is None:  # XLA fuses a plain gather into its consumer, which no kernel can beat.
             return Xla().edge_dot(edges, a, b, dtype=dtype)
-        sources, rows, places = edges.walk()
+        sources, rows, edge = edges.walk()
         assert sources is not None
         tiles = tiling.for_edges(a.shape[1], a.shape[2], a.dtype.itemsize)
         types = {"accumulator": accumulator(dtype), "dtype": dtype}
-        return sddmm.sddmm(sources, rows, places, a, b, tiling=tiles, route=self.route, **types)
+        return sddmm.sddmm(sources, rows, edge, a, b, tiling=tiles, route=self.route, **types)
 
     def fusion_pays(self, edges: Edges, x: Array, matrix: Array, precision: lax.Precision) -> bool:
         on_tensor_cores = x.dtype.itemsize == 2 or precision == lax.Precision.DEFAULT
@@ -144,8 +130,7 @@ class Gpu(Backend):
         propagate.run_kernel(self.target, kernel, batch, edges, runs)
 
     def propagate(self, edges: Edges, message: Message, arrays: Sequence[Array]) -> list[Array]:
-        # XLA would otherwise put off the products of stored values, and keep those of every layer until the
-        # end.
+        # XLA would otherwise put off the products of stored values, and hold every layer's until the end.
         return lax.optimization_barrier(super().propagate(edges, message, arrays))
 
     def softmax(self, edges: Edges, scores: Array) -> Array:

@@ -11,8 +11,8 @@ from pallas_kernels.tiling import WARP, divide_up
 
 # With sums of this many elements, writing and merging the pieces of a row costs more than uneven runs do.
 _WIDE_SUMS = 1024
-# An H100 has about half this many registers, so each group that it runs at once gets twice the edges of the
-# longest row that is then walked whole.
+# Such a kernel walks rows whole up to half the edges that fall to each group of threads that the GPU runs at
+# once. An H100 has about half this many registers, which limit the number of those groups.
 _REGISTERS_PER_WHOLE_ROW = 1 << 24
 # The merge spreads the columns over at most this many thread blocks, most of which find nothing to do.
 _MOST_MERGE_SLICES = 8
@@ -22,15 +22,15 @@ _MOST_BLOCKS_WITH_PRODUCTS = 264
 
 def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, schedule: Schedule) -> None:
     """`schedule` is that of the end that the kernel walks. `include/cuda.h` names the arguments."""
-    printed, own = cuda.print_kernel(kernel), edges.T if kernel.end == "source" else edges
-    assert own.ordering is not None
+    printed, walked = cuda.print_kernel(kernel), edges.T if kernel.end == "source" else edges
+    assert walked.ordering is not None
     layout, num_edges, num_runs = printed.layout, edges.num_edges, len(schedule.first)
-    start, stop, *_ = own.ordering.windows or own.ordering
-    reads_edges = kernel.stores or "edge" in kernel.places.values()
+    start, stop, *_ = walked.ordering.windows or walked.ordering
+    reads_edge = kernel.stores or "edge" in kernel.places.values()
     destinations = edges.ordering and edges.ordering.windows and edges.ordering.windows[2]
     graph = [
         *vars(schedule).values(),
-        *(start, stop, own.ordering.source, own.ordering.edge if reads_edges else None),
+        *(start, stop, walked.ordering.source, walked.ordering.edge if reads_edge else None),
         (destinations or edges.destinations) if kernel.stores else None,
         edges.in_degree if kernel.stores and edges.promised else None,
     ]
@@ -38,7 +38,7 @@ def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, sched
         0 if each is None or not kernel.sums else len(each) for each in (schedule.slot_row, schedule.pieces)
     )
     sums = [
-        ShapeDtypeStruct((own.num_destinations, each.value.aval.size), each.dtype) for each in kernel.sums
+        ShapeDtypeStruct((walked.num_destinations, each.value.aval.size), each.dtype) for each in kernel.sums
     ]
     stores = [ShapeDtypeStruct((num_edges, each.value.aval.size), each.dtype) for each in kernel.stores]
     pieces = [ShapeDtypeStruct((slots, each.value.aval.size), each.value.aval.dtype) for each in kernel.sums]
@@ -66,7 +66,7 @@ def run_kernel(target: Target, kernel: Kernel, batch: Batch, edges: Edges, sched
         longest_whole = (
             num_edges * printed.parts * layout.threads * printed.registers // _REGISTERS_PER_WHOLE_ROW
         )
-    sizes = num_runs, cuts, own.num_sources, num_edges, longest_whole, merge_blocks, slices
+    sizes = num_runs, cuts, walked.num_sources, num_edges, longest_whole, merge_blocks, slices
     operands = graph + batch.operands_of(kernel) + matrices
     batch.take_results(
         kernel, launch(target, printed.source, grids, operands, sums + stores + outer_sums + pieces, sizes)

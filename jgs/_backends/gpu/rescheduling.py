@@ -53,8 +53,8 @@ def with_spare_slots(lengths: np.ndarray, spare: np.ndarray) -> tuple[Schedule, 
     Another kernel fills them, and the merge then adds them to their row.
     """
     row, piece, first, count = cut_evenly(lengths, limit_for(int(lengths.sum())), fewest=spare == 0)
-    own = np.bincount(row, minlength=len(lengths))
-    slots = np.where((own > 1) | (spare > 0), own + spare, 0)
+    num_pieces = np.bincount(row, minlength=len(lengths))
+    slots = np.where((num_pieces > 1) | (spare > 0), num_pieces + spare, 0)
     first_slot, slot_row = np.cumsum(slots) - slots, np.repeat(np.arange(len(lengths)), slots)
     target = np.where(slots[row] > 0, -2 - (first_slot[row] + piece), row)
     within = np.arange(len(slot_row)) - first_slot[slot_row]
@@ -65,4 +65,5 @@ def with_spare_slots(lengths: np.ndarray, spare: np.ndarray) -> tuple[Schedule, 
     # The last entry stands for no run, since a kernel cannot take an empty array.
     walked = [np.append(array[ranked], none) for array, none in ((first, 0), (count, 0), (target, -1))]
     parts: list[Any] = [*walked, slot_row, cut_slot, pieces[cut_slot]]
-    return Schedule(*(part.astype(np.int32) for part in parts)), np.flatnonzero(within >= own[slot_row])
+    spare_slots = np.flatnonzero(within >= num_pieces[slot_row])
+    return Schedule(*(part.astype(np.int32) for part in parts)), spare_slots

@@ -106,10 +106,10 @@ def compact_cuts(order: Sort, pieces: Array, most_cuts: int, xp: ModuleType) -> 
     most = Schedule.HUB_PIECES
     ranked = _descending(order, xp.minimum(pieces, most + 1), most + 1)
     hubs = (pieces > most).sum(dtype=np.int32)
-    place = xp.arange(most_cuts, dtype=np.int32)
-    group, within = xp.divmod(place, most)
+    entry = xp.arange(most_cuts, dtype=np.int32)
+    group, within = xp.divmod(entry, most)
     return _take(
-        ranked, xp.where(group >= hubs, place, xp.where(within == 0, group, hubs + place - group - 1))
+        ranked, xp.where(group >= hubs, entry, xp.where(within == 0, group, hubs + entry - group - 1))
     )
 
 

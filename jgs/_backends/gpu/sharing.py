@@ -38,7 +38,7 @@ def plan(matrix: Any, order: np.ndarray | None) -> SharedSources | None:
         sample = matrix[stretches[len(stretches) // 2]]
         if not _pays(_Columns(sample, _group(sample))):
             return None
-    columns = _Columns(matrix, np.concatenate([own[_group(matrix[own])] for own in stretches]))
+    columns = _Columns(matrix, np.concatenate([each[_group(matrix[each])] for each in stretches]))
     return _lay_out(columns) if _pays(columns) else None
 
 
@@ -65,9 +65,9 @@ class _Columns:
     """Divides the edges between the columns of the groups in `rows`, and the rest."""
 
     def __init__(self, matrix: Any, rows: np.ndarray) -> None:
-        self.rows, place = rows, np.argsort(rows)
+        self.rows, rank = rows, np.argsort(rows)
         row = np.repeat(np.arange(len(rows)), np.diff(matrix.indptr))
-        group, member = np.divmod(place[row], _GROUP)
+        group, member = np.divmod(rank[row], _GROUP)
         keys, edges = np.unique(
             (group * matrix.shape[1] + matrix.indices) * _GROUP + member, return_index=True
         )
@@ -82,12 +82,9 @@ class _Columns:
 
 
 def _pays(columns: _Columns) -> bool:
-    return _work(columns) < _WORTHWHILE * columns.num_edges
-
-
-def _work(columns: _Columns) -> int:
-    """The cost of a sum with shared sources, in edges of the usual kernel."""
-    return _COLUMN_COST * len(columns.source) + len(columns.left_rows) + _ROW_COST * len(columns.rows)
+    """Counts the cost of a sum with shared sources in edges of the usual kernel."""
+    work = _COLUMN_COST * len(columns.source) + len(columns.left_rows) + _ROW_COST * len(columns.rows)
+    return work < _WORTHWHILE * columns.num_edges
 
 
 def _lay_out(columns: _Columns) -> SharedSources:

@@ -1,11 +1,11 @@
-"""Launches the sum of `include/unsorted.h`, which spares a few numbers for each edge their sort."""
+"""Launches the sum of `include/unsorted.h`, which adds up a few numbers for each edge without a sort."""
 
 import math
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jgs._backends.launch import Target, launch
+from jgs._backends.launch import Target, launch, source_of
 from jgs._compiler.printing import stored_type
 from jgs._structure import Edges
 from jgs._structure.dtypes import accumulator
@@ -14,7 +14,7 @@ from pallas_kernels.tiling import divide_up
 _WIDEST = 4
 _THREADS, _TERMS_EACH = 512, 4  # as in unsorted.h
 _MOST_BLOCKS = 264  # Fewer blocks join more terms in shared memory.
-# With fewer edges, a sum's unit is at least 2**10 times finer than the last place of its greatest term.
+# With fewer edges, a sum's unit is at least 2**10 times finer than the last bit of its greatest term.
 _MOST_EDGES = 1 << 27
 
 
@@ -33,17 +33,8 @@ def add_up(target: Target, edges: Edges, terms: Array, *, on_sources: bool) -> A
     steps = {"Clear": for_results, "FindTops": for_terms, "Add": for_terms, "Finish": for_results}
     grids = {f"jgs_unsorted_{step.lower()}": (blocks, _THREADS) for step, blocks in steps.items()}
     kind = f"Unsorted<{width}, {stored_type(terms.dtype)}>"
-    lines = [
-        "// Sums by unsorted ids. jgs has printed it.",
-        '#include "cuda.h"',
-        '#include "unsorted.h"',
-        f"using Arguments = {kind}::Arguments;",
-        *(
-            f"JGS_KERNEL({name}, {_THREADS}) {{ {kind}::{step}(a); }}"
-            for name, step in zip(grids, steps, strict=True)
-        ),
-        f"JGS_EXPORT({', '.join(grids)})\n",
-    ]
+    calls = {name: f"{kind}::{step}" for name, step in zip(grids, steps, strict=True)}
+    source = source_of(target, "Sums by unsorted ids", "unsorted.h", f"{kind}::Arguments", calls, _THREADS)
     given = edges.ordering.given if edges.ordering and not on_sources else None
     operands = [edges.destinations if given is None else given, edges.sources if on_sources else None, terms]
     results = [
@@ -51,4 +42,4 @@ def add_up(target: Target, edges: Edges, terms: Array, *, on_sources: bool) -> A
         *(ShapeDtypeStruct((words * num_results,), np.uint32) for words in (2, 1)),
     ]
     sizes = num_results, num_terms, 62 - edges.num_edges.bit_length()
-    return launch(target, "\n".join(lines), grids, operands, results, sizes)[0]
+    return launch(target, source, grids, operands, results, sizes)[0]
