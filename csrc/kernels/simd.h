@@ -12,6 +12,8 @@
 #include <arm_neon.h>
 #endif
 
+#include "../../jgs/_compiler/include/vector_bytes.h"
+
 #define JGS_INLINE inline __attribute__((always_inline))
 #define JGS_LAMBDA __attribute__((always_inline))
 #define JGS_UNLIKELY(condition) __builtin_expect(bool(condition), 0)
@@ -21,13 +23,6 @@
 namespace jgs {
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
 // For rows that may not fill a vector: a wider load would mostly reach into a cache line it does not need.
 constexpr int kNarrowBytes = kVectorBytes < 32 ? kVectorBytes : 32;
 constexpr int kLineBytes = 64;

@@ -38,13 +38,13 @@ def _sort(raw: RawEdges) -> Edges:
     is_sorted = raw.sorted and raw.num_edges != 0
     ordering = reverse_ordering = out_degree = None
     if raw.ordered and sources is not None:
-        reverse_ordering = order(sources, destinations, raw.num_sources, raw.needs_places)
+        reverse_ordering = order(sources, destinations, raw.num_sources, raw.reads_edge)
     if is_sorted:
         backend = "auto" if raw.ordered else "xla"
         ordering, broken = _promised(unmasked, sources, raw.num_destinations, backend)
         reverse_ordering = reverse_ordering and reverse_ordering.marked(broken)
     elif raw.ordered:
-        ordering = order(destinations, sources, raw.num_destinations, raw.needs_places)
+        ordering = order(destinations, sources, raw.num_destinations, raw.reads_edge)
         if sources is None and given_destinations.dtype == np.int32:
             ordering = ordering._replace(given=given_destinations)
     if raw.prepared and ordering and reverse_ordering:

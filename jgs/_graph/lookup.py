@@ -49,7 +49,7 @@ def is_repeat(lists: Array) -> Array:
     return jnp.any((lists[:, :, None] == lists[:, None]) & (position[:, None] < position[:, :, None]), axis=2)
 
 
-def first_places(ids: Array, count: int) -> Array:
+def first_positions(ids: Array, count: int) -> Array:
     """The position at which each of the `ids`, all below `count`, first occurs. It is undefined for -1."""
     if count > _ENTRIES_PER_SORTED * len(ids):
         return _first_by_sorting(ids)

@@ -162,7 +162,7 @@ def read_edges(
     sorted: bool = False,
     backend: str = "auto",
     atomic: bool = False,
-    needs_places: bool = True,
+    reads_edge: bool = True,
 ) -> Edges | RawEdges:
     """Checks `edge_index`. The destinations default to the Graph's, else to as many as the sources."""
     num_sources = as_count(num_sources, "The number of source rows")
@@ -197,7 +197,7 @@ def read_edges(
         num_destinations,
         bool(sorted),
         ordered=not atomic and backend != "xla",
-        needs_places=needs_places,
+        reads_edge=reads_edge,
     )
 
 

@@ -112,7 +112,7 @@ def read_messages(
         sorted=sorted,
         backend=backend,
         atomic=atomic,
-        needs_places=edge_weight is not None,
+        reads_edge=edge_weight is not None,
     )
     weight = None if edge_weight is None else arguments.as_data(edge_weight, "edge_weight")
     if weight is not None:

@@ -19,10 +19,10 @@ from jgs._primitives.base import Shapes, TreePrimitive, broadcast
 from jgs._structure import Ordering
 
 
-def order(rows: Array, sources: Array | None, num_rows: int, needs_places: bool = True) -> Ordering:
+def order(rows: Array, sources: Array | None, num_rows: int, reads_edge: bool = True) -> Ordering:
     """See `Backend.order`."""
     start, stop, row, *source, edge = _order.bind(
-        _Ends(rows, sources), num_rows=num_rows, needs_places=needs_places, backend="auto"
+        _Ends(rows, sources), num_rows=num_rows, reads_edge=reads_edge, backend="auto"
     )
     return Ordering(start, stop, row, source[0] if source else None, edge)
 
@@ -56,7 +56,7 @@ class _Order(TreePrimitive[_Ends]):
         return _backends.preferred(platform) if name == "auto" else _backends.load(name)
 
     def run(self, backend: Backend, operands: _Ends, /, **params: Any) -> Sequence[Array]:
-        return jax.tree.leaves(backend.order(*operands, params["num_rows"], params["needs_places"]))
+        return jax.tree.leaves(backend.order(*operands, params["num_rows"], params["reads_edge"]))
 
     def run_empty(self, operands: _Ends, **params: Any) -> Sequence[Array]:
         return self.run(_backends.load("xla"), operands, **params)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgs._graph import Graph
-from jgs._graph.lookup import first_places, take
+from jgs._graph.lookup import first_positions, take
 from jgs._graph.typed import Relation
 from jgs._primitives import arrays
 from jgs._primitives.order import order
@@ -23,7 +23,7 @@ def add_rows(
     nodes get their rows in the order in which they were drawn.
     """
     known, ids = len(nodes), jnp.concatenate([sources.ravel() for sources in drawn.values()])
-    first = first_places(jnp.concatenate([nodes, ids]), num_nodes)[known:] - known  # negative if known
+    first = first_positions(jnp.concatenate([nodes, ids]), num_nodes)[known:] - known  # negative if known
     is_new = (ids >= 0) & (first == lax.iota(jnp.int32, len(ids)))
     number = jnp.cumsum(is_new, dtype=jnp.int32) - 1
     added = arrays.add(

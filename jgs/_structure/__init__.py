@@ -142,7 +142,7 @@ class Visit:
     stop: Int32s
     source: Int32s
     edge: Int32s
-    place: Int32s  # Each row's number in the `Ordering`, which is where its result goes.
+    row: Int32s  # Each row's number in the `Ordering`, which is where its result goes.
 
 
 @serializable
@@ -216,7 +216,7 @@ class RawEdges:
     sorted: bool = static()  # Whether the caller has promised that destinations never decrease.
     ordered: bool = static()  # Whether to sort at all.
     prepared: bool = static(default=False)  # Whether the result is meant for many calls.
-    needs_places: bool = static(default=True)  # Whether anything reads `Ordering.edge`.
+    reads_edge: bool = static(default=True)  # Whether anything reads `Ordering.edge`.
     split_over: tuple[Any, ...] = static(default=())  # As in `Edges`.
 
     @property

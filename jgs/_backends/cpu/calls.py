@@ -43,7 +43,7 @@ def row_operands(ordering: Ordering | None, reads_edge: bool, *, visits: bool = 
     assert ordering is not None
     parts: list[Any]
     if visits and (visit := ordering.visit):
-        parts = [visit.start, visit.stop, visit.source, visit.edge if reads_edge else None, visit.place]
+        parts = [visit.start, visit.stop, visit.source, visit.edge if reads_edge else None, visit.row]
     else:
         start, stop, *_ = ordering.windows or ordering
         parts = [start, stop, ordering.source, ordering.edge if reads_edge else None, None]
