@@ -233,13 +233,7 @@ class Layer:
             settings.with_weights,
         )
         out = self._forward_partitioned(inputs) if is_partitioned else self._forward(inputs)
-
-        def finish(leaf: Array) -> Array:
-            if self._scatters and isinstance(edges, Edges):
-                leaf = voided(leaf, graph)
-            return leaf.astype(settings.dtype)
-
-        return jax.tree.map(lambda leaf: finish(leaf) if is_float(leaf.dtype) else leaf, out)
+        return jax.tree.map(lambda leaf: leaf.astype(settings.dtype) if is_float(leaf.dtype) else leaf, out)
 
     def _cast_edge_data(self, edge_data: Array, dtype: DTypeLike) -> Array:
         return jnp.asarray(edge_data, dtype)
@@ -333,7 +327,7 @@ def built(edges: Edges | RawEdges) -> Graph:
 def voided(x: Array, graph: Graph) -> Array:
     """`x`, or NaN if `graph` is *void*: a neighbour list that overflowed, or a false `sorted=True`.
 
-    The kernels read that from the graph's orderings, which scatter ignores and `_relinked` replaces.
+    The kernels read that from the graph's orderings and degrees, which `_relinked` replaces.
     """
     return x * nan_where(jnp.any(graph.in_degree[:1] < 0), x.dtype) if graph._edges.promised else x
 
