@@ -136,12 +136,12 @@ def _reduce_rows(
 
         lax.fori_loop(jnp.int32(0), jnp.int32(2), take_turn, None)
 
-    carries = [jax.ShapeDtypeStruct((csr.num_slots, *shape), wide)] * (1 + spec.count_ties)
+    carry_shapes = [jax.ShapeDtypeStruct((csr.num_slots, *shape), wide)] * (1 + spec.count_ties)
     outputs, carries = launch(
         name,
         walk,
         (csr, operands),
-        (outputs, carries),
+        (outputs, carry_shapes),
         programs=programs,
         shape=shape,
         tiling=tiling.walk,

@@ -13,8 +13,8 @@ from jgs._compiler.program import Step, Value
 def _broadcast(
     x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any
 ) -> np.ndarray:
-    new_axes = tuple(axis for axis in range(len(shape)) if axis not in broadcast_dimensions)
-    return np.broadcast_to(np.expand_dims(x.transpose(np.argsort(broadcast_dimensions)), new_axes), shape)
+    expanded = x.reshape(x.shape + (1,) * (len(shape) - x.ndim))
+    return np.broadcast_to(np.moveaxis(expanded, range(x.ndim), broadcast_dimensions), shape)
 
 
 def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> np.ndarray:
