@@ -352,6 +352,7 @@ CONTENDERS = (
             tuple(name + ending for name in _FOR_E3J for ending in ("", SECOND_ORDER)),
             functools.partial(e3j_convolution, ordering=ordering),
             lambda case, platform: platform == "gpu",
+            slow_start=True,  # A worker's executable loads only where Mosaic GPU has been imported.
             needs=("e3j",),
         )
         for ordering in ("RECEIVER", "SENDER")
