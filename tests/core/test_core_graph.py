@@ -41,6 +41,7 @@ def assert_describes(graph, expected):
     ],
     ids=["small", "skewed", "many nodes", "no sources", "no edges"],
 )
+@pytest.mark.slow
 def test_attributes(expected, is_sorted):
     expected = sample_graphs.sorted_by_destination(expected) if is_sorted else expected
     graph = jgs.prepare(expected.index, expected.counts, sorted=is_sorted)
@@ -96,6 +97,7 @@ DENSE = np.float32([[0, 2, 0], [3, 0, 4]])
     ],
     ids=["coo", "csr", "csc", "BCOO", "BCSR", "padded BCOO", "padded BCSR"],
 )
+@pytest.mark.slow
 def test_a_sparse_matrix_has_edges_from_rows_to_columns(make):
     graph = jgs.prepare(make(DENSE))
     assert (graph.num_sources, graph.num_destinations) == (2, 3)

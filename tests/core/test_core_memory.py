@@ -144,6 +144,7 @@ def _cases():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name, seed", list(_cases()))
+@pytest.mark.slow
 def test_memory_follows_the_edges_and_the_output(name, seed, backend):
     if backend == "cpu" and name in ("gather_scatter", "take_along_axis", "scatter_add", "scatter"):
         backend = "auto"
@@ -172,6 +173,7 @@ TALL = [sample_graphs.small(seed, size=(150, 70, 29)) for seed in range(2)]
 
 @pytest.mark.parametrize("maps", ["edges", "last array", "first array"])
 @each_operation(thorough="max-E gatv2", exhaustive=True)
+@pytest.mark.slow
 def test_batches_on_a_tall_table(op, maps, backend):
     """The gradients of each member, and their sums for what the members share."""
     name = {"edges": None, "first array": next(iter(op.axes)), "last array": list(op.axes)[-1]}[maps]

@@ -106,6 +106,7 @@ def test_extreme_values_reach_only_their_neighbours(dtype, backend):
 @pytest.mark.parametrize(
     "name, dtype, width", [("sum", "float32", 40), ("mean-E", "bfloat16", 9), ("max", "float32", 1)]
 )
+@pytest.mark.slow
 def test_another_order_of_the_rows_keeps_the_bits(name, dtype, width, backend, monkeypatch):
     monkeypatch.setattr(on_gpu, "_FEWEST_SOURCES", 0)
     monkeypatch.setattr(sharing, "CANDIDATES", 1_000)

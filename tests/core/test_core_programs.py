@@ -121,6 +121,7 @@ BYTES_PER_EDGE = 128
 @each_operation(
     "sum mean-E max-EH min max-EHD segment-max edge_dot gat gatv2 dot gatv2-bias dot-all fused-mean-E"
 )
+@pytest.mark.slow
 def test_cpu_stores_nothing_of_edges_by_features(op):
     assert temporary_bytes(op, 100_000) < 100_000 * BYTES_PER_EDGE
 

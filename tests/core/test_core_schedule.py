@@ -34,6 +34,7 @@ def schedule_of(edges):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_runs_cover_each_row_once_and_in_order(form):
     @jax.jit
     def split(edge_index):

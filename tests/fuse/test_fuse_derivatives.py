@@ -115,6 +115,7 @@ def training_on_forces(apply):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_random_model_is_the_same_wherever_fuse_stands(seed, backend):
     rng = random.Random(seed)
     layers = [LAYERS[seed % 6], LAYERS[(seed + 3) % 6] if seed < 6 else rng.choice(LAYERS)]

@@ -58,6 +58,7 @@ def test_padding_at_both_ends_leaves_the_forces_finite():
     ],
     ids=["sum", "narrow sum", "weighted", "region", "scatter", "gather", "product"],
 )
+@pytest.mark.slow
 def test_every_derivative_is_the_originals_out_of_range(program, backend):
     def derivatives(fn, *ends):
         def loss(x, w):
@@ -78,6 +79,7 @@ def test_constant_indices_out_of_range_keep_their_gradient():
     assert_close(jax.jit(jax.grad(jgs.fuse(total)))(X), jax.jit(jax.grad(total))(X))
 
 
+@pytest.mark.slow
 def test_a_row_that_no_edge_reads_reaches_no_gradient():
     def loss(matrix, x):
         return jnp.tanh(x[RECEIVERS] @ matrix).sum()
@@ -236,6 +238,7 @@ def test_a_plan_for_a_gpu_is_right_on_a_cpu(monkeypatch):
         assert_close(*(jax.jit(jax.vmap(jax.grad(each)))(*args) for each in (fused, loss)))
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_max_that_stays_in_xla_finds_its_feature():
     rng = np.random.default_rng(0)
     s, d = rng.integers(0, 200, (2, 3000))

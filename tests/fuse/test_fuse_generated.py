@@ -135,6 +135,7 @@ def assert_close_where_finite(actual, expected, tolerance):
     [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(PROGRAMS)],
     ids=lambda seed: "-".join(choices(seed)),
 )
+@pytest.mark.slow
 def test_generated_program(seed, backend):
     gather, message, scatter, wrapper, use, numbers = choices(seed)
     dtype, magnitude, tolerance = NUMBERS[numbers]

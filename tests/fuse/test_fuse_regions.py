@@ -63,6 +63,7 @@ def test_the_first_layer_multiplies_each_node_once():
     ],
     ids=["matrix on the left", "batch axis", "dense list"],
 )
+@pytest.mark.slow
 def test_other_forms_of_a_first_layer_move_too(program):
     assert len(jgs.fusion_report(program, X, MATRIX, SENDERS, RECEIVERS).moved) == 1
     check(program, X, MATRIX)

@@ -11,6 +11,7 @@ POSITIONS = np.random.default_rng(0).random((12, 3), np.float32)
 
 
 @pytest.mark.parametrize("name", ["GCNConv", "GATConv"])
+@pytest.mark.slow
 def test_a_layer_that_scatters_gives_nan_on_a_list_that_overflowed(name):
     neighbors = jax.jit(lambda positions: jgs.radius_graph(positions, 0.9, max_edges=8))(POSITIONS)
     assert neighbors.overflow

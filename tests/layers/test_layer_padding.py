@@ -167,6 +167,7 @@ def test_attention_weights_in_linen():
 @pytest.mark.parametrize(
     ("name", "method"), [("RGCNConv", "segment"), ("GCNConv", "scatter"), ("GATConv", "segment")]
 )
+@pytest.mark.slow
 def test_a_neighbor_list_that_overflowed_gives_nan(name, method):
     """These calls sort the edges anew, or not at all. `GATConv` does so on a sampled block."""
     options = {"num_relations": 2} if name == "RGCNConv" else {}

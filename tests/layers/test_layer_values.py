@@ -47,6 +47,7 @@ def test_segment(case):
 
 
 @pytest.mark.parametrize("case", MAIN + exhaustive(FURTHER + VARIANTS), ids=str)
+@pytest.mark.slow
 def test_scatter_on_a_prepared_graph(case):
     check(case, *case.run("scatter", prepared=True))
 
@@ -88,6 +89,7 @@ def test_self_loops_cost_no_sort(case):
 
 
 @pytest.mark.parametrize("case", MAIN + FURTHER, ids=str)
+@pytest.mark.slow
 def test_linen_takes_the_same_parameters(case):
     variables = {"params": traverse_util.unflatten_dict(case.parameters(), sep="/")}
     apply = jax.jit(lambda variables, *args: case.linen_layer().apply(variables, *case.arguments(*args)))

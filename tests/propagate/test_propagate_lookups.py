@@ -80,6 +80,7 @@ LOOKUPS = {
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.slow
 def test_lookups_with_negative_and_large_indices(name, backend):
     shape, message = LOOKUPS[name]
     check(message, shape, np.int32([-2, 0, 1, 2, 5, 7]), backend, order=1 + (name == "pair"))

@@ -138,6 +138,7 @@ def _case(dtype, shape):
 @pytest.mark.parametrize(
     ("dtype", "shape"), [_case(*each) for each in itertools.product([*FLOATS, *INTEGERS, bool], [(16,), ()])]
 )
+@pytest.mark.slow
 def test_every_operation_gives_what_jax_does(dtype, shape, backend):
     if backend == "xla":
         pytest.skip("it has no table")

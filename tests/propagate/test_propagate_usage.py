@@ -64,6 +64,7 @@ TRANSFORMS = {
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.slow
 def test_transforms(name, backend):
     got, want = (
         jax.jit(TRANSFORMS[name](functools.partial(loss, run)))(X, EDGE, MATRIX)
@@ -236,6 +237,7 @@ def on_mesh():
 @pytest.mark.parametrize(
     "split", ["edges", "prepared edges", "edge operand", "partition", "shard_map", "batch"]
 )
+@pytest.mark.slow
 def test_several_devices(split, backend):
     mesh, arrays = on_mesh(), [X, EDGE, MATRIX]
     expected = jax.device_get(gradients(theirs(GRAPH), *arrays))
@@ -280,6 +282,7 @@ def test_split_features_are_right_though_not_fused():
         )
 
 
+@pytest.mark.slow
 def test_export_with_symbolic_sizes():
     nodes, count = jax.export.symbolic_shape("nodes, edges")
     shapes = [

@@ -147,6 +147,7 @@ def test_hubs_on_a_prepared_graph(name, graph, backend):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["painn", "mesh"])
+@pytest.mark.slow
 def test_more_edges_than_a_tile_or_than_a_product_divides_into(name, backend, monkeypatch):
     monkeypatch.setattr("jgs._backends.cpu.propagate._MOST_EDGES", 64)
     monkeypatch.setattr("jgs._backends.cpu.propagate._TRAFFIC_PER_HELD", 0)
@@ -366,6 +367,7 @@ WITH_MAXIMA = {
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", WITH_MAXIMA)
+@pytest.mark.slow
 def test_a_comparison_with_a_maximum_finds_it(name, backend):
     shapes = {place: {"x": (307,)} for place in ("source", "destination", "edge")} | {
         "shared": {"x": (307, 307)}

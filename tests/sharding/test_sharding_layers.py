@@ -46,6 +46,7 @@ def specs_by_edge(inputs):
 
 
 @each_case(WEIGHTED_GCN, SAGE, GIN, GATV2, TRANSFORMER)
+@pytest.mark.slow
 def test_explicitly_split_edges(case):
     mesh, inputs = cpu_mesh(edges=8), case.inputs()
     inputs = {name: put(inputs[name], mesh, *spec) for name, spec in specs_by_edge(inputs).items()}
@@ -126,6 +127,7 @@ def test_dropout_on_split_edges_draws_as_one_device_does(case):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_partitioned_graph(case, method, axis_type):
     mesh = cpu_mesh(axis_type, nodes=4)
     graph = jgs.distributed.partition(EDGES, SOURCES, mesh)

@@ -113,6 +113,7 @@ def test_empty_arrays_move_between_the_orders(wrap, num_nodes, num_edges, width)
 
 
 @pytest.mark.parametrize("axis_name", [("b", "a"), ("c", "a"), ("b", "c", "a"), ("c", "b", "a")], ids="".join)
+@pytest.mark.slow
 def test_mesh_axes_in_any_order(axis_name):
     graph = partition(GRAPH.index, NODES, cpu_mesh(a=2, b=2, c=2), axis_name=axis_name)
     assert graph.node_ids.sharding.spec == jax.P(axis_name)
@@ -128,6 +129,7 @@ def test_reversed_axes_of_unequal_sizes_in_the_callers_shard_map():
 
 
 @pytest.mark.parametrize("kind", ["users to items", "items to users", "star", "same remainder", "ring"])
+@pytest.mark.slow
 def test_the_default_holds_no_more_rows_than_round_robin(kind):
     random, nodes = np.random.default_rng(0), np.arange(1000)
     users, items = random.integers(900, size=5000), random.integers(900, 1000, size=5000)
