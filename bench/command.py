@@ -26,7 +26,6 @@ _CASE_FLAGS = ("op", "feature", "out_feature", "reduce", "dtype", "backward", "b
 # A worker takes seconds to start, which pays only if it gets about this many contenders to compile.
 _ENTRIES_PER_WORKER = 4
 _MOST_WORKERS = 16  # Each holds about half a gigabyte of the card.
-_MOST_COLD = 6  # XLA compiles a whole model on several threads, and its autotuner needs room on the GPU.
 
 
 def _positive(text: str) -> int:
@@ -114,7 +113,7 @@ def _plan_from_suites(
 
 def _default_workers(plan: dict[Entry, int], platform: str) -> int:
     cold = sum(suites.PROBLEMS[entry.case.op].is_cold for entry in plan)  # Each needs a process in any case.
-    wanted = min(cold, _MOST_COLD) or len(plan) // _ENTRIES_PER_WORKER
+    wanted = max(cold, len(plan) // _ENTRIES_PER_WORKER)
     most = min(machine.cores() - 1, wanted, _MOST_WORKERS)
     return most if platform == "gpu" and most > 1 else 0
 

@@ -19,6 +19,8 @@ import jgs
 from bench import suites
 from bench.base import Entry, Problem, Workload
 
+_MOST_COLD = 6  # XLA compiles a whole model on several threads, and its autotuner needs room on the GPU.
+
 
 class Executable(NamedTuple):
     call: Any
@@ -103,10 +105,11 @@ def compile_ahead(
     jgs.available_backends()  # registers the custom calls that the executables name
     done = {}
     for is_cold in (False, True):
-        entries = [entry for entry in jobs if jobs[entry].is_cold == is_cold]
+        # Suites end with their slowest programs, which must not be the last to start.
+        entries = [entry for entry in reversed([*jobs]) if jobs[entry].is_cold == is_cold]
         if not entries or not (workers or is_cold):
             continue
-        count = workers or 1
+        count = min(workers or 1, _MOST_COLD) if is_cold else workers
         say(f"Compiling {len(entries)} programs, {count} at a time")
         threads = concurrent.futures.ThreadPoolExecutor
         with threads(count) as spare, threads(count) if is_cold else _processes(count) as pool:

@@ -29,7 +29,7 @@ from jgs._compiler.message import ENDS, Message, Place
 from jgs._compiler.moves import is_move
 from jgs._compiler.operations import is_kernel_type
 from jgs._compiler.printing import Printer
-from jgs._compiler.products import OuterSum, Product, Scope, as_outer_sum, count_terms
+from jgs._compiler.products import OuterSum, Product, Scope, as_outer_sum, contracted_size, count_terms
 from jgs._compiler.program import Step, Value, ancestors, reads
 from jgs._compiler.scheduling import scheduled
 from jgs._compiler.unrolling import NARROWEST, TooLong, Unroller
@@ -135,6 +135,13 @@ def _plan(message: Message, analysis: Analysis, setting: Setting) -> Plan:
     return attempt(dict.fromkeys(steps, _TOO_LONG) | left, {})
 
 
+def _is_many_channel_sums(step: Step) -> bool:
+    """A sum of a few long vectors is not: it joins no channels, and is cheaper to repeat than to store."""
+    result = step.outputs[0].aval
+    terms = contracted_size(step) if step.name == "dot_general" else step.inputs[0].aval.size // result.size
+    return result.size >= _MANY_SUMS and terms >= max(result.shape)
+
+
 @dataclasses.dataclass
 class _Stage:
     """What one stage's kernels give. A total is a sum over all edges, so it can pass through either end."""
@@ -197,13 +204,13 @@ class _Planner:
         keeps_all = only_moves and len(step.inputs) == 1 and value.aval.size >= step.inputs[0].aval.size
         return before if keeps_all else [value]
 
-    def _from_channel_sums(self, steps: list[Step], fewest: int = 0) -> set[Value]:
-        """The sums over channels with at least `fewest` elements, and what follows from them elementwise."""
+    def _from_sums(self, steps: list[Step], counts: Callable[[Step], bool] = lambda step: True) -> set[Value]:
+        """The results of the sums that are far narrower than their terms, and what follows elementwise."""
         found = set[Value]()
         for step in (each for each in steps if each in self._unrolled):
             size, most = step.outputs[0].aval.size, max(each.aval.size for each in step.inputs)
-            reduces = step.name in ("dot_general", "reduce_sum") and fewest <= size <= most // NARROWEST
-            if reduces or (size == most and not found.isdisjoint(step.inputs)):
+            reduces = step.name in ("dot_general", "reduce_sum") and size <= most // NARROWEST
+            if (reduces and counts(step)) or (size == most and not found.isdisjoint(step.inputs)):
                 found.update(step.outputs)
         return found
 
@@ -235,7 +242,7 @@ class _Planner:
             return stages[next(number for number in numbers if number >= self._stage[value])]
 
         stores = [*operands, *(each for value in read for each in self._stored_for[value])]
-        many = self._from_channel_sums(self._steps, _MANY_SUMS)
+        many = self._from_sums(self._steps, _is_many_channel_sums)
         stores += [
             value
             for step in needed
@@ -326,7 +333,7 @@ class _Planner:
     def _scores(self, sums: list[Value]) -> list[Value]:
         """The last narrow values on the way from a sum over channels to these sums."""
         program = self._analysis.program
-        narrow = self._from_channel_sums(ancestors(program, sums))
+        narrow = self._from_sums(ancestors(program, sums))
         read = [*sums, *reads(program, sums, narrow)]
         return list(
             dict.fromkeys(each for value in read if value in narrow for each in self._stored_for[value])
