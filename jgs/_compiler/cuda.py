@@ -8,8 +8,9 @@ A group of threads walks one run (`cuda_layout`), a *chunk* of up to 32 edges at
 3. Each thread takes one edge again, and finishes its scalar outputs, such as those that follow from a sum
    over channels.
 
-A second launch merges the pieces of long rows, for all outputs, and fills in the padding. The classes that
-the source uses are in `include/cuda.h`. A kernel with matrix products follows `cuda_batches`.
+A second launch merges the pieces of long rows, for all outputs, and fills in the padding. A kernel that only
+stores fills it in with the first. The classes that the source uses are in `include/cuda.h`. A kernel with
+matrix products follows `cuda_batches`.
 """
 
 from collections.abc import Iterator
@@ -56,8 +57,8 @@ def print_kernel(kernel: Kernel) -> Printed:
         yield from (
             BatchWalk(printer, batches).launch(NAMES[0]) if batches else _first_launch(printer, layout, parts)
         )
-        yield from ("", *_second_launch(printer), "")
-        yield f"JGS_EXPORT({', '.join(NAMES)})"
+        yield from () if kernel.only_stores else ("", *_second_launch(printer))
+        yield from ("", f"JGS_EXPORT({NAMES[0] if kernel.only_stores else ', '.join(NAMES)})")
 
     tiles = sum(_merge_tiles(output.value) for output in kernel.sums)
     registers = max(part.registers for part in parts)
@@ -90,8 +91,11 @@ def _first_launch(printer: Printer, layout: Layout, parts: list[Part]) -> Iterat
     members = " ".join(f"Part{index}::Memory part{index};" for index in range(count))
     yield f"JGS_KERNEL({NAMES[0]}, {layout.groups * layout.threads}, {blocks}) {{"
     yield f"__shared__ union {{ {members} }} memory[{layout.groups}];"
+    if printer.kernel.only_stores:
+        yield from _fill(printer, layout.groups * layout.threads)
     yield f"const int group = threadIdx.x / {layout.threads};"
-    yield f"const Run run = ReadRun(a.graph, a.sizes, blockIdx.x / {count} * {layout.groups}ll + group);"
+    read = "ReadShare" if printer.kernel.only_stores else "ReadRun"
+    yield f"const Run run = {read}(a.graph, a.sizes, blockIdx.x / {count} * {layout.groups}ll + group);"
     yield "if (run.row < 0) return;"
     for index in range(count):
         yield f"if (blockIdx.x % {count} == {index}) Part{index}::Walk(a, run, memory[group].part{index});"
@@ -101,7 +105,7 @@ def _first_launch(printer: Printer, layout: Layout, parts: list[Part]) -> Iterat
 def _second_launch(printer: Printer) -> Iterator[str]:
     yield f"JGS_KERNEL({NAMES[1]}, kFinishThreads, 2) {{"
     yield f"__shared__ Pack<float, 4> memory[{'2 * ' * printer.is_softmax}kFinishThreads];"
-    yield "if (blockIdx.x < a.sizes.merge_blocks) {"
+    yield from _fill(printer, FINISH_THREADS)
     yield "const Merge merge(a.graph, a.sizes);"
     yield "if (!merge.cut) return;"
     tile = 0
@@ -115,11 +119,15 @@ def _second_launch(printer: Printer) -> Iterator[str]:
             arrays += ", a.sum1, a.sum0_pieces, a.sum1_pieces"
             yield f"merge.Output(Mean<{options}>({arrays}), {tile}, memory);"
         tile += _merge_tiles(output.value)
-    yield "} else {"
-    yield "const Fill fill(a.graph, a.sizes);"
+    yield "}"
+
+
+def _fill(printer: Printer, threads: int) -> Iterator[str]:
+    yield "if (blockIdx.x >= a.sizes.first_fill_block) {"
+    yield f"const Fill fill(a.graph, a.sizes, {threads});"
     for name, output in printer.stores.items():
         yield f"fill.Output<{output.value.aval.size}>(a.{name});"
-    yield "}"
+    yield "return;"
     yield "}"
 
 

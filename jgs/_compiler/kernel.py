@@ -79,6 +79,10 @@ class Kernel:
     def outputs(self) -> list[Output]:
         return self.sums + self.stores + self.operands
 
+    @property
+    def only_stores(self) -> bool:
+        return not (self.sums or self.operands)
+
     def index(self, value: Value) -> str:
         """Which row an edge reads: "row", "other", "edge", "shared", or "product" for a product's result."""
         if (place := self.places.get(value)) is None:

@@ -16,6 +16,7 @@ from test_propagate_values import MESSAGES, check
 
 import jgs
 from jgs._backends import products
+from jgs._backends.gpu import propagate as gpu_propagate
 from jgs._compiler import cuda
 
 TARGETS = ["cpu", "host", *["cuda"] * (jax.default_backend() == "gpu")]
@@ -162,6 +163,37 @@ def test_wide_sums_on_rows_that_the_schedule_cuts(longest, backend, monkeypatch)
     monkeypatch.setattr("jgs._backends.gpu.propagate._REGISTERS_PER_WHOLE_ROW", 350 * 8 * 60 // 100)
     monkeypatch.setattr("jgs._compiler.cuda_layout._FEWEST_TO_PREFETCH", 0)
     check(*MESSAGES["painn"], backend, graph, slack=40)
+
+
+@pytest.mark.parametrize("width", [24, pytest.param(600, marks=pytest.mark.slow)])
+def test_groups_share_the_runs_of_a_small_graph_if_nothing_is_summed(width, monkeypatch):
+    launches, original = [], gpu_propagate.launch
+    monkeypatch.setattr(gpu_propagate, "launch", lambda *args: launches.append(args) or original(*args))
+    graph = sample_graphs.with_rows([0, 200, 1, 65, 7, 33], size=(11, 6, 350))
+    shapes = {"source": {"x": (width,)}, "destination": {"x": (width,)}, "edge": {"e": ()}}
+
+    def message(shared, source, destination, edge):
+        return jnp.tanh(source["x"] * edge["e"]) - destination["x"], source["x"] @ destination["x"]
+
+    backend = "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"
+    check(shapes, message, "none", backend, graph, order=0, slack=40)
+    [(_, _, grids, _, _, (*_, halvings, _, _))] = launches
+    assert len(grids) == 1 and halvings == 3
+
+
+@pytest.mark.parametrize(("shape", "axis", "is_stored"), [((8, 64), 0, False), ((32, 64), 1, True)])
+def test_only_sums_over_channels_are_stored_for_a_later_stage(shape, axis, is_stored, printed):
+    def run(x, matrix):
+        def message(source, destination, edge):
+            sums = (source * destination).sum(axis)
+            return jnp.tanh(jnp.tile(jnp.sin(sums), 4) @ matrix)[: len(sums)] * sums
+
+        return jgs.propagate(message, ([0, 1], [1, 0]), source=x, destination=x, backend="pallas_interpret")
+
+    matrix = np.ones((4 * shape[1 - axis], 256), "f4")
+    programs.lowered_text(run, np.ones((2, *shape), "f4"), matrix, platform="cpu")
+    first, _ = printed[0]
+    assert any(each.value.made_by("reduce_sum") for each in first.stores) == is_stored
 
 
 BITS = """

@@ -25,7 +25,8 @@ struct Graph {
 struct Sizes {
   int64 num_runs, num_cuts, num_others, num_edges;
   int64 longest_whole;  // a row of at most this length is walked whole, even if the schedule cuts it
-  int64 merge_blocks, merge_slices;
+  int64 halvings;       // of each run, in a kernel that only stores
+  int64 first_fill_block, merge_slices;
 };
 
 struct Run {
@@ -43,6 +44,14 @@ JGS_INLINE Run ReadRun(const Graph& graph, const Sizes& sizes, int64 number) {
   const int start = graph.start[row], length = graph.stop[row] - start;
   if (length > sizes.longest_whole) return {first, count, row, slot};
   return {first, length, first == start ? row : -1, -1};
+}
+
+// Without sums there is nothing to merge, so several groups can each take a share of a run.
+JGS_INLINE Run ReadShare(const Graph& graph, const Sizes& sizes, int64 number) {
+  const Run run = ReadRun(graph, sizes, number >> sizes.halvings);
+  const int most = ((run.count - 1) >> sizes.halvings) + 1;
+  const int before = most * int(number & ((1 << sizes.halvings) - 1)), rest = run.count - before;
+  return {run.first + before, rest < most ? rest : most, run.count > 0 && rest > 0 ? run.row : -1, -1};
 }
 
 // The edge that a thread takes. `other` is the node at its other end, or -1 for padding.
@@ -380,8 +389,8 @@ struct Fill {
   int64 first;
   uint32 skipped, voided;
 
-  JGS_MEMBER Fill(const Graph& graph, const Sizes& sizes) {
-    const int64 edge = (blockIdx.x - sizes.merge_blocks) * kFinishThreads + threadIdx.x;
+  JGS_MEMBER Fill(const Graph& graph, const Sizes& sizes, int threads) {
+    const int64 edge = (blockIdx.x - sizes.first_fill_block) * threads + threadIdx.x;
     const int destination = edge < sizes.num_edges ? graph.destinations[edge] : -1;
     first = edge - threadIdx.x % 32;
     voided = __ballot_sync(~0u, destination >= 0 && graph.in_degree && graph.in_degree[destination] < 0);
