@@ -162,7 +162,7 @@ def _pyg(problem: Step, *, sparse: bool) -> Workload:
             hidden = layer(hidden.relu() if depth else hidden, *adjacency)
         torch.nn.functional.cross_entropy(hidden, labels).backward()
         optimizer.step()
-        return layers[0].lin.weight.grad
+        return layers.get_parameter("0.lin.weight").grad
 
     return Workload(step, tuple, comparable=lambda gradient: gradient.T.cpu().numpy().copy())
 

@@ -131,7 +131,8 @@ def _with_torch(name: str, problem: Relations) -> Workload:
     call: Callable[[], Any] = gradients
     if name == "torch-captured":  # PyG's layer cannot be captured, since it reads sizes back from the device.
         gradients()
-        with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        captured: Any = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured):
             found = gradients()
         call = lambda: captured.replay() or found  # noqa: E731
     return Workload(call, tuple, comparable=lambda gradients: [each.cpu() for each in gradients])
