@@ -43,8 +43,8 @@ class Problem(abc.ABC):
         ours, theirs = jax.device_get((jax.tree.leaves(found), jax.tree.leaves(wanted)))
         if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
             return np.inf
-        scales = np.array([np.abs(leaf).max() for leaf in theirs])
-        differences = [np.abs(one - other).max() for one, other in zip(ours, theirs, strict=True)]
+        scales = np.array([np.abs(leaf).max(initial=0) for leaf in theirs])
+        differences = [np.abs(one - other).max(initial=0) for one, other in zip(ours, theirs, strict=True)]
         return float(np.max(differences / np.maximum(scales, _SMALLEST_SCALE * scales.max())))
 
 

@@ -14,7 +14,7 @@ def main() -> int:
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are results.
-    os.environ["JGS_KERNEL_CACHE"] = ""
+    os.environ["JGS_KERNEL_CACHE"], os.environ["CUDA_CACHE_DISABLE"] = "", "1"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool starts more slowly than it saves.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")

@@ -5,11 +5,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import programs
 import pytest
 
 import jgs
-from bench import command, machine, report, results, suites
+from bench import command, compiling, machine, report, results, suites
 from bench.published import MODELS, Published, jobs, systems
 from bench.runner import Runner
 from bench.suites import published
@@ -112,4 +113,18 @@ def test_the_contenders_of_one_model_compile_side_by_side_on_a_gpu(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 16)
     chosen = {entry: 0 for entry in plan("gpu") if "PET" in entry.case.dataset}
     assert [command._default_workers(chosen, platform) for platform in ("gpu", "cpu")] == [3, 0]
-    assert command._default_workers(plan("gpu"), "gpu") == 6
+
+
+def test_at_most_six_models_compile_at_once(monkeypatch):
+    def refuse(*job):
+        raise RuntimeError("not here")
+
+    said = []
+    monkeypatch.setattr(compiling, "_in_new_process", refuse)
+    compiling.compile_ahead(dict.fromkeys(plan("gpu"), published.Job), 15, said.append, lambda is_cold: None)
+    assert said[0] == "Compiling 36 programs, 6 at a time"
+
+
+def test_an_empty_parameter_hides_no_error():
+    wanted = [np.zeros((0, 3)), np.float32([2, 4])]
+    assert published.Job.error(None, [wanted[0], np.float32([2, 5])], wanted) == 0.25
