@@ -8,8 +8,10 @@ import concurrent.futures
 import functools
 import multiprocessing
 import os
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,7 @@ from jax.experimental import serialize_executable
 import jgs
 from bench import suites
 from bench.base import Entry, Problem, Workload
+from pallas_kernels import cache
 
 _MOST_COLD = 6  # XLA compiles a whole model on several threads, and its autotuner needs room on the GPU.
 
@@ -81,10 +84,22 @@ def _in_worker(problem: Problem, name: str, backend: str | None, part: str = "bo
     )
 
 
+def _without_kernels(*job: Any) -> Executable:
+    """Reads no kernel from the cache, but adds its own. The main process would build them all again."""
+    shared = os.environ.get(cache.VARIABLE, "")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ[cache.VARIABLE] = folder
+        executable = _in_worker(*job)
+        os.environ[cache.VARIABLE] = shared
+        for path in Path(folder).glob("jgs_*"):
+            cache.write(path.name, path.read_bytes())
+    return executable
+
+
 def _in_new_process(*job: Any) -> Executable:
     """Its caches are as empty as a user's."""
     with _processes(1) as process:
-        return process.submit(_in_worker, *job).result()
+        return process.submit(_without_kernels, *job).result()
 
 
 def _in_two_processes(spare: concurrent.futures.Executor, *job: Any) -> Executable:

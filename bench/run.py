@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 
@@ -14,7 +15,7 @@ def main() -> int:
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are results.
-    os.environ["JGS_KERNEL_CACHE"], os.environ["CUDA_CACHE_DISABLE"] = "", "1"
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool starts more slowly than it saves.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
@@ -22,7 +23,9 @@ def main() -> int:
 
     from bench import command
 
-    return command.main(sys.argv[1:])
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as kernels:
+        os.environ["JGS_KERNEL_CACHE"] = kernels  # It starts empty, and passes on what the workers build.
+        return command.main(sys.argv[1:])
 
 
 if __name__ == "__main__":

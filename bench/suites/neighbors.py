@@ -121,13 +121,13 @@ def _jax_md(problem: Water) -> Workload:
         new = old.update(positions)
         return new, jgs.prepare(new.idx, problem.size, sorted=True)
 
-    def arguments() -> tuple[Any, Array]:
-        """Any move makes it search, and this one needs no more room."""
-        positions = jnp.asarray(problem.positions)
-        return lists.allocate(positions), positions.at[0, 0].add(1e-4)
-
+    # Two lists from `allocate` are different kinds of tree. Any move makes it search, and this needs no room.
+    positions = jnp.asarray(problem.positions)
+    arguments = lists.allocate(positions), positions.at[0, 0].add(1e-4)
     return Workload(
-        call, arguments, comparable=lambda found: problem.counted(found[1].senders, found[1].receivers)
+        call,
+        lambda: arguments,
+        comparable=lambda found: problem.counted(found[1].senders, found[1].receivers),
     )
 
 

@@ -14,6 +14,7 @@ from bench import command, compiling, machine, report, results, suites
 from bench.published import MODELS, Published, jobs, systems
 from bench.runner import Runner
 from bench.suites import published
+from pallas_kernels import cache
 
 
 def toy(size):
@@ -123,6 +124,18 @@ def test_at_most_six_models_compile_at_once(monkeypatch):
     monkeypatch.setattr(compiling, "_in_new_process", refuse)
     compiling.compile_ahead(dict.fromkeys(plan("gpu"), published.Job), 15, said.append, lambda is_cold: None)
     assert said[0] == "Compiling 36 programs, 6 at a time"
+
+
+def test_a_cold_program_reads_no_kernel_of_another_but_leaves_its_own(monkeypatch, tmp_path):
+    def build():
+        cache.write("jgs_new", b"built")
+        return cache.read("jgs_old")
+
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(compiling, "_in_worker", build)
+    cache.write("jgs_old", b"earlier")
+    assert compiling._without_kernels() == b""
+    assert [cache.read("jgs_old"), cache.read("jgs_new")] == [b"earlier", b"built"]
 
 
 def test_an_empty_parameter_hides_no_error():
