@@ -1,7 +1,7 @@
 """Sums an output over all edges, which is how the gradient of a shared array is made.
 
 For each edge, the gradient of a matrix is an outer product, and that of a table is a whole table with one
-row set. Neither is ever formed.
+row set. Neither is formed, unless it is hardly larger than its factors.
 """
 
 import functools
@@ -18,8 +18,9 @@ from jgs._compiler import moves
 from jgs._compiler.analysis import Analysis
 from jgs._compiler.batch import BULKY_AT_ONCE, Batch
 from jgs._compiler.message import ENDS
-from jgs._compiler.products import contracted_size
+from jgs._compiler.products import contracted_size, count_batches
 from jgs._compiler.program import Step, Value, bind
+from jgs._compiler.unrolling import NARROWEST
 from jgs._structure import is_symbolic
 from jgs._structure.dtypes import accumulator, is_float
 
@@ -51,6 +52,16 @@ def _is_zero(analysis: Analysis, value: Value) -> bool:
     return value in analysis.constants and not analysis.constants[value].any()
 
 
+def _is_for_each_channel(analysis: Analysis, step: Step) -> bool:
+    """Whether a CPU's kernel should form an outer product, such as the gradient of path weights.
+
+    With one tiny product for each channel, XLA is slow, and storing the factors for it saves little.
+    """
+    is_small = step.outputs[0].aval.size <= 2 * sum(each.aval.size for each in step.inputs)
+    on_cpu = analysis.scope is not None and not analysis.scope.for_gpu
+    return on_cpu and is_small and count_batches(step) >= NARROWEST and not analysis.obstacle(step)
+
+
 def _kind(analysis: Analysis, value: Value) -> str:
     """How the value is summed: as "outer", "table", "linear", or "plain" if it is computed for each edge."""
     step = value.step
@@ -58,7 +69,7 @@ def _kind(analysis: Analysis, value: Value) -> str:
         return "plain"
     if step.name == "dot_general" and analysis.bulky.isdisjoint(step.inputs):
         if value.aval.size > max(each.aval.size for each in step.inputs):
-            return "outer"
+            return "plain" if _is_for_each_channel(analysis, step) else "outer"
         # A shared matrix must not be repeated for each edge, so a product with one is summed as it is.
         return "outer" if analysis.varying.issuperset(step.inputs) and analysis.obstacle(step) else "plain"
     if step.name in moves.WRITES and analysis.is_lookup(step):

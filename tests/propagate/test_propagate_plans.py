@@ -196,6 +196,15 @@ def test_only_sums_over_channels_are_stored_for_a_later_stage(shape, axis, is_st
     assert any(each.value.made_by("reduce_sum") for each in first.stores) == is_stored
 
 
+def test_a_cpu_sums_the_gradient_of_a_small_matrix_for_each_channel_in_its_kernel():
+    def message(shared, source, destination, edge):
+        return jnp.tanh(jnp.einsum("cij,ci->cj", shared["w"], source["x"] * edge["e"]))
+
+    shapes = {"source": {"x": (16, 3)}, "edge": {"e": ()}, "shared": {"w": (16, 3, 2)}}
+    text = check(shapes, message, "sum", "cpu", order=1, slack=40)
+    assert "propagate" in programs.kernel_names(text, "cpu") and "dot_general" not in text
+
+
 BITS = """
 import hashlib, os, sys
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
