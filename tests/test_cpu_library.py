@@ -77,6 +77,7 @@ print(jgs.segment_sum(np.float32([1, 2, 4]), np.int32([0, 0, 1]), 2).tolist())
 """
 
 
+@pytest.mark.slow
 def test_a_later_jaxlib_that_refuses_the_handlers_still_runs():
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", OUTDATED], env=environment, capture_output=True, text=True)

@@ -45,6 +45,7 @@ def _query_gradient(x, edges, backend):
 @pytest.mark.parametrize(
     "function", [_reduce, _edge_dot, _gather, _tangent_of_max, _weight_gradient_of_max, _query_gradient]
 )
+@pytest.mark.slow
 def test_no_table_is_copied(function, dtype, backend):
     shapes = jax.ShapeDtypeStruct((ROWS, 60), dtype), jax.ShapeDtypeStruct((2, EDGES), np.int32)
     lowered = jax.jit(function, static_argnums=2).lower(*shapes, backend)

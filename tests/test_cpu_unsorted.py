@@ -24,6 +24,7 @@ GRAPH = sample_graphs.with_rows([34_000, 0, 4_096, 1, 7, 3_000])
         (5, "int64"),
     ],
 )
+@pytest.mark.slow
 def test_no_sort_and_the_same_bits(width, dtype):
     def sums(x, data, edges, ids):
         options = {"num_segments": GRAPH.num_destinations, "backend": "cpu"}

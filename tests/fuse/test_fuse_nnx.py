@@ -12,6 +12,7 @@ import jgs
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
+@pytest.mark.slow
 def test_a_training_step_still_updates_its_modules_in_place():
     def step(model, optimizer, x):
         gradients = nnx.grad(lambda model: (layer(model(x)) ** 2).sum())(model)

@@ -103,6 +103,7 @@ def test_refusal(message):
 
 
 @pytest.mark.parametrize("case", [case for case in MAIN + FURTHER if case.kind != "APPNP"], ids=str)
+@pytest.mark.slow
 def test_a_parameter_of_the_wrong_shape_is_named(case):
     structure, module, parameters = nnx.graphdef(case.nnx_layer()), case.linen_layer(), case.parameters()
     arguments = case.arguments(case.inputs(), layer_cases.EDGES)

@@ -68,6 +68,7 @@ def loss_of(out):
         ("EdgeConv", Block),
     ],
 )
+@pytest.mark.slow
 def test_the_mask_reaches_batch_norm(kind, network):
     @nnx.jit
     def step(layer, positional, keywords):

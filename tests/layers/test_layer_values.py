@@ -122,6 +122,7 @@ def test_vmap_over_graphs():
 
 
 @pytest.mark.parametrize("case", MAIN + FURTHER, ids=str)
+@pytest.mark.slow
 def test_types_and_empty_graphs(case):
     def result(inputs, edges, **options):
         layer = case.nnx_layer(**options)

@@ -151,6 +151,7 @@ def held_up(monkeypatch):
 
 
 @pytest.mark.parametrize("wrap", [iter, lambda loader: (yield from loader)], ids=["plain", "in a generator"])
+@pytest.mark.slow
 def test_the_collector_does_not_wait_for_the_thread(held_up, wrap):
     cycle = [wrap(DataLoader(GRAPHS, 2))]
     cycle.append(cycle)

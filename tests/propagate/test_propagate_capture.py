@@ -303,6 +303,7 @@ def is_on_mesh():
         ("edges", "edges", "gathered", "none"),
     ],
 )
+@pytest.mark.slow
 def test_a_parameter_on_several_devices(edges, columns, use, reduce):
     def loss(matrix, x, index):
         found = jgs.propagate(

@@ -128,6 +128,7 @@ CLIPPED = {
 
 
 @pytest.mark.parametrize("name", CLIPPED)
+@pytest.mark.slow
 def test_a_custom_vjp_gets_the_cotangents_that_vmap_gives_it(name):
     def loss(run, x, w):
         return run(lambda s, d, e: CLIPPED[name](s, d, w), x).sum() / 8

@@ -55,6 +55,7 @@ def check(message, shape, ids, backend, *, is_fused=True, order=1):
     "dtype",
     [np.uint8, *(pytest.param(each, marks=pytest.mark.thorough) for each in (np.int8, np.uint16, np.uint32))],
 )
+@pytest.mark.slow
 def test_an_index_type_that_just_covers_the_table(dtype, backend):
     rows = min(np.iinfo(dtype).max + 1, 256)
     check(

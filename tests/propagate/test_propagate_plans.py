@@ -157,6 +157,7 @@ def test_sums_that_would_spill_are_split(backend, printed):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("longest", [0, 100])
+@pytest.mark.slow
 def test_wide_sums_on_rows_that_the_schedule_cuts(longest, backend, monkeypatch):
     graph = sample_graphs.with_rows([0, 200, 3, 65, 32, 33], size=(11, 6, 350))
     monkeypatch.setattr("jgs._backends.gpu.propagate._WIDE_SUMS", 1 if longest else 10**9)

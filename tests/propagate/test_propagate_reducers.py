@@ -191,6 +191,7 @@ squashed.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(8 * cotangen
 
 
 @pytest.mark.parametrize("other", ["max", "softmax"])
+@pytest.mark.slow
 def test_a_custom_vjp_that_leads_to_two_reductions_gets_one_cotangent(other, backend):
     def message(shared, source, destination, edge):
         h = squashed(source["x"] * edge["e"])
@@ -201,6 +202,7 @@ def test_a_custom_vjp_that_leads_to_two_reductions_gets_one_cotangent(other, bac
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("reduce", ["softmax", "max"])
+@pytest.mark.slow
 def test_a_second_derivative_follows_a_custom_vjps_own_code(reduce, backend):
     def message(shared, source, destination, edge):
         h = squashed(source["x"] * edge["e"])

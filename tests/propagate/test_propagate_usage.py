@@ -104,6 +104,7 @@ def test_vmap_inside_and_outside_grad(axes, backend):
     assert_close(jax.jit(jax.grad(lambda *arrays: mapped(*arrays).sum(), (1, 2, 3)))(*batch), summed, slack=4)
 
 
+@pytest.mark.slow
 def test_a_batch_of_tall_tables_on_one_graph():
     graph, tables = sample_graphs.small(0, (90, 90, 32)), RNG.normal(size=(2, 90, 16)).astype(np.float32)
     got, want = (

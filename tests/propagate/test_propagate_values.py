@@ -141,6 +141,7 @@ def test_values_and_gradients_come_from_the_named_back_end(name, backend):
 
 
 @pytest.mark.parametrize(("name", "graph"), [("heads", HUB), thorough("painn", HUB.T), thorough("mesh", HUB)])
+@pytest.mark.slow
 def test_hubs_on_a_prepared_graph(name, graph, backend):
     check(*MESSAGES[name], backend, graph, prepared=True, slack=40)
 
@@ -170,6 +171,7 @@ def test_random_messages_to_the_second_derivative(seed, backend):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_float64(backend):
     check(*random_message(100), backend, dtype=np.float64, slack=100)
 
@@ -266,6 +268,7 @@ def test_whatever_vmap_accepts(name, backend):
 @pytest.mark.parametrize(
     "graph", [SMALL, sample_graphs.with_rows([0], size=sample_graphs.SMALL)], ids=["some", "all"]
 )
+@pytest.mark.slow
 def test_padding_and_unread_nodes_reach_no_gradient(name, graph):
     operands = jax.tree.map(np.float32, draw(graph, np.random.default_rng(0), **ODD_SHAPES))
     operands["source"]["x"][np.setdiff1d(range(graph.num_sources), graph.senders[graph.exists])] = np.nan

@@ -142,6 +142,7 @@ def in_own_shard_map(op, mesh, backend):
         ("sum", "pallas_interpret"),
     ],
 )
+@pytest.mark.slow
 def test_edges_split_by_the_callers_shard_map(name, backend):
     op, mesh = OPERATIONS[name], cpu_mesh(jax.sharding.AxisType.Auto, edges=8)
     arrays, cotangent = op.draw(GRAPH, prepared=True, **SIZES)
