@@ -120,7 +120,7 @@ def compile_ahead(
     jgs.available_backends()  # registers the custom calls that the executables name
     done = {}
     for is_cold in (False, True):
-        # Suites end with their slowest programs, which must not be the last to start.
+        # The suite `published` ends with its slowest programs, which must not be the last to start.
         entries = [entry for entry in reversed([*jobs]) if jobs[entry].is_cold == is_cold]
         if not entries or not (workers or is_cold):
             continue
