@@ -210,7 +210,7 @@ def _fold(step: Step, constants: dict[Value, np.ndarray]) -> list[np.ndarray]:
         return [operands[0].astype(step.params["new_dtype"])]
     if name in moves.READS and ((targets := moves.lookup(step).targets(constants)) >= 0).all():
         return [operands[0].ravel()[targets]]
-    if name in ("sqrt", "div") and operands[0].dtype.kind == "f":  # A table's norm must not hide its zeros.
+    if name in ("sqrt", "div") and operands[0].dtype.kind == "f":  # Normalising must not hide the zeros.
         return [np.sqrt(*operands) if name == "sqrt" else np.divide(*operands)]
     fold = RULES[name].fold if name in RULES else None
     return [fold(*operands)] if fold else []

@@ -13,9 +13,9 @@ from jgs._compiler.parameters import unknown_parameters
 from jgs._compiler.program import Value, ancestors, keeps_order
 from jgs._sharding import mesh
 
-# A closed-over array of at most this many elements, at least half of them 0, is a table such as one of
-# Clebsch-Gordan coefficients. It stays a constant, so that its zeros cost nothing.
-_LARGEST_TABLE = 1 << 14
+# A closed-over array of at most this many elements, at least half of them 0, stays a constant, so that its
+# zeros cost nothing. Clebsch-Gordan coefficients are like that.
+_LARGEST_BUILT_IN = 1 << 14
 # So does an array of at most this many integers or booleans, so that a kernel can unroll `x[indices]`.
 _MOST_INDICES = 1 << 12
 
@@ -31,7 +31,7 @@ def trace(
     def is_constant(array: Any) -> bool:
         """A NumPy array with a number for each index has coefficients, as in `x[indices] * coefficients`."""
         has_coefficients = isinstance(array, np.ndarray) and array.size in lengths
-        return is_table(array) or _is_indices(array) or has_coefficients
+        return is_mostly_zero(array) or _is_indices(array) or has_coefficients
 
     shared = {index: array for index, array in enumerate(arrays) if not is_constant(array)}
 
@@ -52,10 +52,10 @@ def is_readable(array: Any) -> bool:
     return getattr(array, "is_fully_addressable", True) and not mesh.is_split(array)
 
 
-def is_table(array: Any) -> bool:
+def is_mostly_zero(array: Any) -> bool:
     if not is_readable(array) or not jax.numpy.issubdtype(array.dtype, np.number):
         return False
-    return array.size <= _LARGEST_TABLE and 2 * np.count_nonzero(np.asarray(array)) <= array.size
+    return array.size <= _LARGEST_BUILT_IN and 2 * np.count_nonzero(np.asarray(array)) <= array.size
 
 
 def _is_indices(array: Any) -> bool:

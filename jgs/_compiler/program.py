@@ -35,7 +35,7 @@ class Value:
     aval: Any
     step: Step | None = None
     constant: Any = None
-    table: Any = None  # Its elements, if `fuse` wants them printed into a kernel as constants.
+    built_in: Any = None  # Its elements, if `fuse` wants them printed into a kernel as constants.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -4,7 +4,7 @@
 steps with *replacements* in place of some. `evaluate` runs a plan, and `reporting` describes one.
 
 ==============  ===========================================================================================
-indexing        reads a gather or a scatter, and `tables` says which of those are no graph
+indexing        reads a gather or a scatter, and `feature_indices` says which of those are no graph
 labels          finds the steps that work edge by edge; `axes` follows the edge axis through one step
 parts           cuts concatenations and splits whose parts should run apart
 finder          divides those steps into `regions`, and `storing` chooses what one keeps for another

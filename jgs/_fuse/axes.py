@@ -28,7 +28,7 @@ _ELEMENTWISE = {*RULES, *COMPOSED, "copy", "stop_gradient", "erf_inv"} - {"bitca
 def operand_axes(step: Step, axes: Axes) -> list[Axes] | None:
     """The operands' edge axes, given those of the results. None if the step does not work edge by edge."""
     rule = _RULES.get(step.name)
-    if rule is _by_table and step.inputs[1].table is None:
+    if rule is _by_built_in_index and step.inputs[1].built_in is None:
         return None
     if rule is None or any(unfit(value) or not value.aval.size for value in (*step.inputs, *step.outputs)):
         return None
@@ -132,7 +132,7 @@ def _spanned(step: Step) -> dict[int, int]:
     }
 
 
-def _by_table(step: Step, axis: int) -> _Found:
+def _by_built_in_index(step: Step, axis: int) -> _Found:
     if step.name == "gather":
         return [_spanned(step)[axis], None] if axis in _spanned(step) else None
     return next(([axis, None, copy] for copy, spanned in _spanned(step).items() if spanned == axis), None)
@@ -145,8 +145,8 @@ _RULES: dict[str, Callable[[Step, int], _Found]] = {
     "concatenate": _along("dimension"),
     "cumsum": _along("axis"),
     "dot_general": _product,
-    "gather": _by_table,
-    "scatter-add": _by_table,
+    "gather": _by_built_in_index,
+    "scatter-add": _by_built_in_index,
     "pad": lambda step, axis: None if any(step.params["padding_config"][axis]) else [axis, None],
     "reshape": _reshape,
     "rev": _along("dimensions"),

@@ -89,8 +89,8 @@ def read_rows(step: Step) -> Rows:
     for value in (*step.inputs, *step.outputs):
         if reason := unfit(value) or (value.aval.dtype == bool and "the kernels do not take bool"):
             raise NoMatch(reason)
-    if indices.table is not None:
-        raise NoMatch("its index is a constant table along a feature axis, outside any message")
+    if indices.built_in is not None:
+        raise NoMatch("its index is a constant along a feature axis, outside any message")
     if batching:
         raise NoMatch("its indices have a batch axis; put vmap outside fuse")
     if 0 in (*table.shape, *moved.shape) or max(*table.shape, indices.aval.size) > MAX_COUNT - 2:

@@ -20,10 +20,10 @@ from typing import NamedTuple
 from jgs._compiler import moves
 from jgs._compiler.program import Step, Value
 from jgs._fuse.axes import SUMMED, Axes
+from jgs._fuse.feature_indices import has_built_in_index
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, read_rows, unfit
 from jgs._fuse.one_edge import WIDE, Follower, Use, is_built_in
 from jgs._fuse.replacements import Replacement, Target
-from jgs._fuse.tables import has_table
 from jgs._structure.dtypes import is_float
 
 Item = Step | Replacement
@@ -117,7 +117,7 @@ class Labels:
     def wide_steps(self, in_order: Iterable[Item]) -> set[Step]:
         """The steps that read or write channels. The rest, such as an edge's geometry, are narrow.
 
-        A tensor product multiplies its harmonics by a constant table first, and its gradient adds them up
+        A tensor product multiplies its harmonics by constants first, and its gradient adds them up
         again. That is cheap in a kernel, and spares it many scalars, so it counts as wide too.
         """
         steps = [each for each in in_order if isinstance(each, Step) and each in self.layouts]
@@ -129,15 +129,15 @@ class Labels:
                 users.isdisjoint(found) and users.isdisjoint(feeding)
             ):
                 feeding.add(step)
-        tables = {step for step in feeding if self._multiplies_by_constant(step)}
+        scaled = {step for step in feeding if self._multiplies_by_constant(step)}
         for step in steps:
             makers = {value.step for value in self.joined(step)}
             is_linear = self.is_view(step) or self._multiplies_by_constant(step) or step.name == "add_any"
-            if step in feeding and not makers.isdisjoint(tables):
-                tables.add(step)
+            if step in feeding and not makers.isdisjoint(scaled):
+                scaled.add(step)
             elif is_linear and not makers.isdisjoint(found):
                 found.add(step)
-        return found | tables
+        return found | scaled
 
     def _multiplies_by_constant(self, step: Step) -> bool:
         return step.name == "dot_general" and any(map(self._is_constant, step.inputs))
@@ -200,7 +200,7 @@ class Labels:
 
 def _wide_rows(step: Step) -> Rows | None:
     """The gather or the sum, if a message can take it over."""
-    if has_table(step) or (step.name != "gather" and REDUCTIONS.get(step.name) != "sum"):
+    if has_built_in_index(step) or (step.name != "gather" and REDUCTIONS.get(step.name) != "sum"):
         return None
     try:
         rows = read_rows(step)

@@ -19,6 +19,7 @@ from jgs._compiler.parameters import UnknownStep, rename_unknown
 from jgs._compiler.products import Scope
 from jgs._compiler.program import AnyJaxpr, Program, Step, Value, flatten, is_from_jgs
 from jgs._fuse.costs import Costs
+from jgs._fuse.feature_indices import mark_built_in
 from jgs._fuse.finder import Finder
 from jgs._fuse.indexing import REDUCTIONS, NoMatch, Rows, compared, dtype_kind, merge_equal_values, read_rows
 from jgs._fuse.labels import Item, Labels
@@ -30,7 +31,6 @@ from jgs._fuse.reductions import region_of
 from jgs._fuse.regions import Region
 from jgs._fuse.replacements import Replacement, lone_gather, lone_scatter
 from jgs._fuse.softmaxes import find_softmax
-from jgs._fuse.tables import mark_tables
 from jgs._structure.dtypes import is_float, is_half
 
 # The primitives whose bodies are rewritten, and the parameters that hold them. A custom derivative rule is
@@ -131,7 +131,7 @@ def make_plan(program: Program, settings: Settings) -> Plan:
         return Plan(program, settings, _needed(program.steps, program.outputs), {}, changes=False)
     rename_unknown(program)
     merge_equal_values(program)
-    mark_tables(program)
+    mark_built_in(program)
     chosen, reasons = settings.chosen, dict[Step, str]()
     has_merged = chosen != "xla" and merge_messages(program, for_gpu=chosen != "cpu")
     program.steps = cut_into_parts(program, settings.too_small)

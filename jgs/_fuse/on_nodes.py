@@ -12,17 +12,17 @@ import numpy as np
 
 from jgs._compiler.program import Step, Value
 from jgs._fuse.axes import Axes
+from jgs._fuse.feature_indices import has_built_in_index
 from jgs._fuse.labels import Item, Labels
 from jgs._fuse.one_edge import WIDE
 from jgs._fuse.regions import Nodes, Region
-from jgs._fuse.tables import has_table
 from jgs._structure.dtypes import is_float
 
 _ON_TERMS = {"mul", "neg", "add", "add_any", "sub", "reshape", "gather"}
 
 
 def regions_on_nodes(items: list[Item], labels: Labels, least_terms: int) -> dict[Item, Region]:
-    """A region for each scatter by a table, and for each gather by one that no such region takes."""
+    """A region for each scatter by a built-in index, and for each gather by one that no such region takes."""
 
     @functools.cache
     def loops(count: int) -> Nodes:
@@ -31,7 +31,7 @@ def regions_on_nodes(items: list[Item], labels: Labels, least_terms: int) -> dic
 
     regions, inside = dict[Item, Region](), set[Item]()
     for step in reversed(items):
-        if not isinstance(step, Step) or not has_table(step) or not labels.follower(step, (0,)):
+        if not isinstance(step, Step) or not has_built_in_index(step) or not labels.follower(step, (0,)):
             continue
         [result], users = step.outputs, labels.users[step.outputs[0]]
         terms, count = result if step.name == "gather" else step.inputs[2], result.shape[0]
@@ -51,7 +51,7 @@ def regions_on_nodes(items: list[Item], labels: Labels, least_terms: int) -> dic
 
 
 def _has_channels(step: Step, terms: Value) -> bool:
-    """Whether each entry of the table stands for a vector, and not for one number of a permutation."""
+    """Whether each entry of the index stands for a vector, and not for one number of a permutation."""
     entries = step.inputs[1].aval.size
     return entries > 1 and terms.aval.size >= WIDE // 2 * terms.shape[0] * entries
 
@@ -59,5 +59,5 @@ def _has_channels(step: Step, terms: Value) -> bool:
 def _makes_terms(last: Step, terms: Value, step: Step, _: Axes) -> bool:
     is_as_wide = step.name in _ON_TERMS and step.outputs[0].aval.size == terms.aval.size
     return step is last or (
-        last.name != "gather" and (is_as_wide or (step.name == "gather" and has_table(step)))
+        last.name != "gather" and (is_as_wide or (step.name == "gather" and has_built_in_index(step)))
     )

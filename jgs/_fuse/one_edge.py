@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
-from jgs._compiler.capture import is_table
+from jgs._compiler.capture import is_mostly_zero
 from jgs._compiler.program import AnyJaxpr, Step, Value, bind, flatten
 from jgs._fuse.axes import SUMMED, Axes, operand_axes, parameters_for, summed_axes
 from jgs._fuse.indexing import unfit
@@ -51,7 +51,7 @@ class OneEdge:
 def is_built_in(value: Value) -> bool:
     """Whether the value is a constant that a kernel should know, so that its zeros and ones cost nothing."""
     constant = value.constant
-    if value.table is not None:
+    if value.built_in is not None:
         return True
     if (
         constant is None
@@ -59,7 +59,7 @@ def is_built_in(value: Value) -> bool:
         or not isinstance(value.aval, jax.core.ShapedArray)
     ):
         return False
-    return value.aval.size == 1 or is_table(constant)
+    return value.aval.size == 1 or is_mostly_zero(constant)
 
 
 class Follower:
@@ -97,7 +97,7 @@ class Follower:
         pending = list(reversed(outputs))
         while pending:
             value, axes = use = pending[-1]
-            step = value.step if value.table is None else None
+            step = value.step if value.built_in is None else None
             if use in done:
                 pending.pop()
             elif step is None or not includes(step, axes) or (found := self(step, axes)) is None:
@@ -168,7 +168,7 @@ class Follower:
 
 
 def _constant(value: Value) -> _Operation:
-    known = value.constant if value.table is None else value.table
+    known = value.constant if value.built_in is None else value.built_in
     constant = known if isinstance(known, (int, float)) else np.asarray(known)
     return _Operation((value.aval, np.asarray(constant).tobytes()), (), lambda _: [constant])
 

@@ -6,13 +6,13 @@ product that has to run for each edge, since a message would store that anyway.
 
 from jgs._compiler.program import Step, Value
 from jgs._fuse.axes import Axes
+from jgs._fuse.feature_indices import has_built_in_index
 from jgs._fuse.indexing import NoMatch, Rows, read_rows
 from jgs._fuse.labels import Item, Labels
 from jgs._fuse.one_edge import WIDE, Use
 from jgs._fuse.regions import Region, choose_ends, nodes_of
 from jgs._fuse.replacements import Target, check_width
 from jgs._fuse.softmaxes import Softmax
-from jgs._fuse.tables import has_table
 from jgs._structure import is_tall
 from jgs._structure.dtypes import is_half
 
@@ -66,7 +66,7 @@ def region_of(scatter: Rows, labels: Labels, users: Users, softmax: Softmax | No
 def _gather(step: Step, axes: Axes, scatter: Rows) -> Rows | None:
     """The step, if it gathers a row for each of the scatter's edges."""
     try:
-        rows = read_rows(step) if step.name == "gather" and not has_table(step) else None
+        rows = read_rows(step) if step.name == "gather" and not has_built_in_index(step) else None
     except NoMatch:
         return None
     is_alike = rows and (rows.edge_shape, rows.access.edge_axes) == (scatter.edge_shape, axes)

@@ -10,13 +10,13 @@ import jax
 from jgs import _backends
 from jgs._compiler.program import AnyJaxpr, Step, Value, flatten
 from jgs._fuse.ahead import sort
+from jgs._fuse.feature_indices import has_built_in_index, mark_built_in
 from jgs._fuse.labels import Item, Labels
 from jgs._fuse.matching import Plan, bodies, on_mesh_of, plan_body
 from jgs._fuse.merging import is_message
 from jgs._fuse.messages import jgs_region
 from jgs._fuse.replacements import Replacement
 from jgs._fuse.report import EdgeArray, FusionReport, FusionSite
-from jgs._fuse.tables import has_table, mark_tables
 from jgs._ops.one_device import SCOPE
 from jgs._ops.reducers import FIRST_PASS
 
@@ -37,7 +37,7 @@ def make_report(jaxpr: AnyJaxpr, plan: Plan) -> FusionReport:
 
 def _bytes_as_written(jaxpr: AnyJaxpr) -> int:
     program = flatten(jaxpr)
-    mark_tables(program)
+    mark_built_in(program)
     with on_mesh_of(program.inputs):
         labels = Labels(program.steps)
     total = sum(
@@ -80,7 +80,7 @@ class _Reporter:
                     if value.step and not labels.is_sink(value.step):
                         self._keep(value.step, value, _reader_of(value, plan, labels))
                 continue
-            if item in plan.reasons and not has_table(item):
+            if item in plan.reasons and not has_built_in_index(item):
                 shape = getattr(item.outputs[0].aval, "shape", ()) if item.outputs else ()
                 self.sites.append(FusionSite(item.name, shape, item.source, inside, None, plan.reasons[item]))
             elif SCOPE in (scope := str(item.source_info.name_stack)):

@@ -52,10 +52,10 @@ def _too_small(plan: Plan) -> frozenset[int]:
 
 def _crossed_calls(plan: Plan) -> set[int]:
     """The ids of the outermost equations that must be inlined for this plan."""
-    # A gradient's call gets its index tables from the forward pass's, and must still know them.
-    readers = [step for step in plan.program.steps if any(each.table is not None for each in step.inputs)]
-    tables = (value for step in readers for value in step.inputs if value.table is not None)
-    crossed = {id(step.origin) for step in (*readers, *ancestors(plan.program, tables))}
+    # A gradient's call gets its built-in indices from the forward pass's, and must still know them.
+    readers = [step for step in plan.program.steps if any(each.built_in is not None for each in step.inputs)]
+    built_in = (value for step in readers for value in step.inputs if value.built_in is not None)
+    crossed = {id(step.origin) for step in (*readers, *ancestors(plan.program, built_in))}
     constant = _constant_indices(plan.program)
     for replacement in plan.replacements:
         origins = {id(step.origin) for step in replacement.steps}

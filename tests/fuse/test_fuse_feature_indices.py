@@ -1,4 +1,4 @@
-"""Tensor products that are written with index tables, on edges and on nodes."""
+"""Tensor products that are written with constant indices, on edges and on nodes."""
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ def channels_first(x, y):
     ("nodes", "edges", "width"), [(7, 40, 16), (TERMS, TERMS, TERMS)], ids=["apart", "equal"]
 )
 @pytest.mark.slow
-def test_a_table_is_not_taken_for_the_graph(product, nodes, edges, width, backend):
+def test_a_feature_index_is_not_taken_for_the_graph(product, nodes, edges, width, backend):
     if backend == "xla":
         pytest.skip("it has no kernels for messages")
     rng = np.random.default_rng(1)
@@ -53,7 +53,7 @@ def test_a_table_is_not_taken_for_the_graph(product, nodes, edges, width, backen
     assert_close(lowered.compile()(*arguments), expected, slack=10)
 
 
-def test_a_small_constant_graph_is_no_table():
+def test_a_small_constant_graph_is_no_feature_index():
     def model(x):
         return jax.ops.segment_sum(x[COORDINATES[:, 1]], COORDINATES[:, 0], MADE)
 

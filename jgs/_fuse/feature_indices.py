@@ -1,4 +1,4 @@
-"""Tells an index table from a graph.
+"""Tells indices along a feature axis from a graph's.
 
 A tensor product is often written with the coordinates of its non-zero coefficients:
 
@@ -17,16 +17,16 @@ from jgs._compiler.capture import is_readable
 from jgs._compiler.program import Program, Step, Value, keeps_order
 from jgs._fuse.indexing import unfit
 
-# A table has at most this many entries, and the axis that it indexes at most that many.
+# Such an index has at most this many entries, and the axis that it indexes at most that many.
 _MOST_ENTRIES, _LONGEST_AXIS = 1 << 12, 1 << 10
 # The indices may be columns of one constant, which JAX wraps and reshapes in a few steps.
 _LARGEST_CONSTANT, _MOST_STEPS = 8 * _MOST_ENTRIES, 32
-# On the leading axis, a short constant is usually a small graph. It is a table if another axis is this long.
+# On the leading axis, a short constant is a small graph, unless another axis is this long.
 _FEWEST_ROWS = 1 << 10
 
 
-def mark_tables(program: Program) -> None:
-    """Sets `table` of each such index, and of the constant factors that have a number for each entry."""
+def mark_built_in(program: Program) -> None:
+    """Sets `built_in` of each such index, and of the constant factors that have a number for each entry."""
     lengths = set[int]()
     for step in program.steps:
         if step.name in ("gather", "scatter-add") and _is_along_features(step) and _mark(step.inputs[1]):
@@ -39,8 +39,8 @@ def mark_tables(program: Program) -> None:
                 _mark(value)
 
 
-def has_table(step: Step) -> bool:
-    return step.name in ("gather", "scatter-add") and step.inputs[1].table is not None
+def has_built_in_index(step: Step) -> bool:
+    return step.name in ("gather", "scatter-add") and step.inputs[1].built_in is not None
 
 
 def _is_along_features(step: Step) -> bool:
@@ -67,7 +67,7 @@ def _mark(value: Value) -> bool:
         steps[operand.step] = None
         return found
 
-    if value.table is None and is_known(value, 0):
+    if value.built_in is None and is_known(value, 0):
         known = constants_of(Program([], list(steps), [value])).get(value)
-        value.table = None if known is None else np.array(known)
-    return value.table is not None
+        value.built_in = None if known is None else np.array(known)
+    return value.built_in is not None
