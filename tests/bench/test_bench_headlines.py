@@ -6,8 +6,8 @@ from pathlib import Path
 from bench import results, suites
 
 ROOT = Path(__file__).parents[2]
-# The README's columns, and their files in bench/results. A row comes from the first file that has it.
-MACHINES = {"H100 or H200": ("h200", "h100"), "2 CPU cores": ("cpu-2",)}
+# The README's columns, and their files in bench/results.
+MACHINES = {"H200": "h200", "2 CPU cores": "cpu-2"}
 # The README's rows, and the titles that each has in a summary. With several titles, every case counts against
 # its fastest peer.
 ROWS = {
@@ -50,21 +50,13 @@ def cell(document, titles):
             is_whole = not lacking and len(values) == len(comparison.cases)
             assert is_whole or not values, f"{comparison.title} lacks some graphs, widths or peers"
             ratios |= {case: min(value, ratios.get(case, value)) for case, value in values.items()}
-    if not ratios:
-        return ""
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios.values())
     return f"{mean:.2f} ({worst:.2f})" if len(ratios) > 1 else f"{mean:.2f}"
 
 
 def headlines():
-    columns = [
-        [results.read(ROOT / f"bench/results/{name}.json") for name in names] for names in MACHINES.values()
-    ]
-
-    def first(documents, titles):
-        return next(filter(None, (cell(document, titles) for document in documents)), "not measured")
-
-    rows = [[label, *(first(documents, titles) for documents in columns)] for label, titles in ROWS.items()]
+    documents = [results.read(ROOT / f"bench/results/{name}.json") for name in MACHINES.values()]
+    rows = [[label, *(cell(document, titles) for document in documents)] for label, titles in ROWS.items()]
     lines = [f"| {' | '.join(row)} |" for row in [["case", *MACHINES], *rows]]
     lines.insert(1, "|---" * (1 + len(MACHINES)) + "|")
     return "\n".join(lines)
