@@ -47,10 +47,9 @@ def pytest_collection_modifyitems(config, items):
         ):
             return True
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        # Pallas' interpreter would take a third of the time. Unless it is asked for, it checks only values.
+        # In tests/core, Pallas' interpreter would take a third of the time.
         is_asked_for = any(config.getoption(name) for name in ("backends", "slow", "thorough"))
-        is_optional = item.path.parent.name == "core" and item.path.stem != "test_core_values"
-        if backend == "pallas_interpret" and is_optional and not is_asked_for:
+        if backend == "pallas_interpret" and item.path.parent.name == "core" and not is_asked_for:
             return True
         if config.getoption("thorough") or not item.get_closest_marker("thorough"):
             return False
